@@ -1,0 +1,1 @@
+"""Reading heads, the threshold graph, its interpreter and its range proofs."""

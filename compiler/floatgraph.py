@@ -1,0 +1,145 @@
+"""The float graph: the threshold graph's sums, products and rearrangements over floats, and three ops of its own."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+from hcompile.compiler import ir
+from hcompile.compiler.interpreter import Outputs
+from hcompile.compiler.passes import live_ops
+
+# What to put in a value's place, given that value and its op's inputs.
+Changes = Mapping[ir.Value, Callable[[torch.Tensor, list[torch.Tensor]], torch.Tensor]]
+
+
+@dataclass(frozen=True, eq=False)
+class Input(ir.Op):
+    """y = the features."""
+
+    grid: ir.Grid
+    channels: int
+
+
+@dataclass(frozen=True, eq=False)
+class Normalize(ir.Op):
+    """y = (x - mean(x)) / sqrt(variance(x) + eps), over channels."""
+
+    eps: float
+
+
+@dataclass(frozen=True, eq=False)
+class Activation(ir.Op):
+    """y = function(x), element by element."""
+
+    function: Callable[[torch.Tensor], torch.Tensor]
+
+
+class FloatBand(NamedTuple):
+    reduction: int
+    outputs: tuple[ir.Value, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class FloatGraph:
+    ops: tuple[ir.Op, ...]
+    labels: tuple[str, ...]
+    bands: tuple[FloatBand, ...]
+
+    @property
+    def input(self) -> Input:
+        assert isinstance(self.ops[0], Input)
+        return self.ops[0]
+
+    @property
+    def output_values(self) -> list[ir.Value]:
+        return [value for band in self.bands for value in band.outputs]
+
+    @cached_property
+    def class_count(self) -> int:
+        return self(np.zeros((1, self.input.channels, *self.input.grid), np.float32))[0].shape[-1]
+
+    def evaluate(self, features: torch.Tensor, changes: Changes | None = None) -> list[torch.Tensor]:
+        """Every value, as [N, H, W, C]."""
+        values: list[torch.Tensor] = []
+        for value, op in enumerate(self.ops):
+            inputs = [values[source] for source in op.inputs]
+            result = apply(op, inputs) if value else features.permute(0, 2, 3, 1).contiguous()
+            values.append(changes[value](result, inputs) if changes and value in changes else result)
+        return values
+
+    def __call__(self, features: np.ndarray, changes: Changes | None = None) -> Outputs:
+        with torch.inference_mode():
+            values = self.evaluate(torch.tensor(features, dtype=torch.float32), changes)
+            classes, boxes, centerness = (
+                torch.cat([values[band.outputs[role]].flatten(1, 2) for band in self.bands], dim=1).numpy()
+                for role in range(len(ir.OUTPUT_NAMES))
+            )
+        return classes, boxes, centerness[..., 0]
+
+
+class FloatBuilder:
+    def __init__(self, first: Input) -> None:
+        self.ops: list[ir.Op] = [first]
+        self.labels = ["input"]
+
+    def add(self, op: ir.Op, label: str) -> ir.Value:
+        self.ops.append(op)
+        self.labels.append(label)
+        return len(self.ops) - 1
+
+    def finish(self, bands: Sequence[FloatBand]) -> FloatGraph:
+        ops, position = live_ops(self.ops, [value for band in bands for value in band.outputs])
+        renumbered = tuple(FloatBand(band.reduction, tuple(position[v] for v in band.outputs)) for band in bands)
+        return FloatGraph(ops, tuple(self.labels[value] for value in position), renumbered)
+
+
+def apply(op: ir.Op, inputs: Sequence[torch.Tensor]) -> torch.Tensor:
+    x = inputs[0]
+
+    def tensor(array: np.ndarray) -> torch.Tensor:
+        return torch.tensor(array, dtype=x.dtype)
+
+    match op:
+        case ir.Dense():
+            return F.linear(x, tensor(op.weight), tensor(op.bias))
+        case ir.Resample():
+            images, height, width, channels = x.shape
+            rows = tensor(ir.tap_matrix(op.row_index, op.row_weight, height))
+            columns = tensor(ir.tap_matrix(op.column_index, op.column_weight, width))
+            return columns @ (rows @ x.flatten(2)).view(images, len(rows), width, channels)
+        case ir.Sum():
+            total = tensor(op.bias)
+            for gain, term in zip(tensor(op.gains), inputs, strict=True):
+                total = torch.addcmul(total, gain, term)
+            return total
+        case Normalize():
+            return F.layer_norm(x, x.shape[-1:], eps=op.eps)
+        case Activation():
+            return op.function(x)
+        case ir.Select():
+            return x[..., torch.tensor(op.channels)]
+    raise TypeError(f"the float graph has no rule for {type(op).__name__}")
+
+
+def worst_error(exact: Outputs, other: Outputs) -> float:
+    """The root mean square error of the output that has the largest."""
+    return max(float(np.sqrt(np.mean((a - b) ** 2))) for a, b in zip(exact, other, strict=True))
+
+
+def pooling_taps(size: int) -> tuple[np.ndarray, np.ndarray]:
+    """One axis of avg_pool2d(x, 2)."""
+    index = np.arange(size // 2 * 2).reshape(-1, 2)
+    return index, np.full(index.shape, 0.5)
+
+
+def bilinear_taps(size: int, new_size: int) -> tuple[np.ndarray, np.ndarray]:
+    """One axis of bilinear interpolation with align_corners=False. Edges repeat an index, so weights stay periodic."""
+    position = ((2 * np.arange(new_size) + 1) * size - new_size) / (2 * new_size)
+    before = np.floor(position)
+    index = np.clip(before[:, None] + [0, 1], 0, size - 1).astype(np.int64)
+    return index, np.stack([1 - (position - before), position - before], axis=1)

@@ -1,0 +1,87 @@
+"""The host's part: floats to integers before the graph, and integers to floats after it. Needs only numpy."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+# Calibration never sees the very largest values, so a little clipping is usual. These are in half-widths of a range.
+USUAL_EXCESS = 0.25
+MOST_EXCESS = 3
+MOST_CLIPPED = 0.01
+LEAST_USE = 1 / 16
+
+
+class InputFormat(NamedTuple):
+    """Arrays hold one value a channel. `max_exponent` is 0 for a calibrated head."""
+
+    scale: np.ndarray
+    low: np.ndarray
+    high: np.ndarray
+    floor: np.ndarray
+    ceiling: np.ndarray
+    max_exponent: int
+
+    def exponent_limits(self) -> np.ndarray:
+        """An image takes one exponent more for each of these that its largest magnitude exceeds."""
+        return np.ldexp((self.scale * self.high.astype(np.float32)).min(), np.arange(self.max_exponent))
+
+    def quantize(self, features: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Float features [N, C, H, W] to int32 features [N, H, W, C] and int32 exponents [N]."""
+        features = np.asarray(features, np.float32)
+        exponents = np.zeros(len(features), np.int32)
+        if self.max_exponent:
+            peaks = np.abs(features).max(axis=(1, 2, 3))
+            exponents += (peaks[:, None] > self.exponent_limits()).sum(axis=1, dtype=np.int32)
+        with np.errstate(over="ignore"):
+            steps = np.divide(
+                features.transpose(0, 2, 3, 1), np.ldexp(self.scale, exponents[:, None, None, None]), order="C"
+            )
+        np.clip(np.rint(steps, out=steps), self.low.astype(np.float32), self.high.astype(np.float32), out=steps)
+        return steps.astype(np.int32), exponents
+
+    def objection(self, features: np.ndarray) -> str | None:
+        """Why one image's features [C, H, W] would give a wrong result, if they would."""
+        least, most = features.min(axis=(1, 2)), features.max(axis=(1, 2))
+        peaks = np.maximum(-least, most)
+        if not np.isfinite(peaks).all():
+            return "hold NaN or infinity"
+        if self.max_exponent:
+            if peaks.max() > self.ceiling[0]:
+                return f"reach {peaks.max():.4g}, beyond this head's range of +-{self.ceiling[0]:.4g}"
+            return None
+        half_width = (self.ceiling - self.floor) / 2
+        excess = np.maximum(self.floor - least, most - self.ceiling) / half_width
+        clipped = sum(
+            np.count_nonzero((features[c] < self.floor[c]) | (features[c] > self.ceiling[c]))
+            for c in np.flatnonzero(excess > USUAL_EXCESS)
+        )
+        # Eight bits are sized to the calibration data; each further bit is room for smaller features.
+        use = peaks / half_width * max(1, (self.high - self.low).max() / 255)
+        if excess.max() > MOST_EXCESS or clipped > MOST_CLIPPED * features.size:
+            channel, fault = excess.argmax(), "far outside"
+        elif 0 < use.max() < LEAST_USE:
+            channel, fault = use.argmax(), "far smaller than"
+        else:
+            return None
+        return (
+            f"span {least[channel]:.4g} to {most[channel]:.4g} in channel {channel}, {fault} its calibrated range of "
+            f"{self.floor[channel]:.4g} to {self.ceiling[channel]:.4g}"
+        )
+
+
+def dequantize(
+    integers: Sequence[Sequence[np.ndarray]], scales: Sequence[Sequence[np.ndarray]]
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Integers [N, H, W, C], by output and then by band, to class logits, box logs and centerness logits."""
+    classes, boxes, centerness = (
+        np.concatenate(
+            [
+                band.reshape(len(band), band.shape[1] * band.shape[2], len(scale)).astype(np.float32) * scale
+                for band, scale in zip(bands, band_scales, strict=True)
+            ],
+            axis=1,
+        )
+        for bands, band_scales in zip(integers, scales, strict=True)
+    )
+    return classes, boxes, centerness[..., 0]

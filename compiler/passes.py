@@ -1,0 +1,28 @@
+"""Walks over a list of ops that the float graph and the threshold graph share."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+from hcompile.compiler import ir
+
+
+def users(ops: Sequence[ir.Op], outputs: Iterable[ir.Value]) -> list[list[ir.Op | None]]:
+    """The ops that read each value. None stands for the host."""
+    readers: list[list[ir.Op | None]] = [[] for _ in ops]
+    for op in ops:
+        for source in set(op.inputs):
+            readers[source].append(op)
+    for value in outputs:
+        readers[value].append(None)
+    return readers
+
+
+def live_ops(ops: Sequence[ir.Op], outputs: Iterable[ir.Value]) -> tuple[tuple[ir.Op, ...], dict[ir.Value, ir.Value]]:
+    """The inputs and the ops that the outputs depend on, renumbered, and where each kept value went."""
+    live = {*outputs, *(value for value, op in enumerate(ops) if not op.inputs)}
+    for value in reversed(range(len(ops))):
+        if value in live:
+            live.update(ops[value].inputs)
+    position = {value: new for new, value in enumerate(sorted(live))}
+    kept = tuple(replace(ops[value], inputs=tuple(position[x] for x in ops[value].inputs)) for value in position)
+    return kept, position

@@ -1,0 +1,188 @@
+"""Shapes and proven ranges, by interval arithmetic for each channel. A graph is valid if `prove` accepts it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from hcompile.compiler import ir
+from hcompile.errors import InputError
+from hcompile.settings import MAX_GRID_SIDE
+
+
+class InvalidGraph(InputError):
+    pass
+
+
+@dataclass(frozen=True, eq=False)
+class Range:
+    """Holds for every input. `reach` also bounds each partial sum on the way, in whatever order it is taken."""
+
+    grid: ir.Grid | None
+    low: np.ndarray
+    high: np.ndarray
+    reach: int
+
+    @property
+    def channels(self) -> int:
+        return len(self.low)
+
+    @property
+    def locations(self) -> int:
+        return self.grid[0] * self.grid[1] if self.grid else 1
+
+    @property
+    def magnitudes(self) -> np.ndarray:
+        return np.maximum(-self.low, self.high)
+
+    @property
+    def magnitude(self) -> int:
+        return int(self.magnitudes.max())
+
+    @property
+    def span(self) -> int:
+        return int((self.high - self.low).max())
+
+    @property
+    def bits(self) -> int:
+        """The signed width that holds it."""
+        return signed_bits(int(self.low.min()), int(self.high.max()))
+
+
+def signed_bits(low: int, high: int) -> int:
+    return max(max(high, 0).bit_length(), max(-low - 1, 0).bit_length()) + 1
+
+
+def prove(graph: ir.Graph) -> list[Range]:
+    _require(bool(graph.ops) and isinstance(graph.ops[0], ir.Features), "the first op must be the features")
+    _require(sum(isinstance(op, ir.Features) for op in graph.ops) == 1, "there must be one Features op")
+    _require(sum(isinstance(op, ir.Exponent) for op in graph.ops) <= 1, "there may be one Exponent op")
+    _require(len(graph.labels) == len(graph.ops) and bool(graph.bands), "labels or outputs are missing")
+    ranges: list[Range] = []
+    for value, op in enumerate(graph.ops):
+        try:
+            _require(all(0 <= source < value for source in op.inputs), "an input is not an earlier value")
+            ranges.append(infer(op, [ranges[source] for source in op.inputs]))
+        except InvalidGraph as error:
+            raise InvalidGraph(f"%{value} ({type(op).__name__}, {graph.labels[value]}): {error}") from None
+    _require(all(0 <= value < len(ranges) for value in graph.output_values), "an output is not a value")
+    classes = len(graph.bands[0].outputs[0].scale) if graph.bands[0].outputs else 0
+    for band in graph.bands:
+        outputs = [ranges[output.value] for output in band.outputs]
+        _require([out.channels for out in outputs] == [classes, 4, 1], "a band needs classes, 4 boxes, 1 centerness")
+        _require(all(out.grid and out.grid == outputs[0].grid for out in outputs), "a band's grids differ")
+        _require(all(out.magnitude < ir.OUTPUT_LIMIT for out in outputs), "an output can reach 2^23")
+        for output, proven in zip(band.outputs, outputs, strict=True):
+            _require(output.scale.shape == (proven.channels,), "an output needs one scale a channel")
+            _require(bool(np.isfinite(output.scale).all() and output.scale.all()), "an output scale is 0 or not finite")
+    return ranges
+
+
+def infer(op: ir.Op, inputs: Sequence[Range]) -> Range:
+    """The range of one op's value. Bounds are worked out in float64: exact below the limit, and never wrapping."""
+    arity = {ir.Features: 0, ir.Exponent: 0, ir.Product: 2, ir.Sum: len(inputs) or 1, ir.Concat: len(inputs) or 1}
+    _require(len(inputs) == arity.get(type(op), 1), "wrong number of inputs")
+    grids = {x.grid for x in inputs if x.grid}
+    _require(len(grids) <= 1, "its inputs lie on different grids")
+    grid = grids.pop() if grids else None
+    lows, highs = [x.low.astype(float) for x in inputs], [x.high.astype(float) for x in inputs]
+    reach = 0.0
+    match op:
+        case ir.Features():
+            _require(
+                all(x.shape == (op.scale.size,) for x in (op.scale, op.low, op.high, op.floor, op.ceiling)),
+                "shapes differ",
+            )
+            _require(op.scale.size > 0 and bool((np.isfinite(op.scale) & (op.scale > 0)).all()), "bad scales")
+            _require(bool(((op.low <= 0) & (op.high >= 0)).all()), "the range must hold 0")
+            _require(max(-op.low.min(), op.high.max()) <= 2**16, "the input is wider than 17 bits")
+            grid, low, high = op.grid, op.low, op.high
+        case ir.Exponent():
+            _require(1 <= op.high <= 64, "the largest exponent must be within 1..64")
+            low, high = np.zeros(1), np.full(1, op.high)
+        case ir.Dense():
+            _require(op.bias.ndim == 1 and op.weight.shape == (op.bias.size, inputs[0].channels), "shapes differ")
+            low, high, reach = _sum_bounds(op.weight * lows[0], op.weight * highs[0], op.bias)
+        case ir.Resample():
+            grid, low, high, reach = _resample_bounds(op, inputs[0])
+        case ir.Sum():
+            _require(op.bias.ndim == 1 and op.gains.shape == (len(inputs), op.bias.size), "shapes differ")
+            _require(all(x.channels in (1, op.bias.size) for x in inputs), "channel counts differ")
+            at_low, at_high = (
+                np.stack([gain * end for gain, end in zip(op.gains, ends, strict=True)], axis=1)
+                for ends in (lows, highs)
+            )
+            low, high, reach = _sum_bounds(at_low, at_high, op.bias)
+        case ir.Threshold():
+            low, high, reach = _threshold_bounds(op, inputs[0])
+        case ir.Requantize():
+            _require(0 <= op.shift < 30 and op.low <= op.high, "bad shift or limits")
+            _require(max(-op.low, op.high) < ir.SUM_LIMIT, "its limits reach 2^30")
+            low, high = (
+                np.clip((end + op.half) >> op.shift, op.low, op.high) for end in (inputs[0].low, inputs[0].high)
+            )
+            reach = inputs[0].magnitude + op.half
+        case ir.Product():
+            widths = {x.channels for x in inputs}
+            _require(len(widths - {1}) <= 1, "channel counts differ")
+            corners = np.array([a * b for a in (lows[0], highs[0]) for b in (lows[1], highs[1])])
+            low, high = corners.min(axis=0), corners.max(axis=0)
+            if op.inputs[0] == op.inputs[1]:
+                low = np.clip(0, lows[0], highs[0]) ** 2
+        case ir.Select():
+            _require(op.channels.ndim == 1 and _within(op.channels, inputs[0].channels), "no such channel")
+            low, high = lows[0][op.channels], highs[0][op.channels]
+        case ir.Concat():
+            _require(all(x.grid == grid for x in inputs), "its inputs lie on different grids")
+            low, high = np.concatenate(lows), np.concatenate(highs)
+        case _:
+            raise InvalidGraph("not an integer op")
+    _require(low.size > 0, "it has no channels")
+    _require(grid is None or all(1 <= side <= MAX_GRID_SIDE for side in grid), f"a side is not in 1..{MAX_GRID_SIDE}")
+    reach = max(reach, -low.min(), high.max())
+    _require(reach < ir.SUM_LIMIT, f"it can reach {reach:.3g}, and the limit is 2^30")
+    return Range(grid, low.astype(np.int64), high.astype(np.int64), int(reach))
+
+
+def _sum_bounds(at_low: np.ndarray, at_high: np.ndarray, bias: np.ndarray) -> tuple[np.ndarray, np.ndarray, float]:
+    """Each row holds one sum's terms, with the inputs at either end of their ranges."""
+    least, most = np.minimum(at_low, at_high), np.maximum(at_low, at_high)
+    partial = np.maximum(-np.minimum(least, 0).sum(axis=1), np.maximum(most, 0).sum(axis=1))
+    return least.sum(axis=1) + bias, most.sum(axis=1) + bias, float((partial + np.abs(bias)).max(initial=0))
+
+
+def _resample_bounds(op: ir.Resample, x: Range) -> tuple[ir.Grid, np.ndarray, np.ndarray, float]:
+    _require(x.grid is not None, "its input has no grid")
+    sums = []
+    axes = ((op.row_index, op.row_weight), (op.column_index, op.column_weight))
+    for (index, weight), side in zip(axes, x.grid or (), strict=True):
+        _require(index.ndim == 2 and index.shape == weight.shape and _within(index, side), "bad taps")
+        _require(len(index) <= MAX_GRID_SIDE, f"a side is not in 1..{MAX_GRID_SIDE}")
+        signed = np.stack([np.maximum(weight, 0).sum(axis=1), np.maximum(-weight, 0).sum(axis=1)], axis=1)
+        sums.append(np.unique(signed, axis=0).astype(float))
+    rows, columns = sums
+    positive, negative = (rows @ columns.T).ravel(), (rows @ columns.T[::-1]).ravel()
+    positive, negative = np.unique(np.stack([positive, negative]), axis=1)[:, :, None]
+    low, high = (positive * x.low - negative * x.high).min(axis=0), (positive * x.high - negative * x.low).max(axis=0)
+    gain = max(rows.sum(axis=1).max(), 1) * max(columns.sum(axis=1).max(), 1)
+    return (len(op.row_index), len(op.column_index)), low, high, gain * x.magnitude
+
+
+def _threshold_bounds(op: ir.Threshold, x: Range) -> tuple[np.ndarray, np.ndarray, float]:
+    _require(op.thresholds.ndim == 1 and op.thresholds.shape == op.steps.shape and op.steps.size > 0, "shapes differ")
+    _require(bool((np.diff(op.thresholds) > 0).all()), "thresholds must rise")
+    _require(np.abs(op.thresholds).max() < ir.SUM_LIMIT and abs(op.base) < ir.SUM_LIMIT, "a constant reaches 2^30")
+    levels = op.levels
+    first, last = (np.searchsorted(op.thresholds, end, side="right") for end in (x.low, x.high))
+    reachable = [levels[start : stop + 1] for start, stop in zip(first, last, strict=True)]
+    low, high = np.array([each.min() for each in reachable]), np.array([each.max() for each in reachable])
+    return low, high, abs(op.base) + float(np.abs(op.steps).sum(dtype=float))
+
+
+def _within(index: np.ndarray, size: int) -> bool:
+    return index.size > 0 and index.min() >= 0 and index.max() < size
+
+
+def _require(holds: object, otherwise: str) -> None:
+    if not holds:
+        raise InvalidGraph(otherwise)
