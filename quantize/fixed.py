@@ -1,0 +1,107 @@
+"""Fixed-point arithmetic on a graph under construction: changing scales without overflow or needless loss."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from hcompile.compiler import ir
+from hcompile.compiler.builder import UNBOUNDED, Builder
+from hcompile.compiler.ranges import Range
+
+GAIN_BITS = 11
+SHARED_SHIFT_SPREAD = 4  # channels whose ideal shifts lie this close share one
+
+
+@dataclass(frozen=True, eq=False)
+class Fixed:
+    """Stands for scale * value + offset, by channel. If `by_image`, the scale is times 2^exponent too."""
+
+    value: ir.Value
+    scale: np.ndarray
+    offset: np.ndarray
+    by_image: bool = False
+
+    @classmethod
+    def plain(cls, value: ir.Value, scale: np.ndarray) -> "Fixed":
+        return cls(value, scale, np.zeros_like(scale))
+
+    def span(self, proven: Range) -> tuple[np.ndarray, np.ndarray]:
+        ends = np.stack([proven.low, proven.high]) * self.scale + self.offset
+        return np.minimum(ends.min(axis=0), 0), np.maximum(ends.max(axis=0), 0)
+
+
+def shift_to_fit(magnitude: np.ndarray | float, limit: float) -> np.ndarray:
+    return np.ceil(np.log2(np.maximum(magnitude / limit, 1))).astype(np.int64)
+
+
+def shift(graph: Builder, x: Fixed, bits: int) -> Fixed:
+    return replace(x, value=graph.requantize(x.value, bits), scale=x.scale * 2.0**bits)
+
+
+def matrix_product(graph: Builder, x: ir.Value, weight: np.ndarray) -> tuple[ir.Value, int]:
+    """weight @ x, and the low bits of x that had to go for the sum to fit."""
+    dropped = int(shift_to_fit((np.abs(weight) @ (graph.ranges[x].magnitudes + 1.0)).max(), 0.99 * ir.SUM_LIMIT))
+    return graph.dense(graph.requantize(x, dropped), weight), dropped
+
+
+def saturating_sum(graph: Builder, x: ir.Value, weight: np.ndarray, ceiling: int) -> ir.Value:
+    """min(weight . x, ceiling) for terms that are not negative. Runs of channels saturate apart, lest the sum wrap."""
+    worst = np.cumsum(weight * graph.ranges[x].high.astype(float))
+    if worst[-1] < ir.SUM_LIMIT:
+        return graph.requantize(graph.dense(x, weight), 0, 0, ceiling)
+    run = np.unique(worst // (ir.SUM_LIMIT // 2), return_inverse=True)[1]
+    runs = graph.dense(x, weight * (run == np.arange(run.max() + 1)[:, None]))
+    if run.max() == 0 or (run.max() + 1) * ceiling >= ir.SUM_LIMIT:
+        ceiling = min(ceiling, int(UNBOUNDED // (run.max() + 1)))
+    return graph.requantize(graph.dense(graph.requantize(runs, 0, 0, ceiling), np.ones(run.max() + 1)), 0, 0, ceiling)
+
+
+def rescale(graph: Builder, terms: Sequence[Fixed], target: np.ndarray, low: int, high: int) -> Fixed:
+    """The sum of `terms` in steps of `target`, clipped to low..high."""
+    limit = max(-low, high, 1)
+    bias = sum(term.offset for term in terms) / target
+    shifted, worst = [], np.abs(bias)
+    for term in terms:
+        ratio = np.abs(term.scale / target)
+        spare = np.floor(-np.log2(np.maximum(ratio, 2.0**-40))) - 1  # one bit finer than the target stays
+        window = (limit + np.abs(bias)) * 1.01 * target if len(terms) == 1 else None
+        x = shift_channels(graph, term, np.maximum(spare, 0).astype(np.int64), at_least=False, window=window)
+        shifted.append((x.scale / target, x.value))
+        worst = worst + np.abs(x.scale / target) * (graph.ranges[x.value].magnitudes + 1)
+    room = int(np.log2(ir.SUM_LIMIT / (worst.max() + limit))) - 1
+    precision = max(0, min(max(23 - limit.bit_length(), GAIN_BITS), room))
+    products = [(gain * 2**precision, x) for gain, x in shifted]
+    if precision < GAIN_BITS:  # a second digit of each gain
+        rest = graph.sum([((gain - np.rint(gain)) * 2**precision, x) for gain, x in products])
+        products.append((np.ones(1), graph.requantize(rest, precision)))
+    return Fixed.plain(graph.requantize(graph.sum(products, bias * 2**precision), precision, low, high), target)
+
+
+def shift_channels(
+    graph: Builder, x: Fixed, wanted: np.ndarray, at_least: bool, window: np.ndarray | None = None
+) -> Fixed:
+    """Shift each channel by about `wanted` bits, no fewer or no more; clip where it passes `window`, in real units."""
+    distance = wanted.max() - wanted if at_least else wanted - wanted.min()
+    cluster = distance // SHARED_SHIFT_SPREAD
+    members = [np.flatnonzero(cluster == each) for each in np.unique(cluster)]
+    scale, parts = x.scale.copy(), []
+    for channels in members:
+        bits = int(wanted[channels].max() if at_least else wanted[channels].min())
+        scale[channels] *= 2.0**bits
+        bound = UNBOUNDED
+        if window is not None:
+            bound = int(min((window[channels] / np.maximum(np.abs(scale[channels]), 1e-300)).max() + 1, UNBOUNDED))
+        part = graph.select(x.value, channels)
+        vanishes = graph.ranges[part].magnitude < 2 ** (bits - 1)
+        parts.append(graph.sum([(0, part)]) if vanishes else graph.requantize(part, bits, -bound, bound))
+    return replace(x, value=graph.select(graph.concat(parts), np.argsort(np.concatenate(members))), scale=scale)
+
+
+def to_output(graph: Builder, x: Fixed) -> ir.Output:
+    """Add the offset, at a scale that leaves the result exact in float32."""
+    if (silent := x.scale == 0).any():
+        x = replace(x, value=graph.sum([(~silent, x.value)]), scale=np.where(silent, 1e-30, x.scale))
+    magnitude = graph.ranges[x.value].magnitudes + (np.abs(x.offset) + 1e-20) / np.abs(x.scale)
+    x = shift_channels(graph, x, shift_to_fit(magnitude, ir.OUTPUT_LIMIT - 4), at_least=True)
+    return ir.Output(graph.sum([(1, x.value)], x.offset / x.scale), x.scale.astype(np.float32))

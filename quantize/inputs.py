@@ -1,0 +1,107 @@
+"""Chooses the input's width and scales."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from hcompile.compiler import ir
+from hcompile.compiler.builder import integers
+from hcompile.compiler.floatgraph import FloatGraph, Normalize, worst_error
+from hcompile.compiler.host import InputFormat
+from hcompile.quantize.calibration import Calibration
+
+CALIBRATED_WIDTHS = (8, 11, 16)
+UNCALIBRATED_WIDTH = 16
+TOLERATED_ERROR = 0.03  # in any output, from rounding the input alone
+DIRECT_NORM_BITS = 11  # wider values have squares too large to add up
+ENERGY_HEADROOM = 3
+NORM_TIGHTENING = 0.85
+
+
+@dataclass(frozen=True)
+class InputPlan:
+    format: InputFormat
+    bits: int
+    tied: frozenset[ir.Value]
+    unit: float | None = None  # if set, each scale's square is a whole number of this unit's squares
+
+
+def plan_input(graph: FloatGraph, calibration: Calibration | None, bits: int | None) -> InputPlan:
+    if calibration is None:
+        return _scaled_by_image(graph, bits or UNCALIBRATED_WIDTH)
+    *narrower, widest = (bits,) if bits else CALIBRATED_WIDTHS
+    for width in narrower:
+        plan = _calibrated(graph, calibration, width)
+        if _rounding_error(graph, calibration.images, plan.format) <= TOLERATED_ERROR:
+            return plan
+    return _calibrated(graph, calibration, widest)
+
+
+def tied_values(graph: FloatGraph) -> frozenset[ir.Value]:
+    """The values that keep the input's scales: its averages, and plain sums and differences of those."""
+    tied = {0}
+    for value, op in enumerate(graph.ops):
+        plain = isinstance(op, ir.Sum) and (np.abs(op.gains) == 1).all() and not op.bias.any()
+        if (plain or isinstance(op, ir.Resample)) and tied.issuperset(op.inputs):
+            tied.add(value)
+    return frozenset(tied)
+
+
+def _readers(graph: FloatGraph, tied: frozenset[ir.Value]) -> list[ir.Op]:
+    return [op for value, op in enumerate(graph.ops) if value not in tied and not tied.isdisjoint(op.inputs)]
+
+
+def _finest_useful_scale(norms: list[Normalize], channels: int, bits: int) -> float:
+    """A norm never divides by less than sqrt(eps), and that has to fit the integers too."""
+    return max(np.sqrt(channels * norm.eps) for norm in norms) / 2 ** (bits - 3)
+
+
+def _scaled_by_image(graph: FloatGraph, bits: int) -> InputPlan:
+    tied, channels = tied_values(graph), graph.input.channels
+    readers = _readers(graph, tied)
+    norms = [op for op in readers if isinstance(op, Normalize)]
+    if len(norms) == len(readers):
+        finest, max_exponent = _finest_useful_scale(norms, channels, bits), 40
+    else:
+        # The weights say how large a feature has to be to matter: one step moves an output by about 0.003.
+        gains = [np.linalg.norm(op.weight, axis=1).max() if isinstance(op, ir.Dense) else 1 for op in readers]
+        finest, max_exponent = 0.003 / max(*gains, 1e-9), 9 + UNCALIBRATED_WIDTH - bits
+    scale = np.full(channels, 2 ** np.ceil(np.log2(finest)), np.float32)
+    high = np.full(channels, 2 ** (bits - 1) - 1)
+    ceiling = np.ldexp(scale * high.astype(np.float32), max_exponent)
+    return InputPlan(InputFormat(scale, -high, high, -ceiling, ceiling, max_exponent), bits, tied)
+
+
+def _calibrated(graph: FloatGraph, calibration: Calibration, bits: int) -> InputPlan:
+    tied, steps = tied_values(graph), 2**bits - 1
+    least, most = calibration.span(0, bits)
+    scale = (most - least) / steps
+    for value in tied:
+        if isinstance(graph.ops[value], ir.Sum):
+            scale = np.maximum(scale, np.abs(calibration.span(value, bits)).max(axis=0) / (steps / 2))
+    # A channel that was all but still in calibration may not stay so.
+    scale = np.maximum(scale, np.median(scale[scale > 0]) / 4 if scale.any() else 1) * (2 if bits > 11 else 1)
+    norms = [op for op in _readers(graph, tied) if isinstance(op, Normalize)]
+    unit = None
+    if norms and bits > DIRECT_NORM_BITS:
+        scale = np.full_like(scale, max(scale.max(), _finest_useful_scale(norms, len(scale), bits)))
+    elif norms:
+        # A norm magnifies rounding where its input is flat, and barely sees a clipped peak: finer steps win.
+        scale *= NORM_TIGHTENING if bits == 8 else 1
+        # Whole weights make the sum of squares exact; as many as keep that sum within float32.
+        energy = ENERGY_HEADROOM * max(calibration.peak_energy[norm.inputs[0]] for norm in norms)
+        typical = np.sqrt(np.mean(scale**2))
+        unit = float(np.clip(np.sqrt(energy / ir.FLOAT32_LIMIT), typical / np.sqrt(8), typical / np.sqrt(2)))
+        scale = unit * np.sqrt(np.ceil((scale / unit) ** 2))
+    low = np.clip(integers((least + most) / scale / 2 - steps / 2), -steps, 0)
+    floor, ceiling = (
+        np.minimum(calibration.least[0], low * scale),
+        np.maximum(calibration.most[0], (low + steps) * scale),
+    )
+    scale, floor, ceiling = (each.astype(np.float32) for each in (scale, floor, ceiling))
+    return InputPlan(InputFormat(scale, low, low + steps, floor, ceiling, 0), bits, tied, unit)
+
+
+def _rounding_error(graph: FloatGraph, images: np.ndarray, candidate: InputFormat) -> float:
+    rounded = (candidate.quantize(images)[0] * candidate.scale).transpose(0, 3, 1, 2)
+    return worst_error(graph(images), graph(rounded))

@@ -1,0 +1,146 @@
+"""A matrix applied to a normalised value, in integers: the matrix first, then one 1/sigma a location."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from hcompile.compiler import ir
+from hcompile.compiler.builder import Builder, integers
+from hcompile.quantize.fixed import Fixed, saturating_sum, shift_to_fit
+from hcompile.quantize.weights import Rounded
+
+MEAN_WEIGHT = 63  # adjacent pairs of these are safe without VNNI
+MEAN_MARGIN = 1.001  # a token that is the same in every channel must come out with no variance, despite rounding
+LEVEL_SPACING = 1.01  # of the variance, between thresholds: 1/sigma is then 0.14% off, root mean square
+ROUNDING_VARIANCE = 1 / 8  # of a value that was rounded once or twice on its way here
+SPARSE_SHARE = 0.05
+NARROW = 1023
+GAIN_SHIFT = 12
+
+
+def normalized_narrow(
+    graph: Builder,
+    x: Fixed,
+    unit: float,
+    eps: float,
+    weight: np.ndarray,
+    round_matrix: Callable[[np.ndarray], Rounded],
+    ceiling: int,
+) -> Fixed:
+    """For x of a few bits, whose scales' squares are whole numbers of `unit` squared."""
+    channels, rows = len(x.scale), len(weight)
+    counts = integers((x.scale / unit) ** 2)
+    sparse = np.mean(weight == 0) > SPARSE_SHARE
+    # Folding the mean into the matrix is free, but would refill a pruned one.
+    rounded = round_matrix(weight if sparse else weight - weight.mean(axis=1, keepdims=True))
+    mean_shift = int(np.log2(MEAN_WEIGHT / np.sqrt(counts.max() / channels) / MEAN_MARGIN - 1))
+    mean_row = _diffused(np.sqrt(counts / channels) * 2**mean_shift * MEAN_MARGIN)
+    shift = _spare_bits(rounded.integers)
+
+    if np.abs(rounded.integers).max() >= MEAN_WEIGHT and not sparse and shift <= mean_shift:
+        # As one more row, the mean shares the product and its rounding; the row's own output is never read.
+        sums = graph.requantize(graph.dense(x.value, np.vstack([rounded.integers, mean_row])), shift)
+        total, mean_shift = graph.select(sums, [rows]), mean_shift - shift
+    else:
+        sums, total = graph.dense(x.value, rounded.integers), graph.dense(x.value, mean_row)
+    root = int(np.sqrt(ceiling))
+    mean = graph.requantize(total, mean_shift, -root, root)  # times sqrt(channels) / unit
+    if isinstance(graph.ops[sums], ir.Dense):
+        if sparse:
+            response = rounded.integers @ (unit / x.scale) / np.sqrt(channels) / MEAN_MARGIN
+            sums = graph.sum([(1, sums), (-response, mean)])
+        sums = graph.requantize(sums, shift)
+
+    energy = saturating_sum(graph, graph.product(x.value, x.value), counts, ceiling)
+    variance = graph.sum([(1, energy), (-1, graph.product(mean, mean))])
+    largest = np.linalg.norm(rounded.integers / np.sqrt(counts), axis=1).max() / 2**shift
+    result, step = _divide(graph, sums, variance, largest, ROUNDING_VARIANCE * counts.sum(), channels * eps / unit**2)
+    scale = rounded.scale * 2**shift * step * np.sqrt(channels) / unit
+    return Fixed(graph.select(result, np.arange(rows)), scale, rounded.bias)
+
+
+def normalized_wide(graph: Builder, x: Fixed, eps: float, rounded: Rounded, exponent: ir.Value | None) -> Fixed:
+    """For x of any width, with one scale. A rough gain for each location first brings it within NARROW."""
+    channels = len(x.scale)
+    ones = np.ones(channels)
+    # sqrt(eps) rides along as one more channel, so that it follows the image's scale and the gain.
+    floor = np.sqrt(channels * eps) / x.scale[0]
+    if exponent is not None and x.by_image:
+        exponents = np.arange(graph.ranges[exponent].magnitude + 1)
+        extra = graph.staircase(exponent, exponents, floor / 2.0**exponents)
+    else:
+        extra = graph.sum([(0, graph.select(x.value, [0]))], floor)
+    centred = graph.sum([(1, x.value), (-1, _mean(graph, x.value))])
+
+    def energy(body: ir.Value, tail: ir.Value) -> ir.Value:
+        squares = saturating_sum(graph, graph.product(body, body), ones, ir.FLOAT32_LIMIT // 2)
+        return graph.sum([(1, squares), (1, graph.product(tail, tail))])
+
+    coarse_shift = int(shift_to_fit(max(graph.ranges[centred].magnitude, floor), NARROW + 1))
+    if coarse_shift:
+        rough = energy(graph.requantize(centred, coarse_shift), graph.requantize(extra, coarse_shift))
+        ends = _geometric(1, graph.ranges[rough].magnitude + 1, 1.2)
+        # No channel can exceed this norm, so none is clipped.
+        gains = np.minimum(NARROW / ((np.sqrt(ends[1:]) + 0.5) * 2**coarse_shift), 1) * 2**GAIN_SHIFT
+        gain = graph.staircase(rough, ends[:-1], np.maximum(np.floor(gains), 1))
+        centred, extra = (
+            graph.requantize(graph.product(part, gain), GAIN_SHIFT, -NARROW, NARROW) for part in (centred, extra)
+        )
+    shift = _spare_bits(rounded.integers)
+    sums = graph.requantize(graph.dense(centred, rounded.integers), shift)
+    largest = np.linalg.norm(rounded.integers, axis=1).max() / 2**shift
+    result, step = _divide(graph, sums, energy(centred, extra), largest, ROUNDING_VARIANCE * channels, 0)
+    return Fixed(result, rounded.scale * 2**shift * step * np.sqrt(channels), rounded.bias)
+
+
+def _divide(
+    graph: Builder, sums: ir.Value, variance: ir.Value, largest: float, noise: float, eps: float
+) -> tuple[ir.Value, float]:
+    """sums / sqrt(variance + eps), and the size of one step of it. No sum exceeds `largest` * sqrt(variance)."""
+    ends = _geometric(max(noise, 1), max(graph.ranges[variance].high[0], noise, 1) + 1, LEVEL_SPACING)
+    starts = np.concatenate([[0], ends[:-1]])
+    middles = (starts + ends - 1) / 2
+    # Rounding noise adds to the variance but is no signal: this is the least-squares gain, and is 0 on noise alone.
+    gains = np.sqrt(np.maximum(middles - noise, 0) + eps) / (middles + eps + 1e-9)
+    gains[0] = gains[1] if eps > noise else 0
+    reach = max(largest * (gains * np.sqrt(ends)).max(), 1e-9) * 1.05
+    factor = min(
+        ir.OUTPUT_LIMIT / 2 / reach,
+        0.99 * ir.SUM_LIMIT / max(graph.ranges[sums].magnitude, 64) / max(gains.max(), 1e-9),
+    )
+    quotient = graph.product(sums, graph.staircase(variance, starts, np.floor(gains * factor + 0.5)))
+    bound = int(reach * factor) + 1
+    return graph.requantize(quotient, 0, -bound, bound), 1 / factor
+
+
+def _mean(graph: Builder, x: ir.Value) -> ir.Value:
+    """The mean over channels, to the nearest integer: an estimate, then the mean of what that leaves."""
+    channels = graph.ranges[x].channels
+    total = graph.dense(x, np.ones(channels))
+
+    def divided(value: ir.Value) -> ir.Value:
+        dropped = int(shift_to_fit(graph.ranges[value].magnitude, 2**16))
+        precision = int(np.log2(2**13 * channels / 2**dropped))
+        gain = 2.0 ** (precision + dropped) / channels
+        return graph.requantize(graph.sum([(gain, graph.requantize(value, dropped))]), precision)
+
+    estimate = divided(total)
+    left = graph.requantize(graph.sum([(1, total), (-channels, estimate)]), 0, -32 * channels, 32 * channels)
+    return graph.sum([(1, estimate), (1, divided(left))])
+
+
+def _spare_bits(weight: np.ndarray) -> int:
+    """Low bits of weight @ x that hold a quarter of the noise that x's own rounding has already put there."""
+    norms = np.linalg.norm(weight, axis=1)
+    return int(np.log2(max(np.median(norms[norms > 0]) / 3, 1))) if norms.any() else 0
+
+
+def _geometric(start: float, stop: float, ratio: float) -> np.ndarray:
+    count = int(np.log(stop / start) / np.log(ratio)) + 2
+    return np.unique(np.ceil(np.geomspace(start, stop, count)))
+
+
+def _diffused(values: np.ndarray) -> np.ndarray:
+    """Rounded so that the errors of like values cancel."""
+    order = np.argsort(values, kind="stable")
+    return np.diff(integers(np.cumsum(values[order])), prepend=0)[np.argsort(order)]

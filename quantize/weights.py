@@ -1,0 +1,105 @@
+"""Weight scales and integer weights, by Brevitas."""
+
+import warnings
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+from hcompile.compiler.ir import BYTE_PAIR_LIMIT
+
+with warnings.catch_warnings():
+    warnings.filterwarnings("ignore", "fast_hadamard_transform")
+    from brevitas.core.stats import AbsMax
+    from brevitas.graph.gptq import gptq_mode
+    from brevitas.nn import QuantLinear
+    from brevitas.quant import Int8WeightPerChannelFloat, Int8WeightPerChannelFloatMSE
+
+FITTED_SCALE_BITS = 5  # at this width and below, clipping the largest weights pays
+
+
+class Rounded(NamedTuple):
+    integers: np.ndarray
+    scale: np.ndarray  # one a row
+    bias: np.ndarray  # makes up for the mean error on the samples
+
+
+class BoundedLinear(QuantLinear):
+    """Holds each integer weight within its own bounds. GPTQ moves the error that this causes to other weights."""
+
+    lowest: torch.Tensor
+    highest: torch.Tensor
+
+    def quant_weight(self, quant_input: Any = None, subtensor_slice_list: Any = None) -> Any:
+        rounded = super().quant_weight(quant_input, subtensor_slice_list)
+        window = tuple(slice(*(ends or (None,))) for ends in subtensor_slice_list or ())
+        return rounded.set(
+            value=rounded.value.clamp(self.lowest[window] * rounded.scale, self.highest[window] * rounded.scale)
+        )
+
+
+class PairedAbsMax(AbsMax):
+    """A row's largest magnitude, where two neighbours of one sign count as one weight."""
+
+    def forward(self, weight: torch.Tensor) -> torch.Tensor:
+        return super().forward(torch.cat([_pairs(weight.relu()).sum(2), _pairs((-weight).relu()).sum(2)], dim=1))
+
+
+def quant_layer(weight: np.ndarray, bits: int, reads_bytes: bool) -> BoundedLinear:
+    paired = reads_bytes and bits == 8
+    layer = BoundedLinear(
+        weight.shape[1],
+        weight.shape[0],
+        bias=False,
+        weight_quant=Int8WeightPerChannelFloatMSE if bits <= FITTED_SCALE_BITS else Int8WeightPerChannelFloat,
+        weight_bit_width=bits,
+        weight_scaling_impl_type="parameter_from_stats",  # fixed at the first call: GPTQ moves the weights
+        **({"weight_scaling_stats_impl": PairedAbsMax} if paired else {}),
+    )
+    layer.weight.data = values = torch.tensor(weight, dtype=torch.float32)
+    layer.highest = (values != 0) * float(BYTE_PAIR_LIMIT)  # a pruned weight stays zero
+    layer.lowest = -layer.highest
+    with torch.no_grad():
+        scale = layer.eval().quant_weight().scale
+    if paired:
+        layer.highest = torch.minimum(layer.highest, _share_of_pair(values / scale))
+        layer.lowest = torch.maximum(layer.lowest, -_share_of_pair(-values / scale))
+    return layer
+
+
+def round_weights(weight: np.ndarray, bits: int, reads_bytes: bool, samples: torch.Tensor | None) -> Rounded:
+    """Round a matrix, correcting for the error on `samples` of its input if there are any."""
+    # Brevitas has an absolute floor on scales, which rows of unit size stay clear of.
+    peaks = np.abs(weight).max(axis=1)
+    peaks[peaks == 0] = peaks.max() or 1
+    layer = quant_layer(weight / peaks[:, None], bits, reads_bytes)
+    with torch.no_grad():
+        if samples is not None and samples.any():
+            _correct_rounding(layer, samples)
+        rounded = layer.quant_weight()
+        integers = rounded.int().numpy().astype(np.int64)
+        scale = np.where(integers.any(axis=1), rounded.scale.double().numpy().ravel(), 2.0 ** (1 - bits)) * peaks
+    mean = np.zeros(weight.shape[1]) if samples is None else samples.mean(0).double().numpy()
+    return Rounded(integers, scale, (weight - integers * scale[:, None]) @ mean)
+
+
+def _correct_rounding(layer: BoundedLinear, samples: torch.Tensor) -> None:
+    samples = samples / samples.abs().max()
+    # Each channel gets a faint sample of its own, since GPTQ zeroes the weights of one that it never saw move.
+    faint = torch.eye(samples.shape[1]) * samples.square().mean().sqrt()
+    model = torch.nn.Sequential(layer)
+    with gptq_mode(model, use_quant_activations=False, act_order=True, create_weight_orig=False, num_blocks=8) as gptq:
+        gptq.model(torch.cat([samples, faint]))
+        gptq.update()
+
+
+def _pairs(weight: torch.Tensor) -> torch.Tensor:
+    return F.pad(weight, (0, weight.shape[1] % 2)).unflatten(1, (-1, 2))
+
+
+def _share_of_pair(steps: torch.Tensor) -> torch.Tensor:
+    """Upper bounds that add up to the limit in each pair, and leave both weights the same room."""
+    first, second = _pairs(steps.relu()).unbind(2)
+    share = ((BYTE_PAIR_LIMIT + first - second) / 2).round()
+    return torch.stack([share, BYTE_PAIR_LIMIT - share], dim=2).flatten(1)[:, : steps.shape[1]]
