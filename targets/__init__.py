@@ -1,0 +1,21 @@
+"""The emitters. Each is one package with `emit` and `start`, and one line here."""
+
+import importlib
+from typing import TYPE_CHECKING, cast
+
+from hcompile.errors import InputError
+
+if TYPE_CHECKING:
+    from hcompile.targets.base import Target
+
+# The name after --target, and the name of its column in a parity report.
+TARGETS = {
+    "onnx-int8": "onnx",
+    "lava": "spiking",
+}
+
+
+def get_target(name: str) -> "Target":
+    if name not in TARGETS:
+        raise InputError(f"there is no target {name!r}; choose from {', '.join(TARGETS)}")
+    return cast("Target", importlib.import_module(f"{__name__}.{name.replace('-', '_')}"))

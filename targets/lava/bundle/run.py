@@ -1,0 +1,49 @@
+"""Runs this head on Lava's simulator: python run.py features.npy outputs.npz"""
+
+import argparse
+import importlib
+import importlib.util
+import sys
+from pathlib import Path
+from typing import Any
+
+
+def load(module: str) -> Any:
+    """From this folder, whatever it is called, and without putting it on the path."""
+    if "compiled_head" not in sys.modules:
+        spec = importlib.util.spec_from_file_location("compiled_head", Path(__file__).with_name("__init__.py"))
+        assert spec is not None
+        sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    return importlib.import_module(f"compiled_head.{module}")
+
+
+def main() -> None:
+    import numpy as np
+
+    if sys.argv[1:2] == ["--serve"]:
+        load("worker").serve(int(sys.argv[2]))
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("features", type=Path, help="a .npy file [N, C, H, W]")
+    parser.add_argument("outputs", type=Path, help="a new .npz file for class_logits, box_logs and centerness_logits")
+    parser.add_argument("--stock-models", action="store_true", help="use Lava's own process models; slower")
+    arguments = parser.parse_args()
+    streams, simulator = load("streams"), load("simulator")
+    try:
+        if arguments.outputs.exists():
+            raise FileExistsError(f"{arguments.outputs} exists already")
+        features = np.load(arguments.features, mmap_mode="r")
+        streams.Streams().check(features)
+    except (OSError, ValueError) as error:
+        parser.error(str(error))
+    try:
+        with simulator.Simulator(stock_models=arguments.stock_models) as head:
+            batches = [head(np.array(features[start : start + 16])) for start in range(0, len(features), 16)]
+    except (ImportError, simulator.LavaError) as error:
+        sys.exit(str(error))
+    with arguments.outputs.open("xb") as file:
+        np.savez(file, **{name: np.concatenate([b[k] for b in batches]) for k, name in enumerate(streams.OUTPUT_PORTS)})
+
+
+if __name__ == "__main__":
+    sys.path[:] = [entry for entry in sys.path if Path(entry).resolve() != Path(__file__).resolve().parent]
+    main()

@@ -1,0 +1,67 @@
+"""--target onnx-int8: model.onnx, run by ONNX Runtime."""
+
+from pathlib import Path
+
+import numpy as np
+
+from hcompile.compiler import ir
+from hcompile.compiler.interpreter import Outputs
+from hcompile.errors import InputError, TargetError
+from hcompile.settings import Settings
+from hcompile.targets.base import RunOptions
+
+MODEL = "model.onnx"
+
+
+def emit(graph: ir.Graph, settings: Settings, folder: Path) -> None:
+    from hcompile.targets.onnx_int8.model import build_model
+
+    (folder / MODEL).write_bytes(build_model(graph).SerializeToString())
+
+
+class Session:
+    def __init__(self, folder: Path, options: RunOptions) -> None:
+        import onnxruntime
+
+        tuning = onnxruntime.SessionOptions()
+        tuning.intra_op_num_threads = options.threads or 0
+        tuning.log_severity_level = 4
+        # Idle threads otherwise spin on, and slow whatever the caller does between runs.
+        tuning.add_session_config_entry("session.force_spinning_stop", "1")
+        try:
+            self.session = onnxruntime.InferenceSession(folder / MODEL, tuning, ["CPUExecutionProvider"])
+        except Exception as error:  # its errors share no base class
+            raise InputError(f"ONNX Runtime cannot load {folder / MODEL}: {error}") from error
+
+    def __call__(self, features: np.ndarray) -> Outputs:
+        try:
+            # One image at a time stays in the processor's cache, which is faster than a batch.
+            rows = [self.session.run(ir.OUTPUT_NAMES, {"features": image[None]}) for image in features]
+        except Exception as error:
+            raise TargetError(f"ONNX Runtime failed: {error}") from error
+        classes, boxes, centerness = rows[0] if len(rows) == 1 else map(np.concatenate, zip(*rows, strict=True))
+        return classes, boxes, centerness
+
+    def close(self) -> None:
+        self.session = None
+
+
+start = Session
+
+
+def trace(folder: Path, graph: ir.Graph, features: np.ndarray) -> dict[ir.Value, np.ndarray]:
+    """Runs the shipped model with the tensors that carry the graph's values as further outputs."""
+    import onnx
+    import onnxruntime
+
+    from hcompile.targets.onnx_int8.model import Emitter
+
+    model = onnx.load(folder / MODEL)
+    present = {name for node in model.graph.node for name in node.output}
+    carriers = {value: each for value, each in Emitter(graph).carriers.items() if each.name in present}
+    if not (names := list(dict.fromkeys(each.name for each in carriers.values()))):
+        return {}
+    model.graph.output.extend(map(onnx.helper.make_empty_tensor_value_info, names))
+    session = onnxruntime.InferenceSession(model.SerializeToString(), providers=["CPUExecutionProvider"])
+    found = dict(zip(names, session.run(names, {"features": features}), strict=True))
+    return {value: found[each.name] + (0 if each.offset is None else each.offset) for value, each in carriers.items()}

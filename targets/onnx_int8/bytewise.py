@@ -1,0 +1,111 @@
+"""Ops that can stay in uint8, where ONNX Runtime is several times as fast. Each returns None if it does not apply."""
+
+import itertools
+
+import numpy as np
+
+from hcompile.compiler import ir
+from hcompile.compiler.ranges import Range
+from hcompile.targets.onnx_int8.nodes import U8, Carrier, Nodes, ints
+
+MOST_PHASES = 2
+ONE, ZERO = np.float32(1), np.uint8(0)
+
+
+def matrix_product(nodes: Nodes, x: Carrier, weight: np.ndarray) -> str | None:
+    """weight @ (bytes - 128), in int32."""
+    if weight.min() < -128 or weight.max() > 127:
+        return None
+    pairs = np.pad(weight, ((0, 0), (0, weight.shape[1] % 2))).reshape(len(weight), -1, 2)
+    if max(pairs.clip(0).sum(axis=2).max(), (-pairs).clip(0).sum(axis=2).max()) <= ir.BYTE_PAIR_LIMIT:
+        return nodes("MatMulInteger", x.name, weight.T.astype(np.int8), np.uint8(128))
+    # uint8 times uint8 takes twice as long, but cannot saturate.
+    return nodes("MatMulInteger", x.name, (weight.T + 128).astype(np.uint8), np.uint8(128), np.uint8(128))
+
+
+def clipped_sum(nodes: Nodes, op: ir.Sum, terms: list[Carrier], clip: ir.Requantize) -> Carrier | None:
+    """A sum or difference of two, as the dequantize, Add, quantize that the runtime fuses."""
+    if (
+        len(terms) != 2
+        or clip.shift
+        or clip.high - clip.low > 255
+        or np.abs(op.gains).max() != 1
+        or np.ptp(op.gains, axis=1).any()
+    ):
+        return None
+    constant = op.bias - clip.low
+    for gain, term in zip(op.gains, terms, strict=True):
+        if term.offset is None or term.offset.shape != op.bias.shape or not gain.all():
+            return None
+        constant = constant + gain * term.offset
+    if np.ptp(constant) or not 0 <= constant[0] <= 255:
+        return None
+    reals = [nodes("DequantizeLinear", x.name, np.float32(g[0]), ZERO) for g, x in zip(op.gains, terms, strict=True)]
+    result = nodes("QuantizeLinear", nodes("Add", *reals), ONE, np.uint8(constant[0]))
+    if clip.high - clip.low < 255:
+        result = nodes("Clip", result, ZERO, np.uint8(clip.high - clip.low))
+    return Carrier(result, U8, np.full(len(constant), clip.low))
+
+
+def rounded_average(
+    nodes: Nodes, op: ir.Resample, x: Carrier, source: Range, rounding: ir.Requantize
+) -> Carrier | None:
+    """Pooling or upsampling by a whole factor, as one depthwise convolution for each phase of the rows.
+
+    The phases of the columns lie side by side as channels, which is already their order in memory.
+    """
+    rows, columns = _phases(op.row_index, op.row_weight), _phases(op.column_index, op.column_weight)
+    if x.offset is None or source.grid is None or not rows or not columns:
+        return None
+    kernels = np.array([[np.outer(row, column) for _, _, column in columns] for _, _, row in rows])
+    is_average = kernels.min() >= 0 and kernels.max() <= 32 and (kernels.sum(axis=(2, 3)) == 1 << rounding.shift).all()
+    if not is_average or rounding.low > source.low.min() or rounding.high < source.high.max():
+        return None
+    if len({(len(index), stride) for index, stride, _ in columns}) > 1:
+        return None
+    (height, width), channels = source.grid, source.channels
+    column_index = np.stack([index for index, _, _ in columns], axis=1)
+    parts = []
+    for (row_index, row_stride, _), kernel in zip(rows, kernels, strict=True):
+        cells = row_index[:, None] * width + column_index.ravel()
+        windows = x.name
+        if (
+            cells.shape != source.grid
+            or not np.array_equal(cells.ravel(), np.arange(height * width))
+            or len(columns) > 1
+        ):
+            windows = nodes("Gather", nodes("Reshape", windows, ints(0, height * width, channels)), cells, axis=1)
+            windows = nodes("Reshape", windows, ints(0, len(row_index), len(column_index), len(columns) * channels))
+        # Doubled weights and a bias of 1 leave no ties, so rounding to even is rounding halves up.
+        weight = np.repeat(2 * kernel, channels, axis=0)[:, None].astype(np.int8)
+        convolved = nodes(
+            "QLinearConv",
+            *(nodes("Transpose", windows, perm=[0, 3, 1, 2]), ONE, ZERO),
+            *(weight, ONE, np.int8(0)),
+            *(np.float32(2 << rounding.shift), ZERO),
+            np.full(len(weight), int(rounding.shift > 0), np.int32),
+            group=len(weight),
+            strides=[row_stride, columns[0][1]],
+        )
+        parts.append(nodes("Transpose", convolved, perm=[0, 2, 3, 1]))
+    result = parts[0]
+    if len(parts) > 1:
+        whole_rows = ints(0, 0, len(op.column_index) * channels)
+        result = nodes("Concat", *(nodes("Reshape", part, whole_rows) for part in parts), axis=2)
+    if len(parts) > 1 or len(columns) > 1:
+        result = nodes("Reshape", result, ints(0, len(op.row_index), len(op.column_index), channels))
+    return Carrier(result, U8, x.offset)
+
+
+def _phases(index: np.ndarray, weight: np.ndarray) -> list[tuple[np.ndarray, int, np.ndarray]] | None:
+    """One axis as interleaved convolutions: for each, the positions that it reads, its stride and its kernel."""
+    for count in range(1, MOST_PHASES + 1):
+        if len(index) % count == 0 and (weight.reshape(-1, count, weight.shape[1]) == weight[:count]).all():
+            return [(*_overlapped(index[phase::count]), weight[phase]) for phase in range(count)]
+    return None
+
+
+def _overlapped(windows: np.ndarray) -> tuple[np.ndarray, int]:
+    taps = windows.shape[1]
+    stride = next(s for s in itertools.count(1) if (windows[1:, : taps - s] == windows[:-1, s:]).all())
+    return np.concatenate([windows[:-1, :stride].ravel(), windows[-1]]), stride

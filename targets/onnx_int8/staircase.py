@@ -1,0 +1,50 @@
+"""A Threshold op as table look-ups."""
+
+import numpy as np
+
+from hcompile.compiler import ir
+from hcompile.compiler.ranges import Range
+from hcompile.targets.onnx_int8.nodes import F32, Carrier, Nodes, exact_type, ints
+
+LARGEST_TABLE = 2**13
+BUCKETS = 2**12
+
+
+def look_up(nodes: Nodes, op: ir.Threshold, x: Carrier, source: Range, result: Range) -> Carrier:
+    low, high = int(source.low.min()), int(source.high.max())
+    dtype = exact_type(source.magnitude + LARGEST_TABLE * (source.span < LARGEST_TABLE))
+    flat = nodes("Reshape", nodes.real(x, dtype), ints(-1))
+    if high - low >= LARGEST_TABLE:
+        low, high = (int(np.clip(end, low, high)) for end in (op.thresholds[0] - 1, op.thresholds[-1]))
+        flat = nodes("Clip", flat, dtype.type(low), dtype.type(high))
+    levels = op.levels.clip(result.low.min(), result.high.max()).astype(exact_type(result.magnitude))
+    if high - low < LARGEST_TABLE:
+        table = levels[np.searchsorted(op.thresholds, np.arange(low, high + 1), side="right")]
+        start = 0 if low <= 0 <= high else low  # a negative index counts from the end, which saves a subtraction
+        index = nodes.cast(nodes.affine(flat, dtype, bias=-start), np.int32)
+        found = nodes("GatherElements", np.roll(table, low - start), index)
+    else:
+        found = nodes("GatherElements", levels, _count_reached(nodes, op.thresholds, flat, dtype, low, high))
+    return Carrier(nodes("Reshape", found, ints(-1, *(source.grid or (1, 1)), source.channels)), levels.dtype)
+
+
+def _count_reached(nodes: Nodes, thresholds: np.ndarray, x: str, dtype: np.dtype, low: int, high: int) -> str:
+    """A logarithm picks a bucket, and exact comparisons finish. Buckets overlap, so the logarithm may be inexact."""
+    lift = 0 if low > 0 and high > 4 * low else 1 - low
+    first, density = np.log(low + lift), BUCKETS / np.log((high + lift) / (low + lift))
+    buckets = np.arange(BUCKETS + 2)
+    at_least, at_most = (
+        np.searchsorted(thresholds, np.exp(first + (buckets + edge) / density) - lift, side="right")
+        for edge in (-0.75, 0.75)
+    )
+    lifted = nodes.affine(x, dtype, bias=lift)
+    logarithm = nodes("Log", lifted if dtype == F32 else nodes.cast(lifted, F32))
+    bucket = nodes.cast(nodes.affine(logarithm, F32, density, 0.5 - first * density), np.int32)
+    count = nodes("GatherElements", at_least.astype(np.int32), bucket)
+    rounds = int((at_most - at_least).max()).bit_length()
+    padded = np.concatenate([thresholds.clip(low, None), np.full(2**rounds, np.inf)])
+    padded[padded > high] = np.inf
+    for stride in 2 ** np.arange(rounds)[::-1]:
+        reached = nodes("GreaterOrEqual", x, nodes("GatherElements", padded[stride - 1 :].astype(dtype), count))
+        count = nodes("Add", count, nodes.affine(nodes.cast(reached, np.int32), np.dtype(np.int32), stride))
+    return count
