@@ -1,0 +1,1 @@
+"""Running emitted artifacts; features, backbones and box decoding."""

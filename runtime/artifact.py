@@ -1,0 +1,99 @@
+"""An emitted folder: a target's files, the saved graph, a decoder, class names and a manifest."""
+
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+
+from hcompile import __version__
+from hcompile.compiler import ir, storage
+from hcompile.compiler.ranges import prove
+from hcompile.errors import InputError
+from hcompile.files import check_replaceable, files_in, read_versioned, replacing_folder, sha256, write_json
+from hcompile.runtime import decode
+from hcompile.settings import Origin, RoundingCost, Settings
+from hcompile.targets import get_target
+
+FORMAT_VERSION = 1
+MANIFEST, GRAPH, CLASSES = "manifest.json", "graph.safetensors", "classes.json"
+KIND = "artifact"
+
+
+class Manifest(msgspec.Struct, frozen=True, kw_only=True):
+    format_version: int = FORMAT_VERSION
+    hcompile_version: str = ""
+    target: str = ""
+    checkpoint: Origin
+    settings: Settings
+    bands: list[tuple[int, int, int]]  # reduction, rows, columns
+    class_names: list[str] | None
+    category_ids: list[int] | None
+    calibration: list[str]  # a fingerprint of each image's features
+    rounding_costs: list[RoundingCost]
+    files: dict[str, str] = {}  # and their SHA-256
+
+
+@dataclass(frozen=True)
+class Program:
+    """An integer head, with all that its targets and its decoder need."""
+
+    graph: ir.Graph
+    manifest: Manifest
+
+    @property
+    def feature_shape(self) -> tuple[int, int, int]:
+        return len(self.graph.features.scale), *self.graph.features.grid
+
+    @property
+    def class_count(self) -> int:
+        return len(self.graph.bands[0].outputs[0].scale)
+
+    @property
+    def class_names(self) -> list[str]:
+        return self.manifest.class_names or [f"class {index}" for index in range(self.class_count)]
+
+    def decoder(self) -> decode.Decoder:
+        return decode.Decoder(msgspec.structs.asdict(self.manifest.settings), self.manifest.bands)
+
+
+def band_layout(graph: ir.Graph) -> list[tuple[int, int, int]]:
+    ranges = prove(graph)
+    return [(band.reduction, *(ranges[band.outputs[0].value].grid or (1, 1))) for band in graph.bands]
+
+
+def check_output(folder: Path) -> None:
+    check_replaceable(folder, KIND)
+
+
+def write_artifact(program: Program, target: str, folder: Path) -> Program:
+    with replacing_folder(folder, KIND) as draft:
+        get_target(target).emit(program.graph, program.manifest.settings, draft)
+        (draft / GRAPH).write_bytes(storage.to_bytes(program.graph))
+        shutil.copyfile(decode.__file__, draft / "decode.py")
+        write_json(draft / CLASSES, program.class_names)
+        manifest = msgspec.structs.replace(
+            program.manifest,
+            hcompile_version=__version__,
+            target=target,
+            files={name: sha256(draft / name) for name in files_in(draft)},
+        )
+        write_json(draft / MANIFEST, manifest)
+    return Program(program.graph, manifest)
+
+
+def read_artifact(folder: Path) -> Program:
+    if not (folder / MANIFEST).is_file():
+        raise InputError(f"{folder} is not a compiled head: it has no {MANIFEST}")
+    program = Program(storage.load_graph(folder / GRAPH), read_versioned(folder / MANIFEST, Manifest, FORMAT_VERSION))
+    manifest = program.manifest
+    counts = {len(each) for each in (manifest.class_names, manifest.category_ids) if each is not None}
+    fits = manifest.bands == band_layout(program.graph) and manifest.settings.grid == program.graph.features.grid
+    if not fits or counts - {program.class_count}:
+        raise InputError(f"{folder / MANIFEST} does not describe the graph beside it")
+    return program
+
+
+def altered_files(folder: Path, manifest: Manifest) -> list[str]:
+    present = set(files_in(folder))
+    return [name for name, digest in manifest.files.items() if name not in present or sha256(folder / name) != digest]

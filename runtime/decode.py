@@ -1,0 +1,100 @@
+"""From a head's three outputs to boxes in the original image. Needs only numpy.
+
+decoder = Decoder.from_manifest("manifest.json")
+rows = decoder(class_logits[0], box_logs[0], centerness_logits[0], width, height)
+"""
+
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+MANIFEST = Path(__file__).with_name("manifest.json")
+NMS_BLOCK = 192
+
+
+def placement(width: int, height: int, frame: tuple[int, int], letterbox: str) -> tuple[float, float, float]:
+    """How an image lies in a frame (width, height): its scale, and its left and top edges."""
+    scale = min(frame[0] / width, frame[1] / height)
+    if letterbox == "center":
+        return scale, (frame[0] - width * scale) / 2, (frame[1] - height * scale) / 2
+    return scale, 0, 0
+
+
+def sigmoid(x: np.ndarray) -> np.ndarray:
+    return 1 / (1 + np.exp(-np.maximum(x, -80)))
+
+
+def scores(class_logits: np.ndarray, centerness_logits: np.ndarray) -> np.ndarray:
+    return sigmoid(class_logits) * sigmoid(centerness_logits)[..., None]
+
+
+def overlaps(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """Intersection over union of each row of `a` with each of `b`; 0 for rows of different classes."""
+    result = np.zeros((len(a), len(b)), a.dtype)
+    rows, columns = np.nonzero(a[:, 5, None] == b[:, 5])
+    a, b = a.T[:4].take(rows, axis=1), b.T[:4].take(columns, axis=1)
+    sides = np.maximum(np.minimum(a[2:], b[2:]) - np.maximum(a[:2], b[:2]), 0)
+    shared = sides[0] * sides[1]
+    union = (a[2] - a[0]) * (a[3] - a[1]) + (b[2] - b[0]) * (b[3] - b[1]) - shared
+    result[rows, columns] = shared / np.maximum(union, 1e-30)
+    return result
+
+
+class Decoder:
+    """`bands` holds each band's reduction, rows and columns."""
+
+    def __init__(self, settings: Mapping[str, Any], bands: Sequence[Sequence[int]]) -> None:
+        self.settings = settings
+        rows, columns = settings["grid"]
+        self.frame = (columns * settings["stride"], rows * settings["stride"])
+        self.strides = np.concatenate([np.full(h * w, settings["stride"] * r, np.float32) for r, h, w in bands])[
+            :, None
+        ]
+        cells = np.concatenate([np.indices((h, w), np.float32).reshape(2, -1).T[:, ::-1] for _, h, w in bands])
+        self.centres = (cells + 0.5) * self.strides
+
+    @classmethod
+    def from_manifest(cls, path: str | Path = MANIFEST) -> "Decoder":
+        manifest = json.loads(Path(path).read_bytes())
+        return cls(manifest["settings"], manifest["bands"])
+
+    def __call__(
+        self, class_logits: np.ndarray, box_logs: np.ndarray, centerness_logits: np.ndarray, width: int, height: int
+    ) -> np.ndarray:
+        """One image's rows of x1, y1, x2, y2, score and class index, best first."""
+        return self.from_scores(scores(class_logits, centerness_logits), box_logs, width, height)
+
+    def from_scores(self, every_score: np.ndarray, box_logs: np.ndarray, width: int, height: int) -> np.ndarray:
+        """Equal scores keep the order of their locations, then of their classes."""
+        flat, most = every_score.ravel(), self.settings["max_candidates"]
+        chosen = np.flatnonzero(flat > self.settings["score_threshold"])
+        if len(chosen) > most:
+            chosen = chosen[flat[chosen] >= np.partition(flat[chosen], -most)[-most]]
+        chosen = chosen[np.argsort(-flat[chosen], kind="stable")[:most]]
+        locations, classes = np.divmod(chosen, every_score.shape[1])
+        distances = np.exp(np.clip(box_logs[locations], -10, 10))
+        if self.settings["box_units"] == "strides":
+            distances *= self.strides[locations]
+        corners = np.hstack([self.centres[locations] - distances[:, :2], self.centres[locations] + distances[:, 2:]])
+        scale, left, top = placement(width, height, self.frame, self.settings["letterbox"])
+        corners = np.clip((corners - [left, top, left, top]) / scale, 0, [width, height, width, height])
+        return self._suppress(np.column_stack([corners, flat[chosen], classes]).astype(np.float32))
+
+    def _suppress(self, candidates: np.ndarray) -> np.ndarray:
+        """Greedy NMS, a block at a time, since the best few hundred usually fill the quota."""
+        kept, limit, most = candidates[:0], self.settings["nms_iou"], self.settings["max_detections"]
+        for start in range(0, len(candidates), NMS_BLOCK):
+            block = candidates[start : start + NMS_BLOCK]
+            block = block[~(overlaps(block, kept) > limit).any(axis=1)]
+            beats = np.triu(overlaps(block, block) > limit, 1)
+            dropped = np.zeros(len(block), bool)
+            for row in np.flatnonzero(beats.any(axis=1)):
+                if not dropped[row]:
+                    dropped |= beats[row]
+            kept = np.vstack([kept, block[~dropped]])
+            if len(kept) >= most:
+                break
+        return kept[:most]

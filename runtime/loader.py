@@ -1,0 +1,75 @@
+"""A compiled head, ready to call."""
+
+from collections.abc import Sequence
+from os import PathLike
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from hcompile.compiler.interpreter import Outputs
+from hcompile.errors import InputError, RangeError
+from hcompile.runtime.artifact import Program, read_artifact
+from hcompile.targets import get_target
+from hcompile.targets.base import RunOptions
+
+
+def load(folder: str | PathLike[str], *, threads: int | None = None, stock_models: bool = False) -> "CompiledHead":
+    """Start an emitted folder in its target's own runtime. A Lava folder holds Python code, which this runs."""
+    return CompiledHead(Path(folder), RunOptions(threads, stock_models))
+
+
+class CompiledHead:
+    def __init__(self, folder: Path, options: RunOptions) -> None:
+        self.program = read_artifact(folder)
+        self.class_names = self.program.class_names
+        self.decoder = self.program.decoder()
+        self._runner = get_target(self.program.manifest.target).start(folder, options)
+
+    def __call__(self, features: ArrayLike, names: Sequence[str] | None = None) -> Outputs:
+        """Features [N, C, H, W] to class logits [N, L, K], box logs [N, L, 4] and centerness logits [N, L]."""
+        batch = checked_features(self.program, features, names)
+        if len(batch):
+            return self._runner(batch)
+        empty = np.zeros((0, len(self.decoder.centres), self.program.class_count + 5), np.float32)
+        return empty[..., 5:], empty[..., 1:5], empty[..., 0]
+
+    def detect(
+        self, features: ArrayLike, sizes: Sequence[tuple[int, int]], names: Sequence[str] | None = None
+    ) -> list[np.ndarray]:
+        """For each image, given its (width, height): rows of x1, y1, x2, y2, score and class index."""
+        classes, boxes, centerness = self(features, names)
+        if len(sizes) != len(classes):
+            raise InputError(f"there are {len(sizes)} sizes for {len(classes)} images")
+        return [self.decoder(classes[k], boxes[k], centerness[k], *size) for k, size in enumerate(sizes)]
+
+    def close(self) -> None:
+        self._runner.close()
+
+    def __enter__(self) -> "CompiledHead":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def check_shape(program: Program, shape: Sequence[int]) -> None:
+    """`shape` is one image's."""
+    if tuple(shape) != program.feature_shape:
+        wanted, found = (" x ".join(map(str, each)) for each in (program.feature_shape, shape))
+        raise InputError(f"the head takes features of {wanted} (channels, rows, columns), but these are {found}")
+
+
+def checked_features(program: Program, features: ArrayLike, names: Sequence[object] | None = None) -> np.ndarray:
+    batch = np.asarray(features)
+    if batch.ndim != 4 or batch.dtype.kind not in "fiu":
+        raise InputError(f"features must be numbers of shape [N, C, H, W], not {batch.dtype} {list(batch.shape)}")
+    check_shape(program, batch.shape[1:])
+    batch, form = np.ascontiguousarray(batch, np.float32), program.graph.input_format
+    for name, image in zip(names or range(len(batch)), batch, strict=True):
+        if objection := form.objection(image):
+            if not np.isfinite(image).all():
+                raise InputError(f"the features of image {name} {objection}")
+            remedy = "" if form.max_exponent else "; calibrate on features like these, or compile without --calib"
+            raise RangeError(f"the features of image {name} {objection}{remedy}")
+    return batch

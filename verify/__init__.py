@@ -1,0 +1,1 @@
+"""Data sets, mAP, exactness and reports."""

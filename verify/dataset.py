@@ -1,0 +1,125 @@
+"""Labelled images, whatever file they came from, and how they line up with a head and with features."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from typing import NamedTuple
+
+import numpy as np
+
+from hcompile.errors import InputError
+from hcompile.runtime.artifact import Program
+from hcompile.runtime.images import Size, same_shape
+from hcompile.runtime.sources import Features
+
+
+class Box(NamedTuple):
+    category: int
+    x: float
+    y: float
+    width: float
+    height: float
+    area: float
+    crowd: bool = False
+
+
+@dataclass(frozen=True)
+class Sample:
+    id: int | str
+    name: str
+    size: Size
+    boxes: list[Box]
+
+
+@dataclass(frozen=True)
+class Dataset:
+    path: Path
+    samples: list[Sample]
+    categories: dict[int, str]  # by rising id
+    image_folder: Path
+    lists_categories: bool = True  # if not, they are only the class numbers that its labels use
+
+    @property
+    def sizes(self) -> dict[str, Size]:
+        return {sample.name: sample.size for sample in self.samples}
+
+    def category_ids(self, class_count: int, class_names: Sequence[str] | None = None) -> list[int]:
+        """The category of each of a head's classes."""
+        ids, names = list(self.categories), list(self.categories.values())
+        used = {box.category for sample in self.samples for box in sample.boxes}
+        if class_names and len(set(class_names)) == class_count and self.lists_categories:
+            by_name = {name: id_ for id_, name in sorted(self.categories.items(), key=lambda item: item[0] in used)}
+            matched = [by_name.get(name, -1 - k) for k, name in enumerate(class_names)]
+            if used and used <= set(matched):
+                return matched
+        if not self.lists_categories and max(ids, default=0) < class_count:
+            return list(range(class_count))
+        if len(ids) == class_count:
+            return ids
+        if len(ids) == class_count + 1 and ids[0] == 0 and 0 not in used:  # Roboflow's parent of all categories
+            return ids[1:]
+        raise InputError(
+            f"the head has {class_count} classes, but {self.path} has {len(ids)} categories "
+            f"({', '.join(names[:3])}, ...); give the head's own class names with --classes to match them by name"
+        )
+
+    def classes_for(self, program: Program) -> tuple[list[int], list[str]]:
+        """The category and the name of each of a compiled head's classes."""
+        own = program.manifest.class_names
+        ids = self.category_ids(program.class_count, own)
+        return ids, own or [self.categories.get(id_, f"class {id_}") for id_ in ids]
+
+    def rows_in(self, features: Features) -> list[tuple[Sample, int]]:
+        """The samples that have features, and where."""
+        if features.names is None or features.size is None:
+            if len(features) != len(self.samples):
+                raise InputError(
+                    f"{features.label} has {len(features)} images and {self.path} has {len(self.samples)}; "
+                    "a plain array must have one row for each, in order"
+                )
+            return list(zip(self.samples, range(len(features)), strict=True))
+        rows = {name: row for row, name in enumerate(features.names)}
+        if not any(sample.name in rows for sample in self.samples):
+            rows = _by_file_name([sample.name for sample in self.samples], features.names)
+        pairs = [(sample, rows[sample.name]) for sample in self.samples if sample.name in rows]
+        if not pairs:
+            raise InputError(f"{features.label} has none of the images of {self.path}")
+        for sample, row in pairs:
+            if not same_shape(sample.size, features.size(row)):
+                raise InputError(
+                    f"{sample.name} is {sample.size} in {self.path}, but {features.size(row)} in {features.label}; "
+                    "make the features with --annotations"
+                )
+        return pairs
+
+
+def unlabelled_rows(features: Features, frame: Size) -> list[tuple[Sample, int]]:
+    """Ids are the files' names where those are distinct numbers, as in COCO; else their positions."""
+    names = features.names or [str(row) for row in range(len(features))]
+    numbers = [int(stem) for name in names if (stem := PurePosixPath(name).stem).isdecimal() and len(stem) < 19]
+    ids = numbers if len(set(numbers)) == len(names) else range(len(names))
+    sizes = [features.size(row) if features.size else frame for row in range(len(names))]
+    return [(Sample(ids[row], name, sizes[row], []), row) for row, name in enumerate(names)]
+
+
+def _by_file_name(wanted: list[str], present: list[str]) -> dict[str, int]:
+    """For labels and features that name their images from different folders."""
+    wanted_files, present_files = ([PurePosixPath(name).name for name in names] for names in (wanted, present))
+    counts = Counter(wanted_files) + Counter(present_files)
+    rows = {file: row for row, file in enumerate(present_files)}
+    return {
+        name: rows[file] for name, file in zip(wanted, wanted_files, strict=True) if file in rows and counts[file] == 2
+    }
+
+
+def coco_results(image_id: int | str, detections: np.ndarray, category_ids: Sequence[int]) -> list[dict[str, object]]:
+    return [
+        {
+            "image_id": image_id,
+            "category_id": category_ids[int(index)],
+            "bbox": [x1, y1, x2 - x1, y2 - y1],
+            "score": score,
+        }
+        for x1, y1, x2, y2, score, index in detections.tolist()
+    ]

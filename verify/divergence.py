@@ -1,0 +1,31 @@
+"""Finds where a target first leaves the interpreter."""
+
+from pathlib import Path
+
+import numpy as np
+
+from hcompile.compiler import interpreter, ir
+from hcompile.compiler.interpreter import Outputs
+from hcompile.errors import HcompileError
+from hcompile.targets import get_target
+
+
+def first_divergence(graph: ir.Graph, target: str, folder: Path, features: np.ndarray, outputs: Outputs) -> str:
+    """For one image [1, C, H, W] on which the target gave `outputs`, which are wrong."""
+    expected = interpreter.evaluate(graph, features)
+    try:
+        traced = getattr(get_target(target), "trace", lambda *_: {})(folder, graph, features)
+    except HcompileError:
+        traced = {}  # an edited artifact may no longer have the values that were emitted
+    for value, found in sorted(traced.items()):
+        if found.shape == expected[value].shape and len(differing := np.argwhere(found != expected[value])):
+            at = tuple(differing[0])
+            return (
+                f"%{value} ({type(graph.ops[value]).__name__}, {graph.labels[value]}), row {at[1]}, column {at[2]}, "
+                f"channel {at[3]}: {found[at]:.0f} instead of {expected[value][at]}"
+            )
+    for name, found, wanted in zip(ir.OUTPUT_NAMES, outputs, interpreter.run(graph, features), strict=True):
+        if len(differing := np.argwhere(found != wanted)):
+            at = tuple(differing[0])
+            return f"{name}, location {at[1]}, channel {at[2] if len(at) > 2 else 0}: {found[at]:.7g} instead of {wanted[at]:.7g}"
+    return "no fixed place: a second run agrees with the interpreter"

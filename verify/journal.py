@@ -1,0 +1,45 @@
+"""Keeps finished batches on disk, so that an interrupted run resumes."""
+
+import shutil
+from pathlib import Path
+
+import msgspec
+
+from hcompile.files import replacing_file
+from hcompile.verify.comparison import Observation
+
+
+class Batch(msgspec.Struct):
+    fingerprints: list[str]
+    observations: list[dict[str, Observation]]
+    out_of_range: list[str]
+
+
+class Journal:
+    """`key` stands for all that a result depends on, bar the features, whose fingerprints each batch carries."""
+
+    def __init__(self, output: Path | None, key: str) -> None:
+        self.folder = output and journal_folder(output) / key
+
+    def read(self, number: int, fingerprints: list[str]) -> Batch | None:
+        if self.folder is None:
+            return None
+        try:
+            batch = msgspec.msgpack.decode((self.folder / str(number)).read_bytes(), type=Batch)
+        except (FileNotFoundError, msgspec.MsgspecError):
+            return None
+        return batch if batch.fingerprints == fingerprints else None
+
+    def write(self, number: int, batch: Batch) -> None:
+        if self.folder is not None:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            with replacing_file(self.folder / str(number)) as draft:
+                draft.write_bytes(msgspec.msgpack.encode(batch))
+
+
+def journal_folder(output: Path) -> Path:
+    return output.resolve().with_name(f".{output.resolve().name}.hcompile-progress")
+
+
+def forget(output: Path) -> None:
+    shutil.rmtree(journal_folder(output), ignore_errors=True)

@@ -1,0 +1,116 @@
+"""What report.json holds."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from hcompile.settings import Origin, RoundingCost, Settings
+
+FORMAT_VERSION = 1
+
+Verdict = Literal["pass", "unproven", "fail"]
+
+
+class Interval(Struct):
+    """The change in mAP, as a share of the float head's."""
+
+    change: float
+    low: float
+    high: float
+    confidence: float
+
+
+class OperatingPoint(Struct):
+    """At IoU 0.5 and score 0.3."""
+
+    precision: float
+    recall: float
+    true_positives: int
+
+
+class Agreement(Struct):
+    """With the float head; needs no labels. Errors are root mean squares."""
+
+    class_logit_error: float
+    box_log_error: float
+    centerness_error: float
+    worst_class_error: float
+    detections: float | None  # the share of both heads' detection scores that has a counterpart in the other
+    decisions: float  # the share of (location, class) pairs on the same side of score 0.3
+    positive_decisions: float | None  # intersection over union of those above it
+    float_positives: int
+    error_by_band: list[float]
+    error_by_class: list[float]
+
+
+class HeadResult(Struct, kw_only=True):
+    mAP: float | None = None
+    coco: dict[str, float] | None = None
+    operating_point: OperatingPoint | None = None
+    class_AP: list[float | None] | None = None
+    interval: Interval | None = None
+    agreement: Agreement | None = None
+    runtime: str = ""
+
+
+class Check(Struct):
+    name: str
+    verdict: Verdict
+    detail: str
+
+
+class SetReport(Struct, kw_only=True):
+    name: str
+    verdict: Verdict
+    images: int
+    annotated_images: int | None
+    fingerprint: str  # of which images and labels were scored
+    heads: dict[str, HeadResult]
+    mismatches: dict[str, int]
+    checks: list[Check]
+    notes: list[str]
+    class_names: list[str]
+    checkpoint: Origin
+    settings: Settings
+    rounding_costs: list[RoundingCost]
+
+
+class Report(Struct, kw_only=True):
+    """With several sets, `images` and `mismatches` are sums and each head's mAP is a mean."""
+
+    format_version: int = FORMAT_VERSION
+    verdict: Verdict
+    images: int
+    heads: dict[str, HeadResult]
+    mismatches: dict[str, int]
+    max_drop: float
+    sets: list[SetReport]
+
+    def problems(self, strict: bool = False) -> list[str]:
+        """What makes the exit status 1."""
+        unwelcome = ("fail", "unproven") if strict else ("fail",)
+        return [
+            f"{each.name}: {check.detail}" for each in self.sets for check in each.checks if check.verdict in unwelcome
+        ]
+
+
+def worst(verdicts: list[Verdict]) -> Verdict:
+    return "fail" if "fail" in verdicts else "unproven" if "unproven" in verdicts or not verdicts else "pass"
+
+
+def combine(sets: list[SetReport], max_drop: float) -> Report:
+    heads, mismatches = dict(sets[0].heads), dict(sets[0].mismatches)
+    if len(sets) > 1:
+        for name in dict.fromkeys(name for each in sets for name in each.heads):
+            maps = [found for each in sets if name in each.heads and (found := each.heads[name].mAP) is not None]
+            heads[name] = HeadResult(mAP=sum(maps) / len(maps) if maps else None)
+        names = dict.fromkeys(name for each in sets for name in each.mismatches)
+        mismatches = {name: sum(each.mismatches.get(name, 0) for each in sets) for name in names}
+    return Report(
+        verdict=worst([each.verdict for each in sets]),
+        images=sum(each.images for each in sets),
+        heads=heads,
+        mismatches=mismatches,
+        max_drop=max_drop,
+        sets=sets,
+    )
