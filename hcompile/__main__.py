@@ -1,0 +1,3 @@
+from hcompile.cli import main
+
+main()

@@ -1,0 +1,79 @@
+"""From images or features to COCO results and pictures."""
+
+from collections import Counter
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from tqdm import tqdm
+
+from hcompile.api.compiling import StrPath
+from hcompile.api.data import open_scored_features
+from hcompile.errors import InputError, prefixed
+from hcompile.files import check_replaceable, replacing_folder, write_json
+from hcompile.runtime.backbone import BackboneLike
+from hcompile.runtime.images import draw_boxes, open_image
+from hcompile.runtime.loader import load
+from hcompile.runtime.sources import FeaturesLike
+from hcompile.verify.dataset import coco_results, unlabelled_rows
+from hcompile.verify.labels import read_dataset
+
+KIND = "detections"
+BATCH = 8
+
+
+def run_head(
+    folder: StrPath,
+    output: StrPath | None = None,
+    *,
+    features: FeaturesLike | None = None,
+    images: StrPath | None = None,
+    backbone: BackboneLike | None = None,
+    annotations: StrPath | None = None,
+    limit: int | None = None,
+    draw_threshold: float = 0.3,
+    progress: bool = False,
+) -> list[dict[str, Any]]:
+    """COCO results. `output` gets them as results.json, and a picture of each image that is at hand.
+
+    `annotations` supplies image ids, sizes and category ids. Without any sizes, boxes are in the frame's pixels.
+    """
+    if Path(folder).is_file():
+        raise InputError(f"{folder} is not a compiled head; compile it first: hcompile {folder} --target onnx-int8")
+    if output:
+        check_replaceable(Path(output), KIND)
+    dataset = read_dataset(Path(annotations)) if annotations else None
+    results: list[dict[str, Any]] = []
+    with ExitStack() as stack:
+        head = stack.enter_context(load(folder))
+        program, manifest = head.program, head.program.manifest
+        source = open_scored_features(
+            features, images, backbone, dataset, manifest.settings, manifest.settings.grid, limit
+        )
+        rows = (dataset.rows_in(source) if dataset else unlabelled_rows(source, head.decoder.frame))[:limit]
+        category_ids, class_names = manifest.category_ids or list(range(program.class_count)), program.class_names
+        if dataset:
+            category_ids, class_names = dataset.classes_for(program)
+        draft = stack.enter_context(replacing_folder(Path(output), KIND)) if output else None
+        stems = Counter(Path(sample.name).stem.lower() for sample, _ in rows)
+        bar = stack.enter_context(tqdm(total=len(rows), desc="run", unit="image", disable=not progress))
+        for start in range(0, len(rows), BATCH):
+            samples = [sample for sample, _ in rows[start : start + BATCH]]
+            batch = np.stack([source[row] for _, row in rows[start : start + BATCH]])
+            with prefixed(source.label):
+                found = head.detect(batch, [sample.size for sample in samples], [sample.name for sample in samples])
+            for number, (sample, detections) in enumerate(zip(samples, found, strict=True), start):
+                named = {"file_name": sample.name} if source.names else {}
+                results += [each | named for each in coco_results(sample.id, detections, category_ids)]
+                if draft and source.folder and (source.folder / sample.name).is_file():
+                    picture = open_image(source.folder / sample.name, sample.size).resize(sample.size)
+                    draw_boxes(picture, detections[detections[:, 4] >= draw_threshold], class_names)
+                    stem = Path(sample.name).stem
+                    picture.save(
+                        draft / (f"{stem}.jpg" if stems[stem.lower()] == 1 else f"{stem}.{number}.jpg"), quality=90
+                    )
+            bar.update(len(samples))
+        if draft:
+            write_json(draft / "results.json", results)
+    return results

@@ -1,0 +1,50 @@
+"""The command line: a thin layer over the Python API."""
+
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+from hcompile.cli import commands
+from hcompile.cli.config import configured
+from hcompile.cli.options import SUMMARIES, make_parser
+from hcompile.errors import HcompileError
+from hcompile.terminal import complain
+
+
+def run(arguments: Sequence[str]) -> int:
+    named = bool(arguments) and arguments[0] in SUMMARIES
+    command = arguments[0] if named else "compile"
+    try:
+        typed = vars(make_parser(command).parse_intermixed_args(arguments[named:]))
+        return getattr(commands, command)(**_merged(configured(command), typed))
+    except HcompileError as error:
+        complain(error)
+        return error.exit_status
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the last flush fails too
+        return 128 + signal.SIGPIPE
+    except OSError as error:
+        complain(error)
+        return 2
+    except KeyboardInterrupt:
+        complain("interrupted")
+        return 128 + signal.SIGINT
+
+
+def _merged(config: dict[str, Any], typed: dict[str, Any]) -> dict[str, Any]:
+    typed = {name: value for name, value in typed.items() if value != []}
+    models = typed.get("model", [])
+    if any(Path(model).is_dir() for model in (models if isinstance(models, list) else [models])):
+        # The file's calibration data and class names went into that folder when it was compiled.
+        config = {name: value for name, value in config.items() if name not in ("calib", "classes")}
+    if "images" in typed and "backbone" in typed:
+        config.pop("features", None)
+    return config | typed
+
+
+def main() -> NoReturn:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that drafts are removed
+    sys.exit(run(sys.argv[1:]))

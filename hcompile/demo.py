@@ -1,0 +1,88 @@
+"""hcompile demo: a shipped head, compiled to both targets and verified on scenes made up on the spot."""
+
+import tempfile
+from contextlib import ExitStack
+from pathlib import Path
+
+import numpy as np
+import torch
+
+import hcompile
+from hcompile.compiler.floatgraph import FloatGraph
+from hcompile.compiler.head import read_head
+from hcompile.files import replacing_folder, write_json
+from hcompile.runtime.decode import Decoder
+from hcompile.terminal import say
+from hcompile.verify.render import render_text
+
+HEAD = Path(__file__).with_name("demo_head.pt")
+SETTINGS = {"activation": "gelu", "grid": 16}
+SCENES, CALIBRATION_SCENES = 32, 16
+OBJECTS, CLASSES, FITTING_STEPS = 3, 5, 30
+FRAME = 256
+
+
+def run_demo(output: Path | None) -> int:
+    say("The head is Cofiber Threshold box32, trained on COCO with DINOv2-small features.")
+    say("No backbone is downloaded: the demo makes up its own labelled scenes, so their mAP says nothing about COCO.")
+    with ExitStack() as stack:
+        folder = stack.enter_context(replacing_folder(output, "demo") if output else tempfile.TemporaryDirectory())
+        features, boxes = make_scenes(read_head(HEAD, SETTINGS).on_grid(None)[0], SCENES + CALIBRATION_SCENES)
+        labels, onnx, lava = (Path(folder, name) for name in ("scenes.json", "head_onnx_int8", "head_lava"))
+        write_json(labels, as_coco(boxes[:SCENES]))
+        np.save(Path(folder, "scenes.npy"), features[:SCENES])
+        hcompile.compile_head(HEAD, "onnx-int8", onnx, calib=features[SCENES:], **SETTINGS)  # type: ignore[arg-type]
+        hcompile.compile_head(onnx, "lava", lava)
+        say("Compiled it to ONNX and to Lava. Lava runs on its simulator.")
+        report = hcompile.verify_head(
+            lava,
+            Path(folder, "parity"),
+            annotations=labels,
+            features=features[:SCENES],
+            heads="float,integer,onnx,spiking",
+            progress=True,
+        )
+    report.sets[0].name = "made-up scenes"
+    print(f"\n{render_text(report)}")
+    say(f"All of it is in {output}." if output else "To keep the models and the reports, add -o DIR.")
+    return int(bool(report.problems()))
+
+
+def make_scenes(head: FloatGraph, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """Random boxes, and noise nudged by gradient descent until the float head finds them in it.
+
+    Returns features, and [scene, object] rows of x1, y1, x2, y2 and class.
+    """
+    random = np.random.default_rng(0)
+    centres, halves = random.uniform(50, FRAME - 50, (count, OBJECTS, 2)), random.uniform(20, 50, (count, OBJECTS, 2))
+    boxes = np.concatenate(
+        [centres - halves, centres + halves, random.integers(0, CLASSES, (count, OBJECTS, 1))], axis=2
+    )
+    points = Decoder({"grid": head.input.grid, "stride": 16}, [(1, *head.input.grid)]).centres
+    nearest = np.linalg.norm(points - centres[:, :, None], axis=3).argmin(axis=2)
+    distances = np.concatenate([points[nearest] - boxes[..., :2], boxes[..., 2:4] - points[nearest]], axis=2)
+    at = np.arange(count)[:, None], nearest
+
+    features = torch.tensor(random.standard_normal((count, head.input.channels, *head.input.grid), np.float32))
+    optimiser = torch.optim.Adam([features.requires_grad_()], lr=0.03)
+    for _ in range(FITTING_STEPS):
+        values = head.evaluate(features)
+        classes, box_logs, _ = (values[value].flatten(1, 2) for value in head.bands[0].outputs)
+        loss = (classes[(*at, boxes[..., 4].astype(int))] - 1).square().sum()
+        loss = loss + 30 * (box_logs[at] - torch.tensor(np.log(distances)).float()).square().sum()
+        optimiser.zero_grad()
+        loss.backward()
+        optimiser.step()
+    return features.detach().numpy(), boxes
+
+
+def as_coco(boxes: np.ndarray) -> dict[str, object]:
+    return {
+        "images": [{"id": k, "file_name": f"scene {k}", "width": FRAME, "height": FRAME} for k in range(len(boxes))],
+        "categories": [{"id": k, "name": f"class {k}"} for k in range(80)],
+        "annotations": [
+            {"image_id": k, "category_id": int(kind), "bbox": [x1, y1, x2 - x1, y2 - y1]}
+            for k, scene in enumerate(boxes.tolist())
+            for x1, y1, x2, y2, kind in scene
+        ],
+    }

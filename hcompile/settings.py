@@ -1,0 +1,90 @@
+"""What a state dict does not say about a head, and how to quantize it. The command's options are made from this."""
+
+import re
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta
+
+from hcompile.errors import InputError
+
+MAX_GRID_SIDE = 512
+DEFAULT_GRID = (40, 40)
+
+Side = Annotated[int, Meta(ge=1, le=MAX_GRID_SIDE)]
+
+
+class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
+    grid: Annotated[
+        tuple[Side, Side] | None,
+        Meta(description="feature rows x columns, as 32 or 32x48 (default: the data's, the checkpoint's, or 40)"),
+    ] = None
+    activation: Annotated[
+        Literal["gelu", "relu"] | None, Meta(description="the hidden layer's activation; needed if there is one")
+    ] = None
+    bands: Annotated[
+        Annotated[int, Meta(ge=1, le=10)] | None,
+        Meta(description="cofiber bands, for a head with neither norms nor scale_params to count them by"),
+    ] = None
+    norm_eps: Annotated[float, Meta(gt=0, le=1, description="LayerNorm's epsilon")] = 1e-5
+    stride: Annotated[int, Meta(ge=1, le=1024, description="frame pixels between locations of the first band")] = 16
+    letterbox: Annotated[Literal["top-left", "center"], Meta(description="where the image lies in the frame")] = (
+        "top-left"
+    )
+    box_units: Annotated[Literal["pixels", "strides"], Meta(description="what exp(box_logs) counts")] = "pixels"
+    score_threshold: Annotated[float, Meta(ge=0, lt=1, description="keep scores above this")] = 0.05
+    max_candidates: Annotated[int, Meta(ge=1, le=100_000, description="boxes that enter NMS")] = 1000
+    nms_iou: Annotated[float, Meta(ge=0, le=1, description="NMS drops a box that overlaps by more than this")] = 0.5
+    max_detections: Annotated[int, Meta(ge=1, le=100_000, description="boxes kept an image")] = 100
+    weight_bits: Annotated[int, Meta(ge=2, le=8, description="2 (ternary) to 8")] = 8
+    activation_bits: Annotated[
+        Annotated[int, Meta(ge=2, le=16)] | None,
+        Meta(description="2 to 16 (default: chosen from the calibration data, else 16)"),
+    ] = None
+    spikes: Annotated[Literal["graded"], Meta(description="what Lava's connections carry")] = "graded"
+
+
+class Origin(msgspec.Struct, frozen=True):
+    """The checkpoint that a head came from."""
+
+    path: str
+    sha256: str
+    parameters: int
+    nonzero: int
+
+
+class RoundingCost(msgspec.Struct, frozen=True):
+    """The root mean square error that one rounding alone causes, in the output that it harms most."""
+
+    tensor: str
+    option: str
+    bits: int
+    error: float
+
+
+def parse_share(value: float | str, name: str) -> float:
+    """1% or 0.01."""
+    text = str(value).strip()
+    try:
+        share = float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
+    except ValueError:
+        share = -1
+    if not 0 <= share <= 1 or (share == 1 and not text.endswith("%")):
+        raise InputError(f"{name} must be a percentage such as 1%, or a fraction below 1 such as 0.01, not {text!r}")
+    return share
+
+
+def parse_settings(given: Mapping[str, Any], source: str = "settings") -> Settings:
+    """Check and convert settings that may be typed as text. None stands for a setting left out."""
+    values = {name: value for name, value in given.items() if value is not None}
+    grid = values.get("grid")
+    if isinstance(grid, int | str):
+        sides = re.fullmatch(r"\s*(\d+)\s*(?:[xX]\s*(\d+)\s*)?", str(grid))
+        if not sides:
+            raise InputError(f"{source}: grid must look like 32 or 32x48, not {grid!r}")
+        values["grid"] = (sides[1], sides[2] or sides[1])
+    try:
+        return msgspec.convert(values, Settings, strict=False)
+    except msgspec.ValidationError as error:
+        raise InputError(f"{source}: {str(error).replace('$.', '')}") from error

@@ -1,0 +1,25 @@
+"""Printing tables and users' text."""
+
+import sys
+from collections.abc import Sequence
+
+
+def plain(text: object) -> str:
+    """Control characters as escapes, so that a name cannot start a line or drive the terminal."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in str(text))
+
+
+def format_table(rows: Sequence[Sequence[str]]) -> str:
+    cells = [[plain(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join(
+        "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]).rstrip() for row in cells
+    )
+
+
+def say(text: object) -> None:
+    print(plain(text), flush=True)
+
+
+def complain(text: object) -> None:
+    print(f"hcompile: {plain(text)}", file=sys.stderr)

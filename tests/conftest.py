@@ -1,0 +1,45 @@
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from reference import features_like_a_backbone, make_state
+
+import hcompile
+from hcompile import cli
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """The folder of real heads and images."""
+    if not os.environ.get("HCOMPILE_DATA"):
+        pytest.skip("HCOMPILE_DATA is not set")
+    folder = Path(os.environ["HCOMPILE_DATA"]).resolve()
+    for needed in ("heads/small/box32.pt", "heads/expected/small/features.npy", "data/coco/instances_val.json"):
+        assert (folder / needed).is_file(), f"HCOMPILE_DATA is set, but has no {needed}"
+    return folder
+
+
+@pytest.fixture
+def command(capsys, tmp_path, monkeypatch):
+    """Runs the command line in an empty folder, and returns its status, output and error output."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments):
+        capsys.readouterr()
+        status = cli.run([str(each) for each in arguments])
+        return status, *capsys.readouterr()
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """A folder with a small box32 `model.pt`, `calib.npy`, `features.npy`, and the calibrated ONNX artifact `onnx`."""
+    folder = tmp_path_factory.mktemp("tiny")
+    torch.save(make_state("box32"), folder / "model.pt")
+    np.save(folder / "calib.npy", features_like_a_backbone(12, seed=1))
+    np.save(folder / "features.npy", features_like_a_backbone(20, seed=2))
+    hcompile.compile_head(folder / "model.pt", "onnx-int8", folder / "onnx", calib=folder / "calib.npy", activation="gelu")
+    return folder

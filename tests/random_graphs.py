@@ -1,0 +1,87 @@
+"""Seeded random valid threshold graphs, which use every op at widths from a few bits up to the limit."""
+
+import contextlib
+
+import numpy as np
+
+from hcompile.compiler import ir
+from hcompile.compiler.builder import Builder
+from hcompile.compiler.floatgraph import bilinear_taps, pooling_taps
+from hcompile.compiler.ranges import InvalidGraph
+
+
+def random_graph(seed, ops=24):
+    random, graph = np.random.default_rng(seed), Builder()
+    channels, grid = int(random.integers(1, 20)), tuple(int(side) for side in random.integers(1, 9, 2))
+    steps = 2 ** int(random.choice([3, 8, 8, 8, 12, 16])) - 1
+    scale = random.uniform(0.01, 0.1, channels).astype(np.float32)
+    low = -random.integers(0, steps + 1, channels)
+    if by_image := random.random() < 0.25:
+        scale, low, steps = np.full(channels, 2**-5, np.float32), np.full(channels, -(steps // 2)), steps - 1
+    floor, ceiling = (np.float32(end * scale * (32 if by_image else 1)) for end in (low, low + steps))
+    graph.add(ir.Features((), grid, scale, low, low + steps, floor, ceiling))
+    if by_image:
+        graph.add(ir.Exponent((), 5))
+    while len(graph.ops) < ops:
+        with contextlib.suppress(InvalidGraph):
+            _add_op(graph, random)
+
+    def output(grid, width):
+        """Mixes every value on the grid, so that none is dead."""
+        values = [value for value, known in enumerate(graph.ranges) if known.grid == grid]
+        parts = [graph.requantize(value, max(0, graph.ranges[value].bits - 16)) for value in values]
+        parts += [graph.requantize(value, 0, -200, 200) for value in values]
+        joined = graph.concat(parts)
+        mixed = graph.dense(joined, random.choice([-1, 1], (width, graph.ranges[joined].channels)))
+        mixed = graph.requantize(mixed, 0, 1 - ir.OUTPUT_LIMIT, ir.OUTPUT_LIMIT - 1)
+        return graph.select(mixed, range(width))
+
+    bands = []
+    for number, grid in enumerate(list(dict.fromkeys(known.grid for known in graph.ranges if known.grid))[:3]):
+        mixed = output(grid, 8)
+        roles = [graph.select(mixed, part) for part in ([0, 1, 2], [3, 4, 5, 6], [7])]
+        scales = [random.uniform(1e-4, 1e-2, count).astype(np.float32) for count in (3, 4, 1)]
+        bands.append(ir.Band(2**number, tuple(map(ir.Output, roles, scales))))
+    return graph.finish(bands)
+
+
+def _add_op(graph, random):
+    x = len(graph.ops) - 1 if random.random() < 0.5 else int(random.integers(len(graph.ops)))
+    known = graph.ranges[x]
+    alike = [v for v, other in enumerate(graph.ranges) if other.grid in (known.grid, None)]
+    partner = int(random.choice([v for v in alike if graph.ranges[v].channels in (1, known.channels)]))
+    size = int(random.choice([1, 1, 63, 127, 3000]))
+    low, high = int(known.low.min()), int(known.high.max())
+    match random.choice(["dense", "resample", "average", "sum", "band", "threshold", "requantize", "product", "move"]):
+        case "dense":
+            rows = int(random.choice([1, 3, 17]))
+            weight = random.integers(-size * random.integers(2), size + 1, (rows, known.channels))
+            graph.add(ir.Dense((x,), weight, random.choice([0, 32767, 32768, -131040], rows)))
+        case "resample" if known.grid:
+            taps = []
+            for side in known.grid:
+                shape = (int(random.choice([side, random.integers(1, 9)])), int(random.integers(1, 4)))
+                taps += [random.integers(0, side, shape), random.integers(-min(size, 20), min(size, 20) + 1, shape)]
+            graph.add(ir.Resample((x,), *taps))
+        case "average" if known.grid and min(known.grid) > 1:
+            halving = random.random() < 0.5 or max(known.grid) > 6
+            axes = [pooling_taps(side) if halving else bilinear_taps(side, 2 * side) for side in known.grid]
+            taps = [part for index, weight in axes for part in (index, (weight * (2 if halving else 4)).astype(int))]
+            graph.requantize(graph.add(ir.Resample((x,), *taps)), 2 if halving else 4)
+        case "sum":
+            terms = [x, partner][: random.integers(1, 3)]
+            graph.sum([(random.integers(-size, size + 1, known.channels), v) for v in terms], random.integers(-99, 99))
+        case "band":
+            graph.requantize(graph.sum([(1, x), (-1, partner)]), 0, -128, int(random.choice([127, 20])))
+        case "threshold":
+            spread = np.concatenate([random.integers(low - 1, high + 2, 12), random.integers(-3, 4, 3)])
+            thresholds = np.unique(spread)
+            graph.add(ir.Threshold((x,), int(random.integers(-9, 9)), thresholds, random.integers(-size, size + 1, len(thresholds))))
+        case "requantize":
+            shift = int(random.integers(0, known.bits))
+            graph.requantize(x, shift, *np.sort(random.integers((low >> shift) - 2, (high >> shift) + 3, 2)))
+        case "product":
+            graph.product(x, partner)
+        case "move":
+            joined = graph.concat([x, int(random.choice([v for v in alike if graph.ranges[v].grid == known.grid]))])
+            graph.select(joined, random.integers(0, graph.ranges[joined].channels, random.integers(1, 9)))

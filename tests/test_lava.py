@@ -1,0 +1,189 @@
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from contextlib import closing
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+from random_graphs import random_graph
+from reference import KINDS, extreme_features, features_like_a_backbone, integer_head, make_state, mismatches
+
+import hcompile
+from hcompile.compiler import interpreter
+from hcompile.settings import Settings
+from hcompile.targets import lava
+from hcompile.targets.base import RunOptions
+from hcompile.targets.lava.bundle.simulator import LavaError, Simulator
+
+
+def assert_exact(graph, features, folder, steps, stock_models):
+    lava.emit(graph, Settings(), folder, steps)
+    with closing(lava.start(folder, RunOptions(stock_models=stock_models))) as head:
+        # Two requests, as the pipeline has to be in step again after the first.
+        for batch in (features[:3], features[3:]):
+            assert mismatches(head(batch), interpreter.run(graph, batch)) == 0
+
+
+@pytest.mark.parametrize("stock_models", [True, False])
+@pytest.mark.parametrize("seed", range(10))
+def test_random_graphs_are_exact(seed, stock_models, tmp_path):
+    graph = random_graph(seed)
+    assert_exact(graph, extreme_features(graph, seed), tmp_path, 1 + seed % graph.features.grid[0], stock_models)
+
+
+@pytest.mark.parametrize("calibrated", [True, False])
+@pytest.mark.parametrize("kind", KINDS)
+def test_heads_are_exact_on_stock_models(kind, calibrated, tmp_path):
+    grid, steps = ((8, 12), 4) if KINDS.index(kind) % 2 == calibrated else ((9, 7), 3)
+    features = features_like_a_backbone(3, grid=grid)
+    graph = integer_head(make_state(kind), features if calibrated else None, grid)
+    assert_exact(graph, np.concatenate([features, extreme_features(graph)]), tmp_path, steps, stock_models=True)
+
+
+def test_probes_show_the_graphs_values(tmp_path):
+    features = features_like_a_backbone(2)
+    graph = integer_head(make_state("box32"), features)
+    lava.emit(graph, Settings(), tmp_path, 4)
+    found, wanted = lava.trace(tmp_path, graph, features[:1]), interpreter.evaluate(graph, features[:1])
+    assert len(found) > len(graph.ops) / 2
+    assert all(np.array_equal(values, wanted[value]) for value, values in found.items())
+
+
+@pytest.fixture(scope="module")
+def emitted(tiny, tmp_path_factory):
+    return hcompile.compile_head(tiny / "onnx", "lava", tmp_path_factory.mktemp("lava") / "model_lava")
+
+
+@pytest.fixture
+def folder(emitted, tiny, tmp_path):
+    np.save(tmp_path / "features.npy", np.load(tiny / "features.npy")[:2])
+    return shutil.copytree(emitted.folder, tmp_path / "model_lava")
+
+
+def python(script, cwd, **options):
+    return subprocess.run([sys.executable, "-c", script], cwd=cwd, capture_output=True, text=True, timeout=300, **options)
+
+
+def saved_outputs_are_exact(emitted, cwd):
+    wanted = interpreter.run(emitted.program.graph, np.load(cwd / "features.npy"))
+    return mismatches(list(np.load(cwd / "outputs.npz").values()), wanted) == 0
+
+
+def test_the_readme_example_runs_on_stock_processes_and_runs_no_script_beside_it(emitted, folder, tmp_path):
+    for place in (tmp_path, folder):
+        (place / "my_training.py").write_text("open(__file__ + '.ran', 'w')")
+    example = re.search(r"```python\n(.*?)```", (folder / "README.md").read_text(), re.DOTALL)[1]
+    ending = (
+        "np.savez('outputs', class_logits, box_logs, centerness_logits)\n"
+        "print({each.model_class.__module__.split('.')[0] for each in head.runtime._executable.proc_builders})\n"
+        "import sys; assert 'hcompile' not in sys.modules and 'torch' not in sys.modules"
+    )
+    done = python(example + ending, tmp_path)
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.strip() == "{'lava'}"
+    assert saved_outputs_are_exact(emitted, tmp_path)
+    assert not list(tmp_path.rglob("*.ran"))
+
+
+def test_the_script_runs_even_from_a_folder_named_lava(emitted, folder, tmp_path):
+    folder.rename(tmp_path / "lava")
+    subprocess.run([sys.executable, "lava/run.py", "features.npy", "outputs.npz"], cwd=tmp_path, check=True, timeout=300)
+    assert saved_outputs_are_exact(emitted, tmp_path)
+
+
+def test_it_works_under_the_spawn_start_method(emitted, folder, tmp_path):
+    done = python(
+        "import multiprocessing, numpy, hcompile; multiprocessing.set_start_method('spawn')\n"
+        "numpy.savez('outputs', *hcompile.load('model_lava')(numpy.load('features.npy')))\n"
+        "import model_lava.process",
+        tmp_path,
+    )
+    assert saved_outputs_are_exact(emitted, tmp_path)
+    assert "Lava needs the fork start method" in done.stderr
+
+
+class Family:
+    """A worker's processes and their shared memory."""
+
+    def __init__(self, pid):
+        self.members = [psutil.Process(pid), *psutil.Process(pid).children(recursive=True)]
+        paths = {mapped.path for each in self.members for mapped in each.memory_maps()}
+        self.memory = [Path(path) for path in paths if path.startswith("/dev/shm/psm_")]
+        assert len(self.members) > 5 and self.memory
+
+    def left_behind(self):
+        for _ in range(300):
+            left = [each for each in self.members if self._alive(each)] + [path for path in self.memory if path.exists()]
+            if not left:
+                break
+            time.sleep(0.1)
+        return left
+
+    @staticmethod
+    def _alive(process):
+        try:
+            return process.status() != psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return False
+
+
+linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc and /dev/shm")
+
+
+@linux_only
+@pytest.mark.parametrize("fault", ["none", "child killed", "child stopped", "worker killed"])
+def test_nothing_hangs_or_is_left_behind(fault, folder, tmp_path):
+    simulator = Simulator(folder, patience=60)
+    family = Family(simulator.process.pid)
+    if fault == "none":
+        simulator.close()
+    else:
+        family.members[0 if fault == "worker killed" else -2].send_signal(signal.SIGSTOP if "stop" in fault else signal.SIGKILL)
+        with pytest.raises(LavaError, match="died|ended"):
+            simulator(np.load(tmp_path / "features.npy"))
+    assert not family.left_behind()
+
+
+@linux_only
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
+def test_nothing_outlives_the_caller(ending, folder, tmp_path):
+    script = (
+        "import hcompile, numpy, signal; signal.signal(signal.SIGINT, signal.default_int_handler)\n"
+        "head = hcompile.load('model_lava'); print(flush=True)\n"
+        "while True: head(numpy.load('features.npy'))"
+    )
+    with subprocess.Popen([sys.executable, "-c", script], cwd=tmp_path, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as caller:
+        caller.stdout.readline()
+        family = Family(caller.pid)
+        os.kill(caller.pid, ending)
+    assert not family.left_behind()
+
+
+def test_an_exception_in_a_process_model_is_reported(folder, tmp_path):
+    model = folder / "vectorised.py"
+    model.write_text(model.read_text().replace("def run_spk(self) -> None:", "def run_spk(self):\n        1 / 0"))
+    with pytest.raises(hcompile.TargetError, match="ZeroDivisionError"):
+        hcompile.load(folder)(np.load(tmp_path / "features.npy"))
+
+
+def test_few_descriptors_give_a_result_or_a_prompt_error(folder, tmp_path):
+    script = (
+        "import resource, numpy, hcompile; resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))\n"
+        "print(len(hcompile.load('model_lava')(numpy.load('features.npy').repeat(100, 0))[0]))\n"
+        "hcompile.load('model_lava', stock_models=True)"
+    )
+    done = python(script, tmp_path)
+    assert done.stdout.strip() == "200"
+    assert "Too many open files" in done.stderr.splitlines()[-1]
+
+
+def test_a_failed_fetch_names_the_offline_way(folder, tmp_path):
+    environment = {**os.environ, "HCOMPILE_LAVA": str(tmp_path / "empty"), "PIP_NO_INDEX": "1", "PIP_FIND_LINKS": str(tmp_path)}
+    done = python("import hcompile; hcompile.load('model_lava')", tmp_path, env=environment)
+    assert "TargetError: pip could not fetch Lava" in done.stderr and "HCOMPILE_LAVA" in done.stderr
