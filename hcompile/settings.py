@@ -42,7 +42,7 @@ class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=
         Annotated[int, Meta(ge=2, le=16)] | None,
         Meta(description="2 to 16 (default: chosen from the calibration data, else 16)"),
     ] = None
-    spikes: Annotated[Literal["graded"], Meta(description="what Lava's connections carry")] = "graded"
+    spikes: Annotated[Literal["graded", "binary"], Meta(description="what Lava's connections carry")] = "graded"
 
 
 class Origin(msgspec.Struct, frozen=True):

@@ -1,4 +1,4 @@
-"""The emitters. Each is one package with `emit` and `start`, and one line here."""
+"""The emitters. Each is one package with what `base.Target` lists, and one line here."""
 
 import importlib
 from typing import TYPE_CHECKING, cast
@@ -12,6 +12,10 @@ if TYPE_CHECKING:
 TARGETS = {
     "onnx-int8": "onnx",
     "lava": "spiking",
+    "c": "c",
+    "nir": "nir",
+    "qonnx": "qonnx",
+    "verilog": "verilog",
 }
 
 

@@ -30,3 +30,4 @@ class Target(Protocol):
 
     emit: Callable[[ir.Graph, Settings, Path], None]
     start: Callable[[Path, RunOptions], Runner]
+    runtime: Callable[[RunOptions], str]  # what runs it, in words for a report

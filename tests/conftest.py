@@ -41,5 +41,7 @@ def tiny(tmp_path_factory):
     torch.save(make_state("box32"), folder / "model.pt")
     np.save(folder / "calib.npy", features_like_a_backbone(12, seed=1))
     np.save(folder / "features.npy", features_like_a_backbone(20, seed=2))
-    hcompile.compile_head(folder / "model.pt", "onnx-int8", folder / "onnx", calib=folder / "calib.npy", activation="gelu")
+    hcompile.compile_head(
+        folder / "model.pt", "onnx-int8", folder / "onnx", calib=folder / "calib.npy", activation="gelu"
+    )
     return folder

@@ -76,7 +76,11 @@ def _add_op(graph, random):
         case "threshold":
             spread = np.concatenate([random.integers(low - 1, high + 2, 12), random.integers(-3, 4, 3)])
             thresholds = np.unique(spread)
-            graph.add(ir.Threshold((x,), int(random.integers(-9, 9)), thresholds, random.integers(-size, size + 1, len(thresholds))))
+            graph.add(
+                ir.Threshold(
+                    (x,), int(random.integers(-9, 9)), thresholds, random.integers(-size, size + 1, len(thresholds))
+                )
+            )
         case "requantize":
             shift = int(random.integers(0, known.bits))
             graph.requantize(x, shift, *np.sort(random.integers((low >> shift) - 2, (high >> shift) + 3, 2)))

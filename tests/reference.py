@@ -75,7 +75,9 @@ def features_like_a_backbone(count, channels=CHANNELS, grid=GRID, seed=0):
     fixed, random = np.random.default_rng(channels), np.random.default_rng(seed)
     noise = random.standard_normal((count, channels, grid[0] + 1, grid[1] + 1))
     smooth = (noise[..., 1:, 1:] + noise[..., :-1, 1:] + noise[..., 1:, :-1]) / 3**0.5
-    return (smooth * fixed.uniform(0.7, 1.6, (channels, 1, 1)) + fixed.normal(0, 0.3, (channels, 1, 1))).astype(np.float32)
+    return (smooth * fixed.uniform(0.7, 1.6, (channels, 1, 1)) + fixed.normal(0, 0.3, (channels, 1, 1))).astype(
+        np.float32
+    )
 
 
 def extreme_features(graph, seed=0):

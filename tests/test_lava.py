@@ -67,7 +67,9 @@ def folder(emitted, tiny, tmp_path):
 
 
 def python(script, cwd, **options):
-    return subprocess.run([sys.executable, "-c", script], cwd=cwd, capture_output=True, text=True, timeout=300, **options)
+    return subprocess.run(
+        [sys.executable, "-c", script], cwd=cwd, capture_output=True, text=True, timeout=300, **options
+    )
 
 
 def saved_outputs_are_exact(emitted, cwd):
@@ -93,7 +95,9 @@ def test_the_readme_example_runs_on_stock_processes_and_runs_no_script_beside_it
 
 def test_the_script_runs_even_from_a_folder_named_lava(emitted, folder, tmp_path):
     folder.rename(tmp_path / "lava")
-    subprocess.run([sys.executable, "lava/run.py", "features.npy", "outputs.npz"], cwd=tmp_path, check=True, timeout=300)
+    subprocess.run(
+        [sys.executable, "lava/run.py", "features.npy", "outputs.npz"], cwd=tmp_path, check=True, timeout=300
+    )
     assert saved_outputs_are_exact(emitted, tmp_path)
 
 
@@ -119,7 +123,9 @@ class Family:
 
     def left_behind(self):
         for _ in range(300):
-            left = [each for each in self.members if self._alive(each)] + [path for path in self.memory if path.exists()]
+            left = [each for each in self.members if self._alive(each)] + [
+                path for path in self.memory if path.exists()
+            ]
             if not left:
                 break
             time.sleep(0.1)
@@ -144,7 +150,9 @@ def test_nothing_hangs_or_is_left_behind(fault, folder, tmp_path):
     if fault == "none":
         simulator.close()
     else:
-        family.members[0 if fault == "worker killed" else -2].send_signal(signal.SIGSTOP if "stop" in fault else signal.SIGKILL)
+        family.members[0 if fault == "worker killed" else -2].send_signal(
+            signal.SIGSTOP if "stop" in fault else signal.SIGKILL
+        )
         with pytest.raises(LavaError, match="died|ended"):
             simulator(np.load(tmp_path / "features.npy"))
     assert not family.left_behind()
@@ -158,7 +166,9 @@ def test_nothing_outlives_the_caller(ending, folder, tmp_path):
         "head = hcompile.load('model_lava'); print(flush=True)\n"
         "while True: head(numpy.load('features.npy'))"
     )
-    with subprocess.Popen([sys.executable, "-c", script], cwd=tmp_path, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as caller:
+    with subprocess.Popen(
+        [sys.executable, "-c", script], cwd=tmp_path, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
+    ) as caller:
         caller.stdout.readline()
         family = Family(caller.pid)
         os.kill(caller.pid, ending)
@@ -184,6 +194,11 @@ def test_few_descriptors_give_a_result_or_a_prompt_error(folder, tmp_path):
 
 
 def test_a_failed_fetch_names_the_offline_way(folder, tmp_path):
-    environment = {**os.environ, "HCOMPILE_LAVA": str(tmp_path / "empty"), "PIP_NO_INDEX": "1", "PIP_FIND_LINKS": str(tmp_path)}
+    environment = {
+        **os.environ,
+        "HCOMPILE_LAVA": str(tmp_path / "empty"),
+        "PIP_NO_INDEX": "1",
+        "PIP_FIND_LINKS": str(tmp_path),
+    }
     done = python("import hcompile; hcompile.load('model_lava')", tmp_path, env=environment)
     assert "TargetError: pip could not fetch Lava" in done.stderr and "HCOMPILE_LAVA" in done.stderr

@@ -43,7 +43,9 @@ def test_heads_are_exact(kind, calibrated, grid):
     assert_exact(graph, np.concatenate([features, extreme_features(graph)]))
 
 
-@pytest.mark.parametrize(("weight_bits", "activation_bits"), [(2, 2), (3, 5), (4, 8), (8, 9), (8, 11), (5, 12), (8, 16)])
+@pytest.mark.parametrize(
+    ("weight_bits", "activation_bits"), [(2, 2), (3, 5), (4, 8), (8, 9), (8, 11), (5, 12), (8, 16)]
+)
 @pytest.mark.parametrize("calibrated", [True, False])
 def test_every_width_is_exact(weight_bits, activation_bits, calibrated):
     features = features_like_a_backbone(4)
@@ -97,5 +99,7 @@ def test_the_same_integers_on_a_cpu_without_vnni(tmp_path):
         "import numpy, onnxruntime;"
         "numpy.savez('out', *onnxruntime.InferenceSession('model.onnx').run(None, {'features': numpy.load('features.npy')}))"
     )
-    subprocess.run(["valgrind", "-q", "--tool=none", sys.executable, "-c", script], cwd=tmp_path, check=True, timeout=600)
+    subprocess.run(
+        ["valgrind", "-q", "--tool=none", sys.executable, "-c", script], cwd=tmp_path, check=True, timeout=600
+    )
     assert mismatches(list(np.load(tmp_path / "out.npz").values()), interpreter.run(graph, features)) == 0

@@ -1,13 +1,13 @@
 """The parity report of one head on one set of images."""
 
 import hashlib
-import importlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
 import numpy as np
+import torch
 
 from hcompile import __version__
 from hcompile.compiler import storage
@@ -15,6 +15,7 @@ from hcompile.errors import HcompileError, InputError, prefixed
 from hcompile.files import files_in, sha256
 from hcompile.runtime.loader import check_shape
 from hcompile.runtime.sources import Features
+from hcompile.targets import get_target
 from hcompile.targets.base import RunOptions
 from hcompile.verify import scoring, verdict
 from hcompile.verify.columns import TARGET_OF, Columns, Subject, choose_columns
@@ -183,7 +184,6 @@ def _digest(value: object) -> str:
 
 
 def _runtime(head: str, options: RunOptions) -> str:
-    if head == "spiking":
-        return f"Lava 0.10.0, simulated on {'stock' if options.stock_models else 'vectorised'} process models"
-    package = {FLOAT: "torch", INTEGER: "hcompile", "onnx": "onnxruntime"}.get(head)
-    return f"{package} {importlib.import_module(package).__version__}" if package else TARGET_OF[head]
+    if head in TARGET_OF:
+        return get_target(TARGET_OF[head]).runtime(options)
+    return f"torch {torch.__version__}" if head == FLOAT else f"hcompile {__version__}"

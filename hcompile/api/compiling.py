@@ -53,7 +53,11 @@ def compile_head(
     folder = Path(output or re.sub(r"\W", "_", f"{source.resolve().stem}_{target}"))
     check_output(folder)
     if source.is_dir():
-        program = reopen(source, settings, calib=calib, classes=classes)
+        # Spikes are a matter of emitting, so the same integers can take either kind.
+        program = reopen(source, settings | {"spikes": None}, calib=calib, classes=classes)
+        if settings.get("spikes"):
+            chosen = msgspec.structs.replace(program.manifest.settings, spikes=parse_settings(settings).spikes)
+            program = Program(program.graph, msgspec.structs.replace(program.manifest, settings=chosen))
         if altered := altered_files(source, program.manifest):
             raise InputError(f"{source / altered[0]} has changed since it was compiled; compile the checkpoint again")
     else:

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
-from hcompile.cli import commands
+from hcompile.cli.commands import SUMMARIES
 from hcompile.cli.config import configured
-from hcompile.cli.options import SUMMARIES, make_parser
+from hcompile.cli.options import get_command, make_parser
 from hcompile.errors import HcompileError
 from hcompile.terminal import complain
 
@@ -19,7 +19,7 @@ def run(arguments: Sequence[str]) -> int:
     command = arguments[0] if named else "compile"
     try:
         typed = vars(make_parser(command).parse_intermixed_args(arguments[named:]))
-        return getattr(commands, command)(**_merged(configured(command), typed))
+        return get_command(command).run(**_merged(configured(command), typed))
     except HcompileError as error:
         complain(error)
         return error.exit_status

@@ -6,7 +6,8 @@ from typing import Any
 
 import msgspec
 
-from hcompile.cli.options import SUMMARIES, make_parser
+from hcompile.cli.commands import SUMMARIES
+from hcompile.cli.options import make_parser
 from hcompile.errors import InputError, reading
 
 

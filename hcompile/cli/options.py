@@ -1,23 +1,20 @@
-"""Every command's options. Nothing heavy is imported here, so that --help is quick."""
+"""The parser, and the options that several commands share."""
 
 import argparse
+import importlib
+from pathlib import Path
+from types import ModuleType
 from typing import Any, NoReturn
 
 import msgspec.inspect
 
-from hcompile import __version__
+from hcompile.cli.commands import SUMMARIES
 from hcompile.errors import InputError
 from hcompile.settings import Settings
-from hcompile.targets import TARGETS
 
-SUMMARIES = {
-    "compile": "compile a trained head for a target; the default command",
-    "verify": "compare the float, integer and emitted heads, and gate on the result",
-    "inspect": "show a head's integer ops, widths, sizes and proven ranges",
-    "features": "cache a backbone's features for a folder of images",
-    "run": "detect with a compiled head: COCO results and pictures",
-    "demo": "compile a shipped head to both targets, and print its parity table",
-}
+DEFAULT_MODEL = "model.pt"
+BACKBONE_HELP = "a Hugging Face model or a folder that holds one"
+CLASSES_HELP = "class names: an annotation file, or one name a line"
 MODEL_HELP = "a checkpoint or a compiled folder (default: the one in hcompile.toml, else model.pt)"
 DATA_HELP = "a feature cache, or a .npy file [N, C, H, W]"
 LABELS_HELP = "COCO JSON, a Roboflow export's folder, or a YOLO folder or data.yaml"
@@ -59,7 +56,7 @@ class Parser(argparse.ArgumentParser):
 
     def head(self, **each: Any) -> None:
         self.option("--calib", "DATA", f"calibration data: {DATA_HELP}, or images with --backbone", **each)
-        self.option("--backbone", "NAME", "a Hugging Face model or a folder that holds one")
+        self.option("--backbone", "NAME", BACKBONE_HELP)
         self.settings()
 
     def data(self, **each: Any) -> None:
@@ -72,50 +69,17 @@ class Parser(argparse.ArgumentParser):
         raise InputError(f"{message} (see {self.prog} --help)")
 
 
+def get_command(name: str) -> ModuleType:
+    return importlib.import_module(f"hcompile.cli.commands.{name}")
+
+
 def make_parser(command: str) -> Parser:
     parser = Parser(command)
-    classes_help = "class names: an annotation file, or one name a line"
-    match command:
-        case "compile":
-            parser.add_argument("--version", action="version", version=f"hcompile {__version__}")
-            parser.option("model", "MODEL", MODEL_HELP, nargs="?")
-            parser.option("--target", "|".join(TARGETS), "what to emit")
-            parser.option("--output", "DIR", "the folder to write (default: MODEL_TARGET)")
-            parser.option("--classes", "FILE", classes_help)
-            parser.head()
-        case "verify":
-            each = {"action": "append"}
-            parser.epilog = "For several sets, repeat MODEL or any option that names a file, in the same order."
-            parser.option("model", "MODEL", MODEL_HELP, nargs="*")
-            parser.option("--output", "OUT", "the folder for the reports (default: parity)")
-            parser.data(**each)
-            parser.option("--heads", "LIST", f"which of float,integer,{','.join(TARGETS.values())} to run")
-            parser.option("--target", "|".join(TARGETS), "short for --heads float,integer and this target's")
-            parser.option("--max-drop", "SHARE", "of the float head's mAP (default: 1%%)")
-            parser.option("--expect-map", "X", "fail unless the float head's mAP is about this", **each)
-            parser.option("--checkpoint", "MODEL", "a compiled folder's checkpoint, if it has moved", **each)
-            parser.option("--baseline", "FILE", "an earlier report.json to compare with")
-            parser.option("--strict", None, "exit 1 on unproven too", action="store_true")
-            parser.option("--stock-models", None, "run every image on Lava's stock process models", action="store_true")
-            parser.option("--classes", "FILE", classes_help, **each)
-            parser.head(**each)
-        case "inspect":
-            parser.option("model", "MODEL", MODEL_HELP, nargs="?")
-            parser.head()
-        case "features":
-            parser.option("--images", "FOLDER", "the images")
-            parser.add_argument("folder", metavar="FOLDER", nargs="?", help="the same as --images")
-            parser.option("--backbone", "NAME", "a Hugging Face model or a folder that holds one")
-            parser.option("--output", "CACHE", "the cache to make or to finish (default: features)")
-            parser.option("--annotations", "FILE", f"use only the images in this: {LABELS_HELP}")
-            parser.option("--limit", "N", "use only the first N images", type=int)
-            parser.settings("grid", "letterbox")
-        case "run":
-            parser.option("folder", "DIR", "a compiled folder", nargs="?")
-            parser.option("--output", "OUT", "the folder for results.json and pictures (default: detections)")
-            parser.data()
-            parser.option("--backbone", "NAME", "a Hugging Face model or a folder that holds one")
-            parser.option("--draw-threshold", "X", "draw boxes that score this much (default: 0.3)", type=float)
-        case "demo":
-            parser.option("--output", "DIR", "keep what it makes in this folder")
+    get_command(command).add_options(parser)
     return parser
+
+
+def model_or_default(named: str | None) -> str:
+    if named is None and not Path(DEFAULT_MODEL).exists():
+        raise InputError(f"there is no {DEFAULT_MODEL} here; name a checkpoint, or set `model` in hcompile.toml")
+    return named or DEFAULT_MODEL

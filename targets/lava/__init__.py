@@ -49,6 +49,10 @@ class Simulation:
 start = Simulation
 
 
+def runtime(options: RunOptions) -> str:
+    return f"Lava 0.10.0, simulated on {'stock' if options.stock_models else 'vectorised'} process models"
+
+
 def trace(folder: Path, graph: ir.Graph, features: np.ndarray) -> dict[ir.Value, np.ndarray]:
     with _reporting_faults(), Simulator(folder, probes=True) as simulator:
         return simulator.probe(features)

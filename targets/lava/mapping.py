@@ -34,7 +34,9 @@ class Mapper:
         self.holders: dict[ir.Value, tuple[Layer, int]] = {}  # the layer that holds a value, plus this much
         for value, (op, readers) in enumerate(zip(graph.ops, users(graph.ops, graph.output_values), strict=True)):
             self.drives.append(self.map(op, self.ranges[value]))
-            if isinstance(op, ir.Product) or (isinstance(op, ir.Requantize) and op.shift and self.drives[value].is_view):
+            if isinstance(op, ir.Product) or (
+                isinstance(op, ir.Requantize) and op.shift and self.drives[value].is_view
+            ):
                 self.note(value, self.drives[value])
             if len(readers) > 1:
                 self.view(value)

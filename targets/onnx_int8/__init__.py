@@ -49,6 +49,12 @@ class Session:
 start = Session
 
 
+def runtime(options: RunOptions) -> str:
+    import onnxruntime
+
+    return f"onnxruntime {onnxruntime.__version__}"
+
+
 def trace(folder: Path, graph: ir.Graph, features: np.ndarray) -> dict[ir.Value, np.ndarray]:
     """Runs the shipped model with the tensors that carry the graph's values as further outputs."""
     import onnx

@@ -56,7 +56,9 @@ class HeadModel(AbstractSubProcessModel):
         for name, part in parts.items():
             setattr(self, name, part)  # Lava finds sub-processes among the attributes
             for number, source in enumerate(getattr(part, "sources", ())):
-                (parts[source].s_out if source in parts else getattr(head, source)).connect(getattr(part, f"in{number}"))
+                (parts[source].s_out if source in parts else getattr(head, source)).connect(
+                    getattr(part, f"in{number}")
+                )
         for port in head.out_ports:
             parts[port.name].s_out.connect(port)
 

@@ -33,7 +33,13 @@ class LavaError(RuntimeError):
 class Simulator:
     """A callable from features [N, C, H, W] to the three outputs. Larger batches keep the pipeline fuller."""
 
-    def __init__(self, folder: Path = Path(__file__).parent, stock_models: bool = False, probes: bool = False, patience: float = PATIENCE) -> None:
+    def __init__(
+        self,
+        folder: Path = Path(__file__).parent,
+        stock_models: bool = False,
+        probes: bool = False,
+        patience: float = PATIENCE,
+    ) -> None:
         find_lava()
         self.patience = patience
         self._log = tempfile.TemporaryFile()  # noqa: SIM115

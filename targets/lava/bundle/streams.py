@@ -71,7 +71,9 @@ class Streams:
         """The value [N, H, W, C] that the messages begin with, and the rest of them."""
         strip, slot = strip_layout(grid[0], self.steps)
         size = (slot.max() + 1) * grid[1] * channels
-        return messages[:, :size].reshape(-1, self.steps, slot.max() + 1, grid[1], channels)[:, strip, slot], messages[:, size:]
+        return messages[:, :size].reshape(-1, self.steps, slot.max() + 1, grid[1], channels)[:, strip, slot], messages[
+            :, size:
+        ]
 
     def probe(self, messages: Mapping[str, np.ndarray]) -> dict[int, np.ndarray]:
         """The graph's values that neurons hold for the first image, from every population's messages since step 0."""

@@ -62,7 +62,9 @@ for _number in range(MOST_SOURCES):
 class _Block:
     """The first block into a layer brings its `bias`, and overwrites the last step's sum."""
 
-    def __init__(self, streams: Streams, connection: dict[str, Any], block: dict[str, Any], bias: np.ndarray | None) -> None:
+    def __init__(
+        self, streams: Streams, connection: dict[str, Any], block: dict[str, Any], bias: np.ndarray | None
+    ) -> None:
         self.source, self.port, exponent = connection["source"], connection["port"], connection["exponent"]
         cells, channels = (streams.matrix(block[factor]) for factor in ("cells", "channels"))
         self.reads = slice(block["column"], block["column"] + cells.shape[1] * channels.shape[1])
@@ -106,7 +108,9 @@ def _over_channels(matrix: sparse.csr_matrix) -> Factor:
 
         return product
     columns, gains = (each.reshape(len(counts), -1).T for each in (matrix.indices, matrix.data))
-    terms = [(_gather(index), None if (gain == 1).all() else gain.copy()) for index, gain in zip(columns, gains, strict=True)]
+    terms = [
+        (_gather(index), None if (gain == 1).all() else gain.copy()) for index, gain in zip(columns, gains, strict=True)
+    ]
 
     def few_terms(x: np.ndarray) -> np.ndarray:
         first, *rest = (gather(x) if gain is None else gather(x) * gain for gather, gain in terms)

@@ -1,0 +1,33 @@
+from typing import Any
+
+import hcompile
+from hcompile.cli.options import CLASSES_HELP, MODEL_HELP, Parser, model_or_default
+from hcompile.errors import InputError
+from hcompile.targets import TARGETS
+from hcompile.terminal import say
+
+
+def add_options(parser: Parser) -> None:
+    parser.add_argument("--version", action="version", version=f"hcompile {hcompile.__version__}")
+    parser.option("model", "MODEL", MODEL_HELP, nargs="?")
+    parser.option("--target", "|".join(TARGETS), "what to emit")
+    parser.option("--output", "DIR", "the folder to write (default: MODEL_TARGET)")
+    parser.option("--classes", "FILE", CLASSES_HELP)
+    parser.head()
+
+
+def run(target: str | None = None, model: str | None = None, **options: Any) -> int:
+    if target is None:
+        raise InputError(f"choose a --target ({', '.join(TARGETS)}) or a command (see hcompile --help)")
+    artifact = hcompile.compile_head(model_or_default(model), target, **options)
+
+    from hcompile.api.compiling import describe_settings
+    from hcompile.compiler.printer import describe_input
+
+    program, manifest = artifact.program, artifact.program.manifest
+    say(f"Compiled {manifest.checkpoint.path} into {artifact.folder} ({target}, {program.class_count} classes)")
+    say(f"input: {describe_input(program.graph)}")
+    say(f"assumed: {describe_settings(manifest.settings)}")
+    if not manifest.calibration:
+        say("Without --calib the head takes any backbone's features; with it, it runs faster.")
+    return 0

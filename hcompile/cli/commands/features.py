@@ -1,0 +1,24 @@
+from typing import Any
+
+import hcompile
+from hcompile.cli.options import BACKBONE_HELP, LABELS_HELP, Parser
+from hcompile.errors import InputError
+from hcompile.terminal import say
+
+
+def add_options(parser: Parser) -> None:
+    parser.option("--images", "FOLDER", "the images")
+    parser.add_argument("folder", metavar="FOLDER", nargs="?", help="the same as --images")
+    parser.option("--backbone", "NAME", BACKBONE_HELP)
+    parser.option("--output", "CACHE", "the cache to make or to finish (default: features)")
+    parser.option("--annotations", "FILE", f"use only the images in this: {LABELS_HELP}")
+    parser.option("--limit", "N", "use only the first N images", type=int)
+    parser.settings("grid", "letterbox")
+
+
+def run(folder: str | None = None, images: str | None = None, output: str = "features", **options: Any) -> int:
+    if not (folder or images or options.get("annotations")) or "backbone" not in options:
+        raise InputError("give a folder of images and a --backbone (see hcompile features --help)")
+    computed = hcompile.extract_features(folder or images, output=output, progress=True, **options)
+    say(f"The cache {output} is complete; {computed} images were new.")
+    return 0

@@ -1,0 +1,44 @@
+from pathlib import Path
+from typing import Any
+
+import hcompile
+from hcompile.cli.options import CLASSES_HELP, MODEL_HELP, Parser, model_or_default
+from hcompile.targets import TARGETS, get_target
+from hcompile.terminal import say
+
+
+def add_options(parser: Parser) -> None:
+    each = {"action": "append"}
+    parser.epilog = "For several sets, repeat MODEL or any option that names a file, in the same order."
+    parser.option("model", "MODEL", MODEL_HELP, nargs="*")
+    parser.option("--output", "OUT", "the folder for the reports (default: parity)")
+    parser.data(**each)
+    parser.option("--heads", "LIST", f"which of float,integer,{','.join(TARGETS.values())} to run")
+    parser.option("--target", "|".join(TARGETS), "short for --heads float,integer and this target's")
+    parser.option("--max-drop", "SHARE", "of the float head's mAP (default: 1%%)")
+    parser.option("--expect-map", "X", "fail unless the float head's mAP is about this", **each)
+    parser.option("--checkpoint", "MODEL", "a compiled folder's checkpoint, if it has moved", **each)
+    parser.option("--baseline", "FILE", "an earlier report.json to compare with")
+    parser.option("--strict", None, "exit 1 on unproven too", action="store_true")
+    parser.option("--stock-models", None, "run every image on Lava's stock process models", action="store_true")
+    parser.option("--classes", "FILE", CLASSES_HELP, **each)
+    parser.head(**each)
+
+
+def run(model: list[str] | str | None = None, output: str = "parity", target: str | None = None, **options: Any) -> int:
+    if target:
+        get_target(target)
+        options.setdefault("heads", ["integer", TARGETS[target]])
+    models: Any = model or model_or_default(None)
+    report = hcompile.verify_head(models, output, progress=True, **options)
+
+    from hcompile.api.compiling import describe_settings
+    from hcompile.runtime import shards
+    from hcompile.verify.render import render_text
+
+    if shards.is_first():
+        for assumed in dict.fromkeys(describe_settings(each.settings) for each in report.sets):
+            say(f"assumed: {assumed}")
+        print(f"\n{render_text(report)}")
+        say(f"reports: {Path(output, 'report.html')}, with report.json, junit.xml and summary.md beside it")
+    return int(bool(report.problems(options.get("strict", False))))
