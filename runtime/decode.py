@@ -65,7 +65,14 @@ class Decoder:
         self, class_logits: np.ndarray, box_logs: np.ndarray, centerness_logits: np.ndarray, width: int, height: int
     ) -> np.ndarray:
         """One image's rows of x1, y1, x2, y2, score and class index, best first."""
-        return self.from_scores(scores(class_logits, centerness_logits), box_logs, width, height)
+        return self.from_scores(self.scores(class_logits, centerness_logits), box_logs, width, height)
+
+    def scores(self, class_logits: np.ndarray, centerness_logits: np.ndarray) -> np.ndarray:
+        """A head compiled for decisions gives gates of 0 or 1 as its class logits, and centerness ranks them."""
+        if self.settings.get("decisions"):
+            least = self.settings["decision_threshold"]
+            return class_logits * (least + (1 - least) * sigmoid(centerness_logits))[..., None]
+        return scores(class_logits, centerness_logits)
 
     def from_scores(self, every_score: np.ndarray, box_logs: np.ndarray, width: int, height: int) -> np.ndarray:
         """Equal scores keep the order of their locations, then of their classes."""
