@@ -1,0 +1,185 @@
+"""What a user would run instead of hcompile: the head as a plain torch module, and two runtimes' float and int8 forms.
+
+Nothing here uses hcompile. `start(peer, checkpoint, calibration, folder)` returns a callable from float32 features
+[N, C, H, W] to class logits, box logs and centerness logits.
+"""
+
+import importlib.util
+import warnings
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+ORT_PEERS = ("ORT float", "ORT static", "ORT dynamic")
+OPENVINO_PEERS = ("OpenVINO float", "OpenVINO int8")
+PEERS = ("torch", *ORT_PEERS, *OPENVINO_PEERS)
+OUTPUTS = ["class_logits", "box_logs", "centerness_logits"]
+
+
+class Head(nn.Module):
+    """Any of the sample heads, whose hidden layers use GELU."""
+
+    def __init__(self, state):
+        super().__init__()
+
+        def linear(weight, bias=None):
+            layer = nn.Linear(*state[weight].shape[::-1], bias=bias is not None)
+            layer.load_state_dict({"weight": state[weight]} | ({"bias": state[bias]} if bias else {}))
+            return layer
+
+        self.scales = state.get("scale_params", torch.ones(1)).tolist()
+        self.norms = nn.ModuleList(nn.Identity() for _ in self.scales)
+        for band in range(len(self.scales)):
+            if f"scale_norms.{band}.weight" in state:
+                parameters = {name: state[f"scale_norms.{band}.{name}"] for name in ("weight", "bias")}
+                self.norms[band] = nn.LayerNorm(len(parameters["bias"]))
+                self.norms[band].load_state_dict(parameters)
+        self.project = linear("project.weight") if "project.weight" in state else nn.Identity()
+        self.classes, self.centerness = linear("cls_weight", "cls_bias"), linear("ctr_weight", "ctr_bias")
+        if "reg_weight" in state:
+            self.boxes = linear("reg_weight", "reg_bias")
+        else:
+            hidden, last = (linear(f"{name}.weight", f"{name}.bias") for name in ("reg_hidden", "reg_out"))
+            self.boxes = nn.Sequential(hidden, nn.GELU(), last)
+        self.eval().requires_grad_(False)
+
+    def forward(self, features):
+        outputs = []
+        for band, (norm, scale) in enumerate(zip(self.norms, self.scales, strict=True)):
+            x = features
+            if band < len(self.scales) - 1:
+                features = F.avg_pool2d(x, 2)
+                size = [int(side) for side in x.shape[2:]]
+                x = x - F.interpolate(features, size, mode="bilinear", align_corners=False)
+            x = self.project(norm(x.flatten(2).transpose(1, 2)))
+            boxes = self.boxes(x) if scale == 1 else self.boxes(x) * scale
+            outputs.append((self.classes(x), boxes, self.centerness(x).squeeze(2)))
+        return outputs[0] if len(outputs) == 1 else tuple(torch.cat(parts, 1) for parts in zip(*outputs, strict=True))
+
+
+def read_head(checkpoint):
+    return Head({name: tensor.float() for name, tensor in torch.load(checkpoint, weights_only=True).items()})
+
+
+def start(peer, checkpoint, calibration, folder, threads=1, batch=1):
+    """`calibration` is [N, C, H, W] and sets the grid. `folder` is a cache for this checkpoint and calibration alone.
+
+    OpenVINO is compiled for a fixed `batch`, as its guide advises, and takes a larger one in pieces of that size.
+    """
+    if peer == "torch":
+        return _start_torch(read_head(checkpoint), threads)
+    model = build(peer, checkpoint, calibration, folder)
+    if peer in ORT_PEERS:
+        return _start_onnx_runtime(model, threads)
+    return _start_openvino(model, threads, (batch, *calibration.shape[1:]))
+
+
+def build(peer, checkpoint, calibration, folder):
+    """The peer's model file, which is made only if `folder` lacks it."""
+    peer = "ORT float" if peer == "OpenVINO float" else peer
+    path = folder / f"{peer.lower().replace(' ', '_')}.{'onnx' if peer in ORT_PEERS else 'xml'}"
+    if not path.exists():
+        draft = folder / "draft" / path.name
+        draft.parent.mkdir(parents=True, exist_ok=True)
+        images = (np.asarray(image, np.float32)[None] for image in calibration)
+        if peer == "ORT float":
+            _export(read_head(checkpoint), next(images), draft)
+        else:
+            quantize = {"ORT static": _quantize_static, "ORT dynamic": _quantize_dynamic, "OpenVINO int8": _nncf}[peer]
+            quantize(build("ORT float", checkpoint, calibration, folder), images, draft)
+        for made in sorted(draft.parent.glob(f"{path.stem}.*")):  # OpenVINO's weights arrive before its .xml
+            made.replace(folder / made.name)
+    return path
+
+
+def refuse_telemetry():
+    if importlib.util.find_spec("openvino_telemetry"):
+        raise SystemExit("OpenVINO and NNCF would send telemetry. First run: pip uninstall openvino-telemetry")
+
+
+def _export(head, example, path):
+    """With the shape inference and graph optimisation that ONNX Runtime advises before quantizing."""
+    from onnxruntime.quantization.shape_inference import quant_pre_process
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # the tracer's, about the grid, which is fixed on purpose
+        torch.onnx.export(
+            head,
+            (torch.from_numpy(example),),
+            path,
+            input_names=["features"],
+            output_names=OUTPUTS,
+            dynamic_axes={name: {0: "N"} for name in ("features", *OUTPUTS)},
+            opset_version=20,
+            dynamo=False,
+        )
+    quant_pre_process(path, path)
+
+
+def _quantize_static(source, images, path):
+    from onnxruntime.quantization import CalibrationDataReader, QuantType, quantize_static
+
+    class Reader(CalibrationDataReader):
+        def get_next(self):
+            return next(({"features": image} for image in images), None)
+
+    quantize_static(source, path, Reader(), per_channel=True, activation_type=QuantType.QUInt8)
+
+
+def _quantize_dynamic(source, images, path):
+    from onnxruntime.quantization import quantize_dynamic
+
+    quantize_dynamic(source, path, per_channel=True)
+
+
+def _nncf(source, images, path):
+    refuse_telemetry()
+    import nncf
+    import openvino
+
+    images = list(images)
+    model = nncf.quantize(openvino.Core().read_model(source), nncf.Dataset(images), subset_size=len(images))
+    openvino.save_model(model, path, compress_to_fp16=False)
+
+
+def _start_torch(head, threads):
+    def run(features):
+        torch.set_num_threads(threads)
+        with torch.inference_mode():
+            return tuple(each.numpy() for each in head(torch.from_numpy(features)))
+
+    return run
+
+
+def _start_onnx_runtime(path, threads):
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    # Its threads spin within a run, but not into the time of whatever runs next.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
+    return lambda features: tuple(session.run(OUTPUTS, {"features": features}))
+
+
+def _start_openvino(path, threads, shape):
+    """At its default precision, which for float work is bfloat16 on a processor that has it."""
+    refuse_telemetry()
+    import openvino
+
+    core = openvino.Core()
+    model = core.read_model(path)
+    model.reshape(list(shape))
+    settings = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": threads}
+    request = core.compile_model(model, "CPU", settings).create_infer_request()
+
+    def run(features):
+        pieces = [
+            request.infer(features[first : first + shape[0]], share_inputs=True).to_tuple()
+            for first in range(0, len(features), shape[0])
+        ]
+        return pieces[0] if len(pieces) == 1 else tuple(map(np.concatenate, zip(*pieces, strict=True)))
+
+    return run
