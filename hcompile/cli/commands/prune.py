@@ -1,0 +1,25 @@
+from typing import Any
+
+import hcompile
+from hcompile.cli.commands.train import add_examples, need_examples
+from hcompile.cli.options import DATA_HELP, Parser, model_or_default
+from hcompile.terminal import format_table, say
+
+
+def add_options(parser: Parser) -> None:
+    parser.epilog = "Give images that the head was not trained on. Half guide the search, and half confirm it."
+    parser.option("model", "MODEL", "a checkpoint (default: the one in hcompile.toml, else model.pt)", nargs="?")
+    parser.option("--output", "MODEL", "the checkpoint to write (default: MODEL_pruned.pt)")
+    add_examples(parser)
+    parser.option("--keep", "SHARE", "of the head's mAP (default: 95%%)")
+    parser.option("--method", "tuned|joint|per-tensor", "fine-tune while pruning (the default), or go by magnitude")
+    parser.option("--tune-features", "DATA", f"to fine-tune on, with no labels: {DATA_HELP} (default: the search's)")
+    parser.settings("grid", "activation", "bands", "norm_eps", "stride", "letterbox", "box_units")
+
+
+def run(model: str | None = None, **options: Any) -> int:
+    need_examples("prune", options)
+    pruned = hcompile.prune_head(model_or_default(model), progress=True, **options)
+    print(format_table(pruned.table()))
+    say(f"Wrote {pruned.path}; {pruned.plot} shows mAP against nonzero parameters")
+    return 0
