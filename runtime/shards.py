@@ -1,39 +1,51 @@
-"""Sharing work among the processes that torchrun starts. Without torchrun there is one."""
+"""Sharing work among the processes that torchrun starts. Outside `sharing`, or without torchrun, there is one."""
 
-import atexit
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from datetime import timedelta
 from typing import Any, TypeVar
 
 T = TypeVar("T")
 
+_rank_and_count = ContextVar("rank_and_count", default=(0, 1))
 
-def _rank_and_count() -> tuple[int, int]:
+
+@contextmanager
+def sharing() -> Iterator[None]:
+    """Every process must enter this. It is never implied: a training script may well verify on one rank alone."""
     if "TORCHELASTIC_RUN_ID" not in os.environ:
-        return 0, 1
-    return int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+        yield
+        return
+    import torch.distributed as distributed
+
+    distributed.init_process_group("gloo", timeout=timedelta(days=1))
+    before = _rank_and_count.set((distributed.get_rank(), distributed.get_world_size()))
+    try:
+        yield
+        distributed.barrier()  # torchrun ends every process when one exits with a failure, so wait for the writer
+    finally:
+        _rank_and_count.reset(before)
+        distributed.destroy_process_group()
 
 
 def is_first() -> bool:
-    return _rank_and_count()[0] == 0
+    return _rank_and_count.get()[0] == 0
 
 
 def mine(work: Sequence[T]) -> Sequence[T]:
-    rank, count = _rank_and_count()
+    rank, count = _rank_and_count.get()
     return work[rank::count]
 
 
 def gather(result: T) -> list[T]:
     """Every process's result, in every process."""
-    count = _rank_and_count()[1]
+    count = _rank_and_count.get()[1]
     if count == 1:
         return [result]
     import torch.distributed as distributed
 
-    if not distributed.is_initialized():
-        distributed.init_process_group("gloo", timeout=timedelta(days=1))
-        atexit.register(distributed.destroy_process_group)
     results: list[Any] = [None] * count
     distributed.all_gather_object(results, result)
     return results

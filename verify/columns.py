@@ -31,6 +31,11 @@ class Subject:
     float_head: FloatGraph
     folder: Path | None = None
     faults: Sequence[str] = ()  # known before anything runs
+    float_mark: str = ""  # the hash of the float head's checkpoint, if it may not be the manifest's
+
+    @property
+    def band_sizes(self) -> list[int]:
+        return [rows * columns for _, rows, columns in self.program.manifest.bands]
 
 
 def parse_columns(wanted: str | Sequence[str] | None) -> list[str] | None:
@@ -53,8 +58,8 @@ class Columns(ExitStack):
         self.subject, self.options = subject, options
         self._folders: dict[str, Path] = {}
         self._heads: dict[str, Callable[[np.ndarray], Outputs]] = {
-            FLOAT: partial(_one_by_one, subject.float_head),
-            INTEGER: partial(_one_by_one, partial(interpreter.run, subject.program.graph)),
+            FLOAT: subject.float_head,
+            INTEGER: partial(interpreter.run, subject.program.graph),
         }
 
     def folder(self, name: str) -> Path:
@@ -72,8 +77,3 @@ class Columns(ExitStack):
             runner = get_target(TARGET_OF[name]).start(self.folder(name), self.options)
             self._heads[name] = self.enter_context(closing(runner))
         return self._heads[name]
-
-
-def _one_by_one(head: Callable[[np.ndarray], Outputs], features: np.ndarray) -> Outputs:
-    classes, boxes, centerness = map(np.concatenate, zip(*(head(image[None]) for image in features), strict=True))
-    return classes, boxes, centerness

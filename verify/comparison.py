@@ -6,7 +6,8 @@ import msgspec
 import numpy as np
 
 from hcompile.compiler.interpreter import Outputs
-from hcompile.runtime.decode import Decoder, overlaps, scores
+from hcompile.errors import MismatchError
+from hcompile.runtime.decode import Decoder, overlaps
 from hcompile.runtime.images import Size
 from hcompile.verify.report import Agreement
 from hcompile.verify.scoring import OPERATING_SCORE
@@ -16,93 +17,121 @@ COUNTERPART_IOU = 0.5
 
 
 class Observation(msgspec.Struct, array_like=True, gc=False):
-    """One head on one image. All but `mismatches` is measured against the float head."""
+    """One head on one image. Errors are summed squares against the float head; its own are against its mean."""
 
     rows: bytes
-    mismatches: int | None
-    class_errors: bytes  # summed squares, by class; the float head has its squared spread here
+    mismatches: int | None  # against the integer head
+    class_errors: bytes
     band_errors: list[float]
     box_error: float
     centerness_error: float
+    box_locations: int  # a head of gates has boxes and centerness only where some gate is on
     shared_positives: int
-    positives: int
-    shared_score: float
-    total_score: float
+    all_positives: int  # in either head
+    shared_score: float = 0
+    total_score: float = 0
+    squared_score: float = 0
 
     @property
     def detections(self) -> np.ndarray:
         return np.frombuffer(self.rows, np.float32).reshape(-1, 6)
 
 
+def gives_gates(decoder: Decoder) -> bool:
+    return bool(decoder.settings.get("decisions"))
+
+
 def count_mismatches(a: Sequence[np.ndarray], b: Sequence[np.ndarray]) -> int:
     """Outputs are below 2^23, so their floats differ exactly where their integers do."""
-    return sum(int(np.count_nonzero(x != y)) if x.shape == y.shape else y.size for x, y in zip(a, b, strict=True))
+    return sum(int(np.count_nonzero(x != y)) for x, y in zip(a, b, strict=True))
 
 
 def observe(
-    outputs: Mapping[str, Outputs], size: Size, decoder: Decoder, band_starts: np.ndarray
+    outputs: Mapping[str, Outputs], size: Size, decoder: Decoder, band_sizes: Sequence[int]
 ) -> dict[str, Observation]:
     """`outputs` holds one image's, without the batch axis, with the float head's first."""
     result: dict[str, Observation] = {}
-    reference = outputs[FLOAT]
+    reference, gates = outputs[FLOAT], gives_gates(decoder)
     for name, output in outputs.items():
+        _check_shapes(name, output, reference)
         mismatches = count_mismatches(output, outputs[INTEGER]) if INTEGER in outputs and name != FLOAT else None
         if mismatches == 0 and name != INTEGER:
             result[name] = result[INTEGER]  # the same numbers decode to the same boxes
             continue
-        every_score = scores(output[0], output[2])
-        detections, positive = decoder.from_scores(every_score, output[1], *size), every_score >= OPERATING_SCORE
+        every_score = decoder.scores(output[0], output[2])
+        detections = decoder.from_scores(every_score, output[1], *size)
+        positive = output[0] > 0.5 if gates else every_score >= OPERATING_SCORE
         if name == FLOAT:
             float_detections, float_positive = detections, positive
-            differences = [each - each.mean(axis=0) for each in output]
-        else:
-            differences = [ours - theirs for ours, theirs in zip(output, reference, strict=True)]
-        squares = (
-            np.add.reduceat(np.square(differences[0]), band_starts)
-            if len(band_starts) > 1
-            else np.square(differences[0]).sum(0)[None]
+        boxed = positive.any(axis=1) & float_positive.any(axis=1) if gates else slice(None)
+        ours, theirs = (
+            (classes, boxes[boxed], centerness[boxed]) for classes, boxes, centerness in (output, reference)
+        )
+        classes, boxes, centerness = (
+            a - (b.sum(axis=0) / max(len(b), 1) if name == FLOAT else b) for a, b in zip(ours, theirs, strict=True)
+        )
+        squares = np.array(
+            [np.einsum("lk,lk->k", band, band) for band in np.split(classes, np.cumsum(band_sizes)[:-1])]
         )
         result[name] = Observation(
             detections.tobytes(),
             mismatches,
             squares.sum(axis=0, dtype=np.float32).tobytes(),
             squares.sum(axis=1).tolist(),
-            float(np.square(differences[1]).sum()),
-            float(np.square(differences[2]).sum()),
+            float(np.square(boxes).sum()),
+            float(np.square(centerness).sum()),
+            len(boxes),
             int(np.count_nonzero(positive & float_positive)),
-            int(np.count_nonzero(positive)),
-            *((0.0, 0.0) if name == FLOAT else _shared_score(float_detections, detections, decoder)),
+            int(np.count_nonzero(positive | float_positive)),
+            *(() if name == FLOAT else _weigh_detections(float_detections, detections, decoder)),
         )
     return result
 
 
-def _shared_score(a: np.ndarray, b: np.ndarray, decoder: Decoder) -> tuple[float, float]:
+def _check_shapes(name: str, output: Outputs, reference: Outputs) -> None:
+    found, wanted = ([list(each.shape) for each in arrays] for arrays in (output, reference))
+    if found != wanted:
+        raise MismatchError(f"the {name} head gives outputs of the shapes {found}, and the float head {wanted}")
+
+
+def have_counterparts(a: np.ndarray, b: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Which detections of each list have one of their class in about the same place in the other."""
+    close = overlaps(a, b) >= COUNTERPART_IOU
+    return close.any(axis=1), close.any(axis=0)
+
+
+def has_area(detections: np.ndarray) -> np.ndarray:
+    """A box in the letterbox's padding is clipped to nothing, and so overlaps nothing, not even itself."""
+    return (detections[:, 2] > detections[:, 0]) & (detections[:, 3] > detections[:, 1])
+
+
+def _weigh_detections(a: np.ndarray, b: np.ndarray, decoder: Decoder) -> tuple[float, float, float]:
     """Scores count from the cut-off, so a box that only just made one list weighs next to nothing."""
     full = [rows[-1, 4] for rows in (a, b) if len(rows) == decoder.settings["max_detections"]]
     cutoff = min(full) if len(full) == 2 else decoder.settings["score_threshold"]
-    close = overlaps(a, b) >= COUNTERPART_IOU
-    weights = np.concatenate([a[:, 4], b[:, 4]]).astype(float) - cutoff
-    return float(weights @ np.concatenate([close.any(axis=1), close.any(axis=0)])), float(weights.sum())
+    both = np.concatenate([a, b]).astype(float)
+    weights = (both[:, 4] - cutoff) * has_area(both)
+    return float(weights[np.concatenate(have_counterparts(a, b))].sum()), float(weights.sum()), float(weights @ weights)
 
 
-def agreement(own: Sequence[Observation], reference: Sequence[Observation], band_sizes: Sequence[int]) -> Agreement:
-    def total(field: str, observations: Sequence[Observation] = own) -> float:
-        return sum(getattr(each, field) for each in observations)
+def agreement(own: Sequence[Observation], band_sizes: Sequence[int]) -> Agreement:
+    def total(field: str) -> float:
+        return sum(getattr(each, field) for each in own)
 
-    locations = len(own) * sum(band_sizes)
-    by_class = np.sum([np.frombuffer(each.class_errors, np.float32) for each in own], axis=0, dtype=float) / locations
+    locations, box_locations = len(own) * sum(band_sizes), max(total("box_locations"), 1)
+    class_errors = np.frombuffer(b"".join(each.class_errors for each in own), np.float32).reshape(len(own), -1)
+    by_class = class_errors.sum(axis=0, dtype=float) / locations
     by_band = np.mean([each.band_errors for each in own], axis=0) / band_sizes / len(by_class)
-    shared, float_positives = total("shared_positives"), total("positives", reference)
-    either = total("positives") + float_positives - shared
+    shared, either, score = total("shared_positives"), total("all_positives"), total("total_score")
     return Agreement(
         class_logit_error=float(np.sqrt(by_class.mean())),
-        box_log_error=(total("box_error") / locations / 4) ** 0.5,
-        centerness_error=(total("centerness_error") / locations) ** 0.5,
-        worst_class_error=float(np.sqrt(by_class.max())),
-        detections=total("shared_score") / total("total_score") if total("total_score") > 0 else None,
+        box_log_error=(total("box_error") / box_locations / 4) ** 0.5,
+        centerness_error=(total("centerness_error") / box_locations) ** 0.5,
+        detections=total("shared_score") / score if score > 0 else None,
+        detection_count=score**2 / total("squared_score") / 2 if score > 0 else 0,
         decisions=1 - (either - shared) / locations / len(by_class),
         positive_decisions=shared / either if either else None,
-        float_positives=int(float_positives),
+        positive_count=int(either),
         error_by_band=np.sqrt(by_band).tolist(),
         error_by_class=np.sqrt(by_class).tolist(),
     )

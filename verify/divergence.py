@@ -27,5 +27,6 @@ def first_divergence(graph: ir.Graph, target: str, folder: Path, features: np.nd
     for name, found, wanted in zip(ir.OUTPUT_NAMES, outputs, interpreter.run(graph, features), strict=True):
         if len(differing := np.argwhere(found != wanted)):
             at = tuple(differing[0])
-            return f"{name}, location {at[1]}, channel {at[2] if len(at) > 2 else 0}: {found[at]:.7g} instead of {wanted[at]:.7g}"
+            channel = at[2] if len(at) > 2 else 0
+            return f"{name}, location {at[1]}, channel {channel}: {found[at]:.7g} instead of {wanted[at]:.7g}"
     return "no fixed place: a second run agrees with the interpreter"

@@ -8,27 +8,29 @@ import msgspec
 from hcompile.files import replacing_file
 from hcompile.verify.comparison import Observation
 
+FORMAT_VERSION = 1
+
 
 class Batch(msgspec.Struct):
-    fingerprints: list[str]
+    marks: list[str]  # of each image's features, or of its file
     observations: list[dict[str, Observation]]
     out_of_range: list[str]
 
 
 class Journal:
-    """`key` stands for all that a result depends on, bar the features, whose fingerprints each batch carries."""
+    """`key` stands for all that a result depends on, bar the images, whose marks each batch carries."""
 
     def __init__(self, output: Path | None, key: str) -> None:
-        self.folder = output and journal_folder(output) / key
+        self.folder = output and _folder(output) / f"{FORMAT_VERSION}-{key}"
 
-    def read(self, number: int, fingerprints: list[str]) -> Batch | None:
+    def read(self, number: int, marks: list[str]) -> Batch | None:
         if self.folder is None:
             return None
         try:
             batch = msgspec.msgpack.decode((self.folder / str(number)).read_bytes(), type=Batch)
         except (FileNotFoundError, msgspec.MsgspecError):
             return None
-        return batch if batch.fingerprints == fingerprints else None
+        return batch if batch.marks == marks else None
 
     def write(self, number: int, batch: Batch) -> None:
         if self.folder is not None:
@@ -37,9 +39,9 @@ class Journal:
                 draft.write_bytes(msgspec.msgpack.encode(batch))
 
 
-def journal_folder(output: Path) -> Path:
-    return output.resolve().with_name(f".{output.resolve().name}.hcompile-progress")
-
-
 def forget(output: Path) -> None:
-    shutil.rmtree(journal_folder(output), ignore_errors=True)
+    shutil.rmtree(_folder(output), ignore_errors=True)
+
+
+def _folder(output: Path) -> Path:
+    return output.resolve().with_name(f".{output.resolve().name}.hcompile-progress")

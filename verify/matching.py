@@ -36,13 +36,13 @@ class Matches:
 
 
 def match(samples: Sequence[Sample], category_ids: Sequence[int], detections: Sequence[np.ndarray]) -> Matches:
-    """`detections` holds each sample's rows of x1, y1, x2, y2, score and class index, best first."""
+    """`detections` holds each sample's rows of x1, y1, x2, y2, score and class index."""
     class_of = {category: index for index, category in enumerate(category_ids)}
     rows = np.concatenate(detections).astype(float)
     starts = np.cumsum([0, *map(len, detections)])
     image, classes = np.repeat(np.arange(len(samples)), np.diff(starts)), rows[:, 5].astype(int)
     boxes = np.hstack([rows[:, :2], rows[:, 2:4] - rows[:, :2]])
-    grouped = np.lexsort((classes, image))
+    grouped = np.lexsort((-rows[:, 4], classes, image))
     group = (image * len(category_ids) + classes)[grouped]
     rank = (np.arange(len(rows)) - np.searchsorted(group, group))[np.argsort(grouped)]
 

@@ -34,13 +34,23 @@ class Agreement(Struct):
     class_logit_error: float
     box_log_error: float
     centerness_error: float
-    worst_class_error: float
     detections: float | None  # the share of both heads' detection scores that has a counterpart in the other
-    decisions: float  # the share of (location, class) pairs on the same side of score 0.3
-    positive_decisions: float | None  # intersection over union of those above it
-    float_positives: int
+    detection_count: float  # how many pairs of equal score would carry as much evidence
+    decisions: float  # the share of (location, class) pairs on the same side of score 0.3, or with the same gate
+    positive_decisions: float | None  # intersection over union of the positive ones
+    positive_count: int  # the size of that union
     error_by_band: list[float]
     error_by_class: list[float]
+
+
+class Limit(Struct):
+    """An error and its ceiling, or a share and its floor."""
+
+    measure: str
+    kind: Literal["ceiling", "floor"]
+    value: float
+    bound: float
+    met: bool
 
 
 class HeadResult(Struct, kw_only=True):
@@ -50,6 +60,7 @@ class HeadResult(Struct, kw_only=True):
     class_AP: list[float | None] | None = None
     interval: Interval | None = None
     agreement: Agreement | None = None
+    limits: list[Limit] = []
     runtime: str = ""
 
 
@@ -94,7 +105,8 @@ class Report(Struct, kw_only=True):
         ]
 
 
-def worst(verdicts: list[Verdict]) -> Verdict:
+def worst(judged: list[Check] | list[SetReport]) -> Verdict:
+    verdicts = {each.verdict for each in judged}
     return "fail" if "fail" in verdicts else "unproven" if "unproven" in verdicts or not verdicts else "pass"
 
 
@@ -107,7 +119,7 @@ def combine(sets: list[SetReport], max_drop: float) -> Report:
         names = dict.fromkeys(name for each in sets for name in each.mismatches)
         mismatches = {name: sum(each.mismatches.get(name, 0) for each in sets) for name in names}
     return Report(
-        verdict=worst([each.verdict for each in sets]),
+        verdict=worst(sets),
         images=sum(each.images for each in sets),
         heads=heads,
         mismatches=mismatches,

@@ -69,7 +69,7 @@ def coco_figures(matches: Matches) -> dict[str, float]:
 
 
 def operating_point(matches: Matches) -> OperatingPoint:
-    counted = (matches.score >= OPERATING_SCORE) & ~matches.ignored[:, 0, 0]
+    counted = (matches.score >= OPERATING_SCORE) & ~matches.ignored[:, 0, 0] & (matches.rank < PROTOCOL.maxDets[-1])
     hits = int(matches.hit[counted, 0, 0].sum())
     return OperatingPoint(hits / max(int(counted.sum()), 1), hits / max(int(matches.labels[0].sum()), 1), hits)
 

@@ -29,16 +29,35 @@ def accuracy_table(report: SetReport) -> Table:
 
 
 def agreement_table(report: SetReport) -> Table:
-    rows = [["against float", "class error", "box error", "detections %", "decisions %", "positives %"]]
+    """A head of gates has no class logits to compare."""
+    rows = [["against float", "class error", "box error", "detections %", "decisions %", "positives % (of)"]]
     for name, result in report.heads.items():
         if found := result.agreement:
-            shares = [
-                percentage(found.detections, 1),
-                percentage(found.decisions, 4),
-                percentage(found.positive_decisions, 1),
-            ]
-            rows.append([name, f"{found.class_logit_error:.4f}", f"{found.box_log_error:.4f}", *shares])
+            errors = ["-" if has_gates(report) else f"{found.class_logit_error:.4f}", f"{found.box_log_error:.4f}"]
+            positives = f"{percentage(found.positive_decisions, 1)} ({found.positive_count})"
+            rows.append([name, *errors, percentage(found.detections, 1), percentage(found.decisions, 4), positives])
     return rows
+
+
+def coco_table(report: SetReport) -> Table:
+    scored = {name: result.coco for name, result in report.heads.items() if result.coco}
+    headings = [figure.replace("_", " ") for figure in next(iter(scored.values()), ())]
+    return [["head", *headings], *([name, *map(percentage, coco.values())] for name, coco in scored.items())]
+
+
+def class_table(report: SetReport) -> Table:
+    """The classes that have labels, with the largest loss first."""
+    scored = {name: result.class_AP for name, result in report.heads.items() if result.class_AP}
+    rows = []
+    for name, *figures in zip(report.class_names, *scored.values(), strict=True):
+        if known := [each for each in figures if each is not None]:
+            shift = min(known[1:], default=known[0]) - known[0]
+            rows.append((shift, [name, *map(percentage, known), f"{100 * shift:+.2f}"]))
+    return [["class", *scored, "change"], *(row for _, row in sorted(rows, key=lambda each: each[0]))]
+
+
+def has_gates(report: SetReport) -> bool:
+    return bool(getattr(report.settings, "decisions", None))
 
 
 def set_tables(report: SetReport) -> list[Table]:

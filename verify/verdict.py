@@ -2,46 +2,80 @@
 
 import math
 from collections.abc import Sequence
+from pathlib import Path
 
-from hcompile.settings import RoundingCost
-from hcompile.verify.comparison import FLOAT
-from hcompile.verify.report import Agreement, Check, HeadResult, Interval, SetReport
+from hcompile.verify.columns import TARGET_OF
+from hcompile.verify.comparison import FLOAT, INTEGER
+from hcompile.verify.report import Agreement, Check, HeadResult, Interval, Limit, SetReport
 
-EXPECTED_MAP_TOLERANCE = 0.03  # features differ slightly between machines
+MAP_TOLERANCE = 0.03  # features differ slightly between machines
 BASELINE_ERROR_GROWTH = 1.5
 USUAL_SPREAD = 2  # of logits; error limits grow with a head whose own are wider
+CHANCE_DEVIATIONS = 3
 
 
 def logit_error_limit(max_drop: float) -> float:
     return 0.05 + 5 * max_drop
 
 
-def detection_agreement_floor(max_drop: float) -> float:
-    return max(0.93 - 3 * max_drop, 0)
+def agreement_floor(max_drop: float, gates: bool) -> float:
+    """A logit at the edge flips a whole gate, where it would only nudge a score."""
+    return max((0.8 if gates else 0.9) - 3 * max_drop, 0)
 
 
-def agreement_check(name: str, found: Agreement, spread: Agreement, max_drop: float) -> Check:
+def agreement_limits(found: Agreement, spread: Agreement, max_drop: float, gates: bool = False) -> list[Limit]:
     """`spread` is the float head's agreement with its own mean."""
-    limit = logit_error_limit(max_drop)
-    errors = {
-        "class-logit error": (found.class_logit_error, spread.class_logit_error, limit),
-        "worst class's logit error": (found.worst_class_error, spread.worst_class_error, 3 * limit),
-        "box-log error": (found.box_log_error, spread.box_log_error, limit / 2),
-        "centerness error": (found.centerness_error, spread.centerness_error, limit),
-    }
-    faults = [
-        f"{what} is {error:.3g}, above {allowed:.3g}"
-        for what, (error, width, base) in errors.items()
-        if not error <= (allowed := base * max(1, width / USUAL_SPREAD))
+    limit, floor = logit_error_limit(max_drop), agreement_floor(max_drop, gates)
+
+    def ceiling(measure: str, error: float, width: float, base: float) -> Limit:
+        bound = base * max(1, width / USUAL_SPREAD)
+        return Limit(measure, "ceiling", error, bound, error <= bound)
+
+    def share(measure: str, value: float | None, count: float) -> list[Limit]:
+        return [] if value is None else [Limit(measure, "floor", value, floor, _could_be(floor, value, count))]
+
+    of_logits = [
+        ceiling("class-logit error", found.class_logit_error, spread.class_logit_error, limit),
+        ceiling("worst class's error", max(found.error_by_class), max(spread.error_by_class), 2 * limit),
+        ceiling("worst band's error", max(found.error_by_band), max(spread.error_by_band), 2 * limit),
     ]
-    floor = detection_agreement_floor(max_drop)
-    # A handful of detections can disagree by chance, so few positives leave this to the errors.
-    if found.detections is not None and found.detections < floor and found.float_positives >= 20:
-        faults.append(f"detection agreement is {found.detections:.1%}, below {floor:.0%}")
-    if faults:
-        return Check(f"{name} agrees with float", "fail", f"{name} head: {'; '.join(faults)}")
-    detail = f"{name} head: class-logit error {found.class_logit_error:.3g}, and every agreement limit is met"
-    return Check(f"{name} agrees with float", "pass", detail)
+    return [
+        *(share("agreement of positive gates", found.positive_decisions, found.positive_count) if gates else of_logits),
+        ceiling("box-log error", found.box_log_error, spread.box_log_error, limit / 2),
+        ceiling("centerness error", found.centerness_error, spread.centerness_error, limit),
+        *share("detection agreement", found.detections, found.detection_count),
+    ]
+
+
+def _could_be(floor: float, share: float, count: float) -> bool:
+    """Whether chance explains the shortfall, by Wilson's test: a handful of detections can well disagree."""
+    return share >= floor - CHANCE_DEVIATIONS * math.sqrt(floor * (1 - floor) / count)
+
+
+def describe(limit: Limit) -> tuple[str, str]:
+    """Its value and its bound."""
+    form = "{:.3g}" if limit.kind == "ceiling" else "{:.1%}"
+    return form.format(limit.value), form.format(limit.bound)
+
+
+def agreement_check(name: str, limits: Sequence[Limit]) -> Check:
+    title, sides = f"{name} agrees with float", {"ceiling": "above", "floor": "below"}
+    if broken := [limit for limit in limits if not limit.met]:
+        faults = (f"{each.measure} is {f', {sides[each.kind]} '.join(describe(each))}" for each in broken)
+        return Check(title, "fail", f"{name} head: {'; '.join(faults)}")
+    first = f"{limits[0].measure} is {describe(limits[0])[0]}"
+    return Check(title, "pass", f"{name} head: {first}, and every agreement limit is met")
+
+
+def files_check(folder: Path, faults: Sequence[str]) -> Check:
+    detail = "; ".join(faults) or f"{folder} and its checkpoint match the manifest's hashes"
+    return Check("files are as compiled", "fail" if faults else "pass", detail)
+
+
+def range_check(objections: Sequence[str], images: int) -> Check:
+    return Check(
+        "features are in range", "fail", f"{len(objections)} of {images} images are out of range: {objections[0]}"
+    )
 
 
 def map_check(name: str, interval: Interval | None, images: int, max_drop: float) -> Check:
@@ -63,18 +97,19 @@ def map_check(name: str, interval: Interval | None, images: int, max_drop: float
     return Check(title, "unproven", detail)
 
 
-def unlabelled_check(images: int) -> Check:
-    return Check("mAP", "unproven", f"there are no labels, so these {images} images test exactness and agreement only")
+def unscored_check(labelled: bool) -> Check:
+    why = "only the float head ran" if labelled else "there are no labels, so only exactness and agreement are tested"
+    return Check("mAP is kept", "unproven", why)
 
 
 def expected_map_check(found: float | None, expected: float) -> Check:
     title = "float mAP is as expected"
-    if found is not None and abs(found - expected) <= EXPECTED_MAP_TOLERANCE * expected:
+    if found is not None and abs(found - expected) <= MAP_TOLERANCE * expected:
         return Check(title, "pass", f"the float head's mAP is {found:.4f}, as expected")
     return Check(
         title,
         "fail",
-        f"the float head's mAP is {found or 0:.4f}, not within {percent(EXPECTED_MAP_TOLERANCE)} of {expected:.4f}: "
+        f"the float head's mAP is {found or 0:.4f}, not within {percent(MAP_TOLERANCE)} of {expected:.4f}: "
         "check --activation, --stride, --letterbox, --box-units and the backbone",
     )
 
@@ -84,49 +119,23 @@ def baseline_check(now: dict[str, HeadResult], before: SetReport, max_drop: floa
     changes, faults = [], []
     for name in (name for name in now if name in before.heads):
         new, old = now[name], before.heads[name]
+        if name in TARGET_OF and INTEGER in now.keys() & before.heads and new.agreement == now[INTEGER].agreement:
+            continue  # a target that equals the integer head has nothing to add
         if new.mAP is not None and old.mAP:
             changes.append(f"{name} mAP {old.mAP:.4f} -> {new.mAP:.4f}")
-            if name == FLOAT and new.mAP < old.mAP * (1 - max_drop):
+            if name == FLOAT and new.mAP < old.mAP * (1 - max(max_drop, MAP_TOLERANCE)):
                 faults.append(changes[-1])
         if new.agreement and old.agreement:
-            was, is_now = old.agreement.class_logit_error, new.agreement.class_logit_error
-            changes.append(f"{name} class-logit error {was:.3g} -> {is_now:.3g}")
-            if is_now > BASELINE_ERROR_GROWTH * was + 0.001:
-                faults.append(changes[-1])
+            for field in ("class_logit_error", "box_log_error"):
+                was, is_now = getattr(old.agreement, field), getattr(new.agreement, field)
+                changes.append(f"{name} {field.replace('_', ' ')} {was:.3g} -> {is_now:.3g}")
+                if not is_now <= BASELINE_ERROR_GROWTH * was + 0.001:
+                    faults.append(changes[-1])
+    if not changes:
+        return Check("baseline", "unproven", "the baseline has no figure that this run has too")
     if faults:
         return Check("baseline", "fail", f"worse than the baseline: {'; '.join(faults)}")
     return Check("baseline", "pass", f"no worse than the baseline: {'; '.join(changes)}")
-
-
-def explain_loss(
-    result: HeadResult,
-    reference: HeadResult,
-    class_names: Sequence[str],
-    costs: Sequence[RoundingCost],
-    calibrated: bool,
-) -> list[str]:
-    notes = []
-    found = result.agreement
-    if found and costs:
-        explained = math.hypot(*(cost.error for cost in costs))
-        top = costs[0]
-        if max(found.class_logit_error, found.box_log_error, found.centerness_error) > 3 * explained + 0.02:
-            notes.append(
-                f"Rounding explains an error of only about {explained:.2g}: the integer head is not this checkpoint's, "
-                "or these features are unlike those it was compiled for."
-            )
-        else:
-            remedy = f"raise {top.option} from {top.bits}" + ("" if calibrated else ", or give --calib")
-            notes.append(f"Rounding {top.tensor} costs most (an error of {top.error:.2g} by itself): {remedy}.")
-    if result.class_AP and reference.class_AP:
-        pairs = zip(class_names, reference.class_AP, result.class_AP, strict=True)
-        losses = sorted(
-            (new - old, name, old, new) for name, old, new in pairs if old and new is not None and new < old
-        )
-        if losses:
-            listed = ", ".join(f"{name} ({old:.3f} -> {new:.3f})" for _, name, old, new in losses[:5])
-            notes.append(f"Classes that lost most AP: {listed}.")
-    return notes
 
 
 def percent(share: float) -> str:

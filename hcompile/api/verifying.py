@@ -2,10 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from os import PathLike
 from pathlib import Path
 from typing import Any, TypeVar
 
 import msgspec
+import torch
 
 from hcompile.api.compiling import StrPath, build_program, reopen
 from hcompile.api.data import open_scored_features
@@ -20,16 +22,19 @@ from hcompile.settings import parse_settings, parse_share
 from hcompile.targets.base import RunOptions
 from hcompile.verify import journal, render
 from hcompile.verify.columns import Subject, parse_columns
+from hcompile.verify.dataset import unlabelled_rows
 from hcompile.verify.labels import ROBOFLOW_FILE, read_dataset
-from hcompile.verify.parity import Gate, verify_set
-from hcompile.verify.report import FORMAT_VERSION, Report, combine
+from hcompile.verify.measurement import ImageSet
+from hcompile.verify.parity import Gate, SetRun
+from hcompile.verify.report import FORMAT_VERSION, Report, SetReport, combine
 
 T = TypeVar("T")
 OneOrEach = T | list[T] | None
+ModelLike = StrPath | torch.nn.Module
 
 
 def verify_head(
-    model: StrPath | list[StrPath],
+    model: ModelLike | list[ModelLike],
     output: StrPath | None = None,
     *,
     annotations: OneOrEach[StrPath] = None,
@@ -37,7 +42,7 @@ def verify_head(
     images: OneOrEach[StrPath] = None,
     backbone: BackboneLike | None = None,
     calib: OneOrEach[FeaturesLike] = None,
-    checkpoint: OneOrEach[StrPath] = None,
+    checkpoint: OneOrEach[ModelLike] = None,
     classes: OneOrEach[StrPath] = None,
     expect_map: OneOrEach[float | str] = None,
     heads: str | Sequence[str] | None = None,
@@ -49,7 +54,7 @@ def verify_head(
     progress: bool = False,
     **settings: Any,
 ) -> Report:
-    """Verify a checkpoint or a compiled folder, and write the reports into `output` if it is given.
+    """Verify a checkpoint, a module or a compiled folder, and write the reports into `output` if it is given.
 
     A list gives one value for each of several sets; a single value serves them all.
     """
@@ -63,50 +68,30 @@ def verify_head(
         classes=classes,
         expect_map=expect_map,
     )
-    gate = Gate(parse_columns(heads), limit, parse_share(max_drop, "--max-drop"), RunOptions(None, stock_models))
+    options = RunOptions(torch.get_num_threads(), stock_models)
+    gate = Gate(parse_columns(heads), parse_share(max_drop, "--max-drop"), options)
     folder = Path(output) if output else None
     if folder:
-        if inside := next(
-            (s["model"] for s in sets if folder.resolve().is_relative_to(Path(s["model"]).resolve())), None
-        ):
-            raise InputError(f"the output {folder} lies in {inside}, which verify never writes into")
-        render.check_output(folder)
-    earlier = read_versioned(Path(baseline), Report, FORMAT_VERSION).sets if baseline else [None] * len(sets)
-    if len(earlier) != len(sets):
-        raise InputError(f"the baseline {baseline} has {len(earlier)} sets, and this run has {len(sets)}")
-
-    evidence = []
-    for given, before in zip(sets, earlier, strict=True):
-        dataset = read_dataset(Path(given["annotations"])) if given["annotations"] else None
-        expected = None if given["expect_map"] is None else parse_share(given["expect_map"], "--expect-map")
-        if expected is not None and dataset is None:
-            raise InputError("--expect-map needs --annotations")
-        if given["features"] is None and not (backbone and (given["images"] or dataset)):
-            raise InputError("give --features, or --images and --backbone")
-        subject = _subject(given, backbone, settings)
-        resolved = subject.program.manifest.settings
-        source = open_scored_features(
-            given["features"], given["images"], backbone, dataset, resolved, resolved.grid, limit
-        )
-        name = (
-            str(dataset.path.parent if dataset.path.name == ROBOFLOW_FILE else dataset.path)
-            if dataset
-            else source.label
-        )
-        own_gate = replace(gate, expected_map=expected, baseline=before)
-        evidence.append(verify_set(name, subject, source, dataset, own_gate, folder, progress))
+        _check_output(folder, [given["model"] for given in sets])
+    subjects = _Subjects(backbone, settings)
+    waiting = [
+        _prepare(given, subjects, limit, replace(gate, baseline=before))
+        for given, before in zip(sets, _read_baseline(baseline, len(sets)), strict=True)
+    ]
+    evidence = [waiting.pop(0).run(folder, progress) for _ in sets]  # a finished set lets go of its backbone
     report = combine([each.report for each in evidence], gate.max_drop)
-    if folder and shards.is_first():
-        render.write_reports(report, evidence, strict, folder)
+    if folder:
+        if shards.is_first():
+            render.write_reports(report, evidence, strict, folder)
+        shards.gather(None)  # the progress is kept until the reports are safe
         journal.forget(folder)
-    shards.gather(None)  # torchrun ends every process when one exits with a failure, so wait for the writer
     return report
 
 
-def assert_parity(model: StrPath, *, strict: bool = False, **options: Any) -> Report:
+def assert_parity(model: ModelLike, output: StrPath | None = None, *, strict: bool = False, **options: Any) -> Report:
     """For pytest: `verify_head`, raising AssertionError with the whole table where the command would exit 1."""
     __tracebackhide__ = True
-    report = verify_head(model, strict=strict, **options)
+    report = verify_head(model, output, strict=strict, **options)
     if problems := report.problems(strict):
         raise AssertionError(f"{problems[0]}\n\n{render.render_text(report)}")
     return report
@@ -122,33 +107,85 @@ def _each_set(**options: Any) -> list[dict[str, Any]]:
     return [{name: values[k % len(values)] for name, values in lists.items()} for k in range(count)]
 
 
-def _subject(given: Mapping[str, Any], backbone: BackboneLike | None, settings: Mapping[str, Any]) -> Subject:
-    model = Path(given["model"])
-    if not model.is_dir():
-        if given["checkpoint"]:
-            raise InputError(f"--checkpoint goes with a compiled folder, and {model} is not one")
-        grid = (
-            None if given["features"] is None else open_features(given["features"], parse_settings(settings).grid).grid
-        )
-        return Subject(
-            *build_program(
-                model, settings, calib=given["calib"], backbone=backbone, classes=given["classes"], grid=grid
+def _as_path(value: Any) -> Any:
+    return Path(value) if isinstance(value, str | PathLike) else value
+
+
+def _check_output(folder: Path, models: list[ModelLike]) -> None:
+    for model in map(_as_path, models):
+        if isinstance(model, Path) and folder.resolve().is_relative_to(model.resolve()):
+            raise InputError(f"the output {folder} lies in {model}, which verify never writes into")
+    render.check_output(folder)
+
+
+def _read_baseline(path: StrPath | None, count: int) -> Sequence[SetReport | None]:
+    if not path:
+        return [None] * count
+    earlier = read_versioned(Path(path), Report, FORMAT_VERSION).sets
+    if len(earlier) != count:
+        raise InputError(f"the baseline {path} has {len(earlier)} sets, and this run has {count}")
+    return earlier
+
+
+class _Subjects:
+    """Compiles or opens each head once, however many sets it meets."""
+
+    def __init__(self, backbone: BackboneLike | None, settings: Mapping[str, Any]) -> None:
+        self.backbone, self.settings = backbone, settings
+        self._made: dict[object, Subject] = {}
+
+    def get(self, given: Mapping[str, Any]) -> Subject:
+        sources = [_as_path(given[name]) for name in ("model", "checkpoint", "calib", "classes")]
+        model, checkpoint, calib, classes = sources
+        is_folder = isinstance(model, Path) and model.is_dir()
+        if checkpoint is not None and not is_folder:
+            raise InputError("--checkpoint goes with a compiled folder, not with another checkpoint")
+        stored = None if is_folder else given["features"]
+        grid = None if stored is None else open_features(stored, parse_settings(self.settings).grid).grid
+        key = (grid, *(each if isinstance(each, Path) else id(each) for each in sources))
+        if key not in self._made and is_folder:
+            self._made[key] = _shipped(model, reopen(model, self.settings, calib=calib, classes=classes), checkpoint)
+        elif key not in self._made:
+            program, float_head = build_program(
+                model, self.settings, calib=calib, backbone=self.backbone, classes=classes, grid=grid
             )
-        )
-    program = reopen(model, settings, calib=given["calib"], classes=given["classes"])
+            # Quantizing may differ between machines, and every process must measure the same integers.
+            self._made[key] = Subject(shards.gather(program)[0], float_head)
+        return self._made[key]
+
+
+def _prepare(given: Mapping[str, Any], subjects: _Subjects, limit: int | None, gate: Gate) -> SetRun:
+    dataset = read_dataset(Path(given["annotations"])) if given["annotations"] else None
+    if given["expect_map"] is not None:
+        if dataset is None:
+            raise InputError("--expect-map needs --annotations")
+        gate = replace(gate, expected_map=parse_share(given["expect_map"], "--expect-map"))
+    stored, backbone = given["features"], subjects.backbone
+    if stored is None and not (backbone is not None and (given["images"] or dataset)):
+        raise InputError("give --features, or --images and --backbone")
+    subject = subjects.get(given)
+    settings = subject.program.manifest.settings
+    features = open_scored_features(stored, given["images"], backbone, dataset, settings, settings.grid, limit)
+    rows = dataset.rows_in(features) if dataset else unlabelled_rows(features, subject.program.decoder().frame)
+    name = features.label
+    if dataset:
+        name = str(dataset.path.parent if dataset.path.name == ROBOFLOW_FILE else dataset.path)
+    return SetRun(name, subject, ImageSet(features, rows[:limit], from_backbone=stored is None), dataset, gate)
+
+
+def _shipped(folder: Path, program: Program, checkpoint: Any) -> Subject:
     manifest = program.manifest
-    path = Path(given["checkpoint"] or _find_checkpoint(model, program))
-    head = read_head(path, msgspec.structs.asdict(manifest.settings))
+    source = _find_checkpoint(folder, program) if checkpoint is None else checkpoint
+    head = read_head(source, msgspec.structs.asdict(manifest.settings))
     float_head, _ = head.on_grid(None)
-    faults = [
-        f"{model / name} is missing, or has changed since it was compiled" for name in altered_files(model, manifest)
-    ]
+    altered = altered_files(folder, manifest)
+    faults = [f"{folder / name} is missing, or has changed since it was compiled" for name in altered]
     if head.origin.sha256 != manifest.checkpoint.sha256:
-        faults.append(f"{path} is not the checkpoint that {model} was compiled from")
-        shapes = [(float_head.input.channels, float_head.class_count, len(float_head.bands))]
-        if (program.feature_shape[0], program.class_count, len(manifest.bands)) not in shapes:
+        faults.append(f"{head.origin.path} is not the checkpoint that {folder} was compiled from")
+        shape = (float_head.input.channels, float_head.class_count, len(float_head.bands))
+        if shape != (program.feature_shape[0], program.class_count, len(manifest.bands)):
             raise MismatchError(f"{faults[-1]}, and its shape is another too")
-    return Subject(program, float_head, model, faults)
+    return Subject(program, float_head, folder, faults, head.origin.sha256)
 
 
 def _find_checkpoint(folder: Path, program: Program) -> Path:

@@ -1,10 +1,14 @@
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import hcompile
 from hcompile.cli.options import CLASSES_HELP, MODEL_HELP, Parser, model_or_default
+from hcompile.runtime import shards
 from hcompile.targets import TARGETS, get_target
 from hcompile.terminal import say
+
+if TYPE_CHECKING:
+    from hcompile.verify.report import Report
 
 
 def add_options(parser: Parser) -> None:
@@ -30,15 +34,18 @@ def run(model: list[str] | str | None = None, output: str = "parity", target: st
         get_target(target)
         options.setdefault("heads", ["integer", TARGETS[target]])
     models: Any = model or model_or_default(None)
-    report = hcompile.verify_head(models, output, progress=True, **options)
+    with shards.sharing():
+        report = hcompile.verify_head(models, output, progress=True, **options)
+        if shards.is_first():
+            _show(report, output)
+    return int(bool(report.problems(options.get("strict", False))))
 
+
+def _show(report: "Report", output: str) -> None:
     from hcompile.api.compiling import describe_settings
-    from hcompile.runtime import shards
     from hcompile.verify.render import render_text
 
-    if shards.is_first():
-        for assumed in dict.fromkeys(describe_settings(each.settings) for each in report.sets):
-            say(f"assumed: {assumed}")
-        print(f"\n{render_text(report)}")
-        say(f"reports: {Path(output, 'report.html')}, with report.json, junit.xml and summary.md beside it")
-    return int(bool(report.problems(options.get("strict", False))))
+    for assumed in dict.fromkeys(describe_settings(each.settings) for each in report.sets):
+        say(f"assumed: {assumed}")
+    print(f"\n{render_text(report)}")
+    say(f"reports: {Path(output, 'report.html')}, with report.json, junit.xml and summary.md beside it")
