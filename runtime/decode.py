@@ -50,9 +50,8 @@ class Decoder:
         self.settings = settings
         rows, columns = settings["grid"]
         self.frame = (columns * settings["stride"], rows * settings["stride"])
-        self.strides = np.concatenate([np.full(h * w, settings["stride"] * r, np.float32) for r, h, w in bands])[
-            :, None
-        ]
+        strides = [np.full((h * w, 1), settings["stride"] * reduction, np.float32) for reduction, h, w in bands]
+        self.strides = np.concatenate(strides)
         cells = np.concatenate([np.indices((h, w), np.float32).reshape(2, -1).T[:, ::-1] for _, h, w in bands])
         self.centres = (cells + 0.5) * self.strides
 
@@ -88,7 +87,9 @@ class Decoder:
         corners = np.hstack([self.centres[locations] - distances[:, :2], self.centres[locations] + distances[:, 2:]])
         scale, left, top = placement(width, height, self.frame, self.settings["letterbox"])
         corners = np.clip((corners - [left, top, left, top]) / scale, 0, [width, height, width, height])
-        return self._suppress(np.column_stack([corners, flat[chosen], classes]).astype(np.float32))
+        rows = np.column_stack([corners, flat[chosen], classes]).astype(np.float32)
+        # A box that lay wholly in the letterbox's padding is clipped to nothing.
+        return self._suppress(rows[(rows[:, 2] > rows[:, 0]) & (rows[:, 3] > rows[:, 1])])
 
     def _suppress(self, candidates: np.ndarray) -> np.ndarray:
         """Greedy NMS, a block at a time, since the best few hundred usually fill the quota."""
