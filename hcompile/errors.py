@@ -33,8 +33,25 @@ def reading(what: object, *faults: type[Exception]) -> Iterator[None]:
         yield
     except OSError as error:
         raise InputError(f"cannot read {what}: {error.strerror or error}") from error
-    except (ValueError, EOFError, RecursionError, *faults) as error:
+    except UnicodeDecodeError as error:
+        raise InputError(f"cannot read {what}: byte {error.start} is not UTF-8 text; save it as UTF-8") from error
+    except RecursionError as error:
+        raise InputError(f"cannot read {what}: it is nested too deeply") from error
+    except MemoryError as error:
+        raise InputError(f"cannot read {what}: it does not fit in memory") from error
+    except (ValueError, EOFError, *faults) as error:
         raise InputError(f"cannot read {what}: {error}") from error
+
+
+@contextmanager
+def writing(what: object) -> Iterator[None]:
+    """A full disk's complaint names no file, so say which result was lost."""
+    try:
+        yield
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise InputError(f"cannot write {what}: {error}") from error
 
 
 @contextmanager

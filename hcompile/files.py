@@ -1,29 +1,43 @@
-"""Writing results so that a reader sees the old ones or the new ones, and nobody else's files are touched."""
+"""Reading users' files, and writing results whole or not at all, without touching anyone else's files."""
 
 import hashlib
 import json
+import os
 import shutil
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
 import msgspec
-from filelock import FileLock
+from filelock import FileLock, Timeout
 from platformdirs import user_cache_path
 
-from hcompile.errors import InputError, reading
+from hcompile.errors import InputError, reading, writing
 
 T = TypeVar("T")
 
-LISTING = ".hcompile-files"
-LITTER = {"__pycache__", ".DS_Store", "Thumbs.db"}
+LISTING, LISTING_VERSION = ".hcompile-files", 1
+LITTER = {"__pycache__", ".DS_Store", "Thumbs.db", "desktop.ini"}
+DRAFTS = ".*.partial*"  # what `replacing_file` leaves if it is killed
+MAX_JSON_BYTES = 256 << 20
+MAX_TEXT_BYTES = 1 << 20
+PATIENCE = 20  # seconds to wait for another run that is writing to the same place
 
 
-def read_json(path: Path) -> Any:
+def read_text(path: Path, most_bytes: int = MAX_TEXT_BYTES) -> str:
+    """UTF-8 or UTF-16, with or without a byte-order mark."""
     with reading(path):
-        return json.loads(path.read_bytes())
+        if path.stat().st_size > most_bytes:
+            raise ValueError(f"it is larger than {most_bytes >> 20} MiB")
+        content = path.read_bytes()
+        return content.decode(json.detect_encoding(content))
+
+
+def read_json(path: Path, most_bytes: int = MAX_JSON_BYTES, **options: Any) -> Any:
+    with reading(path):
+        return json.loads(read_text(path, most_bytes), **options)
 
 
 def read_versioned(path: Path, kind: type[T], version: int) -> T:
@@ -35,7 +49,11 @@ def read_versioned(path: Path, kind: type[T], version: int) -> T:
 
 
 def write_json(path: Path, value: object) -> None:
-    path.write_bytes(msgspec.json.format(msgspec.json.encode(value), indent=1) + b"\n")
+    try:
+        content = msgspec.json.encode(value)
+    except UnicodeEncodeError as error:
+        raise InputError(f"the name {error.object} is not valid Unicode; rename it") from error
+    path.write_bytes(msgspec.json.format(content, indent=1) + b"\n")
 
 
 def sha256(path: Path) -> str:
@@ -47,61 +65,94 @@ def sha256(path: Path) -> str:
 
 
 def files_in(folder: Path) -> list[str]:
-    paths = (path.relative_to(folder) for path in folder.rglob("*") if path.is_symlink() or not path.is_dir())
-    return sorted(path.as_posix() for path in paths if LITTER.isdisjoint(path.parts) and path.name != LISTING)
+    return sorted(_walk(folder))
+
+
+def _walk(folder: Path) -> Iterator[str]:
+    for root, folders, names in os.walk(folder):
+        folders[:] = sorted(set(folders) - LITTER)
+        links = [name for name in folders if Path(root, name).is_symlink()]
+        for name in sorted({*names, *links} - LITTER - {LISTING}):
+            yield Path(root, name).relative_to(folder).as_posix()
 
 
 def check_replaceable(folder: Path, kind: str) -> None:
     """Refuse a folder that holds anything but an earlier result of this `kind`."""
-    if not folder.exists():
-        return
-    if not folder.is_dir():
-        raise InputError(f"the output {folder} is a file, not a folder")
-    listing = read_json(folder / LISTING) if (folder / LISTING).exists() else {}
-    ours = listing.get(kind, []) if isinstance(listing, dict) else []
-    if foreign := sorted(set(files_in(folder)) - set(ours)):
-        more = f" and {len(foreign) - 1} more" if len(foreign) > 1 else ""
+    with writing(folder):
+        if blocker := next((each for each in (folder, *folder.parents) if each.exists() and not each.is_dir()), None):
+            raise InputError(f"the output {blocker} is a file, not a folder")
+    ours = set()
+    if (folder / LISTING).exists():
+        listing = read_versioned(folder / LISTING, dict[str, int | set[str]], LISTING_VERSION)
+        ours = names if isinstance(names := listing.get(kind), set) else set()
+    # A folder that is not ours may be a whole home folder, so stop at the first stranger.
+    if foreign := next((name for name in _walk(folder) if name not in ours), None):
         raise InputError(
-            f"the output folder {folder} holds {foreign[0]}{more}, which this command did not write; "
+            f"the output folder {folder} holds {foreign}, which this command did not write; "
             "move that away, or choose another folder with -o"
         )
-    if folder.resolve() == Path.cwd():
-        raise InputError("the output folder is replaced whole, so it cannot be the current folder; name another")
+    if Path.cwd().is_relative_to(folder.resolve()) or os.path.ismount(folder):
+        raise InputError(
+            f"the output folder {folder} is replaced whole, so it cannot be the current folder or a mount point; "
+            "name a folder inside it"
+        )
 
 
 @contextmanager
 def replacing_folder(folder: Path, kind: str) -> Iterator[Path]:
     """Yield an empty folder that takes `folder`'s place if the block succeeds."""
-    check_replaceable(folder, kind)
     destination = folder.resolve()
-    draft, retired = (_beside(destination) for _ in range(2))
-    try:
-        draft.mkdir(parents=True)
-        yield draft
-        write_json(draft / LISTING, {"format_version": 1, kind: files_in(draft)})
-        with lock(destination):
+    draft, retired = (_hidden_beside(destination, role) for role in ("partial", "retired"))
+
+    def tidy() -> None:
+        if retired.exists() and not destination.exists():
+            retired.rename(destination)
+        for leftover in (draft, retired):
+            shutil.rmtree(leftover, ignore_errors=True)
+
+    with writing(folder), sole_writer(folder):
+        tidy()  # after a run that was killed
+        check_replaceable(folder, kind)
+        try:
+            draft.mkdir()
+            yield draft
+            write_json(draft / LISTING, {"format_version": LISTING_VERSION, kind: files_in(draft)})
             check_replaceable(folder, kind)
-            try:
-                if destination.exists():
-                    destination.rename(retired)
-                draft.rename(destination)
-            finally:
-                if retired.exists() and not destination.exists():
-                    retired.rename(destination)
-        shutil.rmtree(retired, ignore_errors=True)
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
+            if destination.exists():
+                shutil.copymode(destination, draft)  # a private folder stays private
+                destination.rename(retired)
+            draft.rename(destination)
+        finally:
+            tidy()
 
 
 @contextmanager
 def replacing_file(path: Path) -> Iterator[Path]:
     """Yield a path that takes `path`'s place if the block succeeds."""
-    draft = _beside(path)
+    draft = path.with_name(f".{path.stem}.{uuid.uuid4().hex[:8]}.partial{path.suffix}")
+    with writing(path):
+        try:
+            yield draft
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
+
+
+@contextmanager
+def sole_writer(output: Path) -> Iterator[None]:
+    """The lock lies beside the output, so that it holds between users and containers, and needs no home folder."""
+    marker = _hidden_beside(output.resolve(), "lock")
+    marker.parent.mkdir(parents=True, exist_ok=True)
     try:
-        yield draft
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+        held = FileLock(marker).acquire(timeout=PATIENCE)
+    except Timeout as error:
+        raise InputError(f"another run is writing {output}; wait for it, or choose another folder with -o") from error
+    with held:
+        try:
+            yield
+        finally:
+            with suppress(OSError):
+                marker.unlink()
 
 
 def lock(path: Path) -> FileLock:
@@ -110,5 +161,5 @@ def lock(path: Path) -> FileLock:
     return FileLock(user_cache_path("hcompile", ensure_exists=True) / "locks" / name)
 
 
-def _beside(path: Path) -> Path:
-    return path.with_name(f".{path.stem}.{uuid.uuid4().hex[:8]}.partial{path.suffix}")
+def _hidden_beside(path: Path, role: str) -> Path:
+    return path.parent / f".{path.name}.hcompile-{role}"

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Sequence
+from typing import Any
 
 
 def plain(text: object) -> str:
@@ -23,3 +24,10 @@ def say(text: object) -> None:
 
 def complain(text: object) -> None:
     print(f"hcompile: {plain(text)}", file=sys.stderr)
+
+
+def progress_bar(label: str, images: int, wanted: bool) -> Any:
+    """Only in a terminal, and gone when it closes, so that an error is the one message left."""
+    from tqdm import tqdm
+
+    return tqdm(desc=label, total=images, unit="image", leave=False, disable=None if wanted else True)

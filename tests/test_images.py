@@ -1,0 +1,127 @@
+import struct
+import zlib
+
+import numpy as np
+import pytest
+from faults import refused_cheaply
+from PIL import Image
+from scenery import write_images
+from test_decode import decoder_for
+
+from hcompile import InputError
+from hcompile.runtime.images import draw_boxes, image_size, letterboxed, list_images, open_image
+
+pytestmark = pytest.mark.filterwarnings("error")
+
+BOX = np.array([0.25, 0.125, 0.75, 0.5])
+# What a camera stores, given the upright picture, for each EXIF orientation.
+STORED = {
+    1: lambda x: x,
+    2: np.fliplr,
+    3: lambda x: np.rot90(x, 2),
+    4: np.flipud,
+    5: np.transpose,
+    6: np.rot90,
+    7: lambda x: np.rot90(x, 2).T,
+    8: lambda x: np.rot90(x, -1),
+}
+
+
+def grey_box(width, height):
+    pixels = np.zeros((height, width), np.uint8)
+    x1, y1, x2, y2 = (BOX * [width, height, width, height]).round().astype(int)
+    pixels[y1:y2, x1:x2] = 200
+    return pixels
+
+
+def assert_round_trip(path, size, letterbox="top-left"):
+    """Finds the box in a backbone's input of 14-pixel patches, and decodes it as a perfect head's output."""
+    image = open_image(path)
+    assert image.size == image_size(path) == size
+    red = (letterboxed(image, (14 * 48, 14 * 32), letterbox)[0] * 0.229 + 0.485) * 255
+    rows, columns = np.nonzero(red > 100)
+    assert abs(np.median(red[rows, columns]) - 200) < 3
+    corners = np.array([columns.min(), rows.min(), columns.max() + 1, rows.max() + 1]) * 16 / 14
+    cell = ((corners[:2] + corners[2:]) // 32).astype(int)
+    classes = np.full((32 * 48, 1), -20, "f")
+    classes[cell[1] * 48 + cell[0]] = 5
+    logs = np.log(np.abs(corners - np.tile(16 * cell + 8, 2)), dtype="f") * np.ones((32 * 48, 1), "f")
+    (found,) = decoder_for((32, 48), letterbox=letterbox)(classes, logs, np.zeros(32 * 48, "f"), *size)
+    np.testing.assert_allclose(found[:4], BOX * (size * 2), atol=1 + 1.5 * max(size[0] / 672, size[1] / 448))
+
+
+@pytest.mark.parametrize("letterbox", ["top-left", "center"])
+@pytest.mark.parametrize("size", [(3775, 1571), (211, 640), (40, 24)])
+def test_a_box_survives_the_letterbox(tmp_path, size, letterbox):
+    Image.fromarray(grey_box(*size)).save(tmp_path / "a.jpg")
+    assert_round_trip(tmp_path / "a.jpg", size, letterbox)
+
+
+@pytest.mark.parametrize(
+    ("mode", "name"),
+    [("CMYK", "a.jpg"), ("RGBA", "a.png"), ("LA", "a.png"), ("P", "a.gif"), ("RGB", "a.webp"), ("RGB", "a.bmp")],
+)
+def test_every_colour_mode_gives_the_same_box(tmp_path, mode, name):
+    Image.fromarray(grey_box(320, 200)).convert(mode).save(tmp_path / name)
+    assert_round_trip(tmp_path / name, (320, 200))
+
+
+@pytest.mark.parametrize("name", ["a.png", "a.tif", "a.pgm"])
+def test_sixteen_bits_are_scaled_and_not_clipped(tmp_path, name):
+    Image.fromarray(grey_box(320, 200).astype(np.uint16) * 257).save(tmp_path / name)
+    assert_round_trip(tmp_path / name, (320, 200))
+
+
+@pytest.mark.parametrize("name", ["a.jpg", "a.png", "a.tif", "a.webp"])
+@pytest.mark.parametrize("orientation", STORED)
+def test_exif_rotation_is_applied_once(tmp_path, orientation, name):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    Image.fromarray(STORED[orientation](grey_box(320, 200))).convert("RGB").save(tmp_path / name, exif=exif)
+    assert_round_trip(tmp_path / name, (320, 200))
+
+
+def test_labels_drawn_on_the_stored_pixels_keep_them_unturned(tmp_path):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    Image.fromarray(grey_box(320, 200)).save(tmp_path / "a.png", exif=exif)
+    assert np.array_equal(np.asarray(open_image(tmp_path / "a.png", (320, 200)))[..., 0], grey_box(320, 200))
+    assert open_image(tmp_path / "a.png", (100, 160)).size == (200, 320)
+    with pytest.raises(InputError, match="is labelled as 100 x 100"):
+        open_image(tmp_path / "a.png", (100, 100))
+
+
+def test_what_is_no_usable_image_is_named(tmp_path):
+    whole = (write_images(tmp_path, ["whole.jpg"]) / "whole.jpg").read_bytes()
+    Image.fromarray(np.ones((4, 4), np.float32)).save(tmp_path / "float.tif")
+    Image.new("RGB", (4, 4)).save(tmp_path / "postscript.jpg", "EPS")
+    for name, content in {"empty.jpg": b"", "cut.jpg": whole[: len(whole) // 2], "text.png": b"<html>"}.items():
+        (tmp_path / name).write_bytes(content)
+    for name in ("empty.jpg", "cut.jpg", "text.png", "float.tif", "missing.jpg"):
+        with pytest.raises(InputError, match=name):
+            open_image(tmp_path / name)
+    with pytest.raises(InputError, match="cannot identify"):
+        image_size(tmp_path / "postscript.jpg")
+
+
+def test_a_small_file_that_claims_ten_billion_pixels_is_refused(tmp_path):
+    Image.new("L", (1, 1)).save(tmp_path / "a.png")
+    content = bytearray((tmp_path / "a.png").read_bytes())
+    content[16:24] = struct.pack(">II", 100_000, 100_000)
+    content[29:33] = struct.pack(">I", zlib.crc32(content[12:29]))
+    (tmp_path / "a.png").write_bytes(content)
+    with refused_cheaply("exceeds limit"):
+        open_image(tmp_path / "a.png")
+
+
+def test_listing_descends_and_skips_hidden_files(tmp_path):
+    write_images(tmp_path, ["b.JPG", "a/é 1.png", "._b.JPG", ".cache/c.jpg"])
+    (tmp_path / "notes.txt").touch()
+    assert list_images(tmp_path) == ["a/é 1.png", "b.JPG"]
+
+
+def test_a_box_is_drawn_at_its_edges_whatever_its_class_is_called():
+    image = Image.new("RGB", (200, 200))
+    draw_boxes(image, np.float32([[50, 60, 150, 180, 0.9, 0]]), ["two\nlines 猫\0"])
+    lit = np.asarray(image).any(axis=2)
+    assert lit[120, [50, 150]].all() and lit[[60, 180], 100].all() and not lit[120, 100] and not lit[:59].any()
