@@ -1,17 +1,21 @@
 """Labelled images, whatever file they came from, and how they line up with a head and with features."""
 
+import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
 import numpy as np
+from msgspec import Meta
 
 from hcompile.errors import InputError
 from hcompile.runtime.artifact import Program
 from hcompile.runtime.images import Size, same_shape
 from hcompile.runtime.sources import Features
+
+ClassName = Annotated[str, Meta(max_length=1000)]
 
 
 class Box(NamedTuple):
@@ -45,15 +49,35 @@ class Dataset:
         return {sample.name: sample.size for sample in self.samples}
 
     def category_ids(self, class_count: int, class_names: Sequence[str] | None = None) -> list[int]:
-        """The category of each of a head's classes."""
-        ids, names = list(self.categories), list(self.categories.values())
+        """The category of each of a head's classes: by name if its names cover the labels, else by order."""
         used = {box.category for sample in self.samples for box in sample.boxes}
-        if class_names and len(set(class_names)) == class_count and self.lists_categories:
-            by_name = {name: id_ for id_, name in sorted(self.categories.items(), key=lambda item: item[0] in used)}
-            matched = [by_name.get(name, -1 - k) for k, name in enumerate(class_names)]
-            if used and used <= set(matched):
-                return matched
-        if not self.lists_categories and max(ids, default=0) < class_count:
+        by_name = self._ids_by_name(class_names or [], used)
+        in_order = len(listed := list(self.categories)) == class_count and all(listed[k] == by_name[k] for k in by_name)
+        if by_name and not in_order and (used or set(listed)) <= set(by_name.values()):
+            return [by_name.get(k, -1 - k) for k in range(class_count)]
+        ids = self._ids_by_order(class_count, used)
+        # Where some names are shared, they must bear the order out.
+        for k, id_ in by_name.items():
+            if class_names and ids[k] != id_:
+                stranger = self.categories[min((used or set(listed)) - set(by_name.values()))]
+                raise InputError(
+                    f"the head has no class {stranger!r}, and {self.path} has {class_names[k]!r} in another place, "
+                    "so neither names nor order match them; rename the classes on one side"
+                )
+        return ids
+
+    def _ids_by_name(self, class_names: Sequence[str], used: set[int]) -> dict[int, int]:
+        """By class index. Roboflow's parent of all categories often has the name of one, so a used one wins."""
+        ranked = sorted(self.categories.items(), key=lambda item: item[0] in used) if self.lists_categories else []
+        ids, own = {_spelling(name): id_ for id_, name in ranked}, [_spelling(name) for name in class_names]
+        counts = Counter(own)
+        return {k: ids[name] for k, name in enumerate(own) if name in ids and counts[name] == 1}
+
+    def _ids_by_order(self, class_count: int, used: set[int]) -> list[int]:
+        ids, names = list(self.categories), list(self.categories.values())
+        if not self.lists_categories:
+            if max(ids, default=0) >= class_count:
+                raise InputError(f"the head has {class_count} classes, counted from 0, but {self.path} uses {max(ids)}")
             return list(range(class_count))
         if len(ids) == class_count:
             return ids
@@ -101,6 +125,10 @@ def unlabelled_rows(features: Features, frame: Size) -> list[tuple[Sample, int]]
     ids = numbers if len(set(numbers)) == len(names) else range(len(names))
     sizes = [features.size(row) if features.size else frame for row in range(len(names))]
     return [(Sample(ids[row], name, sizes[row], []), row) for row, name in enumerate(names)]
+
+
+def _spelling(name: str) -> str:
+    return re.sub(r"[\s_-]+", " ", name).strip().casefold()
 
 
 def _by_file_name(wanted: list[str], present: list[str]) -> dict[str, int]:
