@@ -10,13 +10,15 @@ import numpy as np
 
 from hcompile.errors import InputError
 
+# Each is matched at the start of a word, so that `block` is no hint of `loc`.
 HINTS = {
-    "centerness": r"ctr|cent(er|re)|cnt|obj|conf",
+    "centerness": r"ctr|cent(er|re)|cnt|obj|conf(?!ig)",
     "classes": r"cls|class|proto|logit|categor",
-    "boxes": r"reg|box|ltrb|loc",
-    "hidden": r"hidden|reg|box|ltrb|loc|mlp",
-    "project": r"proj|bottleneck|reduc|down|stem",
+    "boxes": r"reg|b?box|ltrb|loc",
+    "hidden": r"hidden|reg|b?box|ltrb|loc|mlp",
+    "project": r"proj|bottleneck|reduc|down",
 }
+BOX_SCALE_WORDS = {"scale", "scales", "param", "params", "weight", "reg", "box", "bbox", "band", "level"}
 MAX_MATRICES = 5
 
 
@@ -48,10 +50,18 @@ def assign_roles(tensors: dict[str, np.ndarray]) -> Roles:
             raise InputError(f"tensor {name}, of shape {list(tensor.shape)}, has no place in a known head")
     weights = {name: tensor for name, tensor in tensors.items() if not _is_bias(name)}
     biases = {_stem(name): name for name in tensors if _is_bias(name)}
-    scales = _in_order([n for n, t in weights.items() if t.ndim < 2 and "scale" in n.lower() and not _is_norm(n)])
-    matrices = [n for n, t in weights.items() if t.ndim == 2 or (_hinted(n, "centerness") and not _is_norm(n))]
-    norms = _in_order([name for name in weights if name not in (*scales, *matrices) and _is_norm(name)])
-    assigned = _assign_matrices({name: np.atleast_2d(weights[name]).shape for name in matrices})
+    vectors = [name for name, tensor in weights.items() if tensor.squeeze().ndim < 2]
+    scales = _in_order([name for name in vectors if _is_box_scale(name)])
+    norms = _in_order([name for name in vectors if _is_norm(name)])
+    if branch := next((n for n in norms if any(_hinted(n, role) for role in HINTS)), None):
+        raise InputError(f"the norm {branch} is named for one branch or layer, but a known head has one norm a band")
+    others = {name: weights[name] for name in sorted(weights.keys() - {*scales, *norms})}
+    matrices = {name: np.atleast_2d(t) for name, t in others.items() if t.ndim == 2 or _hinted(name, "centerness")}
+    assigned = _assign_matrices({name: matrix.shape for name, matrix in matrices.items()})
+    if (trunk := assigned.get("project")) and _stem(trunk) in biases and not _hinted(trunk, "project"):
+        raise InputError(
+            f"tensor {trunk} has a bias, so an activation may follow it; if none does, put proj in its name"
+        )
 
     used = set(scales)
 
@@ -65,7 +75,7 @@ def assign_roles(tensors: dict[str, np.ndarray]) -> Roles:
         used.update({name, bias_name or name})
         return Layer(_stem(name), weight, bias)
 
-    layers = {role: layer(name, np.atleast_2d(weights[name]), role != "project") for role, name in assigned.items()}
+    layers = {role: layer(name, matrices[name], role != "project") for role, name in assigned.items()}
     roles = Roles(
         layers["classes"],
         layers["boxes"],
@@ -116,13 +126,32 @@ def _shapes_fit(shape: dict[str, tuple[int, ...]]) -> bool:
 
 
 def _contradicts(assigned: dict[str, str]) -> bool:
-    return any(
-        not _hinted(name, role) and any(_hinted(name, other) for other in HINTS) for role, name in assigned.items()
-    )
+    return not all(_may_be(name, role) for role, name in assigned.items())
+
+
+def _may_be(name: str, role: str) -> bool:
+    hints = {each for each in HINTS if _hinted(name, each)}
+    if role in ("hidden", "project") and hints & {"classes", "centerness"}:
+        return False  # a layer of another branch
+    if role == "project" and "boxes" in hints:
+        return False
+    if role not in ("hidden", "project") and "hidden" in _words(name):
+        return False
+    return role in hints or not hints
+
+
+def _words(name: str) -> list[str]:
+    return [word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)]
 
 
 def _hinted(name: str, role: str) -> bool:
-    return re.search(HINTS[role], name.lower()) is not None
+    return any(re.match(HINTS[role], word) for word in _words(name))
+
+
+def _is_box_scale(name: str) -> bool:
+    """A `logit_scale` or an `input_scale` is not."""
+    words = set(_words(name))
+    return words <= BOX_SCALE_WORDS and not words.isdisjoint({"scale", "scales"})
 
 
 def _is_bias(name: str) -> bool:
