@@ -3,11 +3,12 @@
 import dataclasses
 import math
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 import numpy as np
 import safetensors.numpy
+from msgspec import Meta
 from safetensors import SafetensorError, safe_open
 
 from hcompile.compiler import ir
@@ -16,6 +17,8 @@ from hcompile.errors import InputError, reading
 
 FORMAT_VERSION = 1
 FLOAT_FIELDS = ("scale", "floor", "ceiling")
+MAX_CONSTANTS = 2**25  # a bit in the file can be eight bytes in memory, and be used many times
+MAX_OPS = 20_000
 KINDS = {kind.__name__: kind for kind in ir.OPS}
 
 
@@ -23,7 +26,7 @@ class _Array(msgspec.Struct):
     """Floats are stored as they are. Integers are stored less `low`, in `bits` bits each, low bit first."""
 
     tensor: str
-    shape: tuple[int, ...]
+    shape: Annotated[tuple[Annotated[int, Meta(ge=1)], ...], Meta(max_length=2)]
     low: int = 0
     bits: int | None = None
 
@@ -38,7 +41,7 @@ class _Op(msgspec.Struct):
 class _Header(msgspec.Struct):
     format_version: int
     ops: list[_Op]
-    bands: list[tuple[int, list[tuple[int, _Array]]]]
+    bands: list[tuple[Annotated[int, Meta(ge=1, le=2**16)], list[tuple[int, _Array]]]]
 
 
 def packed_bits(values: np.ndarray) -> int:
@@ -46,6 +49,8 @@ def packed_bits(values: np.ndarray) -> int:
 
 
 def to_bytes(graph: ir.Graph) -> bytes:
+    arrays = [each for op in graph.ops for each in vars(op).values() if isinstance(each, np.ndarray)]
+    _check_size(len(graph.ops), sum(each.size for each in arrays))
     tensors: dict[str, np.ndarray] = {}
 
     def store(value: Any) -> Any:
@@ -56,8 +61,8 @@ def to_bytes(graph: ir.Graph) -> bytes:
             tensors[name] = np.ascontiguousarray(value, np.float32)
             return _Array(name, value.shape)
         low, bits = int(value.min()), packed_bits(value)
-        planes = ((value.reshape(-1, 1) - low) >> np.arange(bits)) & 1
-        tensors[name] = np.packbits(planes.astype(np.uint8), bitorder="little")
+        octets = (value.ravel().astype(np.int64) - low).astype("<u8").view(np.uint8).reshape(-1, 8)
+        tensors[name] = np.packbits(np.unpackbits(octets, axis=1, count=bits, bitorder="little"), bitorder="little")
         return _Array(name, value.shape, low, bits)
 
     ops = [
@@ -75,37 +80,58 @@ def to_bytes(graph: ir.Graph) -> bytes:
 
 
 def load_graph(path: Path) -> ir.Graph:
-    faults = (SafetensorError, msgspec.MsgspecError, KeyError, TypeError, OverflowError, InvalidGraph)
+    faults = (SafetensorError, msgspec.MsgspecError, TypeError, OverflowError, InvalidGraph)
     with reading(f"the graph {path}", *faults), safe_open(path, "numpy") as file:
-        fields = msgspec.json.decode((file.metadata() or {})["hcompile"], type=dict)
+        fields = msgspec.json.decode((file.metadata() or {}).get("hcompile", "{}"), type=dict)
         if (version := fields.get("format_version")) != FORMAT_VERSION:
             raise InputError(f"{path} has format version {version}; this hcompile reads {FORMAT_VERSION}")
         header = msgspec.convert(fields, _Header)
+        described = [_typed_fields(op) for op in header.ops]
+        arrays = [each for op in described for each in op.values() if isinstance(each, _Array)]
+        arrays += [scale for _, outputs in header.bands for _, scale in outputs]
+        _check_size(len(header.ops), sum(math.prod(array.shape) for array in arrays))
 
-        def fetch(array: _Array, is_float: bool) -> np.ndarray:
-            stored = file.get_tensor(array.tensor)
-            if is_float:
-                return stored.astype(np.float32).reshape(array.shape)
-            count, bits = math.prod(array.shape), array.bits or 0
-            if not 1 <= bits <= 41 or abs(array.low) > 2**40 or stored.size != (count * bits + 7) // 8:
-                raise ValueError(f"tensor {array.tensor} does not fit its description")
-            planes = np.unpackbits(stored, count=count * bits, bitorder="little").reshape(count, bits)
-            return (planes @ (1 << np.arange(bits, dtype=np.int64)) + array.low).reshape(array.shape)
+        def fetch(name: str, value: Any) -> Any:
+            return _unpack(value, file.get_tensor(value.tensor), name) if isinstance(value, _Array) else value
 
-        def rebuild(saved: _Op) -> ir.Op:
-            kind = KINDS[saved.kind]
-            values = [
-                fetch(msgspec.convert(saved.fields[field.name], _Array), is_float=field.name in FLOAT_FIELDS)
-                if field.type is np.ndarray
-                else msgspec.convert(saved.fields[field.name], field.type)
-                for field in dataclasses.fields(kind)[1:]
-            ]
-            return kind(saved.inputs, *values)
-
+        ops = tuple(
+            KINDS[op.kind](op.inputs, **{name: fetch(name, value) for name, value in values.items()})
+            for op, values in zip(header.ops, described, strict=True)
+        )
         bands = tuple(
-            ir.Band(reduction, tuple(ir.Output(value, fetch(scale, is_float=True)) for value, scale in outputs))
+            ir.Band(reduction, tuple(ir.Output(value, fetch("scale", scale)) for value, scale in outputs))
             for reduction, outputs in header.bands
         )
-        graph = ir.Graph(tuple(map(rebuild, header.ops)), tuple(op.label for op in header.ops), bands)
+        graph = ir.Graph(ops, tuple(op.label for op in header.ops), bands)
         prove(graph)
         return graph
+
+
+def _check_size(ops: int, constants: int) -> None:
+    if ops > MAX_OPS or constants > MAX_CONSTANTS:
+        raise InvalidGraph(
+            f"a graph may have {MAX_OPS:,} ops and {MAX_CONSTANTS:,} constants, not {ops:,} and {constants:,}"
+        )
+
+
+def _typed_fields(op: _Op) -> dict[str, Any]:
+    if op.kind not in KINDS:
+        raise ValueError(f"there is no op {op.kind!r}")
+    types = {field.name: field.type for field in dataclasses.fields(KINDS[op.kind])[1:]}
+    if op.fields.keys() != types.keys():
+        raise ValueError(f"{op.kind} has the fields {list(types)}, not {list(op.fields)}")
+    return {
+        name: msgspec.convert(op.fields[name], _Array if kind is np.ndarray else kind) for name, kind in types.items()
+    }
+
+
+def _unpack(array: _Array, stored: np.ndarray, field: str) -> np.ndarray:
+    count, bits = math.prod(array.shape), array.bits or 0
+    if field in FLOAT_FIELDS:
+        if stored.dtype != np.float32 or stored.shape != array.shape or not np.isfinite(stored).all():
+            raise ValueError(f"tensor {array.tensor} is not the finite float32 {field} described")
+        return stored
+    if not 1 <= bits <= 41 or abs(array.low) > 2**40 or stored.shape != ((count * bits + 7) // 8,):
+        raise ValueError(f"tensor {array.tensor} does not fit its description")
+    planes = np.unpackbits(stored, count=count * bits, bitorder="little").reshape(count, bits)
+    return (np.einsum("vb,b->v", planes, 1 << np.arange(bits, dtype=np.int64)) + array.low).reshape(array.shape)

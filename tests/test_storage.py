@@ -1,0 +1,92 @@
+import json
+
+import numpy as np
+import pytest
+import safetensors.numpy
+from faults import refused_cheaply
+from random_graphs import random_graph
+from safetensors import safe_open
+
+from hcompile import InputError
+from hcompile.compiler import ir, storage
+
+
+def flattened(graph):
+    fields = [(type(op), *vars(op).values()) for op in graph.ops]
+    return [fields, graph.labels, [(band.reduction, *map(tuple, band.outputs)) for band in graph.bands]]
+
+
+def saved_with(folder, change):
+    path = folder / "graph.safetensors"
+    path.write_bytes(storage.to_bytes(random_graph(3)))
+    with safe_open(path, "numpy") as file:
+        header = json.loads(file.metadata()["hcompile"])
+    tensors = safetensors.numpy.load(path.read_bytes())
+    change(header, tensors)
+    path.write_bytes(safetensors.numpy.save(tensors, {"hcompile": json.dumps(header)}))
+    return path
+
+
+def test_random_graphs_come_back_exactly_and_save_to_the_same_bytes(tmp_path):
+    kinds = set()
+    for seed in range(20):
+        graph, path = random_graph(seed), tmp_path / f"{seed}.safetensors"
+        path.write_bytes(storage.to_bytes(graph))
+        loaded = storage.load_graph(path)
+        np.testing.assert_equal(flattened(loaded), flattened(graph))
+        assert storage.to_bytes(loaded) == path.read_bytes()
+        kinds |= set(map(type, graph.ops))
+    assert kinds == set(ir.OPS)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda header, _: header.update(format_version=2), "format version 2"),
+        (lambda header, _: header["ops"][1].update(kind="Softmax"), "no op 'Softmax'"),
+        (lambda header, _: header["ops"][0]["fields"].update(zero_point=1), "zero_point"),
+        (lambda header, _: header["ops"][-1].update(inputs=[10**6]), "not an earlier value"),
+        (lambda header, _: header["ops"][0]["fields"].update(grid=[10**5, 10**5]), "a side"),
+        (lambda header, _: header["ops"][0]["fields"]["low"].update(shape=[10**6, 10**6]), "constants"),
+        (lambda header, _: header["ops"][0]["fields"]["low"].update(shape=[1000]), "does not fit"),
+        (lambda header, _: header["ops"].extend([header["ops"][-1]] * 20_000), "20,000 ops"),
+        (lambda header, _: header["bands"][0].__setitem__(0, 0), "bands"),
+        (lambda _, tensors: tensors.update({"4": tensors["4"] * np.nan}), "finite float32 ceiling"),
+        (lambda _, tensors: tensors.pop("1"), "tensor 1"),
+    ],
+)
+def test_a_damaged_graph_is_refused_by_cause(tmp_path, change, message):
+    path = saved_with(tmp_path, change)
+    with refused_cheaply(message):
+        storage.load_graph(path)
+
+
+def reuse_one_tensor(header, tensors):
+    tensors["bits"] = np.zeros(2**20, np.uint8)
+    channels = {"tensor": "bits", "shape": [2**23], "bits": 1}
+    header["ops"] += [{"kind": "Select", "label": "", "inputs": [0], "fields": {"channels": channels}}] * 1000
+
+
+def double_the_channels(header, _):
+    for _ in range(60):
+        header["ops"].append({"kind": "Concat", "label": "", "inputs": [len(header["ops"]) - 1] * 2, "fields": {}})
+
+
+@pytest.mark.parametrize(("bomb", "message"), [(reuse_one_tensor, "constants"), (double_the_channels, "channels")])
+def test_a_small_file_cannot_ask_for_much_memory(tmp_path, bomb, message):
+    path = saved_with(tmp_path, bomb)
+    with refused_cheaply(f": .*{message}"):
+        storage.load_graph(path)
+
+
+def test_what_could_not_be_loaded_is_not_saved(monkeypatch):
+    monkeypatch.setattr(storage, "MAX_CONSTANTS", 10)
+    with pytest.raises(InputError, match="10 constants"):
+        storage.to_bytes(random_graph(0))
+
+
+@pytest.mark.parametrize("length", [0, 7, 100, -1])
+def test_a_truncated_file_is_refused(tmp_path, length):
+    (tmp_path / "cut").write_bytes(storage.to_bytes(random_graph(0))[:length])
+    with pytest.raises(InputError, match="cannot read the graph"):
+        storage.load_graph(tmp_path / "cut")
