@@ -10,7 +10,7 @@ import torch
 import hcompile
 from hcompile.compiler.floatgraph import FloatGraph
 from hcompile.compiler.head import read_head
-from hcompile.files import replacing_folder, write_json
+from hcompile.files import check_replaceable, replacing_folder, write_array, write_json
 from hcompile.runtime.decode import Decoder
 from hcompile.terminal import say
 from hcompile.verify.render import render_text
@@ -20,17 +20,20 @@ SETTINGS = {"activation": "gelu", "grid": 16}
 SCENES, CALIBRATION_SCENES = 32, 16
 OBJECTS, CLASSES, FITTING_STEPS = 3, 5, 30
 FRAME = 256
+KIND = "demo"
 
 
 def run_demo(output: Path | None) -> int:
+    if output:
+        check_replaceable(output, KIND)
     say("The head is Cofiber Threshold box32, trained on COCO with DINOv2-small features.")
     say("No backbone is downloaded: the demo makes up its own labelled scenes, so their mAP says nothing about COCO.")
     with ExitStack() as stack:
-        folder = stack.enter_context(replacing_folder(output, "demo") if output else tempfile.TemporaryDirectory())
+        folder = stack.enter_context(replacing_folder(output, KIND) if output else tempfile.TemporaryDirectory())
         features, boxes = make_scenes(read_head(HEAD, SETTINGS).on_grid(None)[0], SCENES + CALIBRATION_SCENES)
         labels, onnx, lava = (Path(folder, name) for name in ("scenes.json", "head_onnx_int8", "head_lava"))
         write_json(labels, as_coco(boxes[:SCENES]))
-        np.save(Path(folder, "scenes.npy"), features[:SCENES])
+        write_array(Path(folder, "scenes.npy"), features[:SCENES])
         hcompile.compile_head(HEAD, "onnx-int8", onnx, calib=features[SCENES:], **SETTINGS)  # type: ignore[arg-type]
         hcompile.compile_head(onnx, "lava", lava)
         say("Compiled it to ONNX and to Lava. Lava runs on its simulator.")

@@ -1,6 +1,7 @@
 """Reading users' files, and writing results whole or not at all, without touching anyone else's files."""
 
 import hashlib
+import io
 import json
 import os
 import shutil
@@ -11,6 +12,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import msgspec
+import numpy as np
 from filelock import FileLock, Timeout
 from platformdirs import user_cache_path
 
@@ -54,6 +56,12 @@ def write_json(path: Path, value: object) -> None:
     except UnicodeEncodeError as error:
         raise InputError(f"the name {error.object} is not valid Unicode; rename it") from error
     path.write_bytes(msgspec.json.format(content, indent=1) + b"\n")
+
+
+def write_array(path: Path, array: np.ndarray) -> None:
+    """Through memory, since np.save says nothing when the disk fills within the file's last block."""
+    np.save(content := io.BytesIO(), array)
+    path.write_bytes(content.getbuffer())
 
 
 def sha256(path: Path) -> str:

@@ -84,9 +84,10 @@ def write_artifact(program: Program, target: str, folder: Path) -> Program:
 
 def read_artifact(folder: Path) -> Program:
     if not (folder / MANIFEST).is_file():
-        raise InputError(f"{folder} is not a compiled head: it has no {MANIFEST}")
-    program = Program(storage.load_graph(folder / GRAPH), read_versioned(folder / MANIFEST, Manifest, FORMAT_VERSION))
-    manifest = program.manifest
+        cause = f"it has no {MANIFEST}" if folder.is_dir() else "there is no such folder"
+        raise InputError(f"{folder} is not a compiled head: {cause}")
+    manifest = read_versioned(folder / MANIFEST, Manifest, FORMAT_VERSION)
+    program = Program(storage.load_graph(folder / GRAPH), manifest)
     counts = {len(each) for each in (manifest.class_names, manifest.category_ids) if each is not None}
     fits = manifest.bands == band_layout(program.graph) and manifest.settings.grid == program.graph.features.grid
     if not fits or counts - {program.class_count}:

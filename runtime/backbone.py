@@ -13,6 +13,7 @@ from hcompile.errors import InputError
 from hcompile.runtime.images import letterboxed
 
 DEFAULT_PATCH = 16
+MOST_EXTRA_TOKENS = 16  # class and register tokens
 
 # A callable takes normalised images, a torch tensor [N, 3, height, width]. It returns features [N, C, H, W], or
 # tokens [N, L, C] that end with the patches'. Its attribute `patch_size`, if any, gives the pixels of a patch.
@@ -25,19 +26,25 @@ class Backbone:
     patch_size: int
 
     def features(self, image: Image.Image, grid: ir.Grid, letterbox: str) -> np.ndarray:
-        """float16 [C, H, W], computed in float32."""
+        """float16 [C, H, W]."""
         import torch
 
         rows, columns = grid
         pixels = letterboxed(image, (columns * self.patch_size, rows * self.patch_size), letterbox)
         with torch.inference_mode():
             output = self.function(torch.from_numpy(pixels)[None])
-        result = torch.as_tensor(getattr(output, "last_hidden_state", output))[0].float().cpu()
-        if result.ndim == 2 and 0 <= len(result) - rows * columns <= 16:  # class and register tokens come first
+        output = getattr(output, "last_hidden_state", output)
+        if not isinstance(output, torch.Tensor | np.ndarray) or output.ndim not in (3, 4):
+            found = list(output.shape) if hasattr(output, "shape") else f"a {type(output).__name__}"
+            raise InputError(f"the backbone must give features [N, C, H, W] or tokens [N, L, C], not {found}")
+        result = torch.as_tensor(output)[0].float().cpu()
+        # As many extra tokens as a further row and column would make mean that the patch size is wrong.
+        if result.ndim == 2 and 0 <= len(result) - rows * columns <= min(MOST_EXTRA_TOKENS, rows + columns):
             result = result[-rows * columns :].T.reshape(-1, rows, columns)
         if tuple(result.shape[1:]) != grid:
             raise InputError(
-                f"the backbone gave {list(result.shape)} for a {rows}x{columns} grid; are its patches {self.patch_size} pixels?"
+                f"the backbone gave {list(result.shape)} for a {rows}x{columns} grid of {self.patch_size}-pixel "
+                "patches; if its patches are another size, set its attribute patch_size"
             )
         if not (stored := result.half()).isfinite().all():
             raise InputError("the backbone's features hold NaN, or values beyond float16")
@@ -49,8 +56,23 @@ def backbone_name(backbone: BackboneLike) -> str:
 
 
 def open_backbone(backbone: BackboneLike) -> Backbone:
-    if callable(backbone):
-        return Backbone(backbone, getattr(getattr(backbone, "config", backbone), "patch_size", DEFAULT_PATCH))
+    import torch
+
+    model: Any = backbone if callable(backbone) else _pretrained(backbone)
+    model = getattr(model, "vision_model", model)
+    patch_size = getattr(model, "patch_size", None) or getattr(getattr(model, "config", None), "patch_size", None)
+    if not callable(backbone) and not isinstance(patch_size, int):
+        raise InputError(f"{backbone} is not a vision transformer: it has no patch size")
+    if not isinstance(model, torch.nn.Module):
+        return Backbone(model, patch_size or DEFAULT_PATCH)
+    model.eval()  # or dropout would be on, and batch norm would learn from these images
+    resizes = "interpolate_pos_encoding" in inspect.signature(model.forward).parameters
+    options = {"interpolate_pos_encoding": True} if resizes else {}
+    like = next(model.parameters(), torch.empty(0))
+    return Backbone(lambda pixels: model(pixels.to(like), **options), patch_size or DEFAULT_PATCH)
+
+
+def _pretrained(name: str) -> Any:
     try:
         import transformers
     except ImportError as error:
@@ -58,12 +80,11 @@ def open_backbone(backbone: BackboneLike) -> Backbone:
     transformers.logging.disable_progress_bar()
     transformers.logging.set_verbosity_error()
     try:
-        model = transformers.AutoModel.from_pretrained(backbone, trust_remote_code=False).float().eval()
+        model, loading = transformers.AutoModel.from_pretrained(name, trust_remote_code=False, output_loading_info=True)
     except Exception as error:  # the hub's errors share no base class
-        raise InputError(f"cannot load the backbone {backbone}: {str(error).strip().splitlines()[0]}") from error
-    model = getattr(model, "vision_model", model)
-    if not isinstance(getattr(model.config, "patch_size", None), int):
-        raise InputError(f"{backbone} is not a vision transformer: it has no patch size")
-    resizes = "interpolate_pos_encoding" in inspect.signature(model.forward).parameters
-    options = {"interpolate_pos_encoding": True} if resizes else {}
-    return Backbone(lambda pixels: model(pixel_values=pixels, **options), model.config.patch_size)
+        cause = str(error).strip().partition("\n")[0]
+        raise InputError(f"cannot load the backbone {name}: {cause}") from error
+    # The library fills in random numbers for these. Patch features use neither a pooler nor a mask token.
+    if missing := sorted(key for key in loading["missing_keys"] if "pooler" not in key and "mask_token" not in key):
+        raise InputError(f"the backbone {name} has no weights for {missing[0]}")
+    return model.float()

@@ -1,28 +1,35 @@
 """The feature cache: an index, and one float16 .npy [C, H, W] an image, so that any interruption costs one image."""
 
 import hashlib
-import re
 from pathlib import Path
+from typing import Annotated
 
 import msgspec
+import numpy as np
+from msgspec import Meta
 
 from hcompile.errors import InputError
-from hcompile.files import files_in, read_versioned
+from hcompile.files import DRAFTS, files_in, read_versioned
+from hcompile.settings import Side
 
 FORMAT_VERSION = 1
 INDEX = "cache.json"
+SAME_PROBE = 0.01  # machines differ by a tenth of this at most, and backbones by far more
+
+Pixels = Annotated[int, Meta(ge=1, le=1_000_000)]
 
 
 class Row(msgspec.Struct, frozen=True):
     name: str
-    size: tuple[int, int]  # width, height
+    size: tuple[Pixels, Pixels]  # width, height
     sha256: str  # of the image file
 
 
 class Index(msgspec.Struct, frozen=True, kw_only=True):
     format_version: int = FORMAT_VERSION
     backbone: str
-    grid: tuple[int, int]
+    probe: list[float]  # some of the backbone's features of a fixed picture
+    grid: tuple[Side, Side]
     letterbox: str
     folder: str  # of the images, relative to the cache
     images: list[Row]
@@ -36,20 +43,29 @@ def read_index(folder: Path) -> Index:
 
 def row_path(folder: Path, row: Row) -> Path:
     """Named by content: an edited image gets new features, and a renamed one keeps its own."""
-    return folder / f"{hashlib.sha256(f'{row.sha256} {row.size}'.encode()).hexdigest()[:24]}.npy"
+    return folder / f"{hashlib.sha256(f'{row.sha256} {row.size}'.encode(errors='replace')).hexdigest()[:24]}.npy"
+
+
+def check_cache_output(folder: Path) -> None:
+    if folder.is_file():
+        raise InputError(f"the output {folder} is a file, not a folder")
+    others = [name for name in files_in(folder) if not Path(name).match(DRAFTS)]
+    if others and INDEX not in others:
+        raise InputError(f"the output folder {folder} holds {others[0]} and is not a feature cache; choose another")
 
 
 def check_resumable(folder: Path, wanted: Index) -> None:
-    if folder.is_file():
-        raise InputError(f"the output {folder} is a file, not a folder")
-    if not (folder / INDEX).exists():
-        if others := [name for name in files_in(folder) if not re.fullmatch(r"\.cache\.\w+\.partial\.json", name)]:
-            raise InputError(f"the output folder {folder} holds {others[0]} and is not a feature cache; choose another")
-        return
+    """A name does not identify a backbone: every lambda has the same one, and a folder's weights can change."""
     found = read_index(folder)
-    for setting in ("backbone", "grid", "letterbox"):
+    for setting in ("grid", "letterbox"):
         if getattr(found, setting) != getattr(wanted, setting):
             raise InputError(
                 f"the cache {folder} was made with the {setting} {getattr(found, setting)}, "
                 f"not {getattr(wanted, setting)}; choose another folder with -o"
             )
+    ours, theirs = np.array(wanted.probe), np.array(found.probe)
+    if ours.shape != theirs.shape or not np.abs(ours - theirs).sum() <= SAME_PROBE * np.abs(ours).sum():
+        raise InputError(
+            f"the cache {folder} was made with a backbone ({found.backbone}) that gives other features than this one; "
+            "choose another folder with -o"
+        )

@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 
 from hcompile.compiler.interpreter import Outputs
 from hcompile.errors import InputError, RangeError
+from hcompile.runtime.arrays import as_array, as_float32
 from hcompile.runtime.artifact import Program, read_artifact
 from hcompile.targets import get_target
 from hcompile.targets.base import RunOptions
@@ -38,6 +39,8 @@ class CompiledHead:
         self, features: ArrayLike, sizes: Sequence[tuple[int, int]], names: Sequence[str] | None = None
     ) -> list[np.ndarray]:
         """For each image, given its (width, height): rows of x1, y1, x2, y2, score and class index."""
+        if not all(np.shape(size) == (2,) and min(size) > 0 for size in sizes):
+            raise InputError("each size must be a width and a height above 0")
         classes, boxes, centerness = self(features, names)
         if len(sizes) != len(classes):
             raise InputError(f"there are {len(sizes)} sizes for {len(classes)} images")
@@ -61,11 +64,11 @@ def check_shape(program: Program, shape: Sequence[int]) -> None:
 
 
 def checked_features(program: Program, features: ArrayLike, names: Sequence[object] | None = None) -> np.ndarray:
-    batch = np.asarray(features)
+    batch = as_array(features)
     if batch.ndim != 4 or batch.dtype.kind not in "fiu":
         raise InputError(f"features must be numbers of shape [N, C, H, W], not {batch.dtype} {list(batch.shape)}")
     check_shape(program, batch.shape[1:])
-    batch, form = np.ascontiguousarray(batch, np.float32), program.graph.input_format
+    batch, form = as_float32(batch), program.graph.input_format
     for name, image in zip(names or range(len(batch)), batch, strict=True):
         if objection := form.objection(image):
             if not np.isfinite(image).all():

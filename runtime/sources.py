@@ -7,13 +7,15 @@ from dataclasses import dataclass, replace
 from functools import cache, lru_cache
 from os import PathLike
 from pathlib import Path
+from tokenize import TokenError
 from typing import Any
 
 import numpy as np
 
 from hcompile.compiler import ir
 from hcompile.errors import InputError, reading
-from hcompile.runtime.backbone import BackboneLike, open_backbone
+from hcompile.runtime.arrays import as_array
+from hcompile.runtime.backbone import Backbone, BackboneLike, open_backbone
 from hcompile.runtime.cache import INDEX, read_index, row_path
 from hcompile.runtime.images import Size, image_size, list_images, open_image
 
@@ -30,6 +32,7 @@ class Features:
     size: Callable[[int], Size] | None = None
     folder: Path | None = None
     letterbox: str | None = None
+    backbone: Callable[[], Backbone] | None = None  # opened on first use
 
     def __len__(self) -> int:
         return self.count
@@ -52,17 +55,17 @@ def fingerprint(image: np.ndarray) -> str:
 
 
 def is_image_folder(source: FeaturesLike) -> bool:
-    return not isinstance(source, np.ndarray) and Path(source).is_dir() and not (Path(source) / INDEX).exists()
+    return isinstance(source, str | PathLike) and Path(source).is_dir() and not (Path(source) / INDEX).exists()
 
 
 def open_features(source: FeaturesLike, grid: ir.Grid | None) -> Features:
     """`grid`, if given, must be the data's; tokens are laid out on it."""
     if not isinstance(source, str | PathLike):
-        array = np.asarray(source)
+        array = as_array(source)
         features = _from_array("the features", lambda: array, grid)
     elif (path := Path(source)).is_dir():
         features = _from_cache(path)
-    elif path.suffix.lower() in (".pt", ".pth"):
+    elif path.suffix.lower() in (".pt", ".pth", ".npz", ".safetensors"):
         tensor = _load_tensor(path)
         features = _from_array(str(path), lambda: tensor, grid)
     else:
@@ -83,7 +86,9 @@ def from_images(
     sizes: Mapping[str, Size] | None = None,
     limit: int | None = None,
 ) -> Features:
-    """The images named in `sizes`, else all; `folder` may be one image. Each is run through the backbone when it is read."""
+    """The images named in `sizes`, else all; `folder` may be one image. Reading one runs the backbone."""
+    if not folder.exists():
+        raise InputError(f"there is no folder or image {folder}")
     if backbone is None:
         raise InputError(f"{folder} is not a feature cache; to use the images in it, name a --backbone")
     if folder.is_file():
@@ -102,7 +107,7 @@ def from_images(
     def size(index: int) -> Size:
         return (sizes or {}).get(names[index]) or image_size(folder / names[index])
 
-    return Features(str(folder), len(names), read, grid, names, size, folder, letterbox)
+    return Features(str(folder), len(names), read, grid, names, size, folder, letterbox, opened)
 
 
 def _from_cache(folder: Path) -> Features:
@@ -112,13 +117,14 @@ def _from_cache(folder: Path) -> Features:
             f"the cache {folder} lacks {missing} of its images; run `hcompile features` again to finish it"
         )
 
+    channels = cache(lambda: _map_array(row_path(folder, index.images[0])).shape[:1])
+
     def read(position: int) -> np.ndarray:
         path = row_path(folder, index.images[position])
-        with reading(path):
-            image = np.load(path)
-        if image.shape[1:] != index.grid or image.dtype != np.float16:
+        image = _map_array(path)
+        if image.shape != (*channels(), *index.grid) or image.dtype != np.float16:
             raise InputError(f"{path} does not fit its cache; delete it and run `hcompile features` again")
-        return image
+        return np.array(image)
 
     names, sizes = [row.name for row in index.images], [row.size for row in index.images]
     return Features(
@@ -143,7 +149,7 @@ def _from_array(label: str, array: Callable[[], Any], grid: ir.Grid | None) -> F
 
 
 def _map_array(path: Path) -> np.ndarray:
-    with reading(f"the features {path}", SyntaxError, OverflowError):
+    with reading(f"the features {path}", SyntaxError, OverflowError, TypeError, TokenError):
         return np.lib.format.open_memmap(path, "r")
 
 
@@ -153,7 +159,8 @@ def _load_tensor(path: Path) -> np.ndarray:
     from hcompile.compiler.checkpoint import load_safely
 
     content = load_safely(path, "features")
-    tensor = content.get("features") if isinstance(content, Mapping) else content
-    if not isinstance(tensor, torch.Tensor):
-        raise InputError(f"{path} holds neither a tensor nor a dict with one named 'features'")
-    return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).detach().numpy()
+    if isinstance(content, Mapping):
+        content = next(iter(content.values())) if len(content) == 1 else content.get("features")
+    if not isinstance(content, torch.Tensor):
+        raise InputError(f"{path} holds neither one tensor nor a dict with one named 'features'")
+    return as_array(content)

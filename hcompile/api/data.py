@@ -27,6 +27,8 @@ def open_scored_features(
     if features is not None:
         stored = open_features(features, grid)
         stored.check_letterbox(settings.letterbox)
+        if images and not Path(images).is_dir():
+            raise InputError(f"{images} is not a folder of images")
         return replace(stored, folder=Path(images)) if images else stored
     folder = Path(images) if images else dataset.image_folder if dataset and backbone else None
     if folder is None:

@@ -1,12 +1,10 @@
 """From images or features to COCO results and pictures."""
 
-from collections import Counter
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from tqdm import tqdm
 
 from hcompile.api.compiling import StrPath
 from hcompile.api.data import open_scored_features
@@ -16,6 +14,7 @@ from hcompile.runtime.backbone import BackboneLike
 from hcompile.runtime.images import draw_boxes, open_image
 from hcompile.runtime.loader import load
 from hcompile.runtime.sources import FeaturesLike
+from hcompile.terminal import progress_bar
 from hcompile.verify.dataset import coco_results, unlabelled_rows
 from hcompile.verify.labels import read_dataset
 
@@ -41,6 +40,8 @@ def run_head(
     """
     if Path(folder).is_file():
         raise InputError(f"{folder} is not a compiled head; compile it first: hcompile {folder} --target onnx-int8")
+    if not 0 <= draw_threshold <= 1:
+        raise InputError(f"--draw-threshold must be from 0 to 1, not {draw_threshold}")
     if output:
         check_replaceable(Path(output), KIND)
     dataset = read_dataset(Path(annotations)) if annotations else None
@@ -56,8 +57,8 @@ def run_head(
         if dataset:
             category_ids, class_names = dataset.classes_for(program)
         draft = stack.enter_context(replacing_folder(Path(output), KIND)) if output else None
-        stems = Counter(Path(sample.name).stem.lower() for sample, _ in rows)
-        bar = stack.enter_context(tqdm(total=len(rows), desc="run", unit="image", disable=not progress))
+        pictures = _picture_names([sample.name for sample, _ in rows])
+        bar = stack.enter_context(progress_bar("run", len(rows), progress))
         for start in range(0, len(rows), BATCH):
             samples = [sample for sample, _ in rows[start : start + BATCH]]
             batch = np.stack([source[row] for _, row in rows[start : start + BATCH]])
@@ -69,11 +70,15 @@ def run_head(
                 if draft and source.folder and (source.folder / sample.name).is_file():
                     picture = open_image(source.folder / sample.name, sample.size).resize(sample.size)
                     draw_boxes(picture, detections[detections[:, 4] >= draw_threshold], class_names)
-                    stem = Path(sample.name).stem
-                    picture.save(
-                        draft / (f"{stem}.jpg" if stems[stem.lower()] == 1 else f"{stem}.{number}.jpg"), quality=90
-                    )
+                    picture.save(draft / pictures[number], quality=90)
             bar.update(len(samples))
         if draft:
             write_json(draft / "results.json", results)
     return results
+
+
+def _picture_names(images: list[str]) -> list[str]:
+    """Numbered if any two would otherwise be one file, on a file system that ignores case."""
+    stems = [Path(name).stem for name in images]
+    distinct = len({stem.casefold() for stem in stems}) == len(stems)
+    return [f"{stem}.jpg" if distinct else f"{number}_{stem}.jpg" for number, stem in enumerate(stems)]

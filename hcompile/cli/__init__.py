@@ -1,5 +1,6 @@
 """The command line: a thin layer over the Python API."""
 
+import io
 import os
 import signal
 import sys
@@ -9,8 +10,8 @@ from typing import Any, NoReturn
 
 from hcompile.cli.commands import SUMMARIES
 from hcompile.cli.config import configured
-from hcompile.cli.options import get_command, make_parser
-from hcompile.errors import HcompileError
+from hcompile.cli.options import did_you_mean, get_command, make_parser
+from hcompile.errors import HcompileError, InputError
 from hcompile.terminal import complain
 
 
@@ -18,6 +19,8 @@ def run(arguments: Sequence[str]) -> int:
     named = bool(arguments) and arguments[0] in SUMMARIES
     command = arguments[0] if named else "compile"
     try:
+        if arguments and not named and arguments[0].isalpha() and not Path(arguments[0]).exists():
+            raise InputError(f"{arguments[0]} is neither a command nor a file{did_you_mean(arguments[0], SUMMARIES)}")
         typed = vars(make_parser(command).parse_intermixed_args(arguments[named:]))
         return get_command(command).run(**_merged(configured(command), typed))
     except HcompileError as error:
@@ -28,6 +31,9 @@ def run(arguments: Sequence[str]) -> int:
         return 128 + signal.SIGPIPE
     except OSError as error:
         complain(error)
+        return 2
+    except MemoryError:
+        complain("out of memory; try a smaller grid or fewer images")
         return 2
     except KeyboardInterrupt:
         complain("interrupted")
@@ -40,11 +46,15 @@ def _merged(config: dict[str, Any], typed: dict[str, Any]) -> dict[str, Any]:
     if any(Path(model).is_dir() for model in (models if isinstance(models, list) else [models])):
         # The file's calibration data and class names went into that folder when it was compiled.
         config = {name: value for name, value in config.items() if name not in ("calib", "classes")}
-    if "images" in typed and "backbone" in typed:
-        config.pop("features", None)
+    if "images" in typed and "backbone" in config | typed:
+        config.pop("features", None)  # or stored features of other images would stand in for these
     return config | typed
 
 
 def main() -> NoReturn:
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that drafts are removed
+    for stop in signal.Signals:
+        if stop.name in ("SIGTERM", "SIGHUP") and signal.getsignal(stop) == signal.SIG_DFL:  # nohup ignores one
+            signal.signal(stop, signal.default_int_handler)  # so that drafts are removed
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a class name need not fit the terminal's encoding
     sys.exit(run(sys.argv[1:]))

@@ -1,55 +1,86 @@
 """Options from hcompile.toml, or from [tool.hcompile] in pyproject.toml, in the current folder."""
 
-import difflib
+import argparse
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 
 from hcompile.cli.commands import SUMMARIES
-from hcompile.cli.options import make_parser
+from hcompile.cli.options import did_you_mean, make_parser
 from hcompile.errors import InputError, reading
+
+COMPILE_ONLY = ("output", "target")
+MAX_DOTS = 1000  # in one line
+
+Text = Annotated[str, msgspec.Meta(pattern=r"^[^\x00]*$")]
+# Text on the command line, but more naturally lists in a file.
+LISTS: dict[str, Any] = {"grid": Text | int | tuple[int, int], "heads": Text | list[Text]}
 
 
 def configured(command: str) -> dict[str, Any]:
-    """Top-level keys serve every command that has such an option, bar `output`; a command's own table overrides."""
+    """Top-level keys serve every command that has such an option; a command's own table overrides them."""
     path, content = _read()
-    parser = make_parser(command)
-    shared = {key.replace("-", "_"): value for key, value in content.items() if not _is_table(key, value)}
-    own = (
-        {key.replace("-", "_"): value for key, value in content[command].items()}
-        if _is_table(command, content.get(command))
-        else {}
-    )
-    every_option = {name for each in SUMMARIES for name in make_parser(each).options} if shared else set()
-    for names, known in ((shared, every_option), (own, set(parser.options))):
-        for name in names.keys() - known:
-            hint = "".join(f"; did you mean {close}?" for close in difflib.get_close_matches(name, known, 1))
-            raise InputError(f"{path}: there is no option {name}{hint}")
+    if not content:
+        return {}
+    known = {name: make_parser(name).options for name in SUMMARIES}
+    tables = {key: value for key, value in content.items() if key in SUMMARIES and isinstance(value, dict)}
+    shared = {key: value for key, value in content.items() if key not in tables}
+    shared = _spelled(shared, {name for options in known.values() for name in options}, str(path))
+    tables = {name: _spelled(table, set(known[name]), f"{path}, [{name}]") for name, table in tables.items()}
     if command != "compile":
-        shared = {name: value for name, value in shared.items() if name not in ("output", "target")}
-    options = {name: value for name, value in (shared | own).items() if name in parser.options}
-    for name, value in options.items():
-        action = parser.options[name]
-        if name in ("grid", "heads"):
-            continue  # these are lists or text, and are checked where they are read
-        several = action.nargs == "*" or type(action).__name__ == "_AppendAction"
-        one: Any = bool if action.const else action.type or str
-        with reading(f"{name} in {path}", msgspec.ValidationError):
-            text = str(value) if one is str and type(value) in (int, float) else value
-            options[name] = msgspec.convert(text, one | list[one | float] if several else one, strict=False)
+        shared = {name: value for name, value in shared.items() if name not in COMPILE_ONLY}
+    options = {}
+    for name, value in (shared | tables.get(command, {})).items():
+        if action := known[command].get(name):
+            with reading(f"{name} in {path}", msgspec.ValidationError):
+                options[name] = _converted(value, action)
     return options
 
 
-def _is_table(key: str, value: object) -> bool:
-    return key in SUMMARIES and isinstance(value, dict)
+def _spelled(table: dict[str, Any], known: set[str], where: str) -> dict[str, Any]:
+    """max-drop or max_drop."""
+    options: dict[str, Any] = {}
+    for key, value in table.items():
+        if (name := key.replace("-", "_")) not in known:
+            raise InputError(f"{where}: there is no option {key}{did_you_mean(name, known)}")
+        if name in options:
+            raise InputError(f"{where}: {key} is set twice")
+        options[name] = value
+    return options
+
+
+def _converted(value: object, action: argparse.Action) -> Any:
+    """What the parser would have made of it."""
+    if action.dest in LISTS:
+        return msgspec.convert(value, LISTS[action.dest])
+    if isinstance(value, list) and (action.nargs in ("*", "+") or isinstance(action, argparse._AppendAction)):
+        return [_scalar(each, action) for each in value]
+    return _scalar(value, action)
+
+
+def _scalar(value: object, action: argparse.Action) -> Any:
+    kind: Any = bool if action.nargs == 0 else action.type or Text
+    value = msgspec.convert(str(value) if type(value) in (int, float) else value, kind, strict=False)
+    if action.choices and value not in action.choices:
+        raise ValueError(f"{value!r} is not one of {', '.join(map(str, action.choices))}")
+    return value
 
 
 def _read() -> tuple[Path, dict[str, Any]]:
-    for path in (Path("hcompile.toml"), Path("pyproject.toml")):
-        if path.is_file():
-            with reading(path, msgspec.MsgspecError, AttributeError, TypeError):
-                content = msgspec.toml.decode(path.read_text("utf-8-sig"))
-                own = content if path.name == "hcompile.toml" else {}
-                return path, dict(content.get("tool", {}).get("hcompile", own))
-    return path, {}
+    own, project = Path("hcompile.toml"), Path("pyproject.toml")
+    path = own if own.is_file() else project
+    if not path.is_file():
+        return path, {}
+
+    from hcompile.files import read_text
+
+    with reading(path, msgspec.MsgspecError):
+        text = read_text(path)
+        # The parser's memory grows with the square of a dotted key's length.
+        if any(line.count(".") > MAX_DOTS for line in text.splitlines()):
+            raise RecursionError
+        content = msgspec.toml.decode(text)
+        if path == project or content.keys() == {"tool"}:
+            content = msgspec.convert(content.get("tool", {}), dict).get("hcompile", {} if path == project else content)
+        return path, msgspec.convert(content, dict)

@@ -1,7 +1,9 @@
 """The parser, and the options that several commands share."""
 
 import argparse
+import difflib
 import importlib
+from collections.abc import Iterable
 from pathlib import Path
 from types import ModuleType
 from typing import Any, NoReturn
@@ -67,6 +69,10 @@ class Parser(argparse.ArgumentParser):
 
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message} (see {self.prog} --help)")
+
+
+def did_you_mean(word: str, known: Iterable[str]) -> str:
+    return "".join(f"; did you mean {close}?" for close in difflib.get_close_matches(word, sorted(known), 1))
 
 
 def get_command(name: str) -> ModuleType:

@@ -19,6 +19,11 @@ def add_options(parser: Parser) -> None:
 def run(folder: str | None = None, images: str | None = None, output: str = "features", **options: Any) -> int:
     if not (folder or images or options.get("annotations")) or "backbone" not in options:
         raise InputError("give a folder of images and a --backbone (see hcompile features --help)")
-    computed = hcompile.extract_features(folder or images, output=output, progress=True, **options)
-    say(f"The cache {output} is complete; {computed} images were new.")
+
+    from hcompile.runtime import shards
+
+    with shards.sharing():
+        computed = hcompile.extract_features(folder or images, output=output, progress=True, **options)
+        if shards.is_first():
+            say(f"The cache {output} is complete; {computed} of its images were new.")
     return 0

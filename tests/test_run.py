@@ -1,0 +1,94 @@
+import json
+
+import numpy as np
+import pytest
+from faults import contents, full_disk, refusal
+from PIL import Image
+from pycocotools.coco import COCO
+from reference import CLASSES, GRID
+from scenery import patch_backbone, write_images
+
+import hcompile
+from hcompile import InputError
+
+NAMES = ["0005.jpg", "0012.png", "0031.jpg"]
+
+
+@pytest.fixture(scope="module")
+def scene(tiny, tmp_path_factory):
+    """Images, their cache, and a head calibrated on the images themselves."""
+    folder = tmp_path_factory.mktemp("scene")
+    images, settings = write_images(folder / "images", NAMES, (300, 200)), {"grid": GRID, "activation": "gelu"}
+    hcompile.extract_features(images, patch_backbone(), folder / "cache", grid=GRID)
+    hcompile.compile_head(
+        tiny / "model.pt", "onnx-int8", folder / "head", calib=images, backbone=patch_backbone(), **settings
+    )
+    return folder
+
+
+def test_results_are_the_loaded_heads_detections_and_pycocotools_takes_them(tiny, tmp_path, command):
+    images = [{"id": 100 - k, "file_name": f"{k}.jpg", "width": 200 + k, "height": 100} for k in range(20)]
+    categories = [{"id": 2 * k + 1, "name": f"c{k}"} for k in range(CLASSES)]
+    labels = {"info": {}, "images": images, "categories": categories, "annotations": []}
+    (tmp_path / "labels.json").write_text(json.dumps(labels))
+    status, output, _ = command(
+        "run", tiny / "onnx", "--features", tiny / "features.npy", "--annotations", "labels.json", "--limit", 11
+    )
+    results = COCO("labels.json").loadRes("detections/results.json").dataset["annotations"]
+    with hcompile.load(tiny / "onnx") as head:
+        found = head.detect(np.load(tiny / "features.npy")[:11], [(200 + k, 100) for k in range(11)])
+    wanted = [
+        [100 - k, 2 * kind + 1, score, x1, y1, x2 - x1, y2 - y1]
+        for k, rows in enumerate(found)
+        for x1, y1, x2, y2, score, kind in rows.tolist()
+    ]
+    assert status == 0 and len(wanted) > 100 and f"{len(wanted)} detections" in output
+    assert [[r["image_id"], r["category_id"], r["score"], *r["bbox"]] for r in results] == wanted
+
+
+def test_images_and_their_cache_give_the_same_results_and_pictures(scene, tmp_path):
+    direct = hcompile.run_head(scene / "head", tmp_path / "a", images=scene / "images", backbone=patch_backbone())
+    assert hcompile.run_head(scene / "head", tmp_path / "b", features=scene / "cache") == direct
+    assert {(each["image_id"], each["file_name"]) for each in direct} == set(zip([5, 12, 31], NAMES, strict=True))
+    assert contents(tmp_path / "a") == contents(tmp_path / "b")
+    assert sorted(path.name for path in tmp_path.glob("a/*.jpg")) == ["0005.jpg", "0012.jpg", "0031.jpg"]
+
+
+def test_a_picture_shows_the_boxes_above_the_threshold(scene, tmp_path):
+    options = {"images": scene / "images/0012.png", "backbone": patch_backbone()}
+    best = hcompile.run_head(scene / "head", **options)[0]
+    hcompile.run_head(scene / "head", tmp_path / "out", draw_threshold=best["score"], **options)
+    drawn, plain = (np.asarray(Image.open(path), int) for path in (tmp_path / "out/0012.jpg", options["images"]))
+    changed = np.abs(drawn - plain).max(axis=2) > 40
+    x, y, width, height = map(int, best["bbox"])
+    assert changed[y : y + height, x : x + 2].mean() > 0.5 and changed[y + height - 2 :][:3, x : x + width].any()
+    assert not changed[: max(y - 8, 0)].any() and not changed[y + max(height, 16) + 8 :].any()
+
+
+def test_pictures_neither_overwrite_each_other_nor_become_input(scene, tmp_path):
+    images = write_images(tmp_path, ["a.png", "A.jpg", "a.1.png", "a.0.png", "deep/a.png"], (300, 200))
+    runs = [hcompile.run_head(scene / "head", images / "out", images=images, backbone=patch_backbone()) for _ in "12"]
+    assert runs[0] == runs[1] and len(list(images.glob("out/*.jpg"))) == 5
+
+
+def test_a_failure_halfway_leaves_the_earlier_results(scene, tiny, tmp_path, command):
+    features = np.load(tiny / "features.npy")
+    assert command("run", tiny / "onnx", "--features", tiny / "features.npy")[0] == 0
+    features[17] *= 100
+    np.save("loud.npy", features)
+    before = contents(tmp_path)
+    assert "loud.npy: the features of image 17" in refusal(command("run", tiny / "onnx", "--features", "loud.npy"))
+    with pytest.raises(InputError, match="cannot write detections"), full_disk():
+        hcompile.run_head(scene / "head", "detections", features=scene / "cache")
+    assert contents(tmp_path) == before
+
+
+def test_no_detections_at_all_is_an_empty_list(tiny, command):
+    options = ("--target", "onnx-int8", "--activation", "gelu", "--calib", tiny / "calib.npy")
+    assert command(tiny / "model.pt", *options, "--score-threshold", 0.999, "-o", "head")[0] == 0
+    assert hcompile.run_head("head", features=tiny / "features.npy") == []
+
+
+def test_a_cache_with_another_letterbox_is_refused(scene, tmp_path, command):
+    hcompile.extract_features(scene / "images", patch_backbone(), tmp_path / "cache", grid=GRID, letterbox="center")
+    assert "letterbox center" in refusal(command("run", scene / "head", "--features", "cache"))
