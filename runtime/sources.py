@@ -156,7 +156,7 @@ def _map_array(path: Path) -> np.ndarray:
 def _load_tensor(path: Path) -> np.ndarray:
     import torch
 
-    from hcompile.compiler.checkpoint import load_safely
+    from hcompile.compiler.tensorfile import load_safely
 
     content = load_safely(path, "features")
     if isinstance(content, Mapping):

@@ -1,0 +1,85 @@
+"""Opens .pt, .pth, .ckpt, .safetensors and .npz files without running any code that they hold."""
+
+import re
+import warnings
+import zipfile
+from pathlib import Path
+
+import numpy as np
+import safetensors.torch
+import torch
+
+from hcompile.errors import InputError, reading
+
+FREE_BYTES, MOST_EXPANSION = 256 << 20, 20  # an archive may unpack to the first, plus the second times its size
+WAY_OUT = "save the weights alone, with torch.save(head.state_dict(), path)"
+
+# Plain data that training scripts save beside the weights. None is needed, so none is rebuilt: numpy's own
+# constructors can be made to follow raw pointers.
+BYSTANDERS = [
+    *("argparse.Namespace", "types.SimpleNamespace", "torch.torch_version.TorchVersion"),
+    *("datetime.datetime", "datetime.timedelta", "numpy.ndarray", "numpy.dtype"),
+    *(f"numpy.{core}.multiarray.{name}" for core in ("core", "_core") for name in ("scalar", "_reconstruct")),
+    *(f"{home}.{system}Path" for home in ("pathlib", "pathlib._local") for system in ("Posix", "Windows")),
+]
+
+
+class _Skipped:
+    def __init__(self, *_: object) -> None: ...
+    def __setstate__(self, _: object) -> None: ...
+
+
+def load_safely(path: Path, what: str) -> object:
+    with reading(f"the {what} {path}"), path.open("rb") as file:
+        start = file.read(64)
+    if not start:
+        raise InputError(f"the {what} {path} is empty")
+    if start.startswith(b"version https://git-lfs"):
+        raise InputError(f"{path} is a Git LFS pointer, not the {what}; fetch it with `git lfs pull`")
+    try:
+        mappable = start.startswith(b"PK\x03\x04") and _check_archive(path)
+        return _load(path, mappable)
+    except InputError:
+        raise
+    except Exception as error:  # a damaged archive can fail anywhere in these readers
+        raise InputError(f"{path} {_diagnosis(str(error), what)}") from error
+
+
+def _check_archive(path: Path) -> bool:
+    """Returns whether its entries lie in the file as they are. torch checks neither their sizes nor their sums."""
+    with zipfile.ZipFile(path) as archive:
+        entries = archive.infolist()
+        if (size := sum(entry.file_size for entry in entries)) > FREE_BYTES + MOST_EXPANSION * path.stat().st_size:
+            raise InputError(f"{path} would unpack to {size >> 20:,} MiB; if it is meant to, save it uncompressed")
+        for entry in entries:
+            if entry.CRC:  # torch can be told to write none
+                with archive.open(entry) as content:
+                    while content.read(1 << 20):
+                        pass
+    return all(entry.compress_type == zipfile.ZIP_STORED for entry in entries)
+
+
+def _load(path: Path, mappable: bool) -> object:
+    if path.suffix.lower() == ".safetensors":
+        return safetensors.torch.load_file(path)
+    if path.suffix.lower() == ".npz":
+        with np.load(path) as arrays:
+            numbers = ((name, array) for name, array in arrays.items() if array.dtype.kind not in "US")
+            return {name: torch.from_numpy(x.astype(x.dtype.newbyteorder("="), copy=False)) for name, x in numbers}
+    with (
+        torch.serialization.safe_globals([(_Skipped, name) for name in BYSTANDERS]),
+        torch.sparse.check_sparse_tensor_invariants(),
+        warnings.catch_warnings(),
+    ):
+        warnings.simplefilter("ignore")
+        return torch.load(path, map_location="cpu", weights_only=True, mmap=mappable)
+
+
+def _diagnosis(complaint: str, what: str) -> str:
+    if found := re.search(r"GLOBAL (\S+)", complaint):
+        return f"holds a pickled {found[1]}, and loading that would run its code; {WAY_OUT}"
+    if "TorchScript" in complaint or "allow_pickle" in complaint:
+        return f"holds TorchScript or pickled objects, and loading those would run their code; {WAY_OUT}"
+    if "Unsupported operand 149" in complaint:  # a frame, with which later protocols begin
+        return f"was pickled with a protocol that cannot be read safely; {WAY_OUT}"
+    return f"is damaged, truncated or not a {what} file; copy or save it again"
