@@ -1,0 +1,83 @@
+"""Puts a graph's C files together."""
+
+from importlib.resources import files
+
+import jinja2
+import numpy as np
+
+from hcompile.compiler import host, ir
+from hcompile.targets.c import floats
+from hcompile.targets.c.dense import Products
+from hcompile.targets.c.elementwise import emit_elementwise
+from hcompile.targets.c.isa import ISAS, Isa
+from hcompile.targets.c.plan import FEATURE_TILE, Plan
+from hcompile.targets.c.schedule import SHARES, schedule
+from hcompile.targets.c.source import ELEMENTS, Lines, Tables, address, listed
+
+TEMPLATES = ("head.h", "head.c", "head_primitives.inc", "example.c", "CMakeLists.txt", "README.md")
+
+
+def sources(graph: ir.Graph) -> dict[str, str]:
+    """By file name. They hold numbers only: no label, name or path of the user's becomes code."""
+    plan, tables = Plan(graph), Tables()
+    jobs, memory = schedule(plan)
+    texts = {f"head_{isa.name}.inc": _path(plan, tables, isa) for isa in ISAS}
+    form, first = graph.input_format, plan.buffers[0]
+    margin = 0 if form.max_exponent else host.MOST_EXCESS * (form.ceiling.astype(float) - form.floor) / 2
+    largest = np.finfo(np.float32).max
+    with np.errstate(over="ignore"):
+        exponent_limits = form.exponent_limits().astype(np.float32).view(np.int32)
+    environment = jinja2.Environment(
+        undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True, keep_trailing_newline=True
+    )
+    environment.filters |= {"listed": listed}
+    facts = {
+        "paths": [isa.name for isa in ISAS],
+        "grid": graph.features.grid,
+        "form": form,
+        "least": np.clip(form.floor - margin, -largest, largest).astype(np.float32),
+        "most": np.clip(form.ceiling + margin, -largest, largest).astype(np.float32),
+        "exponent_limits": exponent_limits,
+        "multiplies": floats.multiplies(plan),
+        "input": first,
+        "element": ELEMENTS[first.bits],
+        "extreme_words": floats.extreme_words(plan),
+        "bands": [(band.reduction, *(plan.ranges[band.outputs[0].value].grid or ())) for band in graph.bands],
+        "scales": [np.concatenate([output.scale for output in band.outputs]) for band in graph.bands],
+        "classes": len(graph.bands[0].outputs[0].scale),
+        "locations": sum(stage.locations for stage in plan.stages if stage.band is not None),
+        "stages": plan.stages,
+        "jobs": jobs,
+        "memory": memory,
+        "shares": SHARES,
+        "feature_tile": FEATURE_TILE,
+    }
+    for name in TEMPLATES:
+        texts[name] = environment.from_string((files(__package__) / f"{name}.jinja").read_text()).render(facts)
+    return texts | {"head_tables.inc": f"/* Weights and other constants. Part of head.c. */\n{tables.text()}"}
+
+
+def _path(plan: Plan, tables: Tables, isa: Isa) -> str:
+    code, products = Lines(), Products(plan, tables, isa)
+    code("#ifndef HEAD_INTEGER_ONLY")
+    floats.emit_floats(code, plan, tables, isa)
+    code("#endif")
+    names, first_location = [], 0
+    for number, stage in enumerate(plan.stages[1:], start=1):
+        names.append(f"stage{number}_{isa.name}")
+        code("")
+        with code.block(f"{isa.prefix} void {names[-1]}(struct pass *pass, uint32_t start, int count)"):
+            code("unsigned char *const memory = pass->memory;")
+            for value in (value for value in stage.members if value in plan.buffers):
+                code(f"/* %{value} = {type(plan.ops[value]).__name__} */")
+                if isinstance(plan.ops[value], ir.Dense):
+                    products.emit(code, value)
+                else:
+                    emit_elementwise(code, plan, tables, isa, value)
+            for role, value in enumerate(plan.outputs(stage)):
+                where = f"{address(plan.buffers[value])}, {plan.buffers[value].stride}"
+                code(f"deliver(pass, {stage.band}, {role}, {where}, start + {first_location}, count);")
+        first_location += 0 if stage.band is None else stage.locations
+    host_part = ", ".join(f"{name}_{isa.name}" for name in ("quantize", "peak", "scale"))
+    code("", f"static const struct path path_{isa.name} = {{{{{', '.join(names)}}}, WITH_FLOATS({host_part})}};")
+    return "\n".join([f"/* The {isa.name} path. Part of head.c. */", *products.functions.lines, *code.lines, ""])

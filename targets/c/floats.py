@@ -1,0 +1,162 @@
+"""The host's part, as compiler/host.py defines it: all the floating point that a path has."""
+
+from functools import partial, reduce
+
+import numpy as np
+
+from hcompile.targets.c.isa import PORTABLE, Isa
+from hcompile.targets.c.plan import FEATURE_TILE, Plan, round_up
+from hcompile.targets.c.source import ELEMENTS, Lines, Tables
+
+QUAD = 4  # words that are transposed together
+
+
+def emit_floats(code: Lines, plan: Plan, tables: Tables, isa: Isa) -> None:
+    _Quantizer(code, plan, tables, isa).emit()
+    _peak(code, isa)
+    _scale(code, isa)
+
+
+def extreme_words(plan: Plan) -> int:
+    return round_up(-(-plan.ranges[0].channels * plan.buffers[0].bits // 32), QUAD)
+
+
+def multiplies(plan: Plan) -> bool:
+    """Whether every divisor is a power of two whose reciprocal float32 holds, so that a product gives the same."""
+    form = plan.graph.input_format
+    mantissas, exponents = np.frexp(form.scale)
+    return bool((mantissas == 0.5).all() and exponents.min() > -120 and exponents.max() + form.max_exponent < 120)
+
+
+class _Quantizer:
+    """From channel planes to a tile. Channels are packed into words, location by location, and the words transposed.
+
+    On the way it keeps each channel's largest bits, signed and unsigned: its greatest float and its least, or a NaN.
+    Each word has sixteen lanes for either, which its channels take in turn.
+    """
+
+    def __init__(self, code: Lines, plan: Plan, tables: Tables, isa: Isa) -> None:
+        self.code, self.tables, self.isa = code, tables, isa
+        self.buffer, self.form, self.words = plan.buffers[0], plan.graph.input_format, extreme_words(plan)
+        self.per_word, self.element = 32 // self.buffer.bits, ELEMENTS[self.buffer.bits]
+        self.padded = np.minimum(np.arange(self.words * self.per_word), len(self.form.scale) - 1)
+        scales, self.scaling = (1 / self.form.scale, "mul") if multiplies(plan) else (self.form.scale, "div")
+        self.limits = tables.floats(np.stack([scales, self.form.low, self.form.high], axis=1)[self.padded])
+
+    def emit(self) -> None:
+        arguments = f"const float *features, int count, float power, {self.element} *tile, i32 *extremes"
+        with self.code.block(f"{self.isa.prefix} void quantize_{self.isa.name}({arguments})"):
+            self.code("(void)power;")
+            if self.isa is PORTABLE:
+                self.by_channel()
+            else:
+                self.by_quad()
+
+    def by_channel(self) -> None:
+        code, bits = self.code, self.buffer.bits
+        with code.block("for (size_t c = 0; c < HEAD_CHANNELS; c++)"):
+            constants = self.constants("c")
+            code("int32_t most = 0, least = 0;")
+            with code.block("for (int i = 0; i < count; i++)"):
+                code("const float x = features[c * HEAD_CELLS + i];")
+                code("most = max32(most, float_bits(x));", "least = max_unsigned(least, float_bits(x));")
+                stored = f"{self.rounded('x', *constants)} - head_input_offsets[c]"
+                code(PORTABLE(f"store32_{bits}", f"tile + i * {self.buffer.stride} + c", stored) + ";")
+            self.keep_extremes(["most"], ["least"], f"c / {self.per_word} * 16 + c % {self.per_word}")
+
+    def by_quad(self) -> None:
+        code, isa, channels = self.code, self.isa, QUAD * self.per_word
+        code(f"ALIGNED int32_t packed[{QUAD}][FEATURE_TILE];", f"ALIGNED float spare[{channels} * FEATURE_TILE];")
+        with code.block(f"for (size_t first = 0; first < HEAD_CHANNELS; first += {channels})"):
+            code("const float *planes = features + first * HEAD_CELLS;", "size_t step = HEAD_CELLS;")
+            with code.block(f"if (count < FEATURE_TILE || first + {channels} > HEAD_CHANNELS)"):
+                code(f"planes = pad_planes(spare, {channels}, planes, HEAD_CHANNELS - first, count);")
+                code("step = FEATURE_TILE;")
+            with code.block(f"for (size_t k = 0; k < {QUAD}; k++)"):
+                code(f"const size_t at = first / {self.per_word} + k;")
+                self.pack_word()
+            with code.block(f"for (int i = 0; i < count; i += {isa.lanes})"):
+                rows = [code.let(isa.vector, isa("load32_32", f"packed[{k}] + i")) for k in range(QUAD)]
+                for _ in range(2):
+                    rows = [code.let(isa.vector, half) for pair in _zipped(isa, rows) for half in pair]
+                corner = code.let(f"{self.element} *", f"tile + (size_t)i * {self.buffer.stride} + first")
+                for location in range(isa.lanes):
+                    where = f"{corner} + {location * self.buffer.stride}"
+                    code(isa("store_part", where, rows[location % QUAD], location // QUAD) + ";")
+
+    def pack_word(self) -> None:
+        code, isa, starts = self.code, self.isa, range(0, FEATURE_TILE, self.isa.lanes)
+        # With this, a sum of shifted values is the word of their stored forms, but for the signs of 16-bit ones.
+        sign, shifts = 2**15 if self.buffer.bits == 16 else 0, self.buffer.bits * np.arange(self.per_word)
+        offsets = ((sign - self.buffer.offset[self.padded]).reshape(-1, self.per_word) << shifts).sum(axis=1)
+        words = [code.let(isa.vector, isa("splat32", f"{self.tables.integers(offsets, 32)}[at]"))] * len(starts)
+        most, least = [], []
+        for j, shift in enumerate(shifts):
+            constants, seen = self.constants(f"(at * {self.per_word} + {j})"), []
+            for k, start in enumerate(starts):
+                x = code.let(isa.floats, isa("float_load", f"planes + {j} * step + {start}"))
+                code(f"HOLD({x});")
+                seen.append(isa("float_bits", x))
+                value = self.rounded(x, *constants)
+                words[k] = code.let(isa.vector, isa("add32", words[k], isa("shift_left", value, shift) if j else value))
+            most.append(code.let(isa.vector, reduce(partial(isa, "max32"), seen)))
+            least.append(code.let(isa.vector, reduce(partial(isa, "max_unsigned"), seen)))
+        for start, word in zip(starts, words, strict=True):
+            word = isa("xor", word, isa("splat32", "-0x7fff8000")) if sign else word
+            code(isa("store32_32", f"packed[k] + {start}", word) + ";")
+        self.keep_extremes(most, least, "at * 16")
+        code(f"planes += {self.per_word} * step;")
+
+    def constants(self, channel: str) -> list[str]:
+        scale, low, high = (f"{self.limits}[3 * {channel} + {k}]" for k in range(3))
+        scale += " * power" if self.form.max_exponent else ""
+        return [self.code.let(self.isa.floats, self.isa("float_splat", each)) for each in (scale, low, high)]
+
+    def rounded(self, x: str, scale: str, low: str, high: str) -> str:
+        isa = self.isa
+        steps = self.code.let(isa.floats, isa(f"float_{self.scaling}", x, scale))
+        return self.code.let(isa.vector, isa("float_round", isa("float_min", isa("float_max", steps, low), high)))
+
+    def keep_extremes(self, most: list[str], least: list[str], lane: str) -> None:
+        isa = self.isa
+        for merged, larger, start in ((most, "max32", "extremes"), (least, "max_unsigned", "extremes + EXTREME_LANES")):
+            while len(merged) > 1:
+                merged = [self.code.let(isa.vector, isa(larger, *pair)) for pair in _zipped(isa, merged)]
+            where = f"{start} + {lane}"
+            self.code(isa("store32_32", where, isa(larger, merged[0], isa("load32_32", where))) + ";")
+
+
+def _zipped(isa: Isa, vectors: list[str]) -> list[tuple[str, str]]:
+    pairs = zip(vectors, vectors[len(vectors) // 2 :], strict=False)
+    return [(isa("zip_low", *pair), isa("zip_high", *pair)) for pair in pairs]
+
+
+def _peak(code: Lines, isa: Isa) -> None:
+    """The bits of an image's largest magnitude, which order as the floats do."""
+    with code.block(f"{isa.prefix} int32_t peak_{isa.name}(const float *features)"):
+        code("const size_t size = (size_t)HEAD_CHANNELS * HEAD_CELLS;", f"int32_t lanes[{isa.lanes}], peak = 0;")
+        code(f"{isa.vector} peaks = {isa('splat32', 0)};")
+
+        def widen(each: Isa, peak: str) -> None:
+            bits = each("float_bits", each("float_load", "features + i"))
+            code(f"{peak} = {each('max32', peak, each('and', bits, each('splat32', 'INT32_MAX')))};")
+
+        with code.block(f"for (size_t i = 0; i + {isa.lanes} <= size; i += {isa.lanes})"):
+            widen(isa, "peaks")
+        with code.block(f"for (size_t i = size - size % {isa.lanes}; i < size; i++)"):
+            widen(PORTABLE, "peak")
+        code(isa("store32_32", "lanes", "peaks") + ";")
+        code(f"for (int i = 0; i < {isa.lanes}; i++) peak = max32(peak, lanes[i]);", "return peak;")
+
+
+def _scale(code: Lines, isa: Isa) -> None:
+    arguments = "const i32 *x, size_t stride, int count, int channels, const float *scales, float *y"
+    with (
+        code.block(f"{isa.prefix} void scale_{isa.name}({arguments})"),
+        code.block("for (; count > 0; count--, x += stride, y += channels)"),
+    ):
+        code("int c = 0;")
+        for each in dict.fromkeys((isa, PORTABLE)):
+            with code.block(f"for (; c + {each.lanes} <= channels; c += {each.lanes})"):
+                value = each("float_from", each("load32_32", "x + c"))
+                code(each("float_store", "y + c", each("float_mul", value, each("float_load", "scales + c"))) + ";")

@@ -1,0 +1,155 @@
+"""All that the kernels know of a processor: how each operation is spelled, and how many registers there are.
+
+A number in an operation's name is the width of a lane. `load16_8` reads 8-bit elements into 16-bit lanes.
+`dot8` adds four products of an unsigned byte and a signed one to each 32-bit lane, `dot16` two of 16 bits, and
+`dot32` one. Arithmetic wraps. `zip_low` and `zip_high` interleave within each 128 bits.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, eq=False)
+class Isa:
+    name: str
+    lanes: int  # of 32 bits
+    vector: str
+    floats: str
+    spellings: Mapping[str, str]
+    tiles: Mapping[int, int]  # for a matrix product of so many vectors of outputs: the locations that fit beside them
+    byte_shift: int = 0  # taken from every byte that enters a product
+
+    def __call__(self, operation: str, *operands: object) -> str:
+        return self.spellings[operation].format(*operands)
+
+    @property
+    def prefix(self) -> str:
+        return f"static {self.name.upper()}_CODE"
+
+
+def _x86(width: int) -> dict[str, str]:
+    mm, si = f"_mm{width}", f"si{width}"
+    load = {size: f"_mm{size}_loadu_si{size}((const void *)({{0}}))" for size in (128, 256, 512)}
+    load |= {128: "_mm_loadu_si128((const void *)({0}))", 64: "_mm_loadl_epi64((const void *)({0}))"}
+    store = f"{mm}_storeu_{si}((void *)({{0}}), {{1}})"
+    spellings = {
+        "load16_8": f"{mm}_cvtepu8_epi16({load[width // 2]})",
+        "load32_8": f"{mm}_cvtepu8_epi32({load[width // 4]})",
+        "load32_16": f"{mm}_cvtepi16_epi32({load[width // 2]})",
+        "and": f"{mm}_and_{si}({{0}}, {{1}})",
+        "xor": f"{mm}_xor_{si}({{0}}, {{1}})",
+        "shift_left": f"{mm}_slli_epi32({{0}}, {{1}})",
+        "max_unsigned": f"{mm}_max_epu32({{0}}, {{1}})",
+        "zip_low": f"{mm}_unpacklo_epi32({{0}}, {{1}})",
+        "zip_high": f"{mm}_unpackhi_epi32({{0}}, {{1}})",
+        "total": f"total{width}({{0}})",
+        "dot32": f"{mm}_add_epi32({{0}}, {mm}_mullo_epi32({{1}}, {{2}}))",
+        "float_load": f"{mm}_loadu_ps({{0}})",
+        "float_store": f"{mm}_storeu_ps({{0}}, {{1}})",
+        "float_splat": f"{mm}_set1_ps({{0}})",
+        "float_bits": f"{mm}_castps_{si}({{0}})",
+        "float_round": f"{mm}_cvtps_epi32({{0}})",
+        "float_from": f"{mm}_cvtepi32_ps({{0}})",
+    }
+    spellings |= {f"float_{name}": f"{mm}_{name}_ps({{0}}, {{1}})" for name in ("mul", "div", "min", "max")}
+    for bits in (16, 32):
+        binary = {"add": "add", "sub": "sub", "mul": "mullo", "min": "min", "max": "max", "shift": "srai"}
+        spellings |= {f"{ours}{bits}": f"{mm}_{name}_epi{bits}({{0}}, {{1}})" for ours, name in binary.items()}
+        spellings[f"splat{bits}"] = f"{mm}_set1_epi{bits}((int{bits}_t)({{0}}))"
+        spellings |= {f"load{bits}_{bits}": load[width], f"store{bits}_{bits}": store}
+    for bits in (8, 16, 32):
+        spellings |= {f"weights{bits}": load[width], f"operands{bits}": load[width]}
+        spellings[f"repeat{bits}"] = f"{mm}_set1_epi32(word({{0}}))"
+    return spellings
+
+
+_AVX512 = _x86(512) | {
+    "store16_8": "_mm256_storeu_si256((void *)({0}), _mm512_cvtepi16_epi8({1}))",
+    "store32_8": "_mm_storeu_si128((void *)({0}), _mm512_cvtepi32_epi8({1}))",
+    "store32_16": "_mm256_storeu_si256((void *)({0}), _mm512_cvtepi32_epi16({1}))",
+    "store_part": "_mm_storeu_si128((void *)({0}), _mm512_extracti32x4_epi32({1}, {2}))",
+    "lookup": "_mm512_i32gather_epi32({1}, {0}, 4)",
+    "dot8": "vpdpbusd512({0}, {1}, {2})",
+    "dot16": "vpdpwssd512({0}, {1}, {2})",
+}
+_AVX2 = _x86(256) | {
+    "store16_8": "_mm_storeu_si128((void *)({0}), _mm_packus_epi16(HALVES({1})))",
+    "store32_8": "_mm_storel_epi64((void *)({0}), _mm_packus_epi16(_mm_packs_epi32(HALVES({1})), _mm_setzero_si128()))",
+    "store32_16": "_mm_storeu_si128((void *)({0}), _mm_packs_epi32(HALVES({1})))",
+    "store_part": "_mm_storeu_si128((void *)({0}), _mm256_extracti128_si256({1}, {2}))",
+    "lookup": "_mm256_i32gather_epi32((const int *){0}, {1}, 4)",
+    "dot8": "_mm256_add_epi32({0}, _mm256_madd_epi16(_mm256_maddubs_epi16({1}, {2}), _mm256_set1_epi16(1)))",
+    "dot16": "_mm256_add_epi32({0}, _mm256_madd_epi16({1}, {2}))",
+}
+_AVX2 = {name: text.replace("HALVES({1})", "LOW128({1}), HIGH128({1})") for name, text in _AVX2.items()}
+_AVX_VNNI = _AVX2 | {"dot8": "vpdpbusd256({0}, {1}, {2})", "dot16": "vpdpwssd256({0}, {1}, {2})"}
+
+
+def _arm() -> dict[str, str]:
+    """Every vector is held as four 32-bit lanes; casts between vectors of one size keep the bits."""
+    whole = "(int32x4_t)vld1q_u8((const void *)({0}))"
+    spellings = {
+        "load16_8": "(int32x4_t)vmovl_u8(vld1_u8({0}))",
+        "load32_8": "(int32x4_t)vmovl_u16(vget_low_u16(vmovl_u8((uint8x8_t)vdup_n_s32(word({0})))))",
+        "load32_16": "vmovl_s16(vld1_s16({0}))",
+        "store16_8": "vst1_u8({0}, vmovn_u16((uint16x8_t){1}))",
+        "store32_8": "store_bytes({0}, {1})",
+        "store32_16": "vst1_s16({0}, vmovn_s32({1}))",
+        "and": "vandq_s32({0}, {1})",
+        "xor": "veorq_s32({0}, {1})",
+        "shift_left": "vshlq_n_s32({0}, {1})",
+        "max_unsigned": "(int32x4_t)vmaxq_u32((uint32x4_t){0}, (uint32x4_t){1})",
+        "zip_low": "vzip1q_s32({0}, {1})",
+        "zip_high": "vzip2q_s32({0}, {1})",
+        "total": "vaddvq_s32({0})",
+        "lookup": "lookup128({0}, {1})",
+        "dot8": "vdotq_s32({0}, (int8x16_t){1}, (int8x16_t){2})",
+        "dot16": "dot_pairs({0}, {1}, {2})",
+        "dot32": "vmlaq_s32({0}, {1}, {2})",
+        "float_load": "vld1q_f32({0})",
+        "float_store": "vst1q_f32({0}, {1})",
+        "float_splat": "vdupq_n_f32({0})",
+        "float_bits": "(int32x4_t){0}",
+        "float_round": "vcvtnq_s32_f32({0})",
+        "float_from": "vcvtq_f32_s32({0})",
+    }
+    spellings |= {f"float_{name}": f"v{name}q_f32({{0}}, {{1}})" for name in ("mul", "div", "min", "max")}
+    spellings |= dict.fromkeys(("store16_16", "store32_32", "store_part"), "vst1q_u8((void *)({0}), (uint8x16_t){1})")
+    for bits in (16, 32):
+        for name, sign in {"add": "u", "sub": "u", "mul": "u", "min": "s", "max": "s"}.items():
+            lanes = f"({'uint' if sign == 'u' else 'int'}{bits}x{128 // bits}_t)"
+            spellings[f"{name}{bits}"] = f"(int32x4_t)v{name}q_{sign}{bits}({lanes}{{0}}, {lanes}{{1}})"
+        spellings[f"shift{bits}"] = f"(int32x4_t)vshrq_n_s{bits}((int{bits}x{128 // bits}_t){{0}}, {{1}})"
+        spellings[f"splat{bits}"] = f"(int32x4_t)vdupq_n_s{bits}((int{bits}_t)({{0}}))"
+        spellings[f"load{bits}_{bits}"] = whole
+    for bits in (8, 16, 32):
+        signed = "signed_bytes({})" if bits == 8 else "{}"  # the product is of two signed bytes
+        spellings |= {f"weights{bits}": whole, f"operands{bits}": signed.format(whole)}
+        spellings[f"repeat{bits}"] = signed.format("vdupq_n_s32(word({0}))")
+    return spellings
+
+
+def _portable() -> dict[str, str]:
+    """One lane. An operand of a product is a pointer to its four bytes."""
+    spellings = {f"{name}32": f"{name}32({{0}}, {{1}})" for name in ("add", "sub", "mul", "min", "max")}
+    spellings |= {"shift32": "({0} >> {1})", "splat32": "{0}", "and": "({0} & {1})", "total": "{0}"}
+    spellings |= {"lookup": "{0}[{1}]", "float_mul": "{0} * {1}", "float_div": "{0} / {1}", "float_from": "(float){0}"}
+    spellings |= {"float_load": "*({0})", "float_store": "*({0}) = {1}", "float_splat": "{0}"}
+    spellings |= {"float_bits": "float_bits({0})", "float_round": "float_round({0})"}
+    spellings |= {"float_min": "float_min({0}, {1})", "float_max": "float_max({0}, {1})"}
+    spellings["max_unsigned"] = "max_unsigned({0}, {1})"
+    for bits, element in {8: "uint8_t", 16: "int16_t", 32: "int32_t"}.items():
+        spellings |= {f"load32_{bits}": "*({0})", f"store32_{bits}": f"*({{0}}) = ({element})({{1}})"}
+        spellings |= {f"{name}{bits}": "{0}" for name in ("weights", "operands", "repeat")}
+        spellings[f"dot{bits}"] = f"dot{bits}({{0}}, {{1}}, {{2}})"
+    return spellings
+
+
+PORTABLE = Isa("portable", 1, "int32_t", "float", _portable(), {4: 2})
+ISAS = (  # the slowest first
+    PORTABLE,
+    Isa("arm_dot", 4, "int32x4_t", "float32x4_t", _arm(), {4: 6}, byte_shift=128),
+    Isa("avx2", 8, "__m256i", "__m256", _AVX2, {2: 4}),
+    Isa("avx_vnni", 8, "__m256i", "__m256", _AVX_VNNI, {2: 6}),
+    Isa("avx512_vnni", 16, "__m512i", "__m512", _AVX512, {1: 12, 2: 12, 3: 8, 4: 6}),
+)

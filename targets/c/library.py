@@ -1,0 +1,93 @@
+"""Builds an emitted folder as a shared library in the user's cache, and calls it."""
+
+import ctypes
+import hashlib
+import os
+import platform
+import shlex
+import subprocess
+import tempfile
+import threading
+from pathlib import Path
+
+import numpy as np
+from platformdirs import user_cache_path
+
+from hcompile.compiler.interpreter import Outputs
+from hcompile.errors import InputError, TargetError, reading
+from hcompile.files import lock, replacing_file
+from hcompile.targets.base import RunOptions
+
+FORMAT_VERSION = 1
+FLAGS = ("-std=c99", "-O2", "-shared", "-fPIC", "-pthread", "-DHEAD_THREADS", "-DHEAD_SIZES")
+
+
+def compiler() -> list[str]:
+    return shlex.split(os.environ.get("CC") or "cc")
+
+
+def build(folder: Path) -> Path:
+    with reading(folder / "head.c"):
+        paths = [folder / "head.c", folder / "head.h", *sorted(folder.glob("head_*.inc"))]
+        sources = {path.name: path.read_bytes() for path in paths}
+    command = [*compiler(), *FLAGS]
+    digests = {name: hashlib.sha256(text).hexdigest() for name, text in sources.items()}
+    key = hashlib.sha256(repr((command, platform.system(), platform.machine(), digests)).encode()).hexdigest()
+    library = user_cache_path("hcompile") / "c" / f"{key[:32]}.so"
+    with lock(library):
+        if library.exists():
+            return library
+        library.parent.mkdir(exist_ok=True)
+        # From a copy of the bytes that made the key, in case the folder is replaced meanwhile.
+        with tempfile.TemporaryDirectory() as copy, replacing_file(library) as draft:
+            for name, text in sources.items():
+                (Path(copy) / name).write_bytes(text)
+            try:
+                done = subprocess.run(
+                    [*command, Path(copy) / "head.c", "-o", draft], capture_output=True, text=True, errors="replace"
+                )
+            except OSError as error:
+                raise InputError(
+                    f"running a C head needs a C compiler, and {command[0]} cannot be run: {error.strerror}; "
+                    "install gcc or clang, or name one in CC"
+                ) from error
+            if done.returncode:
+                complaint = next((line for line in done.stderr.splitlines() if "error" in line), done.stderr.strip())
+                raise TargetError(f"{command[0]} cannot build {folder}: {complaint.replace(copy, str(folder))}")
+    return library
+
+
+class _State(ctypes.Structure):
+    _fields_ = (("workspace", ctypes.c_void_p), ("threads", ctypes.c_int), ("path", ctypes.c_int))
+
+
+class Library:
+    def __init__(self, folder: Path, options: RunOptions) -> None:
+        self.library = ctypes.CDLL(str(build(folder)))
+        sizes = (ctypes.c_size_t * 8).in_dll(self.library, "head_sizes")
+        version, workspace, most_threads, *shape, self.locations, self.classes = sizes
+        if version != FORMAT_VERSION:
+            raise InputError(f"{folder / 'head.h'} has format version {version}; this hcompile reads {FORMAT_VERSION}")
+        self.shape = tuple(shape)
+        self.workspace = np.empty(workspace * min(options.threads or 1, most_threads), np.uint8)
+        self.state, self.busy = ctypes.byref(_State()), threading.Lock()
+        pointer, size = ctypes.c_void_p, ctypes.c_size_t
+        self.library.head_init(self.state, pointer(self.workspace.ctypes.data), size(self.workspace.size))
+        self.library.head_run.argtypes = (pointer, pointer, size, pointer, pointer, pointer, pointer)
+
+    def __call__(self, features: np.ndarray) -> Outputs:
+        return self.with_extremes(features)[0]
+
+    def with_extremes(self, features: np.ndarray) -> tuple[Outputs, np.ndarray]:
+        """The outputs, and [N, 2, C]: each channel's least and greatest feature, widened to hold 0, or NaN."""
+        if features.shape[1:] != self.shape:  # C would read beyond them
+            raise InputError(f"the C head takes features of {self.shape}, but these are {features.shape[1:]}")
+        features, size = np.require(features, np.float32, "CA"), (len(features), self.locations)
+        shapes = ((*size, self.classes), (*size, 4), size, (len(features), 2, self.shape[0]))
+        classes, boxes, centerness, extremes = results = [np.empty(shape, np.float32) for shape in shapes]
+        with self.busy:
+            self.library.head_run(self.state, features.ctypes.data, size[0], *(each.ctypes.data for each in results))
+        return (classes, boxes, centerness), extremes
+
+    def close(self) -> None:
+        """No thread outlives a call."""
