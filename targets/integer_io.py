@@ -1,0 +1,74 @@
+"""What the targets share whose model takes and gives integers, and leaves the scaling on both sides to a host."""
+
+import importlib.util
+import shutil
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+
+from hcompile.compiler import host, ir
+from hcompile.compiler.interpreter import Outputs
+from hcompile.compiler.ranges import Range, prove
+from hcompile.errors import InputError, reading
+
+FORMAT_VERSION = 1
+CONSTANTS = "host.npz"
+
+
+def named_outputs(graph: ir.Graph) -> dict[str, ir.Output]:
+    """Band by band: class_logits_0, box_logs_0, centerness_logits_0, class_logits_1..."""
+    return {
+        f"{name}_{number}": output
+        for number, band in enumerate(graph.bands)
+        for name, output in zip(ir.OUTPUT_NAMES, band.outputs, strict=True)
+    }
+
+
+def write_host(graph: ir.Graph, folder: Path) -> None:
+    ranges = prove(graph)
+    shutil.copyfile(host.__file__, folder / "host.py")
+    arrays = {
+        "format_version": FORMAT_VERSION,
+        "grids": [ranges[band.outputs[0].value].grid for band in graph.bands],
+        **graph.input_format._asdict(),
+        **{name: output.scale for name, output in named_outputs(graph).items()},
+    }
+    np.savez(folder / CONSTANTS, **arrays)
+
+
+class Host:
+    """`shapes` has each output's rows, columns and channels, in the order of `named_outputs`."""
+
+    def __init__(self, folder: Path) -> None:
+        path = folder / CONSTANTS
+        with reading(path, KeyError, zipfile.BadZipFile), np.load(path) as arrays:
+            if (found := arrays["format_version"]) != FORMAT_VERSION:
+                raise InputError(f"{path} has format version {found}; this hcompile reads {FORMAT_VERSION}")
+            self.input_format = host.InputFormat(*(arrays[field] for field in host.InputFormat._fields))
+            self.grids = [tuple(grid) for grid in arrays["grids"].tolist()]
+            self.names = [[f"{role}_{band}" for band in range(len(self.grids))] for role in ir.OUTPUT_NAMES]
+            self.scales = [[arrays[name] for name in names] for names in self.names]
+        self.shapes = {
+            names[band]: (*grid, len(scales[band]))
+            for band, grid in enumerate(self.grids)
+            for names, scales in zip(self.names, self.scales, strict=True)
+        }
+
+    def dequantize(self, integers: Mapping[str, np.ndarray]) -> Outputs:
+        """Each output's integers, in the order image, row, column, channel."""
+        # Through int32, since a float that carries 0 may be -0.
+        shaped = {name: integers[name].astype(np.int32).reshape(-1, *shape) for name, shape in self.shapes.items()}
+        return host.dequantize([[shaped[name] for name in names] for names in self.names], self.scales)
+
+
+def require_extra(extra: str, *libraries: str) -> None:
+    if missing := [name for name in libraries if not importlib.util.find_spec(name)]:
+        raise InputError(f"the {extra} target needs {' and '.join(missing)}: pip install 'hcompile[{extra}]'")
+
+
+def reachable_steps(op: ir.Threshold, x: Range) -> tuple[np.ndarray, np.ndarray]:
+    """The thresholds that x can lie on both sides of, and the level for each count of them reached."""
+    first, last = np.searchsorted(op.thresholds, [x.low.min(), x.high.max()], side="right")
+    return op.thresholds[first:last], op.levels[first : last + 1]

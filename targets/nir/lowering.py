@@ -1,0 +1,166 @@
+"""A threshold graph as a NIR graph with one input and one output, which is what NIR's consumers take."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import nir
+import numpy as np
+
+from hcompile.compiler import ir
+from hcompile.compiler.ranges import prove
+from hcompile.errors import InputError, prefixed
+from hcompile.targets.integer_io import reachable_steps
+from hcompile.targets.nir import rearranging
+from hcompile.targets.nir.network import Network, Node
+from hcompile.terminal import plain
+
+
+@dataclass(frozen=True, eq=False)
+class Mix:
+    """bias + the sum of matrix @ node. Sums and rearrangements of channels gather here, and cost no node each."""
+
+    terms: dict[Node, np.ndarray]
+    bias: np.ndarray
+
+    @classmethod
+    def of(cls, node: Node, bias: np.ndarray | int = 0) -> "Mix":
+        return cls({node: np.eye(node.shape[0])}, np.zeros(node.shape[0], np.int64) + bias)
+
+    def through(self, matrix: np.ndarray, bias: np.ndarray | int = 0) -> "Mix":
+        terms = {node: matrix @ each for node, each in self.terms.items()}
+        return Mix(terms, matrix.astype(np.int64) @ self.bias + bias)
+
+    def __add__(self, other: "Mix") -> "Mix":
+        terms = {node: self.terms.get(node, 0) + other.terms.get(node, 0) for node in self.terms | other.terms}
+        return Mix(terms, self.bias + other.bias)  # type: ignore[arg-type]
+
+
+def _stacked(parts: Sequence[Mix]) -> Mix:
+    terms = {
+        node: np.vstack([part.terms.get(node, np.zeros((len(part.bias), node.shape[0]))) for part in parts])
+        for node in dict.fromkeys(node for part in parts for node in part.terms)
+    }
+    return Mix(terms, np.concatenate([part.bias for part in parts]))
+
+
+def build_graph(graph: ir.Graph) -> nir.NIRGraph:
+    return Lowering(graph).run()
+
+
+class Lowering:
+    def __init__(self, graph: ir.Graph) -> None:
+        self.graph, self.ranges = graph, prove(graph)
+        first, planes = self.ranges[0], self.ranges[0].channels + bool(graph.input_format.max_exponent)
+        # More consumers have Conv2d than Conv1d, but it cannot rearrange locations.
+        flat = len(graph.bands) > 1 or any(isinstance(op, ir.Resample) for op in graph.ops)
+        self.network = Network((planes, first.locations) if flat else (planes, *graph.features.grid))
+        self.planes = Mix.of(self.network.input)
+        self.mixes: dict[tuple[ir.Value, ir.Grid], Mix] = {}
+        self.gates: dict[tuple[ir.Value, ir.Grid], Node] = {}
+
+    def run(self) -> nir.NIRGraph:
+        graph, network = self.graph, self.network
+        # What has no grid is computed on each grid where it is read, so that every node has one shape.
+        grids: list[dict[ir.Grid, None]] = [dict.fromkeys([known.grid] if known.grid else []) for known in self.ranges]
+        for value, op in reversed(list(enumerate(graph.ops))):
+            for source in op.inputs:
+                grids[source] |= {} if self.ranges[source].grid else grids[value]
+        for value, op in enumerate(graph.ops):
+            network.scope = f"v{value}_"
+            with prefixed(f"NIR cannot express %{value} ({type(op).__name__}, {plain(graph.labels[value])})"):
+                self.mixes |= {(value, grid): self.lower(value, grid) for grid in grids[value]}
+        network.scope, placed = "", []
+        sizes = [self.ranges[band.outputs[0].value].locations for band in graph.bands]
+        for number, band in enumerate(graph.bands):
+            outputs = [self.mixes[output.value, grid] for output in band.outputs for grid in grids[output.value]]
+            node = self.settled(_stacked(outputs))
+            placed.append(rearranging.place(network, node, sum(sizes[:number]), sum(sizes[number + 1 :])))
+        return network.finish(network.scale(placed, 1) if len(placed) > 1 else placed[0])
+
+    def lower(self, value: ir.Value, grid: ir.Grid) -> Mix:
+        op, result = self.graph.ops[value], self.ranges[value]
+        inputs = [self.mixes[source, self.ranges[source].grid or grid] for source in op.inputs]
+        match op:
+            case ir.Features():
+                return self.planes.through(np.eye(result.channels, len(self.planes.bias)))
+            case ir.Exponent():
+                return self.exponent(grid)
+            case ir.Dense():
+                x = inputs[0]
+                if np.count_nonzero(np.hstack(list(x.terms.values())), axis=1).max() > 1:
+                    x = Mix.of(self.settled(x))  # two matrices stay two
+                return x.through(op.weight, op.bias)
+            case ir.Resample():
+                before = self.ranges[op.inputs[0]].grid or grid
+                return Mix.of(rearranging.resample(self.network, self.settled(inputs[0]), before, op))
+            case ir.Sum():
+                terms = [x.through(_diagonal(gain, x)) for x, gain in zip(inputs, op.gains, strict=True)]
+                total = sum(terms[1:], terms[0])
+                return replace(total, bias=total.bias + op.bias)
+            case ir.Threshold():
+                return self.threshold(inputs[0], op, value, grid)
+            case ir.Requantize():
+                return self.requantized(inputs[0], op.shift, result.low, result.high)
+            case ir.Product():
+                return self.product(op, inputs, grid)
+            case ir.Select():
+                return inputs[0].through(np.eye(len(inputs[0].bias))[op.channels])
+            case ir.Concat():
+                return _stacked(inputs)
+        raise TypeError(f"there is no NIR rule for {type(op).__name__}")
+
+    def summands(self, x: Mix) -> list[Node]:
+        """Nodes that add up to x, less its bias."""
+        return [
+            node if np.array_equal(matrix, np.eye(len(matrix))) else self.network.convolve([node], matrix)
+            for node, matrix in x.terms.items()
+        ]
+
+    def settled(self, x: Mix) -> Node:
+        (node, matrix), *others = x.terms.items()
+        if others:
+            return self.network.convolve(self.summands(x), np.eye(len(x.bias)), x.bias)
+        return self.network.convolve([node], matrix, x.bias) if x.bias.any() else self.summands(x)[0]
+
+    def requantized(self, x: Mix, shift: int, low: np.ndarray, high: np.ndarray) -> Mix:
+        return Mix.of(self.network.requantize(self.summands(x), shift, low, high, x.bias), low)
+
+    def exponent(self, grid: ir.Grid) -> Mix:
+        """The input's last channel."""
+        plane, own_grid = self.planes.through(np.eye(len(self.planes.bias))[-1:]), self.graph.features.grid
+        if grid == own_grid:
+            return plane
+        taps = [fill((side, 1), np.int64) for side in grid for fill in (np.zeros, np.ones)]
+        return Mix.of(rearranging.resample(self.network, self.settled(plane), own_grid, ir.Resample((), *taps)))
+
+    def threshold(self, x: Mix, op: ir.Threshold, value: ir.Value, grid: ir.Grid) -> Mix:
+        """One gate for each channel and step."""
+        thresholds, levels = reachable_steps(op, self.ranges[op.inputs[0]])
+        identity = np.eye(len(x.bias))
+        if not thresholds.size:
+            return x.through(0 * identity, levels[0])
+        self.network.check_room(identity.size * len(thresholds))
+        copies = _stacked([x] * len(thresholds))
+        gates = self.network.threshold(self.summands(copies), np.repeat(thresholds, len(x.bias)) - copies.bias)
+        self.gates[value, grid] = gates
+        return Mix({gates: np.kron(np.diff(levels), identity)}, np.full(len(x.bias), levels[0]))
+
+    def product(self, op: ir.Product, inputs: list[Mix], grid: ir.Grid) -> Mix:
+        """By a staircase of the exponent. For a gate g and x within 0..n, g * x = clip(x - n * (1 - g), 0, n)."""
+        for side in range(2):
+            factor, other = op.inputs[side], op.inputs[1 - side]
+            if (factor, grid) in self.gates and not self.ranges[factor].grid and self.ranges[factor].channels == 1:
+                x, gates, known = inputs[1 - side], self.gates[factor, grid], self.ranges[other]
+                steps, base = inputs[side].terms[gates][0], int(inputs[side].bias[0])
+                span, identity = known.high - known.low, np.eye(known.channels)
+                lift = Mix({gates: np.kron(np.eye(len(steps)), span[:, None])}, np.tile(-known.high, len(steps)))
+                spans = np.tile(span, len(steps))
+                gated = self.requantized(_stacked([x] * len(steps)) + lift, 0, 0 * spans, spans)
+                offset = Mix({gates: np.outer(known.low, steps)}, 0 * span)
+                return x.through(base * identity) + gated.through(np.kron(steps, identity)) + offset
+        raise InputError("NIR has no product of two values, which a LayerNorm needs; qonnx and verilog take this head")
+
+
+def _diagonal(gains: np.ndarray, x: Mix) -> np.ndarray:
+    """A single channel is repeated."""
+    return np.diag(gains) if len(x.bias) > 1 else gains[:, None]

@@ -1,0 +1,38 @@
+"""--target verilog: a streaming datapath and its test bench, simulated by Verilator."""
+
+from pathlib import Path
+
+from hcompile.compiler import ir
+from hcompile.settings import Settings
+from hcompile.targets.base import Runner, RunOptions
+from hcompile.targets.integer_io import write_host
+from hcompile.targets.verilog.lowering import build_netlist
+from hcompile.targets.verilog.simulation import SOURCES, Simulation, call, verilator
+
+
+def emit(graph: ir.Graph, settings: Settings, folder: Path) -> None:
+    import jinja2
+
+    netlist = build_netlist(graph)
+    templates = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        keep_trailing_newline=True,
+    )
+    readers = netlist.readers()
+    patience = 4 * sum(stream.words + 1 for stream in readers)  # enough if only one word moves at a time
+    fields = vars(netlist) | {"readers": readers, "patience": patience}
+    files = {name: templates.get_template(f"{name}.jinja").render(fields) for name in SOURCES} | netlist.roms
+    (folder / "rom").mkdir()
+    for name, text in files.items():
+        (folder / name).write_bytes(text.encode())
+    write_host(graph, folder)
+
+
+def start(folder: Path, options: RunOptions) -> Runner:
+    return Simulation(folder)
+
+
+def runtime(options: RunOptions) -> str:
+    return f"{' '.join(call([verilator(), '--version']).split()[:2])}, simulated"
