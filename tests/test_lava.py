@@ -23,7 +23,7 @@ from hcompile.targets.lava.bundle.simulator import LavaError, Simulator
 
 
 def assert_exact(graph, features, folder, steps, stock_models):
-    lava.emit(graph, Settings(), folder, steps)
+    lava.emit(graph, Settings(time_steps=steps), folder)
     with closing(lava.start(folder, RunOptions(stock_models=stock_models))) as head:
         # Two requests, as the pipeline has to be in step again after the first.
         for batch in (features[:3], features[3:]):
@@ -49,7 +49,7 @@ def test_heads_are_exact_on_stock_models(kind, calibrated, tmp_path):
 def test_probes_show_the_graphs_values(tmp_path):
     features = features_like_a_backbone(2)
     graph = integer_head(make_state("box32"), features)
-    lava.emit(graph, Settings(), tmp_path, 4)
+    lava.emit(graph, Settings(time_steps=4), tmp_path)
     found, wanted = lava.trace(tmp_path, graph, features[:1]), interpreter.evaluate(graph, features[:1])
     assert len(found) > len(graph.ops) / 2
     assert all(np.array_equal(values, wanted[value]) for value, values in found.items())

@@ -4,25 +4,33 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from zipfile import BadZipFile
 
 import numpy as np
 
 from hcompile.compiler import host, ir
 from hcompile.compiler.interpreter import Outputs
-from hcompile.errors import TargetError
+from hcompile.errors import TargetError, reading
+from hcompile.files import write_json
 from hcompile.settings import Settings
 from hcompile.targets.base import RunOptions
 from hcompile.targets.lava.bundle.simulator import LavaError, Simulator
 
 BUNDLE = Path(__file__).with_name("bundle")
+NETWORK = "network.npz"
 
 
-def emit(graph: ir.Graph, settings: Settings, folder: Path, steps: int | None = None) -> None:
-    from hcompile.targets.lava.packing import pack
+def emit(graph: ir.Graph, settings: Settings, folder: Path) -> None:
+    from hcompile.targets.lava.building import build_network, graded_links
+    from hcompile.targets.lava.bundle.network import save
 
     for source in [*BUNDLE.glob("*.py"), *BUNDLE.glob("*.md"), Path(host.__file__)]:
         shutil.copyfile(source, folder / source.name)
-    np.savez_compressed(folder / "network.npz", **pack(graph, steps))  # type: ignore[arg-type]
+    network = build_network(graph, settings.spikes, settings.time_steps)
+    save(network, folder / NETWORK)
+    if settings.spikes == "binary":
+        links = [link._asdict() for link in graded_links(network)]
+        write_json(folder / "graded_links.json", {"format_version": 1, "links": links})
 
 
 @contextmanager
@@ -54,5 +62,8 @@ def runtime(options: RunOptions) -> str:
 
 
 def trace(folder: Path, graph: ir.Graph, features: np.ndarray) -> dict[ir.Value, np.ndarray]:
-    with _reporting_faults(), Simulator(folder, probes=True) as simulator:
-        return simulator.probe(features)
+    from hcompile.targets.lava.bundle.network import load
+    from hcompile.targets.lava.playback import probe
+
+    with reading(folder / NETWORK, LookupError, TypeError, BadZipFile):
+        return probe(load(folder / NETWORK), features)

@@ -1,6 +1,8 @@
-"""Maps each op of a threshold graph onto neurons and synapses."""
+"""Maps each op of a threshold graph onto neurons and synapses, with graded spikes."""
 
 from dataclasses import replace
+from enum import IntEnum
+from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
@@ -8,160 +10,200 @@ from scipy import sparse
 from hcompile.compiler import ir
 from hcompile.compiler.passes import users
 from hcompile.compiler.ranges import Range, prove
-from hcompile.targets.lava.bundle.streams import strip_layout
-from hcompile.targets.lava.netlist import Drive, Layer, Netlist, Synapses, identity, total
-
-WORK_A_STEP = 28_000_000  # in synapses. A step costs the simulator a fixed time, and each synapse memory.
-NEURON_COST = 8
+from hcompile.targets.lava.bundle.network import Drive, Input, Network, Probe, Readout, Strips
+from hcompile.targets.lava.lanes import Lanes
+from hcompile.targets.lava.netlist import Netlist, identity, mixed, plus, ready_at, scaled, spikes_of, spread, total
 
 
-def choose_steps(graph: ir.Graph) -> int:
-    """The fewest steps an image whose strips fit the budget, and divide its rows if they can."""
-    work = 0
-    for op, proven in zip(graph.ops, prove(graph), strict=True):
-        gates = op.steps.size if isinstance(op, ir.Threshold) else 0
-        synapses = int(np.count_nonzero(op.weight)) if isinstance(op, ir.Dense) else 0
-        work += proven.locations * (synapses + NEURON_COST * proven.channels * (1 + gates))
-    rows = graph.features.grid[0]
-    fewest = min(-(-work // WORK_A_STEP), rows)
-    return next((steps for steps in range(fewest, 2 * fewest) if rows % steps == 0), -(-rows // (rows // fewest)))
+class Price(IntEnum):
+    """What each further reader of a drive would cost."""
+
+    STORED = 0  # neurons hold the value, so that a matrix can take the drive's place
+    CHEAP = 1  # a few synapses a neuron
+    COSTLY = 2
+
+
+class Form(NamedTuple):
+    """A value is drive >> shift. It gets neurons only once a reader needs them."""
+
+    drive: Drive
+    price: Price
+    shift: int = 0
 
 
 class Mapper:
-    def __init__(self, graph: ir.Graph, steps: int) -> None:
-        self.ranges, self.netlist = prove(graph), Netlist(steps)
-        self.drives: list[Drive] = []
-        self.holders: dict[ir.Value, tuple[Layer, int]] = {}  # the layer that holds a value, plus this much
-        for value, (op, readers) in enumerate(zip(graph.ops, users(graph.ops, graph.output_values), strict=True)):
-            self.drives.append(self.map(op, self.ranges[value]))
-            if isinstance(op, ir.Product) or (
-                isinstance(op, ir.Requantize) and op.shift and self.drives[value].is_view
-            ):
-                self.note(value, self.drives[value])
-            if len(readers) > 1:
-                self.view(value)
-        held = [[self.view(band.outputs[role].value) for band in graph.bands] for role in range(len(ir.OUTPUT_NAMES))]
-        self.latency = 1 + max(drive.synapses[0].ready for bands in held for drive in bands)
-        for name, bands in zip(ir.OUTPUT_NAMES, held, strict=True):
-            for drive in bands:
-                self.netlist.neurons("linear", ir.OUTPUT_LIMIT, drive, not_before=self.latency).name = name
+    direct_gates = 1  # so many gates may each have a copy of a costly drive
 
-    def view(self, value: ir.Value) -> Drive:
-        """The value as neurons that hold it."""
-        if not self.drives[value].is_view:
-            self.drives[value] = self.held(self.drives[value], self.ranges[value].magnitude)
-            self.note(value, self.drives[value])
-        return self.drives[value]
+    def __init__(self, graph: ir.Graph, strips: Strips) -> None:
+        self.graph, self.ranges, self.netlist = graph, prove(graph), Netlist(strips)
+        self.readers = users(graph.ops, graph.output_values)
+        self.forms: list[Form] = []
+        self.inputs: list[Input] = []
 
-    def note(self, value: ir.Value, held: Drive, added: int = 0) -> None:
-        self.holders.setdefault(value, (held.synapses[0].source, added))
+    def run(self) -> Network:
+        graph = self.graph
+        for value, op in enumerate(graph.ops):
+            self.netlist.value = value
+            self.forms.append(self.map(op, value))
+            if self.is_shared(value):
+                self.stored(value)
+        readouts = tuple(
+            self.readout(name, output)
+            for band in graph.bands
+            for name, output in zip(ir.OUTPUT_NAMES, band.outputs, strict=True)
+        )
+        probes = tuple(
+            Probe(value, proven.grid, form.drive, form.shift)
+            for value, (form, proven) in enumerate(zip(self.forms, self.ranges, strict=True))
+            if proven.grid
+        )
+        layers, strips = tuple(self.netlist.layers), self.netlist.strips
+        return Network(layers, strips, graph.features.grid, graph.input_format, tuple(self.inputs), readouts, probes)
 
-    def cheap(self, value: ir.Value) -> Drive:
-        return self.view(value) if self.drives[value].costly else self.drives[value]
+    def readout(self, name: str, output: ir.Output) -> Readout:
+        drive, proven = self.unshifted(output.value).drive, self.ranges[output.value]
+        self.netlist.value = output.value
+        self.netlist.neurons("linear", proven.magnitude, drive)
+        self.netlist.layers[-1].name = name
+        assert proven.grid
+        return Readout(self.netlist.layers[-1], proven.grid, output.scale)
 
-    def held(self, drive: Drive, magnitude: int) -> Drive:
-        return Drive.of(self.netlist.neurons("linear", magnitude, drive))
+    def is_shared(self, value: ir.Value) -> bool:
+        return len(self.readers[value]) > 1
 
-    def map(self, op: ir.Op, result: Range) -> Drive:
-        cells = self.netlist.cells(result.grid)
+    def is_stored(self, value: ir.Value) -> bool:
+        return self.forms[value].price == Price.STORED
+
+    def stored(self, value: ir.Value) -> Drive:
+        if not self.is_stored(value):
+            reader, self.netlist.value = self.netlist.value, value
+            proven = self.ranges[value]
+            drive = self.store(value, self.forms[value], int(proven.low.min()), int(proven.high.max()))
+            self.forms[value], self.netlist.value = Form(drive, Price.STORED), reader
+        return self.forms[value].drive
+
+    def unshifted(self, value: ir.Value, most: Price = Price.COSTLY) -> Form:
+        if self.forms[value].shift or self.forms[value].price > most:
+            self.stored(value)
+        return self.forms[value]
+
+    def store(self, value: ir.Value, form: Form, least: int, most: int) -> Drive:
+        """Neurons for a value that is `form`, which spans least..most, clipped to the value's own range."""
+        drive, proven = form.drive, self.ranges[value]
+        low, high = int(proven.low.min()), int(proven.high.max())
+        if form.shift:
+            # A connection shifts its own sum alone, so the whole sum meets in a neuron first.
+            drive = self.netlist.neurons("linear", max(-least, most + 1) << form.shift, drive)
+            drive = replace(drive, synapses=(replace(drive.synapses[0], shift=form.shift),))
+        if low <= least and most <= high:
+            return self.netlist.neurons("linear", proven.magnitude, drive)
+        if least < low or form.shift:
+            drive = plus(self.netlist.neurons("relu", max(most, high) - low, plus(drive, -proven.low)), proven.low)
+        if most > high:
+            room = self.netlist.neurons("relu", high - low, plus(scaled(drive, -1), proven.high))
+            drive = plus(scaled(room, -1), proven.high)
+        return drive
+
+    def shape(self, proven: Range) -> tuple[int, int, int]:
+        return 1, self.netlist.strips.cells(proven.grid), proven.channels
+
+    def map(self, op: ir.Op, value: ir.Value) -> Form:
+        result = self.ranges[value]
         match op:
             case ir.Features() | ir.Exponent():
-                port = Layer("port", cells, result.channels, result.magnitude, 0, name=type(op).__name__.lower())
-                return Drive.of(self.netlist.add(port))
+                return Form(self.port(type(op).__name__.lower(), result), Price.STORED)
             case ir.Dense():
-                return replace(self.view(op.inputs[0]).mixed(op.weight, op.bias), costly=True)
+                x = self.stored(op.inputs[0]) if len(op.bias) > 1 else self.unshifted(op.inputs[0], Price.CHEAP).drive
+                return Form(plus(mixed(x, "channels", op.weight), op.bias), Price.COSTLY)
             case ir.Resample():
-                return self.resample(op, result)
+                source = self.ranges[op.inputs[0]]
+                assert source.grid and result.grid
+                lanes = Lanes(op, source.grid, result.grid, self.netlist.strips)
+                moves = all(w.min() >= 0 and w.sum(axis=1).max() <= 1 for w in (op.row_weight, op.column_weight))
+                return Form(self.resample(op.inputs[0], lanes), Price.STORED if moves else Price.COSTLY)
             case ir.Sum():
-                terms = [
-                    (self.cheap(x) if np.abs(gains).max() == 1 else self.view(x))
-                    .spread(cells, result.channels)
-                    .mixed(sparse.diags(gains, dtype=np.int64))
-                    for gains, x in zip(op.gains, op.inputs, strict=True)
-                ]
-                return total(terms).plus(op.bias)
+                return self.sum(op, result)
             case ir.Threshold():
-                return self.threshold(op, result)
+                return self.threshold(op)
             case ir.Requantize():
-                return self.requantize(op, result)
+                return self.requantize(op, value)
             case ir.Product():
-                factors = (self.view(x).spread(cells, result.channels) for x in op.inputs)
-                return Drive.of(self.netlist.neurons("product", result.magnitude, *factors))
+                return self.product(op, value)
             case ir.Select():
-                return self.cheap(op.inputs[0]).mixed(identity(self.ranges[op.inputs[0]].channels)[op.channels])
+                repeats = len(set(op.channels)) < len(op.channels)
+                x = self.unshifted(op.inputs[0], Price.CHEAP) if repeats else self.forms[op.inputs[0]]
+                return x._replace(drive=mixed(x.drive, "channels", identity(x.drive.shape[2])[op.channels]))
             case ir.Concat():
-                ends = np.cumsum([0, *(self.ranges[x].channels for x in op.inputs)])
-                places = identity(result.channels)
-                return total([self.cheap(x).mixed(places[:, ends[k] : ends[k + 1]]) for k, x in enumerate(op.inputs)])
+                parts, places = [self.unshifted(x) for x in op.inputs], identity(result.channels)
+                ends = np.cumsum([0, *(part.drive.shape[2] for part in parts)])
+                terms = [mixed(x.drive, "channels", places[:, ends[k] : ends[k + 1]]) for k, x in enumerate(parts)]
+                return Form(total(terms), max(part.price for part in parts))
         raise TypeError(f"there is no Lava rule for {type(op).__name__}")
 
-    def threshold(self, op: ir.Threshold, result: Range) -> Drive:
-        """One gate a threshold and channel. Lava fires above 0, so x >= t is x + 1 - t > 0."""
-        each_channel = identity(result.channels)
-        fan_out = sparse.kron(each_channel, np.ones((op.steps.size, 1), np.int64))
-        drive = self.view(op.inputs[0]).mixed(fan_out, np.tile(1 - op.thresholds, result.channels))
-        gates = Drive.of(self.netlist.neurons("gate", 1, drive))
-        return replace(gates.mixed(sparse.kron(each_channel, op.steps[None]), op.base), costly=True)
+    def port(self, name: str, result: Range) -> Drive:
+        self.inputs.append(Input(self.netlist.port(name, self.shape(result), result.magnitude)))
+        return spikes_of(self.inputs[-1].layer)
 
-    def requantize(self, op: ir.Requantize, result: Range) -> Drive:
-        source = self.ranges[op.inputs[0]]
-        least, most = ((int(end) + op.half) >> op.shift for end in (source.low.min(), source.high.max()))
+    def sum(self, op: ir.Sum, result: Range) -> Form:
+        """One term may keep its shift: y + (d >> s) = ((y << s) + d) >> s, and -(d >> s) = (2^s - 1 - d) >> s."""
+        shape, shift, bias, price = self.shape(result), 0, op.bias, Price.CHEAP
+        shifted, terms = [], []
+        for gains, x in zip(op.gains, op.inputs, strict=True):
+            form = self.forms[x]
+            once = form.drive.shape == shape and np.abs(gains).max() <= 1
+            fits = max(result.reach + 1, 2) << form.shift < ir.SUM_LIMIT
+            if form.shift and once and fits and not shift and gains.min() == gains.max() != 0:
+                shift, sign = form.shift, int(gains[0])
+                shifted.append(plus(scaled(form.drive, sign), 2**shift - 1 if sign < 0 else 0))
+            else:
+                form = self.unshifted(x, Price.COSTLY if once else Price.CHEAP)
+                terms.append(mixed(spread(form.drive, shape), "channels", sparse.diags(gains, dtype=np.int64)))
+            price = max(price, form.price)
+        return Form(plus(total([*shifted, *(scaled(term, 2**shift) for term in terms)]), bias << shift), price, shift)
+
+    def threshold(self, op: ir.Threshold) -> Form:
+        """One gate a threshold, firing above 0. Those up to 0 fire when x is below them, so that 0 sends nothing."""
+        x = self.unshifted(op.inputs[0], Price.COSTLY if op.steps.size <= self.direct_gates else Price.STORED).drive
+        signs = np.where(op.thresholds > 0, 1, -1)[:, None]
+        gates = self.netlist.neurons("gate", 1, gate_drive(x, signs, op.thresholds[:, None]))
+        at_zero = int(op.levels[np.searchsorted(op.thresholds, 0, side="right")])
+        price = Price.CHEAP if op.steps.size == 1 else Price.COSTLY
+        return Form(plus(mixed(gates, "wires", signs.T * op.steps), at_zero), price)
+
+    def requantize(self, op: ir.Requantize, value: ir.Value) -> Form:
+        """Shifts add up: ((d >> s) + half) >> t = (d + (half << s)) >> (s + t)."""
+        source, x = self.ranges[op.inputs[0]], self.forms[op.inputs[0]]
+        if (source.magnitude + op.half + 1) << x.shift >= ir.SUM_LIMIT:
+            x = self.unshifted(op.inputs[0])
         if op.shift:
-            # A connection shifts its whole sum, so that sum and the half for rounding meet in a neuron first.
-            drive = self.held(self.drives[op.inputs[0]].plus(op.half), source.magnitude + op.half)
-            self.note(op.inputs[0], drive, op.half)
-            drive = replace(drive, synapses=(replace(drive.synapses[0], shift=op.shift),))
-        else:
-            drive = self.cheap(op.inputs[0])
+            x = Form(plus(x.drive, op.half << x.shift), max(x.price, Price.CHEAP), x.shift + op.shift)
+        least, most = ((int(end) + op.half) >> op.shift for end in (source.low.min(), source.high.max()))
         if op.low <= least and most <= op.high:
-            return self.held(drive, result.magnitude) if op.shift else drive
-        # clip(x) = low + relu(x - low) - relu(x - high)
-        each_channel = identity(result.channels)
-        low = max(op.low, min(least, op.high))
-        limits = [low, op.high] if most > op.high else [low]
-        copies = sparse.vstack([each_channel] * len(limits))
-        rectified = self.netlist.neurons(
-            "relu", abs(most - low), drive.mixed(copies, -np.repeat(limits, result.channels))
-        )
-        return Drive.of(rectified).mixed(sparse.hstack([each_channel, -each_channel][: len(limits)]), low)
+            return x
+        return Form(self.store(value, x, least, most), Price.STORED)
 
-    def resample(self, op: ir.Resample, result: Range) -> Drive:
-        """Columns are synapses. Rows come from nearby strips, in lanes whose weight may change from strip to strip."""
-        x, source, steps = self.view(op.inputs[0]).synapses[0], self.ranges[op.inputs[0]], self.netlist.steps
-        assert source.grid and result.grid
-        (height, width), cells = source.grid, self.netlist.cells(result.grid)
-        (in_strip, in_slot), (out_strip, out_slot) = strip_layout(height, steps), strip_layout(result.grid[0], steps)
-        rows = ir.tap_matrix(op.row_index, op.row_weight, height)
-        columns = ir.tap_matrix(op.column_index, op.column_weight, width)
-        lanes: dict[tuple[int, int, int], np.ndarray] = {}
-        for to, origin in zip(*np.nonzero(rows), strict=True):
-            lane = (int(in_strip[origin] - out_strip[to]), int(in_slot[origin]), int(out_slot[to]))
-            lanes.setdefault(lane, np.zeros(steps, np.int64))[out_strip[to]] = rows[to, origin]
-        in_slots, out_slots = np.eye(in_slot.max() + 1, dtype=np.int64), np.eye(out_slot.max() + 1, dtype=np.int64)
-        steady = {lane: w for lane, w in lanes.items() if (w[out_strip[out_slot == lane[2]]] == w[w != 0][0]).all()}
-        varying = [lane for lane in lanes if lane not in steady]
+    def product(self, op: ir.Product, value: ir.Value) -> Form:
+        result = self.ranges[value]
+        factors = [spread(self.stored(x), self.shape(result)) for x in dict.fromkeys(op.inputs)]
+        neurons = self.netlist.neurons("product" if factors[1:] else "square", result.magnitude, *factors)
+        return Form(neurons, Price.STORED)
 
-        def reading(ahead: int, across_rows: np.ndarray, across_columns: np.ndarray) -> Synapses:
-            across_cells = sparse.csr_array(sparse.kron(across_rows, across_columns), dtype=np.int64)
-            return replace(x, across_cells=across_cells @ x.across_cells, ahead=ahead)
+    def resample(self, value: ir.Value, lanes: Lanes) -> Drive:
+        """A lane whose weight changes from strip to strip goes through neurons that multiply it by a clock."""
+        x, magnitude = self.stored(value), self.ranges[value].magnitude
+        if x.bias.any():  # its sum over the taps would differ from place to place
+            x = self.netlist.neurons("linear", magnitude, x)
+            self.forms[value] = Form(x, Price.STORED)
+        changes = [np.ptp(lanes.used_weights(lane)) > 0 for lane in lanes.all]
+        drive = lanes.steady(x, [lane for lane, changing in zip(lanes.all, changes, strict=True) if not changing])
+        if varying := [lane for lane, changing in zip(lanes.all, changes, strict=True) if changing]:
+            copies, patterns = lanes.copies(x, varying), lanes.patterns([lane.weights for lane in varying])
+            clock = spread(self.netlist.clock(patterns, ready_at(copies)), copies.shape)
+            weighted = self.netlist.neurons("product", magnitude * int(np.abs(patterns).max()), copies, clock)
+            drive = total([drive, lanes.gathered(weighted, [(lane.to, k, 1) for k, lane in enumerate(varying)])])
+        return drive
 
-        synapses = [
-            reading(ahead, np.outer(out_slots[to], in_slots[origin]) * weights[weights != 0][0], columns)
-            for (ahead, origin, to), weights in steady.items()
-        ]
-        no_bias = np.zeros(result.channels, np.int64)
-        if varying:
-            each_lane, whole_row = np.eye(len(varying), dtype=np.int64), np.eye(width, dtype=np.int64)
-            taps = tuple(
-                reading(ahead, np.outer(each_lane[k], in_slots[origin]), whole_row)
-                for k, (ahead, origin, _) in enumerate(varying)
-            )
-            pattern = np.stack([lanes[lane] for lane in varying], axis=1).repeat(width, axis=1)
-            peak, ready = int(np.abs(pattern).max()), max(tap.ready for tap in taps)
-            weights = self.netlist.add(Layer("source", pattern.shape[1], 1, peak, ready, pattern=pattern))
-            factors = Drive(taps, weights.cells, no_bias), Drive.of(weights).spread(weights.cells, result.channels)
-            weighted = self.netlist.neurons("product", source.magnitude * peak, *factors)
-            gather = sparse.csr_array(sparse.kron(out_slots[:, [to for _, _, to in varying]], columns), dtype=np.int64)
-            synapses.append(Synapses(weighted, gather, identity(result.channels)))
-        nothing = reading(0, np.zeros((len(out_slots), len(in_slots)), np.int64), columns)
-        return Drive(tuple(synapses) or (nothing,), cells, no_bias, costly=True)
+
+def gate_drive(x: Drive, signs: np.ndarray, thresholds: np.ndarray) -> Drive:
+    """Above 0 where x >= threshold for a sign of 1, and where x < threshold for -1. Both arrays are [wires, 1]."""
+    return plus(mixed(x, "wires", signs), np.where(signs > 0, 1 - thresholds, thresholds))

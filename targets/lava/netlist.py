@@ -1,132 +1,126 @@
-"""Groups of neurons and the synapses between them, for images that stream through a strip of rows at a time.
+"""Building a network: arithmetic on drives, and layers that wait for their slowest source."""
 
-A layer holds one strip of one value: cells (slot, column) by channels, flattened in that order. Every connection
-takes one time step, so a layer's `latency` is the step at which it holds the first strip of the first image.
-"""
-
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from typing import Literal, TypeAlias
 
 import numpy as np
 from scipy import sparse
 
 from hcompile.compiler import ir
-from hcompile.targets.lava.bundle.streams import strip_layout
+from hcompile.targets.lava.bundle.network import Drive, Kind, Layer, Strips, Synapses
 
-Kind = Literal["port", "source", "linear", "relu", "gate", "product"]
-
-
-@dataclass(eq=False)
-class Layer:
-    kind: Kind
-    cells: int
-    channels: int
-    magnitude: int
-    latency: int
-    drives: tuple["Drive", ...] = ()
-    name: str = ""  # of the head's port, if it is one
-    pattern: np.ndarray | None = None  # a source's values [strip, cell]
-    relay: "Layer | None" = None
-
-    @property
-    def size(self) -> int:
-        return self.cells * self.channels
+Matrix: TypeAlias = "np.ndarray | sparse.sparray"
 
 
-@dataclass(frozen=True, eq=False)
-class Synapses:
-    """kron(across_cells, across_channels) @ source >> shift, read `ahead` strips later than the one being made."""
-
-    source: Layer
-    across_cells: sparse.csr_array
-    across_channels: sparse.csr_array
-    ahead: int = 0
-    shift: int = 0
-
-    @property
-    def ready(self) -> int:
-        return self.source.latency + self.ahead
-
-
-@dataclass(frozen=True, eq=False)
-class Drive:
-    """What arrives at a layer: a sum of synapses, and a bias a channel. A `costly` one must not be repeated."""
-
-    synapses: tuple[Synapses, ...]
-    cells: int
-    bias: np.ndarray
-    costly: bool = False
-
-    @classmethod
-    def of(cls, layer: Layer) -> "Drive":
-        whole = Synapses(layer, identity(layer.cells), identity(layer.channels))
-        return cls((whole,), layer.cells, np.zeros(layer.channels, np.int64))
-
-    @property
-    def channels(self) -> int:
-        return len(self.bias)
-
-    @property
-    def is_view(self) -> bool:
-        """Whether each channel is just one neuron of an existing layer."""
-        weights = self.synapses[0].across_channels
-        single = (np.diff(weights.indptr) == 1).all() and (weights.data == 1).all()
-        return len(self.synapses) == 1 and not self.costly and not self.bias.any() and bool(single)
-
-    def mixed(self, weights: np.ndarray | sparse.sparray, bias: np.ndarray | int = 0) -> "Drive":
-        matrix = sparse.csr_array(weights, dtype=np.int64)
-        synapses = tuple(replace(each, across_channels=matrix @ each.across_channels) for each in self.synapses)
-        return replace(self, synapses=synapses, bias=matrix @ self.bias + bias)
-
-    def plus(self, bias: np.ndarray | int) -> "Drive":
-        return replace(self, bias=self.bias + bias)
-
-    def spread(self, cells: int, channels: int) -> "Drive":
-        """A single cell or channel, repeated."""
-        drive = self if self.channels == channels else self.mixed(np.ones((channels, 1)))
-        if self.cells == cells:
-            return drive
-        fan_out = sparse.csr_array(np.ones((cells, 1), np.int64))
-        synapses = tuple(replace(each, across_cells=fan_out @ each.across_cells) for each in drive.synapses)
-        return replace(drive, synapses=synapses, cells=cells)
+def matrix(weights: Matrix) -> sparse.csr_array:
+    converted = sparse.csr_array(weights, dtype=np.int64, copy=True)
+    converted.eliminate_zeros()
+    return converted
 
 
 def identity(size: int) -> sparse.csr_array:
-    return sparse.csr_array(sparse.identity(size, np.int64))
+    return matrix(sparse.identity(size))
 
 
-def total(drives: list[Drive]) -> Drive:
+def spikes_of(layer: Layer) -> Drive:
+    wires, cells, channels = layer.shape
+    return Drive((Synapses(layer, *map(identity, layer.shape)),), cells, np.zeros((wires, channels), np.int64))
+
+
+def mixed(drive: Drive, axis: Literal["wires", "cells", "channels"], weights: Matrix) -> Drive:
+    """A matrix applied along one axis. Along cells, the bias stays as it is."""
+    weights = matrix(weights)
+    synapses = (replace(each, **{axis: matrix(weights @ getattr(each, axis))}) for each in drive.synapses)
+    drive = replace(drive, synapses=tuple(each for each in synapses if getattr(each, axis).nnz))
+    if axis == "cells":
+        return replace(drive, cells=weights.shape[0])
+    return replace(drive, bias=weights @ drive.bias if axis == "wires" else (weights @ drive.bias.T).T)
+
+
+def plus(drive: Drive, bias: np.ndarray | int) -> Drive:
+    return replace(drive, bias=drive.bias + bias)
+
+
+def scaled(drive: Drive, gain: int) -> Drive:
+    return mixed(drive, "wires", identity(drive.shape[0]) * gain)
+
+
+def spread(drive: Drive, shape: Sequence[int]) -> Drive:
+    """A single wire, cell or channel, repeated."""
+    for axis, size, wanted in zip(("wires", "cells", "channels"), drive.shape, shape, strict=True):
+        if size != wanted:
+            drive = mixed(drive, axis, np.ones((wanted, 1)))  # type: ignore[arg-type]
+    return drive
+
+
+def total(drives: Sequence[Drive]) -> Drive:
     synapses = tuple(each for drive in drives for each in drive.synapses)
     return Drive(synapses, drives[0].cells, np.sum([drive.bias for drive in drives], axis=0))
 
 
+def is_binary(drive: Drive) -> bool:
+    return all(each.source.one_bit for each in drive.synapses)
+
+
 @dataclass
 class Netlist:
-    steps: int  # an image
+    strips: Strips
+    value: ir.Value = 0  # that new layers belong to
     layers: list[Layer] = field(default_factory=list)
-
-    def cells(self, grid: ir.Grid | None) -> int:
-        return (int(strip_layout(grid[0], self.steps)[1].max()) + 1) * grid[1] if grid else 1
+    relays: dict[Layer, Layer] = field(default_factory=dict)
 
     def add(self, layer: Layer) -> Layer:
         self.layers.append(layer)
         return layer
 
-    def neurons(self, kind: Kind, magnitude: int, *drives: Drive, not_before: int = 0) -> Layer:
+    def port(self, name: str, shape: tuple[int, int, int], magnitude: int) -> Layer:
+        return self.add(Layer("port", shape, magnitude, 0, self.value, name=name))
+
+    def clock(self, pattern: np.ndarray, latency: int) -> Drive:
+        """Sends pattern[strip, cell] with each image."""
+        shape, peak = (1, pattern.shape[1], 1), int(np.abs(pattern).max())
+        return spikes_of(self.add(Layer("clock", shape, peak, latency, self.value, pattern=pattern.astype(np.int32))))
+
+    def neurons(self, kind: Kind, magnitude: int, *drives: Drive) -> Drive:
         """A layer that fires as soon as all its drives can arrive. Early ones wait in relays."""
-        ready = max(not_before - 1, *(each.ready for drive in drives for each in drive.synapses))
+        ready = ready_at(*drives)
         aligned = tuple(
-            replace(drive, synapses=tuple(self._delayed(each, ready - each.ready) for each in drive.synapses))
+            replace(drive, synapses=_merged(self._delayed(each, ready - each.ready) for each in drive.synapses))
             for drive in drives
         )
-        return self.add(Layer(kind, drives[0].cells, drives[0].channels, magnitude, ready + 1, aligned))
+        return spikes_of(self.add(Layer(kind, drives[0].shape, magnitude, ready + 1, self.value, aligned)))
 
     def _delayed(self, synapses: Synapses, steps: int) -> Synapses:
         layer = synapses.source
         for _ in range(steps):
-            if layer.relay is None:
-                layer.relay = self.add(
-                    Layer("linear", layer.cells, layer.channels, layer.magnitude, layer.latency + 1, (Drive.of(layer),))
-                )
-            layer = layer.relay
-        return replace(synapses, source=layer)
+            if layer not in self.relays:
+                kind: Kind = "gate" if layer.one_bit else "linear"
+                relay = Layer(kind, layer.shape, layer.magnitude, layer.latency + 1, layer.value, (spikes_of(layer),))
+                self.relays[layer] = self.add(relay)
+            layer = self.relays[layer]
+        return replace(synapses, source=layer, ahead=0)
+
+
+def ready_at(*drives: Drive) -> int:
+    return max([0, *(each.ready for drive in drives for each in drive.synapses)])
+
+
+def _merged(synapses: Iterable[Synapses]) -> tuple[Synapses, ...]:
+    """Synapses from one source that differ in one factor alone add up in that factor."""
+    kept: list[Synapses] = []
+    for new in synapses:
+        for place, old in enumerate(kept):
+            if old.source is new.source:
+                differing = [axis for axis in ("wires", "cells", "channels") if _differ(old, new, axis)]
+                if len(differing) <= 1:
+                    axis = (differing or ["wires"])[0]
+                    kept[place] = replace(old, **{axis: matrix(getattr(old, axis) + getattr(new, axis))})
+                    break
+        else:
+            kept.append(new)
+    return tuple(each for each in kept if all(factor.nnz for factor in each.factors))
+
+
+def _differ(first: Synapses, second: Synapses, axis: str) -> bool:
+    return bool((getattr(first, axis) != getattr(second, axis)).nnz)

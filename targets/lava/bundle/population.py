@@ -1,8 +1,5 @@
-"""Neurons of one kind with the connections into them, as a Process made of stock processes."""
+"""All the neurons of one kind with the connections into them, as a Process made of stock processes."""
 
-from typing import Any
-
-import numpy as np
 from lava.magma.core.decorator import implements
 from lava.magma.core.model.sub.model import AbstractSubProcessModel
 from lava.magma.core.process.ports.ports import InPort, OutPort
@@ -13,79 +10,79 @@ from lava.proc.io.source import RingBuffer
 from lava.proc.prodneuron.process import ProdNeuron
 from lava.proc.sparse.process import Sparse
 from lava.utils.weightutils import SignMode
-from scipy import sparse
 
 from .discovery import isolate
-from .streams import Streams
+from .network import Layer
+from .wiring import Group, biases, blocks_into, connections_into, expand, sources
 
-NEURONS = {"linear": GradedVec, "relu": GradedReluVec, "gate": GradedReluVec, "product": ProdNeuron}
-MOST_SOURCES = 12
+NEURONS = {
+    "linear": GradedVec,
+    "relu": GradedReluVec,
+    "gate": GradedReluVec,
+    "product": ProdNeuron,
+    "square": ProdNeuron,
+}
+MOST_SYNAPSES = 400_000_000  # the stock models take about 40 bytes for each
 
 
 class Population(AbstractProcess):
-    """s_out[t] = f(bias + the sum over its connections of weights @ source[t - 1] * 2^exponent, rounded down)
+    """spikes[t] = f(bias + the sum over its connections of weights @ source[t - 1] * 2^exponent, rounded down)
 
-    f is the identity, a ReLU, or the product of two such sums. A connection reads a gate's spikes as 0 or 1.
-    Port `in<k>` is for the population `sources[k]`; the connections from its own neurons stay inside.
+    f is the identity, a ReLU, a gate that fires above 0, a square, or the product of two such sums. There is a port
+    `in_<group>` for each group of another kind that it hears, and `out_<group>` for each of its own that is heard.
     """
 
-    def __init__(self, streams: Streams, key: str) -> None:
-        connections = [each for each in streams.layout["connections"] if each["target"] == key]
-        self.sources = list(dict.fromkeys(each["source"] for each in connections if each["source"] != key))
-        super().__init__(streams=streams, key=key, connections=connections, sources=self.sources)
-        sizes = {name: population["size"] for name, population in streams.layout["populations"].items()}
-        for number in range(MOST_SOURCES):
-            setattr(self, f"in{number}", InPort(shape=(sizes[self.sources[number]] if self.sources[number:] else 1,)))
-        self.s_out = OutPort(shape=(sizes[key],))
-
-
-def biases(streams: Streams, key: str) -> np.ndarray:
-    population = streams.layout["populations"][key]
-    values = np.zeros(population["size"], np.int32)
-    for each in population["inputs"]:
-        tiled = np.tile(streams.arrays[each["values"]], each["cells"])
-        values[each["start"] : each["start"] + len(tiled)] = tiled
-    return values
+    def __init__(self, kind: str, homes: dict[Layer, Group]) -> None:
+        own = [layer for layer in homes if layer.kind == kind]
+        heard_outside = {source for layer in homes if layer.kind != kind for source in sources(layer)}
+        self.heard = list(dict.fromkeys(homes[x] for layer in own for x in sources(layer) if x.kind != kind))
+        self.sent = list(dict.fromkeys(homes[layer] for layer in own if layer.name or layer in heard_outside))
+        super().__init__(own=own, homes=homes, heard=self.heard, sent=self.sent)
+        for group in self.heard:
+            setattr(self, f"in_{group.name}", InPort(shape=(group.size,)))
+        for group in self.sent:
+            setattr(self, f"out_{group.name}", OutPort(shape=(group.size,)))
 
 
 @implements(proc=Population, protocol=LoihiProtocol)
 class StockPopulation(AbstractSubProcessModel):
     def __init__(self, process: Population) -> None:
-        streams, key = process.proc_params["streams"], process.proc_params["key"]
-        populations = streams.layout["populations"]
-        kind, size = populations[key]["kind"], populations[key]["size"]
-        self.neurons = NEURONS[kind](shape=(size,), vth=0)
-        self.neurons.s_out.connect(process.s_out)
-        dendrites = (self.neurons.a_in1, self.neurons.a_in2) if kind == "product" else (self.neurons.a_in,)
-        if populations[key]["inputs"]:
-            self.bias = RingBuffer(data=biases(streams, key)[:, None])
-            self.bias.s_out.connect(self.neurons.a_in)
-        senders = {source: getattr(process, f"in{number}") for number, source in enumerate(process.sources)}
-        for number, connection in enumerate(process.proc_params["connections"]):
-            source = populations[connection["source"]]
-            doubling = int(connection["sign"] == "MIXED")  # mixed-sign weights lose their low bit
-            synapses = Sparse(
-                weights=_weights(streams, connection["blocks"], (size, source["size"]), 1 + doubling),
-                weight_exp=connection["exponent"] - doubling,
-                sign_mode=SignMode[connection["sign"]],
-                num_message_bits=0 if source["kind"] == "gate" else 24,
+        own, homes = process.proc_params["own"], process.proc_params["homes"]
+        if (count := sum(block.synapses for layer in own for block in blocks_into(layer))) > MOST_SYNAPSES:
+            raise MemoryError(
+                f"{count:,} synapses are too many for Lava's stock models; use the vectorised ones, or more time steps"
             )
-            setattr(self, f"connection{number}", synapses)  # Lava finds sub-processes among the attributes
-            senders.get(connection["source"], self.neurons.s_out).connect(synapses.s_in)
-            synapses.a_out.connect(dendrites[connection["port"]])
+        neurons = {
+            group: self.keep(NEURONS[group.kind](shape=(group.size,), vth=0))
+            for group in dict.fromkeys(homes[layer] for layer in own)
+        }
+        senders = {group: getattr(process, f"in_{group.name}") for group in process.heard}
+        senders |= {group: each.s_out for group, each in neurons.items()}
+        for group in process.sent:
+            senders[group].connect(getattr(process, f"out_{group.name}"))
+        for group, each in neurons.items():
+            ports = each.in_ports.members
+            dendrites = [ports] if group.kind == "square" else [[port] for port in ports]
+            for number, dendrite in enumerate(dendrites):
+                if (bias := biases(group, number)).any():
+                    self.keep(RingBuffer(data=bias[:, None])).s_out.connect(dendrite)
+            for route, blocks in connections_into(group, homes).items():
+                doubling = int(route.sign == "MIXED")  # mixed-sign weights lose their low bit
+                weights = expand(route, blocks)
+                weights.data <<= doubling
+                synapses = Sparse(
+                    weights=weights,
+                    weight_exp=route.exponent - doubling,
+                    sign_mode=SignMode[route.sign],
+                    num_message_bits=0 if blocks[0].source.one_bit else 24,  # 0 reads any spike as 1
+                )
+                senders[route.source].connect(self.keep(synapses).s_in)
+                synapses.a_out.connect(dendrites[route.dendrite])
 
-
-def _weights(streams: Streams, blocks: list[dict[str, Any]], shape: tuple[int, int], gain: int) -> sparse.csr_matrix:
-    """Each block is the Kronecker product of a matrix over cells and one over channels."""
-    parts = []
-    for block in blocks:
-        cells, channels = (streams.arrays[block[factor]["entries"]] for factor in ("cells", "channels"))
-        outputs, inputs = block["channels"]["shape"]
-        rows = np.add.outer(block["row"] + cells[0] * outputs, channels[0])
-        columns = np.add.outer(block["column"] + cells[1] * inputs, channels[1])
-        parts.append([part.ravel() for part in (np.outer(cells[2] * gain, channels[2]), rows, columns)])
-    values, rows, columns = map(np.concatenate, zip(*parts, strict=True))
-    return sparse.csr_matrix((values, (rows, columns)), shape)
+    def keep(self, part: AbstractProcess) -> AbstractProcess:
+        """Lava finds sub-processes among a model's attributes."""
+        setattr(self, f"part{len(vars(self))}", part)
+        return part
 
 
 isolate(Population, StockPopulation)

@@ -6,7 +6,8 @@ import numpy as np
 
 from .discovery import isolate
 from .lava_setup import prepare_lava
-from .streams import OUTPUT_PORTS, Streams
+from .streams import Streams
+from .wiring import group_layers
 
 prepare_lava()
 
@@ -29,38 +30,37 @@ class Head(AbstractProcess):
     """Run with `Loihi2SimCfg(select_tag="fixed_pt")`. Images follow each other from the first time step on.
 
     In-ports: `features`, and `exponent` if the head was compiled without calibration.
-    Out-ports: `class_logits`, `box_logs`, `centerness_logits`; with `probes`, one for every population too.
+    Out-ports: `class_logits`, `box_logs`, `centerness_logits`.
     `streams` encodes and decodes their messages.
     """
 
-    def __init__(self, streams: Streams | None = None, probes: bool = False, **options: Any) -> None:
+    def __init__(self, streams: Streams | None = None, **options: Any) -> None:
         super().__init__(**options)
         self.streams = streams or Streams()
-        for name, population in self.streams.layout["populations"].items():
-            if population["kind"] == "port":
-                setattr(self, name, InPort(shape=(population["size"],)))
-            elif probes or name in OUTPUT_PORTS:
-                setattr(self, name, OutPort(shape=(population["size"],)))
+        self.homes = group_layers(self.streams.network)
+        for group in dict.fromkeys(home for layer, home in self.homes.items() if layer.name):
+            setattr(self, group.name, (InPort if group.kind == "port" else OutPort)(shape=(group.size,)))
 
 
 @implements(proc=Head, protocol=LoihiProtocol)
 class HeadModel(AbstractSubProcessModel):
     def __init__(self, head: Head) -> None:
-        streams, parts = head.streams, {}
-        for name, population in streams.layout["populations"].items():
-            if population["kind"] == "source":
-                patterns = [streams.arrays[each["values"]] for each in population["inputs"]]
-                parts[name] = RingBuffer(data=np.concatenate(patterns, axis=1).T)
-            elif population["kind"] != "port":
-                parts[name] = Population(streams, name)
-        for name, part in parts.items():
-            setattr(self, name, part)  # Lava finds sub-processes among the attributes
-            for number, source in enumerate(getattr(part, "sources", ())):
-                (parts[source].s_out if source in parts else getattr(head, source)).connect(
-                    getattr(part, f"in{number}")
-                )
+        kinds = dict.fromkeys(layer.kind for layer in head.homes if layer.drives)
+        populations: dict[str, Population] = {kind: Population(kind, head.homes) for kind in kinds}
+        vars(self).update(populations)  # Lava finds sub-processes among the attributes
+        senders = {group: getattr(each, f"out_{group.name}") for each in populations.values() for group in each.sent}
+        for group in dict.fromkeys(group for each in populations.values() for group in each.heard):
+            if group.kind == "port":
+                senders[group] = getattr(head, group.name)
+            elif group.kind == "clock":
+                patterns = [np.roll(np.asarray(layer.pattern), layer.latency, axis=0) for layer in group.starts]
+                setattr(self, group.name, RingBuffer(data=np.concatenate(patterns, axis=1).T))
+                senders[group] = getattr(self, group.name).s_out
+        for population in populations.values():
+            for group in population.heard:
+                senders[group].connect(getattr(population, f"in_{group.name}"))
         for port in head.out_ports:
-            parts[port.name].s_out.connect(port)
+            getattr(populations["linear"], f"out_{port.name}").connect(port)
 
 
 isolate(Head, HeadModel)

@@ -37,7 +37,6 @@ class Simulator:
         self,
         folder: Path = Path(__file__).parent,
         stock_models: bool = False,
-        probes: bool = False,
         patience: float = PATIENCE,
     ) -> None:
         find_lava()
@@ -55,17 +54,13 @@ class Simulator:
                 env=os.environ | WORKER_ENVIRONMENT,
             )
         self.close = weakref.finalize(self, _shut_down, self.process, self._link, self._log)
-        self._exchange((stock_models, probes), 1)
+        self._exchange(stock_models, 1)
 
     def __call__(self, features: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         if not self.close.alive:
             raise LavaError("this simulator is closed")
         classes, boxes, centerness = map(np.concatenate, zip(*self._exchange(features, len(features)), strict=True))
         return classes, boxes, centerness
-
-    def probe(self, features: np.ndarray) -> dict[int, np.ndarray]:
-        """For a simulator started with `probes`: the values that its neurons hold for one image [1, C, H, W]."""
-        return self._exchange(features, 1)[0]
 
     def __enter__(self) -> "Simulator":
         return self

@@ -1,90 +1,69 @@
 """Turns features into the messages of each time step, and the network's messages into outputs."""
 
-import json
-from collections.abc import Mapping, Sequence
-from pathlib import Path
-from typing import Any
+from collections.abc import Mapping
 
 import numpy as np
 
-from .host import InputFormat, dequantize
+from .host import dequantize
+from .network import Grid, Network, load
 
-FORMAT_VERSION = 1
-NETWORK = Path(__file__).with_name("network.npz")
 OUTPUT_PORTS = ("class_logits", "box_logs", "centerness_logits")
 
 
-def strip_layout(rows: int, steps: int) -> tuple[np.ndarray, np.ndarray]:
-    """For each row of a grid: the step of its image that carries it, and its slot in that step's strip."""
-    strip = ((np.arange(rows) + 1) * steps - 1) // rows
-    return strip, np.arange(rows) - np.searchsorted(strip, strip)
-
-
 class Streams:
-    """An image takes `steps` time steps. Its outputs begin `latency` steps after its inputs do."""
+    """An image takes `steps` time steps. Its last outputs leave `latency` steps after its last inputs came."""
 
-    def __init__(self, path: Path = NETWORK) -> None:
-        with np.load(path) as file:
-            self.arrays: dict[str, np.ndarray] = dict(file)
-        self.layout: dict[str, Any] = json.loads(self.arrays["layout"].item())
-        if self.layout["format_version"] != FORMAT_VERSION:
-            raise ValueError(f"{path} has format version {self.layout['format_version']}, not {FORMAT_VERSION}")
-        self.steps: int = self.layout["steps"]
-        self.latency: int = self.layout["latency"]
-        scale, low, high, floor, ceiling = (self.arrays[name] for name in self.layout["input"][:-1])
-        self.input_format = InputFormat(scale, low, high, floor, ceiling, self.layout["input"][-1])
-        self.feature_shape = (len(scale), *self.layout["grid"])
+    def __init__(self, network: Network | None = None) -> None:
+        self.network = network or load()
+        self.steps, self.latency = self.network.strips.steps, self.network.latency
+        self.feature_shape = (len(self.network.input_format.scale), *self.network.grid)
 
     def check(self, features: np.ndarray) -> None:
         """Raise ValueError for features [N, C, H, W] that the head is not meant for."""
-        if features.shape[1:] != self.feature_shape:
-            raise ValueError(
-                f"features must be [N, C, H, W] = {['N', *self.feature_shape]}, not {list(features.shape)}"
-            )
+        if features.shape[1:] != self.feature_shape or not len(features) or features.dtype.kind not in "fiu":
+            wanted = ", ".join(map(str, self.feature_shape))
+            raise ValueError(f"features must be numbers [N > 0, {wanted}], not {features.dtype} {list(features.shape)}")
         for index, image in enumerate(features):
-            if objection := self.input_format.objection(image):
+            if objection := self.network.input_format.objection(image.astype(np.float32)):
                 raise ValueError(f"the features of image {index} {objection}")
 
     def encode(self, features: np.ndarray) -> dict[str, np.ndarray]:
-        """Features [N, C, H, W] to one int32 array [N * steps, port size] for each input port."""
-        integers, exponents = self.input_format.quantize(features)
-        strip, slot = strip_layout(integers.shape[1], self.steps)
-        strips = np.zeros((len(integers), self.steps, slot.max() + 1, *integers.shape[2:]), np.int32)
-        strips[:, strip, slot] = integers
-        messages = {"features": strips.reshape(len(integers) * self.steps, -1)}
-        if self.input_format.max_exponent:
-            messages["exponent"] = exponents.repeat(self.steps)[:, None]
+        """Features [N, C, H, W] to one integer array [N * steps, port size] for each input port."""
+        integers, exponents = self.network.input_format.quantize(features)
+        strips, grid = self.network.strips, self.network.grid
+        (strip, slot), (rows, width) = strips.places(grid), strips.folded(grid)
+        if rows % self.steps:
+            integers, unpadded = (
+                np.zeros((len(features), self.steps, slot.max() + 1, width * features.shape[1]), "i4"),
+                integers,
+            )
+            integers[:, strip, slot] = unpadded.reshape(len(features), rows, -1)
+        messages = {}
+        for port, numbers in zip(self.network.inputs, (integers, exponents.repeat(self.steps)), strict=False):
+            numbers = numbers.reshape(len(features) * self.steps, -1)
+            if port.code is not None:
+                numbers = port.code.take(numbers - port.low, axis=1).transpose(1, 0, 2).reshape(len(numbers), -1)
+            messages[port.layer.name] = numbers
         return messages
 
     def decode(self, messages: Mapping[str, np.ndarray]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Each output port's messages [N * steps, port size], from step `latency` on, to the three float outputs."""
-        scales = [[self.arrays[name] for name in names] for names in self.layout["output_scales"]]
-        integers: list[list[np.ndarray]] = [[] for _ in OUTPUT_PORTS]
-        for port, port_scales, bands in zip(OUTPUT_PORTS, scales, integers, strict=True):
-            rest = messages[port]
-            for grid, scale in zip(self.layout["band_grids"], port_scales, strict=True):
-                band, rest = self.unstrip(rest, grid, len(scale))
-                bands.append(band)
+        """Each output port's messages [N * steps + latency, port size] to the three float outputs."""
+        integers, scales = [], []
+        for port in OUTPUT_PORTS:
+            readouts = [each for each in self.network.readouts if each.layer.name == port]
+            bands = np.split(messages[port], np.cumsum([each.layer.size for each in readouts])[:-1], axis=1)
+            count = len(messages[port]) - self.latency
+            integers.append(
+                [
+                    self.unstrip(band[each.layer.latency :][:count], each.grid)
+                    for band, each in zip(bands, readouts, strict=True)
+                ]
+            )
+            scales.append([each.scale for each in readouts])
         return dequantize(integers, scales)
 
-    def unstrip(self, messages: np.ndarray, grid: Sequence[int], channels: int) -> tuple[np.ndarray, np.ndarray]:
-        """The value [N, H, W, C] that the messages begin with, and the rest of them."""
-        strip, slot = strip_layout(grid[0], self.steps)
-        size = (slot.max() + 1) * grid[1] * channels
-        return messages[:, :size].reshape(-1, self.steps, slot.max() + 1, grid[1], channels)[:, strip, slot], messages[
-            :, size:
-        ]
-
-    def probe(self, messages: Mapping[str, np.ndarray]) -> dict[int, np.ndarray]:
-        """The graph's values that neurons hold for the first image, from every population's messages since step 0."""
-        values = {}
-        for each in self.layout["probes"]:
-            held = messages[each["population"]][each["latency"] :][: self.steps, each["start"] :]
-            values[each["value"]] = self.unstrip(held, each["grid"], each["channels"])[0] - each["added"]
-        return values
-
-    def matrix(self, stored: Mapping[str, Any]) -> Any:
-        from scipy import sparse
-
-        rows, columns, values = self.arrays[stored["entries"]]
-        return sparse.csr_matrix((values, (rows, columns)), stored["shape"])
+    def unstrip(self, strips: np.ndarray, grid: Grid) -> np.ndarray:
+        """[N * steps, cells * channels] to [N, H, W, channels]."""
+        strip, slot = self.network.strips.places(grid)
+        images = len(strips) // self.steps
+        return strips.reshape(images, self.steps, slot.max() + 1, -1)[:, strip, slot].reshape(images, *grid, -1)

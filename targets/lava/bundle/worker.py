@@ -8,13 +8,12 @@ import signal
 import sys
 import threading
 import traceback
-from collections.abc import Iterable, Iterator
+from collections import deque
+from collections.abc import Iterator
 from multiprocessing.connection import Connection
 from typing import Any, NoReturn
 
 import numpy as np
-
-from .streams import Streams
 
 DESCRIPTORS = 4096
 
@@ -26,23 +25,23 @@ def serve(descriptor: int) -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
     try:
         link = Connection(descriptor)
-        network = Network(*link.recv())
+        session = Session(link.recv())
         link.send(None)
         while True:
-            network.run(link.recv(), link)
+            session.run(link.recv(), link)
     except BaseException:
         _end(traceback.format_exc())
 
 
-class Network:
-    def __init__(self, stock_models: bool, probes: bool) -> None:
+class Session:
+    def __init__(self, stock_models: bool) -> None:
         from .process import COMPILE_CONFIG, VECTORISED_MODELS, Head  # isort: skip
         from lava.magma.core.run_conditions import RunContinuous
         from lava.magma.core.run_configs import Loihi2SimCfg
         from lava.proc.graded.process import GradedVec
 
-        self.streams, self.probes = Streams(), probes
-        self.head = Head(self.streams, probes)
+        self.head = Head()
+        self.streams = self.head.streams
         # Only a plain process can have a pipe to the outside, so one stands at each port.
         self.inputs, self.outputs = {}, {}
         for port in self.head.in_ports:
@@ -61,15 +60,14 @@ class Network:
         self.head.run(RunContinuous(), configuration, compile_config=dict(COMPILE_CONFIG))
 
     def run(self, features: np.ndarray, link: Connection) -> None:
-        """Send each image's outputs as they come, or with probes the first one's values."""
+        """Send each image's outputs as they come."""
+        steps, latency = self.streams.steps, self.streams.latency
         arrivals = self.stream(features)
-        if self.probes:
-            link.send(self.streams.probe(_stacked(arrivals)))
-            return
-        settled = itertools.islice(arrivals, self.streams.latency, None)
+        window = deque(itertools.islice(arrivals, latency), maxlen=steps + latency)
         for _ in features:
-            link.send(self.streams.decode(_stacked(itertools.islice(settled, self.streams.steps))))
-        for _ in settled:  # the next request must start at an image's first step
+            window.extend(itertools.islice(arrivals, steps))
+            link.send(self.streams.decode({name: np.stack([each[name] for each in window]) for name in self.outputs}))
+        for _ in arrivals:  # the next request must start at an image's first step
             pass
 
     def stream(self, features: np.ndarray) -> Iterator[dict[str, np.ndarray]]:
@@ -90,11 +88,6 @@ class Network:
                 actor.exception[1] for actor in self.head.runtime._messaging_infrastructure.actors if actor.exception
             ]
         _end(causes[-1])
-
-
-def _stacked(arrivals: Iterable[dict[str, np.ndarray]]) -> dict[str, np.ndarray]:
-    steps = list(arrivals)
-    return {name: np.stack([each[name] for each in steps]) for name in steps[0]}
 
 
 def _end_with_parent() -> None:

@@ -1,0 +1,209 @@
+"""Layers of neurons, the synapses between them, and their stored form.
+
+A layer holds one strip of one value, as an array [wires, cells, channels]. Cells are the strip's locations. Wires are
+the several neurons that one number may need, such as the gates of a staircase. Every connection takes one time step,
+so a layer's `latency` is the step at which it holds the first strip of the first image.
+"""
+
+import json
+import math
+from dataclasses import dataclass, fields, is_dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+from scipy import sparse
+
+from .host import InputFormat
+
+FORMAT_VERSION = 1
+
+Grid = tuple[int, int]
+Kind = Literal["port", "clock", "linear", "relu", "gate", "product", "square"]
+
+
+@dataclass(eq=False)
+class Layer:
+    """Its neurons send their drive as it is, its ReLU, 1 if it is above 0, the product of two, or its square."""
+
+    kind: Kind
+    shape: tuple[int, int, int]
+    magnitude: int
+    latency: int
+    value: int  # of the threshold graph
+    drives: tuple["Drive", ...] = ()
+    name: str = ""  # of the head's port, if it is one
+    pattern: np.ndarray | None = None  # what a clock sends, [strip, cell]
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def one_bit(self) -> bool:
+        if self.pattern is not None:
+            return bool(np.isin(self.pattern, (0, 1)).all())
+        return self.kind == "gate" or (self.kind == "port" and self.shape[0] > 1)
+
+
+@dataclass(frozen=True, eq=False)
+class Synapses:
+    """kron(wires, cells, channels) @ source >> shift, read `ahead` strips later than the one being made."""
+
+    source: Layer
+    wires: sparse.csr_array
+    cells: sparse.csr_array
+    channels: sparse.csr_array
+    ahead: int = 0
+    shift: int = 0
+
+    @property
+    def factors(self) -> tuple[sparse.csr_array, ...]:
+        return self.wires, self.cells, self.channels
+
+    @property
+    def ready(self) -> int:
+        return self.source.latency + self.ahead
+
+    @property
+    def reach(self) -> float:
+        """No sum of these synapses is larger."""
+        return self.source.magnitude * math.prod(float(abs(each).sum(axis=1).max()) for each in self.factors)
+
+
+@dataclass(frozen=True, eq=False)
+class Drive:
+    """What arrives at a layer: a sum of synapses, and a bias [wires, channels]."""
+
+    synapses: tuple[Synapses, ...]
+    cells: int
+    bias: np.ndarray
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return self.bias.shape[0], self.cells, self.bias.shape[1]
+
+
+@dataclass(frozen=True, eq=False)
+class Readout:
+    """One band of one output. The host reads float32(layer) * scale."""
+
+    layer: Layer
+    grid: Grid
+    scale: np.ndarray
+
+
+@dataclass(frozen=True, eq=False)
+class Probe:
+    """A value of the threshold graph is drive >> shift. No neuron listens to it."""
+
+    value: int
+    grid: Grid
+    drive: Drive
+    shift: int
+
+
+@dataclass(frozen=True, eq=False)
+class Input:
+    """With binary spikes, the wires of the integer x carry code[:, x - low]."""
+
+    layer: Layer
+    code: np.ndarray | None = None
+    low: int = 0
+
+
+@dataclass(frozen=True)
+class Strips:
+    """An image takes `steps` time steps. Its strips are whole rows, or else runs of locations in reading order."""
+
+    steps: int
+    whole_rows: bool
+
+    def folded(self, grid: Grid) -> Grid:
+        return grid if self.whole_rows else (grid[0] * grid[1], 1)
+
+    def places(self, grid: Grid) -> tuple[np.ndarray, np.ndarray]:
+        """For each row of the folded grid: the step of its image that carries it, and its slot in that strip."""
+        rows = np.arange(self.folded(grid)[0])
+        strip = ((rows + 1) * self.steps - 1) // len(rows)
+        return strip, rows - np.searchsorted(strip, strip)
+
+    def cells(self, grid: Grid | None) -> int:
+        return (int(self.places(grid)[1].max()) + 1) * self.folded(grid)[1] if grid else 1
+
+
+@dataclass(frozen=True, eq=False)
+class Network:
+    layers: tuple[Layer, ...]  # each after its sources
+    strips: Strips
+    grid: Grid
+    input_format: InputFormat
+    inputs: tuple[Input, ...]
+    readouts: tuple[Readout, ...]
+    probes: tuple[Probe, ...]
+
+    @property
+    def latency(self) -> int:
+        return max(each.layer.latency for each in self.readouts)
+
+
+RECORDS = {kind.__name__: kind for kind in (Layer, Synapses, Drive, Readout, Probe, Input, Strips, Network)}
+
+
+def save(network: Network, path: Path) -> None:
+    """An .npz file, whose `layout` holds JSON that names the other arrays. Equal arrays are stored once."""
+    arrays: dict[tuple[Any, ...], tuple[str, np.ndarray]] = {}
+    numbers: dict[Layer, int] = {}
+
+    def stored(item: Any) -> Any:
+        if isinstance(item, np.ndarray):
+            key = (item.dtype, item.shape, item.tobytes())
+            return {"array": arrays.setdefault(key, (f"array{len(arrays)}", item))[0]}
+        if sparse.issparse(item):
+            entries = item.sorted_indices().tocoo()
+            return {"matrix": item.shape, "entries": stored(np.array([entries.row, entries.col, entries.data], "i8"))}
+        if isinstance(item, Layer):
+            if item in numbers:
+                return {"layer": numbers[item]}
+            numbers[item] = len(numbers)
+        if is_dataclass(item):
+            return {"record": type(item).__name__} | {
+                each.name: stored(getattr(item, each.name)) for each in fields(item)
+            }
+        if isinstance(item, InputFormat):
+            return {"input_format": stored(tuple(item))}
+        return [stored(each) for each in item] if isinstance(item, tuple) else item
+
+    layout = json.dumps({"format_version": FORMAT_VERSION, "network": stored(network)}, default=int)
+    np.savez_compressed(path, layout=np.array(layout.encode()), **dict(arrays.values()))  # type: ignore[arg-type]
+
+
+def load(path: Path = Path(__file__).with_name("network.npz")) -> Network:
+    with np.load(path) as file:
+        arrays = dict(file)
+    layout = json.loads(arrays["layout"].item())
+    if layout["format_version"] != FORMAT_VERSION:
+        raise ValueError(f"{path} has format version {layout['format_version']}, not {FORMAT_VERSION}")
+    layers: list[Layer] = []
+
+    def restored(item: Any) -> Any:
+        match item:
+            case {"record": name, **parts}:
+                record = RECORDS[name](**{field: restored(part) for field, part in parts.items()})
+                if isinstance(record, Layer):
+                    layers.append(record)
+                return record
+            case {"array": name}:
+                return arrays[name]
+            case {"matrix": shape, "entries": entries}:
+                rows, columns, weights = restored(entries)
+                return sparse.csr_array((weights, (rows, columns)), tuple(shape))
+            case {"layer": number}:
+                return layers[number]
+            case {"input_format": parts}:
+                return InputFormat(*restored(parts))
+            case list():
+                return tuple(map(restored, item))
+        return item
+
+    return restored(layout["network"])
