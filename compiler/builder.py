@@ -8,9 +8,13 @@ from numpy.typing import ArrayLike
 
 from hcompile.compiler import ir
 from hcompile.compiler.passes import live_ops
-from hcompile.compiler.ranges import InvalidGraph, Range, infer, prove
+from hcompile.compiler.ranges import LAVA_NEURON_BITS, InvalidGraph, Range, infer, prove
 
 UNBOUNDED = ir.SUM_LIMIT - 1
+
+
+class TooWide(InvalidGraph):
+    """For the accumulator width that was asked for."""
 
 
 def integers(values: ArrayLike) -> np.ndarray:
@@ -19,7 +23,10 @@ def integers(values: ArrayLike) -> np.ndarray:
 
 
 class Builder:
-    def __init__(self) -> None:
+    def __init__(self, accumulator_bits: int | None = None) -> None:
+        """Weighted sums stay below `sum_limit`, and all else below `value_limit`."""
+        self.sum_limit = 2 ** (accumulator_bits - 1) if accumulator_bits else ir.SUM_LIMIT
+        self.value_limit = max(self.sum_limit, 2 ** (LAVA_NEURON_BITS - 1))
         self.ops: list[ir.Op] = []
         self.ranges: list[Range] = []
         self.labels: list[str] = []
@@ -85,5 +92,11 @@ class Builder:
             for band in bands
         )
         graph = ir.Graph(ops, tuple(self.labels[value] for value in position), renumbered)
-        prove(graph)
+        for op, label, proven in zip(ops, graph.labels, prove(graph), strict=True):
+            limit = self.sum_limit if isinstance(op, ir.WEIGHTED_SUMS) else self.value_limit
+            if proven.reach >= limit:
+                raise TooWide(
+                    f"{label} ({type(op).__name__}) needs {proven.reach.bit_length() + 1} bits, not {limit.bit_length()}; "
+                    "`hcompile budget` looks for widths that fit"
+                )
         return graph

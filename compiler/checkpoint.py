@@ -9,12 +9,15 @@ from dataclasses import dataclass, field
 from pathlib import Path, PosixPath
 from typing import Any
 
+import msgspec
 import numpy as np
 import safetensors.torch
 import torch
 
+from hcompile.compiler.exported.archive import is_archive, read_archive
+from hcompile.compiler.exported.calls import Exported, Listing
 from hcompile.errors import InputError, reading
-from hcompile.files import sha256
+from hcompile.files import replacing_file, sha256
 
 FORMAT_VERSION = 1
 RECORD_KEY = "hcompile"
@@ -29,21 +32,57 @@ class Checkpoint:
     tensors: dict[str, np.ndarray]
     settings: dict[str, Any] = field(default_factory=dict)
     class_names: list[str] | None = None
+    category_ids: list[int] | None = None
+    training: dict[str, Any] = field(default_factory=dict)
+    program: Exported | None = None  # the head's forward pass, where its layout is not a known one
+
+
+class _Record(msgspec.Struct):
+    """All else in the record is a setting."""
+
+    format_version: int = FORMAT_VERSION
+    class_names: list[str] | None = None
+    category_ids: list[int] | None = None
+    training: dict[str, Any] = {}
+    program: tuple[str, dict[str, Any]] | None = None
 
 
 def read_checkpoint(path: Path) -> Checkpoint:
+    if path.suffix.lower() == ".pt2" or is_archive(path):
+        program = read_archive(path, path)
+        return Checkpoint(path, sha256(path), _to_arrays(program.tensors, path), program=program)
     content = load_safely(path, "checkpoint")
     if not isinstance(content, Mapping):
         raise InputError(f"{path} holds a {type(content).__name__}, not a state dict")
-    record = content.get(RECORD_KEY, {})
-    if not isinstance(record, Mapping) or record.get("format_version", FORMAT_VERSION) != FORMAT_VERSION:
+    fields = content.get(RECORD_KEY, {})
+    if not isinstance(fields, Mapping) or fields.get("format_version", FORMAT_VERSION) != FORMAT_VERSION:
         raise InputError(f"{path}: its {RECORD_KEY!r} entry is not a dict of settings in format {FORMAT_VERSION}")
-    settings = {key: value for key, value in record.items() if key not in ("format_version", "class_names")}
-    names = record.get("class_names")
-    if names is not None and not (isinstance(names, list | tuple) and all(isinstance(name, str) for name in names)):
-        raise InputError(f"{path}: its class_names are not a list of text")
-    tensors = _apply_pruning_masks(_to_arrays(_find_state(content, path), path), path)
-    return Checkpoint(path, sha256(path), tensors, settings, list(names) if names else None)
+    with reading(f"the {RECORD_KEY!r} entry of {path}", msgspec.MsgspecError):
+        record = msgspec.convert(fields, _Record)
+        listing = record.program and msgspec.json.decode(record.program[0], type=Listing)
+        if record.program and not all(isinstance(each, torch.Tensor) for each in record.program[1].values()):
+            raise ValueError("its program's constants are not tensors")
+    return Checkpoint(
+        path,
+        sha256(path),
+        _apply_pruning_masks(_to_arrays(_find_state(content, path), path), path),
+        {key: value for key, value in fields.items() if key not in _Record.__struct_fields__},
+        record.class_names or None,
+        record.category_ids,
+        record.training,
+        Exported(listing, record.program[1]) if record.program and listing else None,
+    )
+
+
+def write_checkpoint(
+    path: Path, state: Mapping[str, torch.Tensor], record: Mapping[str, Any], program: Exported | None = None
+) -> None:
+    """`record` holds settings, and may hold `class_names`, `category_ids` and `training`."""
+    fields = {"format_version": FORMAT_VERSION, **record}
+    if program:
+        fields["program"] = (msgspec.json.encode(program.listing).decode(), dict(program.tensors))
+    with replacing_file(path) as draft, draft.open("wb") as file:
+        torch.save({"state_dict": dict(state), RECORD_KEY: fields}, file)
 
 
 def load_safely(path: Path, what: str) -> object:

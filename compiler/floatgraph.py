@@ -1,8 +1,8 @@
-"""The float graph: the threshold graph's sums, products and rearrangements over floats, and three ops of its own."""
+"""The float graph: the threshold graph's sums, products and rearrangements over floats, and a few ops of its own."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -27,9 +27,31 @@ class Input(ir.Op):
 
 @dataclass(frozen=True, eq=False)
 class Normalize(ir.Op):
-    """y = (x - mean(x)) / sqrt(variance(x) + eps), over channels."""
+    """y = (x - mean(x)) / sqrt(variance(x) + eps), over channels. Unless `centred`, the mean is taken as 0."""
 
     eps: float
+    centred: bool = True
+
+
+@dataclass(frozen=True, eq=False)
+class Maximum(ir.Op):
+    """y = the largest of the inputs, element by element."""
+
+
+@dataclass(frozen=True, eq=False)
+class Quantize(ir.Op):
+    """y = step * clip(round(x / step), low, high): a rounding that the head was trained with."""
+
+    step: float
+    low: int
+    high: int
+
+
+@dataclass(frozen=True, eq=False)
+class TrainedDense(ir.Dense):
+    """A Dense whose weights are `integers` times one step a row already. It keeps them."""
+
+    integers: np.ndarray
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,7 +62,7 @@ class Activation(ir.Op):
 
 
 class FloatBand(NamedTuple):
-    reduction: int
+    reduction: float
     outputs: tuple[ir.Value, ...]
 
 
@@ -74,7 +96,7 @@ class FloatGraph:
 
     def __call__(self, features: np.ndarray, changes: Changes | None = None) -> Outputs:
         with torch.inference_mode():
-            values = self.evaluate(torch.tensor(features, dtype=torch.float32), changes)
+            values = self.evaluate(torch.from_numpy(np.require(features, np.float32, "CW")), changes)
             classes, boxes, centerness = (
                 torch.cat([values[band.outputs[role]].flatten(1, 2) for band in self.bands], dim=1).numpy()
                 for role in range(len(ir.OUTPUT_NAMES))
@@ -108,22 +130,45 @@ def apply(op: ir.Op, inputs: Sequence[torch.Tensor]) -> torch.Tensor:
         case ir.Dense():
             return F.linear(x, tensor(op.weight), tensor(op.bias))
         case ir.Resample():
-            images, height, width, channels = x.shape
-            rows = tensor(ir.tap_matrix(op.row_index, op.row_weight, height))
-            columns = tensor(ir.tap_matrix(op.column_index, op.column_weight, width))
-            return columns @ (rows @ x.flatten(2)).view(images, len(rows), width, channels)
+            return _resample(op, x)
         case ir.Sum():
             total = tensor(op.bias)
             for gain, term in zip(tensor(op.gains), inputs, strict=True):
                 total = torch.addcmul(total, gain, term)
             return total
         case Normalize():
-            return F.layer_norm(x, x.shape[-1:], eps=op.eps)
+            return (F.layer_norm if op.centred else F.rms_norm)(x, x.shape[-1:], eps=op.eps)
+        case Maximum():
+            return reduce(torch.maximum, inputs)
+        case Quantize():
+            return round_through(x / op.step).clamp(op.low, op.high) * op.step
+        case ir.Product():
+            return x * inputs[1]
+        case ir.Concat():
+            return torch.cat(list(inputs), dim=-1)
         case Activation():
             return op.function(x)
         case ir.Select():
             return x[..., torch.tensor(op.channels)]
     raise TypeError(f"the float graph has no rule for {type(op).__name__}")
+
+
+def _resample(op: ir.Resample, x: torch.Tensor) -> torch.Tensor:
+    images, height, width, channels = x.shape
+    taps = op.row_index.shape[1] * op.column_index.shape[1]
+    index = op.row_index[:, None, :, None] * width + op.column_index[None, :, None, :]
+    weight = op.row_weight[:, None, :, None] * op.column_weight[None, :, None, :]
+    cells = index.reshape(1, -1, taps) + np.arange(images)[:, None, None] * height * width
+    weights = torch.tensor(np.tile(weight.reshape(-1, taps), (images, 1)), dtype=x.dtype)
+    sums = F.embedding_bag(
+        torch.tensor(cells.reshape(-1, taps)), x.reshape(-1, channels), mode="sum", per_sample_weights=weights
+    )
+    return sums.view(images, *index.shape[:2], channels)
+
+
+def round_through(x: torch.Tensor) -> torch.Tensor:
+    """Gradients pass straight through the rounding."""
+    return x.round().detach() + (x - x.detach())
 
 
 def worst_error(exact: Outputs, other: Outputs) -> float:

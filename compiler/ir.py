@@ -123,6 +123,7 @@ class Concat(Op):
 
 
 OPS = (Features, Exponent, Dense, Resample, Sum, Threshold, Requantize, Product, Select, Concat)
+WEIGHTED_SUMS = (Dense, Resample, Sum)
 
 
 class Output(NamedTuple):
@@ -135,7 +136,7 @@ class Output(NamedTuple):
 class Band(NamedTuple):
     """The outputs on one grid, in the order of OUTPUT_NAMES. Its locations lie `reduction` input cells apart."""
 
-    reduction: int
+    reduction: float
     outputs: tuple[Output, ...]
 
 

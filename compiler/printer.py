@@ -3,12 +3,9 @@
 import numpy as np
 
 from hcompile.compiler import ir
-from hcompile.compiler.ranges import Range, prove, signed_bits
+from hcompile.compiler.ranges import LAVA_CONNECTION_BITS, LAVA_NEURON_BITS, Range, prove, signed_bits
 from hcompile.compiler.storage import packed_bits
 from hcompile.terminal import plain
-
-LAVA_CONNECTION_BITS = 16
-LAVA_NEURON_BITS = 24
 
 
 def format_graph(graph: ir.Graph) -> str:
@@ -33,8 +30,8 @@ def format_graph(graph: ir.Graph) -> str:
 
 def summarise(graph: ir.Graph) -> dict[str, str]:
     ranges = prove(graph)
-    weights = [op.weight for op in graph.ops if isinstance(op, ir.Dense)]
-    sums = {v: ranges[v] for v, op in enumerate(graph.ops) if isinstance(op, ir.Dense | ir.Resample | ir.Sum)}
+    weights = stored_weights(graph)
+    sums = {v: ranges[v] for v, op in enumerate(graph.ops) if isinstance(op, ir.WEIGHTED_SUMS)}
     return {
         "ops": str(len(graph.ops)),
         "input": describe_input(graph),
@@ -49,13 +46,21 @@ def summarise(graph: ir.Graph) -> dict[str, str]:
     }
 
 
+def stored_weights(graph: ir.Graph) -> list[np.ndarray]:
+    """A matrix that several ops share is stored once."""
+    return list(
+        {(op.weight.shape, op.weight.tobytes()): op.weight for op in graph.ops if isinstance(op, ir.Dense)}.values()
+    )
+
+
 def weight_bytes(graph: ir.Graph) -> int:
-    return sum((op.weight.size * packed_bits(op.weight) + 7) // 8 for op in graph.ops if isinstance(op, ir.Dense))
+    return sum((weight.size * packed_bits(weight) + 7) // 8 for weight in stored_weights(graph))
 
 
 def describe_input(graph: ir.Graph) -> str:
     first = graph.features
-    shape = f"{len(first.scale)} x {first.grid[0]} x {first.grid[1]}, {int((first.high - first.low).max()).bit_length()} bits"
+    bits = int((first.high - first.low).max()).bit_length()
+    shape = f"{len(first.scale)} x {first.grid[0]} x {first.grid[1]}, {bits} bits"
     how = "scaled for each image within" if graph.input_format.max_exponent else "calibrated for"
     return f"{shape}, {how} {first.floor.min():.4g} .. {first.ceiling.max():.4g}"
 

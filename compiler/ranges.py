@@ -9,6 +9,9 @@ from hcompile.compiler import ir
 from hcompile.errors import InputError
 from hcompile.settings import MAX_GRID_SIDE
 
+MAX_CHANNELS_READ = 2**24
+LAVA_CONNECTION_BITS, LAVA_NEURON_BITS = 16, 24  # as its processes declare; its simulator does not enforce them
+
 
 class InvalidGraph(InputError):
     pass
@@ -59,9 +62,12 @@ def prove(graph: ir.Graph) -> list[Range]:
     _require(sum(isinstance(op, ir.Exponent) for op in graph.ops) <= 1, "there may be one Exponent op")
     _require(len(graph.labels) == len(graph.ops) and bool(graph.bands), "labels or outputs are missing")
     ranges: list[Range] = []
+    read = 0
     for value, op in enumerate(graph.ops):
         try:
             _require(all(0 <= source < value for source in op.inputs), "an input is not an earlier value")
+            read += sum(ranges[source].channels for source in op.inputs)
+            _require(read <= MAX_CHANNELS_READ, f"the ops up to here read more than {MAX_CHANNELS_READ:,} channels")
             ranges.append(infer(op, [ranges[source] for source in op.inputs]))
         except InvalidGraph as error:
             raise InvalidGraph(f"%{value} ({type(op).__name__}, {graph.labels[value]}): {error}") from None
@@ -163,6 +169,7 @@ def _resample_bounds(op: ir.Resample, x: Range) -> tuple[ir.Grid, np.ndarray, np
     rows, columns = sums
     positive, negative = (rows @ columns.T).ravel(), (rows @ columns.T[::-1]).ravel()
     positive, negative = np.unique(np.stack([positive, negative]), axis=1)[:, :, None]
+    _require(len(positive) * x.channels <= MAX_CHANNELS_READ, "its taps are too varied")
     low, high = (positive * x.low - negative * x.high).min(axis=0), (positive * x.high - negative * x.low).max(axis=0)
     gain = max(rows.sum(axis=1).max(), 1) * max(columns.sum(axis=1).max(), 1)
     return (len(op.row_index), len(op.column_index)), low, high, gain * x.magnitude

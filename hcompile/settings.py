@@ -11,6 +11,7 @@ from hcompile.errors import InputError
 
 MAX_GRID_SIDE = 512
 DEFAULT_GRID = (40, 40)
+EMITTING = ("spikes", "time_steps")  # these leave the integers alone, so a compiled folder can change them
 
 Side = Annotated[int, Meta(ge=1, le=MAX_GRID_SIDE)]
 
@@ -27,6 +28,14 @@ class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=
         Annotated[int, Meta(ge=1, le=10)] | None,
         Meta(description="cofiber bands, for a head with neither norms nor scale_params to count them by"),
     ] = None
+    channels: Annotated[
+        Annotated[int, Meta(ge=1, lt=2**16)] | None,
+        Meta(description="feature channels, for an nn.Module (default: the data's, or its first layer's)"),
+    ] = None
+    outputs: Annotated[
+        str | None,
+        Meta(description="for a .pt2: the keys or positions of its classes, boxes and centerness, as cls,reg,ctr"),
+    ] = None
     norm_eps: Annotated[float, Meta(gt=0, le=1, description="LayerNorm's epsilon")] = 1e-5
     stride: Annotated[int, Meta(ge=1, le=1024, description="frame pixels between locations of the first band")] = 16
     letterbox: Annotated[Literal["top-left", "center"], Meta(description="where the image lies in the frame")] = (
@@ -41,6 +50,30 @@ class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=
     activation_bits: Annotated[
         Annotated[int, Meta(ge=2, le=16)] | None,
         Meta(description="2 to 16 (default: chosen from the calibration data, else 16)"),
+    ] = None
+    accumulator_bits: Annotated[
+        Annotated[int, Meta(ge=16, le=31)] | None,
+        Meta(description="prove every weighted sum within this width, and all else within it or 24 bits"),
+    ] = None
+    rounding: Annotated[
+        Literal["gptq", "gpfq", "qronos", "nearest"], Meta(description="how weights are rounded, given --calib")
+    ] = "gptq"
+    fine_tune: Annotated[
+        Annotated[int, Meta(ge=0, le=1_000_000)] | None,
+        Meta(description="steps of distillation on the calibration data (default: some below 5-bit weights, else 0)"),
+    ] = None
+    matrices: Annotated[
+        Literal["folded", "shared"],
+        Meta(description="a matrix for each band, which is faster, or one for all, which is smaller"),
+    ] = "folded"
+    decisions: Annotated[
+        Literal["logit", "score"] | None,
+        Meta(description="emit a 0 or 1 for each class and location, from its logit alone or from its score"),
+    ] = None
+    decision_threshold: Annotated[float, Meta(ge=0.001, le=0.999, description="where --decisions fire")] = 0.3
+    time_steps: Annotated[
+        Annotated[int, Meta(ge=1, le=2**18)] | None,
+        Meta(description="Lava time steps an image; more need fewer copies of the weights (default: the fastest)"),
     ] = None
     spikes: Annotated[Literal["graded", "binary"], Meta(description="what Lava's connections carry")] = "graded"
 

@@ -6,34 +6,66 @@ import numpy as np
 import torch
 
 from hcompile.compiler.builder import Builder, integers
-from hcompile.errors import InputError
-from hcompile.quantize.fixed import Fixed
+from hcompile.quantize.fixed import Fixed, rescale
 
-CURVE_STEP = 0.01  # the height of a step in what is left of a function once its ReLU is taken out
-MOST_LEVELS = 1023
+Function = Callable[[torch.Tensor], torch.Tensor]
+
+CURVE_STEP = 0.01  # the height of a step in what is left of a function once its straight parts are taken out
+FEWEST_LEVELS = 255  # for a function with no straight part
+KNEE = 2  # beyond this height, steps grow in proportion to it
+TALLEST = 2.0**13
 MOST_POINTS = 2**17
+FAR = np.array([-2e3, -1e3, 1e3, 2e3])
 
 
-def activate(graph: Builder, x: Fixed, function: Callable[[torch.Tensor], torch.Tensor]) -> Fixed:
+def is_relu(function: Function) -> bool:
+    points = np.outer([-1, 1], np.geomspace(1e-4, 1e6, 200)).ravel()
+    return np.array_equal(_heights(function, points), np.maximum(points, 0))
+
+
+def activate(graph: Builder, x: Fixed, function: Function) -> Fixed:
     """`x` has one scale and no offset."""
     proven, scale = graph.ranges[x.value], x.scale[0]
     low, high = int(proven.low.min()), int(proven.high.max())
     # Every integer near zero, where functions bend; a sparser net beyond.
     near = np.arange(max(low, -MOST_POINTS // 2), min(high, MOST_POINTS // 2) + 1)
     points = np.union1d(near, integers(np.linspace(low, high, MOST_POINTS // 8)))
-    with torch.no_grad():
-        heights = function(torch.tensor(points * scale)).numpy()
-    if not np.isfinite(heights).all():
-        raise InputError(
-            f"cannot compile {graph.label}: it is not finite between {low * scale:.3g} and {high * scale:.3g}"
-        )
+    heights = _heights(function, points * scale)
 
-    # GELU and its kin are a ReLU and a small bump: a few dozen thresholds instead of thousands.
-    bump = heights - np.maximum(points, 0) * scale
-    if np.ptp(bump) < np.ptp(heights) / 2:
-        stride = max(1, round(max(CURVE_STEP, np.ptp(bump) / MOST_LEVELS) / scale))
-        levels = integers(bump / scale / stride) * stride
+    # GELU and its kin are two straight lines and a small bump: a few dozen thresholds instead of thousands.
+    with np.errstate(invalid="ignore"):
+        left, right = np.nan_to_num(np.diff(_heights(function, FAR))[::2] / 1e3, posinf=0, neginf=0).round(9)
+    bump = heights - points * scale * np.where(points < 0, left, right)
+    if not (np.isfinite(heights).all() and np.ptp(bump) < np.ptp(heights) / 2):
+        left, right, bump = 0, 0, heights
+    if (left, right) == (0, 1):
+        stride = max(1, round(CURVE_STEP / scale))
+        levels = _levels(bump, stride * scale) * stride
         terms = [graph.requantize(x.value, 0, 0)] + ([graph.staircase(x.value, points, levels)] if levels.any() else [])
         return Fixed.plain(graph.sum([(1, term) for term in terms]), x.scale)
-    step = (np.abs(heights).max() or 1) / MOST_LEVELS
-    return Fixed.plain(graph.staircase(x.value, points, heights / step), np.full_like(x.scale, step))
+
+    # Where the function has no value, neither has the float head, so any level serves.
+    bump = np.nan_to_num(bump).clip(-TALLEST, TALLEST)
+    step = CURVE_STEP if left or right else min(CURVE_STEP, (np.ptp(bump) or np.abs(bump).max() or 1) / FEWEST_LEVELS)
+    step = max(step, np.abs(bump).max() / 2**22)
+    stairs = Fixed.plain(graph.staircase(x.value, points, _levels(bump, step)), np.full_like(x.scale, step))
+    if not (left or right):
+        return stairs
+    lines = [x.times(left), Fixed.plain(graph.requantize(x.value, 0, 0), x.scale).times(right - left)]
+    target = x.scale * max(abs(left), abs(right))
+    bound = int(np.abs(heights).max() / target[0]) + 2
+    return rescale(graph, [*(line for line in lines if line.scale.any()), stairs], target, -bound, bound)
+
+
+def _heights(function: Function, points: np.ndarray) -> np.ndarray:
+    with torch.no_grad():
+        return function(torch.tensor(points, dtype=torch.float64)).numpy()
+
+
+def _levels(heights: np.ndarray, step: float) -> np.ndarray:
+    """In whole steps. Tall heights skip some, so that an exponential needs few thresholds."""
+    tall = np.abs(heights) > KNEE
+    ratio = np.log(np.abs(heights[tall]) / KNEE)
+    heights = heights.copy()
+    heights[tall] = np.sign(heights[tall]) * KNEE * np.exp(np.rint(ratio * KNEE / CURVE_STEP) * CURVE_STEP / KNEE)
+    return integers(heights / step)

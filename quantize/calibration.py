@@ -12,6 +12,7 @@ from hcompile.compiler.floatgraph import FloatGraph
 from hcompile.errors import InputError
 
 SAMPLED_LOCATIONS = 12_000
+SAMPLED_FLOATS = 2**27  # of all values together
 SAMPLED_IMAGES = 4
 LOSSLESS_BITS = 8
 
@@ -48,7 +49,6 @@ def calibrate(graph: FloatGraph, images: Images) -> Calibration:
     if not len(images):
         raise InputError("the calibration set is empty")
     lowest = NegativeMinOrZero(stats_reduce_dim=0)
-    per_image = -(-SAMPLED_LOCATIONS // len(images))
     least: list[torch.Tensor] = []
     negated_most: list[torch.Tensor] = []
     energy = [0.0] * len(graph.ops)
@@ -59,6 +59,8 @@ def calibrate(graph: FloatGraph, images: Images) -> Calibration:
             raise InputError(f"calibration sample {index} holds NaN or infinity")
         with torch.no_grad():
             values = [value.flatten(0, 2) for value in graph.evaluate(features[None])]
+        locations = min(SAMPLED_LOCATIONS, SAMPLED_FLOATS // sum(x.shape[1] for x in values))
+        per_image = -(-locations // len(images))
         # amin and amax first: they are several times as fast as the min that Brevitas calls.
         ends = [torch.stack([x.amin(0), x.amax(0)]) for x in values]
         least = [lowest(torch.vstack([x, *least[v : v + 1]])) for v, x in enumerate(ends)]
@@ -79,3 +81,8 @@ def calibrate(graph: FloatGraph, images: Images) -> Calibration:
         [-x.double().numpy() for x in negated_most],
         energy,
     )
+
+
+def noise(graph: FloatGraph) -> np.ndarray:
+    """One image, for where there is no calibration data."""
+    return np.random.default_rng(0).standard_normal((1, graph.input.channels, *graph.input.grid), np.float32)

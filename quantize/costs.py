@@ -1,6 +1,6 @@
 """What each rounding costs, by making it alone in the float head."""
 
-from dataclasses import dataclass, field
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -10,39 +10,37 @@ import torch.nn.functional as F
 from hcompile.compiler import ir
 from hcompile.compiler.floatgraph import Changes, FloatGraph, worst_error
 from hcompile.quantize.inputs import InputPlan
+from hcompile.quantize.matrices import Matrices
+from hcompile.quantize.values import Steps
 from hcompile.settings import RoundingCost
 
-
-class WeightError(NamedTuple):
-    bits: int
-    weight: np.ndarray
-    bias: np.ndarray
-
-    def __call__(self, y: torch.Tensor, inputs: list[torch.Tensor]) -> torch.Tensor:
-        return y + F.linear(inputs[0], torch.tensor(self.weight).float(), torch.tensor(self.bias).float())
+MOST_LISTED = 24  # each takes a run of the head
 
 
-class Steps(NamedTuple):
-    bits: int
-    step: np.ndarray
-    low: np.ndarray | int
-    high: np.ndarray | int
+class Replaced(NamedTuple):
+    weight: torch.Tensor
+    bias: torch.Tensor
 
     def __call__(self, y: torch.Tensor, inputs: list[torch.Tensor]) -> torch.Tensor:
-        step, low, high = (torch.tensor(each).float() for each in self[1:])
-        steps = (y / step).clamp(low, high)
-        return (steps + (steps.round() - steps).detach()) * step  # gradients pass straight through the rounding
+        return F.linear(inputs[0], self.weight, self.bias)
 
 
-@dataclass
-class Roundings:
-    weights: dict[ir.Value, WeightError] = field(default_factory=dict)
-    hidden: dict[ir.Value, Steps] = field(default_factory=dict)
+def rounded_weights(matrices: Matrices, leader: ir.Value) -> dict[ir.Value, Replaced]:
+    """In the float graph's terms. Gradients reach the Brevitas layer."""
+    matrix = matrices.matrix(leader)
+    weight = matrix.layer.quant_weight().value / torch.tensor(matrix.reading.steps).float()
+    return {
+        member: Replaced(
+            weight * torch.tensor(factors).float()[:, None],
+            torch.tensor(matrices.ops[member].bias + matrix.biases[member]).float(),
+        )
+        for member, factors in matrix.factors.items()
+    }
 
 
 def input_steps(graph: FloatGraph, plan: InputPlan, images: np.ndarray) -> dict[ir.Value, Steps]:
     form = plan.format
-    step = np.ldexp(form.scale, form.quantize(images)[1][:, None, None, None])
+    step = np.ldexp(form.scale, form.quantize(images)[1][:, None, None, None]) if form.max_exponent else form.scale
     half = 2 ** (plan.bits + bool(form.max_exponent) - 1)
     return {
         value: Steps(plan.bits, step, *((-half, half - 1) if isinstance(graph.ops[value], ir.Sum) else form[1:3]))
@@ -50,7 +48,10 @@ def input_steps(graph: FloatGraph, plan: InputPlan, images: np.ndarray) -> dict[
     }
 
 
-def rounding_costs(graph: FloatGraph, plan: InputPlan, roundings: Roundings, images: np.ndarray) -> list[RoundingCost]:
+@torch.no_grad()
+def rounding_costs(
+    graph: FloatGraph, plan: InputPlan, matrices: Matrices, hidden: Mapping[ir.Value, Steps], images: np.ndarray
+) -> list[RoundingCost]:
     """Largest first."""
     exact = graph(images)
 
@@ -59,11 +60,11 @@ def rounding_costs(graph: FloatGraph, plan: InputPlan, roundings: Roundings, ima
 
     costs = [cost("the input", "--activation-bits", plan.bits, input_steps(graph, plan, images))]
     costs += [
-        cost(f"the weights of {graph.labels[v]}", "--weight-bits", error.bits, {v: error})
-        for v, error in roundings.weights.items()
+        cost(f"the weights of {graph.labels[leader]}", "--weight-bits", bits, rounded_weights(matrices, leader))
+        for leader, bits in matrices.bits.items()
     ]
     costs += [
         cost(f"the output of {graph.labels[v]}", "--activation-bits", steps.bits, {v: steps})
-        for v, steps in roundings.hidden.items()
+        for v, steps in list(hidden.items())[:MOST_LISTED]
     ]
     return sorted(costs, key=lambda each: -each.error)

@@ -10,6 +10,8 @@ from hcompile.compiler.builder import UNBOUNDED, Builder
 from hcompile.compiler.ranges import Range
 
 GAIN_BITS = 11
+CHEAP_BITS = 2  # an operand too wide for its sum can lose this many without harm
+MOST_RUNS = 16
 SHARED_SHIFT_SPREAD = 4  # channels whose ideal shifts lie this close share one
 
 
@@ -26,6 +28,9 @@ class Fixed:
     def plain(cls, value: ir.Value, scale: np.ndarray) -> "Fixed":
         return cls(value, scale, np.zeros_like(scale))
 
+    def times(self, gain: np.ndarray | float, bias: np.ndarray | float = 0) -> "Fixed":
+        return replace(self, scale=self.scale * gain, offset=self.offset * gain + bias)
+
     def span(self, proven: Range) -> tuple[np.ndarray, np.ndarray]:
         ends = np.stack([proven.low, proven.high]) * self.scale + self.offset
         return np.minimum(ends.min(axis=0), 0), np.maximum(ends.max(axis=0), 0)
@@ -39,10 +44,37 @@ def shift(graph: Builder, x: Fixed, bits: int) -> Fixed:
     return replace(x, value=graph.requantize(x.value, bits), scale=x.scale * 2.0**bits)
 
 
+def spread(graph: Builder, x: Fixed, channels: int) -> Fixed:
+    """A single channel, repeated."""
+    if len(x.scale) == channels:
+        return x
+    return replace(x.times(np.ones(channels)), value=graph.select(x.value, np.zeros(channels)))
+
+
 def matrix_product(graph: Builder, x: ir.Value, weight: np.ndarray) -> tuple[ir.Value, int]:
-    """weight @ x, and the low bits of x that had to go for the sum to fit."""
-    dropped = int(shift_to_fit((np.abs(weight) @ (graph.ranges[x].magnitudes + 1.0)).max(), 0.99 * ir.SUM_LIMIT))
-    return graph.dense(graph.requantize(x, dropped), weight), dropped
+    """weight @ x >> dropped, and the fewest `dropped` at which the sum fits."""
+    worst = np.abs(weight) * (graph.ranges[x].magnitudes + 1.0)
+    dropped = int(shift_to_fit(worst.sum(axis=1).max(), 0.99 * graph.sum_limit))
+    if graph.sum_limit < ir.SUM_LIMIT and dropped:
+        return _product_in_runs(graph, x, weight, worst, dropped)
+    high = graph.requantize(x, dropped)
+    if dropped <= CHEAP_BITS:
+        return graph.dense(high, weight), dropped
+    # The low bits take a product of their own. Their clip changes nothing but the proof.
+    low = graph.requantize(graph.sum([(1, x), (-(2**dropped), high)]), 0, -(2 ** (dropped - 1)), 2 ** (dropped - 1))
+    rest, further = matrix_product(graph, low, weight)
+    return graph.sum([(1, graph.dense(high, weight)), (1, graph.requantize(rest, dropped - further))]), dropped
+
+
+def _product_in_runs(
+    graph: Builder, x: ir.Value, weight: np.ndarray, worst: np.ndarray, dropped: int
+) -> tuple[ir.Value, int]:
+    """For a narrow accumulator: a run of channels at a time, each shifted before they are added."""
+    runs = np.array_split(np.arange(weight.shape[1]), min(2 ** (dropped + 1), MOST_RUNS, weight.shape[1]))
+    early = int(shift_to_fit(max(worst[:, run].sum(axis=1).max() for run in runs), 0.9 * graph.sum_limit))
+    x, late = graph.requantize(x, early), max(dropped + 1 - early, 0)
+    parts = [graph.requantize(graph.dense(graph.select(x, run), weight[:, run]), late) for run in runs]
+    return graph.sum([(1, part) for part in parts]), early + late
 
 
 def saturating_sum(graph: Builder, x: ir.Value, weight: np.ndarray, ceiling: int) -> ir.Value:
@@ -59,6 +91,8 @@ def saturating_sum(graph: Builder, x: ir.Value, weight: np.ndarray, ceiling: int
 
 def rescale(graph: Builder, terms: Sequence[Fixed], target: np.ndarray, low: int, high: int) -> Fixed:
     """The sum of `terms` in steps of `target`, clipped to low..high."""
+    if len(terms) == 1 and not terms[0].offset.any() and np.allclose(terms[0].scale, target, rtol=1e-6, atol=0):
+        return Fixed.plain(graph.requantize(terms[0].value, 0, low, high), target)
     limit = max(-low, high, 1)
     bias = sum(term.offset for term in terms) / target
     shifted, worst = [], np.abs(bias)
@@ -69,7 +103,7 @@ def rescale(graph: Builder, terms: Sequence[Fixed], target: np.ndarray, low: int
         x = shift_channels(graph, term, np.maximum(spare, 0).astype(np.int64), at_least=False, window=window)
         shifted.append((x.scale / target, x.value))
         worst = worst + np.abs(x.scale / target) * (graph.ranges[x.value].magnitudes + 1)
-    room = int(np.log2(ir.SUM_LIMIT / (worst.max() + limit))) - 1
+    room = int(np.log2(graph.sum_limit / (worst.max() + limit))) - 1
     precision = max(0, min(max(23 - limit.bit_length(), GAIN_BITS), room))
     products = [(gain * 2**precision, x) for gain, x in shifted]
     if precision < GAIN_BITS:  # a second digit of each gain
@@ -103,5 +137,5 @@ def to_output(graph: Builder, x: Fixed) -> ir.Output:
     if (silent := x.scale == 0).any():
         x = replace(x, value=graph.sum([(~silent, x.value)]), scale=np.where(silent, 1e-30, x.scale))
     magnitude = graph.ranges[x.value].magnitudes + (np.abs(x.offset) + 1e-20) / np.abs(x.scale)
-    x = shift_channels(graph, x, shift_to_fit(magnitude, ir.OUTPUT_LIMIT - 4), at_least=True)
+    x = shift_channels(graph, x, shift_to_fit(magnitude, min(ir.OUTPUT_LIMIT, graph.sum_limit) - 4), at_least=True)
     return ir.Output(graph.sum([(1, x.value)], x.offset / x.scale), x.scale.astype(np.float32))

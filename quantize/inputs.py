@@ -6,8 +6,9 @@ import numpy as np
 
 from hcompile.compiler import ir
 from hcompile.compiler.builder import integers
-from hcompile.compiler.floatgraph import FloatGraph, Normalize, worst_error
+from hcompile.compiler.floatgraph import Activation, FloatGraph, Maximum, Normalize, Quantize, TrainedDense, worst_error
 from hcompile.compiler.host import InputFormat
+from hcompile.compiler.passes import users
 from hcompile.quantize.calibration import Calibration
 
 CALIBRATED_WIDTHS = (8, 11, 16)
@@ -16,6 +17,8 @@ TOLERATED_ERROR = 0.03  # in any output, from rounding the input alone
 DIRECT_NORM_BITS = 11  # wider values have squares too large to add up
 ENERGY_HEADROOM = 3
 NORM_TIGHTENING = 0.85
+TIED_TAPS = 2
+LEAST_EPS = 1e-9
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,9 @@ class InputPlan:
 
 
 def plan_input(graph: FloatGraph, calibration: Calibration | None, bits: int | None) -> InputPlan:
+    first, *others = users(graph.ops, graph.output_values)[0]
+    if isinstance(first, Quantize) and not others and first.high - first.low <= 2**16:
+        return _as_trained(first, graph.input.channels)
     if calibration is None:
         return _scaled_by_image(graph, bits or UNCALIBRATED_WIDTH)
     *narrower, widest = (bits,) if bits else CALIBRATED_WIDTHS
@@ -38,22 +44,46 @@ def plan_input(graph: FloatGraph, calibration: Calibration | None, bits: int | N
 
 
 def tied_values(graph: FloatGraph) -> frozenset[ir.Value]:
-    """The values that keep the input's scales: its averages, and plain sums and differences of those."""
-    tied = {0}
+    """The values that keep the input's scales: its short averages, and plain differences of two of those."""
+    averages, differences = {0}, set()
     for value, op in enumerate(graph.ops):
-        plain = isinstance(op, ir.Sum) and (np.abs(op.gains) == 1).all() and not op.bias.any()
-        if (plain or isinstance(op, ir.Resample)) and tied.issuperset(op.inputs):
-            tied.add(value)
-    return frozenset(tied)
+        if not averages.issuperset(op.inputs):
+            continue
+        if isinstance(op, ir.Resample) and all(map(_is_short_average, (op.row_weight, op.column_weight))):
+            averages.add(value)
+        if isinstance(op, ir.Sum) and len(op.inputs) == 2 and (op.gains.T == [1, -1]).all() and not op.bias.any():
+            differences.add(value)
+    return frozenset(averages | differences)
+
+
+def _is_short_average(weight: np.ndarray) -> bool:
+    return weight.shape[1] <= TIED_TAPS and weight.min() >= 0 and weight.sum(axis=1).max() <= 1 + 1e-9
 
 
 def _readers(graph: FloatGraph, tied: frozenset[ir.Value]) -> list[ir.Op]:
     return [op for value, op in enumerate(graph.ops) if value not in tied and not tied.isdisjoint(op.inputs)]
 
 
+def _needs_one_scale(graph: FloatGraph, tied: frozenset[ir.Value]) -> bool:
+    """Scales by channel fold into the weights, which trained integers cannot take."""
+    near = set(tied)
+    for value, op in enumerate(graph.ops):
+        if isinstance(op, ir.Select | ir.Concat | Normalize) and not near.isdisjoint(op.inputs):
+            near.add(value)
+    return any(isinstance(op, TrainedDense) and op.inputs[0] in near for op in graph.ops)
+
+
+def _as_trained(rounding: Quantize, channels: int) -> InputPlan:
+    """Its clipping is part of the head, so the features may well reach past it."""
+    scale, low, high = (np.full(channels, x) for x in (np.float32(rounding.step), rounding.low, rounding.high))
+    ceiling = scale * np.float32(2 * max(-rounding.low, rounding.high))
+    bits = (rounding.high - rounding.low).bit_length()
+    return InputPlan(InputFormat(scale, low, high, -ceiling, ceiling, 0), bits, frozenset({0}))
+
+
 def _finest_useful_scale(norms: list[Normalize], channels: int, bits: int) -> float:
     """A norm never divides by less than sqrt(eps), and that has to fit the integers too."""
-    return max(np.sqrt(channels * norm.eps) for norm in norms) / 2 ** (bits - 3)
+    return max(np.sqrt(channels * max(norm.eps, LEAST_EPS)) for norm in norms) / 2 ** (bits - 3)
 
 
 def _scaled_by_image(graph: FloatGraph, bits: int) -> InputPlan:
@@ -66,6 +96,8 @@ def _scaled_by_image(graph: FloatGraph, bits: int) -> InputPlan:
         # The weights say how large a feature has to be to matter: one step moves an output by about 0.003.
         gains = [np.linalg.norm(op.weight, axis=1).max() if isinstance(op, ir.Dense) else 1 for op in readers]
         finest, max_exponent = 0.003 / max(*gains, 1e-9), 9 + UNCALIBRATED_WIDTH - bits
+        if any(isinstance(op, Activation | Normalize | Maximum | ir.Product) for op in graph.ops):
+            finest /= 16  # hidden values have to span the whole range at once, so it is narrower
     scale = np.full(channels, 2 ** np.ceil(np.log2(finest)), np.float32)
     high = np.full(channels, 2 ** (bits - 1) - 1)
     ceiling = np.ldexp(scale * high.astype(np.float32), max_exponent)
@@ -83,6 +115,8 @@ def _calibrated(graph: FloatGraph, calibration: Calibration, bits: int) -> Input
     scale = np.maximum(scale, np.median(scale[scale > 0]) / 4 if scale.any() else 1) * (2 if bits > 11 else 1)
     norms = [op for op in _readers(graph, tied) if isinstance(op, Normalize)]
     unit = None
+    if _needs_one_scale(graph, tied):
+        scale = np.full_like(scale, scale.max())
     if norms and bits > DIRECT_NORM_BITS:
         scale = np.full_like(scale, max(scale.max(), _finest_useful_scale(norms, len(scale), bits)))
     elif norms:

@@ -1,177 +1,122 @@
 """Turns a folded float graph into a threshold graph, op by op."""
 
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import replace
 
 import numpy as np
-import torch
 
 from hcompile.compiler import ir
-from hcompile.compiler.builder import Builder, integers
-from hcompile.compiler.floatgraph import Activation, FloatGraph, Normalize
-from hcompile.quantize import fixed
-from hcompile.quantize.activations import activate
-from hcompile.quantize.calibration import Calibration
-from hcompile.quantize.costs import Roundings, Steps, WeightError
+from hcompile.compiler.builder import Builder
+from hcompile.compiler.floatgraph import Activation, FloatGraph, Maximum, Normalize, Quantize
+from hcompile.quantize import arithmetic, fixed
+from hcompile.quantize.activations import activate, is_relu
+from hcompile.quantize.decisions import gated_outputs
 from hcompile.quantize.fixed import Fixed
 from hcompile.quantize.inputs import InputPlan
 from hcompile.quantize.layernorm import normalized_narrow, normalized_wide
-from hcompile.quantize.weights import Rounded, round_weights
-
-TAP_BITS = 7
-HIDDEN_HEADROOM = 1.5  # where there are bits to spare
-FINE_STEP = 2.0**-9
-
-
-@dataclass(frozen=True)
-class Widths:
-    weights: int
-    hidden: int | None  # None: as many bits as the proven range needs
+from hcompile.quantize.matrices import Matrices, Reading
+from hcompile.quantize.values import Values
+from hcompile.settings import Settings
 
 
 class Lowering:
-    """`run` once. After that, `roundings` holds what was rounded, in the float graph's terms."""
+    """`run` once. After that, `values.roundings` holds how hidden values were rounded, in the float graph's terms."""
 
-    def __init__(self, source: FloatGraph, calibration: Calibration | None, plan: InputPlan, widths: Widths) -> None:
-        self.source, self.calibration, self.plan, self.widths = source, calibration, plan, widths
-        self.graph, self.roundings = Builder(), Roundings()
-        first = plan.format
-        self.graph.add(
-            ir.Features((), source.input.grid, first.scale, first.low, first.high, first.floor, first.ceiling)
-        )
-        self.exponent = self.graph.add(ir.Exponent((), first.max_exponent)) if first.max_exponent else None
-        scale = first.scale.astype(float)
-        self.values = {0: Fixed(0, scale, np.zeros_like(scale), by_image=self.exponent is not None)}
+    def __init__(self, source: FloatGraph, plan: InputPlan, matrices: Matrices, settings: Settings) -> None:
+        self.source, self.plan, self.matrices, self.settings = source, plan, matrices, settings
+        self.graph = Builder(settings.accumulator_bits)
+        self.values = Values(self.graph, source, plan, matrices.calibration, settings.activation_bits)
 
     def run(self) -> ir.Graph:
         for value, op in enumerate(self.source.ops[1:], start=1):
-            self.graph.label, self.current = self.source.labels[value], value
-            if not isinstance(op, Normalize):  # lowered with the matrix that reads it
+            self.graph.label = self.source.labels[value]
+            # A norm is lowered with the matrix that reads it, where one does.
+            for source in () if isinstance(op, ir.Dense) else op.inputs:
+                self.lower_norm(source)
+            if not isinstance(op, Normalize):
                 self.values[value] = self.lower(op, value)
         bands = []
         for band in self.source.bands:
             outputs = []
             for value in band.outputs:
                 self.graph.label = self.source.labels[value]
-                outputs.append(fixed.to_output(self.graph, self.settled(self.values[value])))
+                self.lower_norm(value)
+                outputs.append(
+                    fixed.to_output(self.graph, self.values.settled(self.values[value], ir.OUTPUT_LIMIT // 2))
+                )
+            if self.settings.decisions:
+                self.graph.label += "/decision"
+                outputs = gated_outputs(self.graph, outputs, self.settings)
             bands.append(ir.Band(band.reduction, tuple(outputs)))
         return self.graph.finish(bands)
 
     def lower(self, op: ir.Op, value: ir.Value) -> Fixed:
-        first = op.inputs[0]
+        graph, values, first = self.graph, self.values, op.inputs[0]
         match op:
             case ir.Dense():
                 norm = self.source.ops[first]
-                result = self.normalized_dense(op, norm) if isinstance(norm, Normalize) else self.dense(op)
-                return replace(result, offset=result.offset + op.bias)
+                result = self.normalized(norm, value) if isinstance(norm, Normalize) else self.dense(first, value)
+                return result.times(1, op.bias)
             case ir.Resample():
-                return self.resample(op)
+                tied = value in self.plan.tied
+                return arithmetic.resample(graph, op, values[first] if tied else values.operand(first), tied)
             case ir.Sum() if value in self.plan.tied:
-                terms = [(gain, self.values[x].value) for gain, x in zip(op.gains, op.inputs, strict=True)]
-                return replace(self.values[first], value=self.graph.sum(terms))
+                terms = [(gain, values[x].value) for gain, x in zip(op.gains, op.inputs, strict=True)]
+                return replace(values[first], value=graph.sum(terms))
+            case ir.Sum() if len(op.inputs) == 1:
+                return values[first].times(op.gains[0], op.bias)
+            case ir.Sum():
+                operands = [fixed.spread(graph, x, len(op.bias)) for x in values.operands(op.inputs)]
+                if exact := arithmetic.integer_sum(graph, operands, op.gains):
+                    return exact.times(1, op.bias)
+                scaled = [values.settled(x).times(gain) for gain, x in zip(op.gains, operands, strict=True)]
+                return values.narrowed(value, [scaled[0].times(1, op.bias), *scaled[1:]])
+            case ir.Product():
+                a, b = (values.settled(x) for x in values.operands(op.inputs))
+                return arithmetic.product(graph, a, b)
+            case Maximum():
+                return arithmetic.maximum(graph, values.comparable(op.inputs))
             case ir.Select():
-                x = self.values[first]
-                channels = op.channels
-                return Fixed(self.graph.select(x.value, channels), x.scale[channels], x.offset[channels], x.by_image)
+                x, channels = values[first], op.channels
+                return Fixed(graph.select(x.value, channels), x.scale[channels], x.offset[channels], x.by_image)
+            case ir.Concat():
+                parts = values.operands(op.inputs)
+                scale = np.concatenate([x.scale for x in parts])
+                return Fixed(graph.concat([x.value for x in parts]), scale, np.zeros_like(scale), parts[0].by_image)
+            case Quantize():
+                before = self.source.ops[first]
+                clips_itself = op.low == 0 and isinstance(before, Activation) and is_relu(before.function)
+                x = values.settled(values[before.inputs[0] if clips_itself else first])
+                return fixed.rescale(graph, [x], np.full_like(x.scale, op.step), op.low, op.high)
+            case Activation() if is_relu(op.function):
+                return values.narrowed(value, [values[first]], rectified=True)
             case Activation():
-                return activate(self.graph, self.narrowed(first, one_scale=True), op.function)
+                return activate(graph, values.settled(values.operand(first, 1, by_image=False)), op.function)
         raise TypeError(f"there is no lowering for {type(op).__name__}")
 
-    def round(self, weight: np.ndarray, source: ir.Value, scale: np.ndarray, reads_bytes: bool) -> Rounded:
-        """Round a matrix that reads `source` in steps of `scale`."""
-        samples = self.calibration and self.calibration.samples[source] / torch.tensor(scale, dtype=torch.float32)
-        rounded = round_weights(weight * scale, self.widths.weights, reads_bytes, samples)
-        error = rounded.integers * rounded.scale[:, None] / scale - weight
-        self.roundings.weights[self.current] = WeightError(self.widths.weights, error, rounded.bias)
-        return rounded
+    def reading(self, x: Fixed, may_centre: bool = False) -> Reading:
+        return Reading(x.scale, self.graph.ranges[x.value].span < 256, may_centre)
 
-    def is_bytes(self, x: Fixed) -> bool:
-        return self.graph.ranges[x.value].span < 256
-
-    def dense(self, op: ir.Dense) -> Fixed:
-        x = self.operand(op.inputs[0])
-        rounded = self.round(op.weight, op.inputs[0], x.scale, self.is_bytes(x))
+    def dense(self, source: ir.Value, value: ir.Value) -> Fixed:
+        x = self.values.operand(source, self.matrices.required_steps(value))
+        rounded = self.matrices.rounded(value, self.reading(x))
         sums, dropped = fixed.matrix_product(self.graph, x.value, rounded.integers)
-        return self.settled(Fixed(sums, rounded.scale * 2**dropped, rounded.bias, x.by_image))
+        return Fixed(sums, rounded.scale * 2**dropped, rounded.bias, x.by_image)
 
-    def normalized_dense(self, op: ir.Dense, norm: Normalize) -> Fixed:
-        source, normalized = norm.inputs[0], op.inputs[0]
-        tied = source in self.plan.tied
-        x = self.operand(source) if tied else self.narrowed(source, one_scale=True)
-        if tied and self.plan.unit is not None:
-            ceiling = ir.FLOAT32_LIMIT
-            assert self.calibration is not None
-            if self.plan.bits > 8 or 2 * self.calibration.peak_energy[source] / self.plan.unit**2 > ceiling:
-                ceiling = ir.SUM_LIMIT // 2
-            round_matrix = partial(self.round, source=normalized, scale=x.scale, reads_bytes=self.is_bytes(x))
-            return normalized_narrow(self.graph, x, self.plan.unit, norm.eps, op.weight, round_matrix, ceiling)
-        rounded = self.round(op.weight, normalized, np.ones_like(x.scale), reads_bytes=False)
-        return normalized_wide(self.graph, x, norm.eps, rounded, self.exponent)
+    def lower_norm(self, value: ir.Value) -> None:
+        if isinstance(norm := self.source.ops[value], Normalize) and value not in self.values:
+            self.values[value] = self.normalized(norm, None)
 
-    def resample(self, op: ir.Resample) -> Fixed:
-        source = op.inputs[0]
-        x = self.values[source] if source in self.plan.tied else self.operand(source)
-        (row_weight, row_bits), (column_weight, column_bits) = map(_integer_taps, (op.row_weight, op.column_weight))
-        proven = self.graph.ranges[x.value]
-        stages = [((op.row_index, row_weight, op.column_index, column_weight), row_bits + column_bits)]
-        if proven.magnitude << (row_bits + column_bits) >= ir.FLOAT32_LIMIT and proven.grid:
-            stages = [
-                ((op.row_index, row_weight, *_unit_taps(proven.grid[1])), row_bits),
-                ((*_unit_taps(len(op.row_index)), op.column_index, column_weight), column_bits),
-            ]
-        value = x.value
-        for taps, bits in stages:
-            value = self.graph.requantize(self.graph.add(ir.Resample((value,), *taps)), bits)
-        return replace(x, value=value)
-
-    def settled(self, x: Fixed) -> Fixed:
-        """With the image's scale multiplied in."""
-        if not x.by_image or self.exponent is None:
-            return x
-        most = self.graph.ranges[self.exponent].magnitude
-        x = fixed.shift(self.graph, x, int(fixed.shift_to_fit(self.graph.ranges[x.value].magnitude, 2 ** (29 - most))))
-        power = self.graph.staircase(self.exponent, np.arange(most + 1), 2 ** np.arange(most + 1))
-        bound = ir.OUTPUT_LIMIT // 2
-        return Fixed(self.graph.requantize(self.graph.product(x.value, power), 0, -bound, bound), x.scale, x.offset)
-
-    def operand(self, source: ir.Value) -> Fixed:
-        """A value as a weighted sum reads it: within its width, and with no offset."""
-        x = self.values[source]
-        if source not in self.plan.tied:
-            return self.narrowed(source, one_scale=False)
-        if x.by_image or self.graph.ranges[x.value].span < 2**self.plan.bits:
-            return x
-        half = 2 ** (self.plan.bits - 1)
-        self.values[source] = replace(x, value=self.graph.requantize(x.value, 0, -half, half - 1))
-        return self.values[source]
-
-    def narrowed(self, source: ir.Value, one_scale: bool) -> Fixed:
-        x = self.settled(self.values[source])
-        proven, bits = self.graph.ranges[x.value], self.widths.hidden
-        scale_fits = not one_scale or (x.scale[0] > 0 and (x.scale == x.scale[0]).all())
-        least, most = x.span(proven)
-        if self.calibration is not None and bits is not None:
-            headroom = HIDDEN_HEADROOM if bits > 8 else 1
-            seen_least, seen_most = self.calibration.span(source, bits)
-            least, most = np.maximum(least, seen_least * headroom), np.minimum(most, seen_most * headroom)
-        peak = np.maximum(-least, most)
-        if bits is None:
-            bits = int(np.clip(np.ceil(np.log2(peak.max() / FINE_STEP + 1)) + 1, 16, 22))
-        if scale_fits and not x.offset.any() and proven.span < 2**bits:
-            return x
-        low, high = (0, 2**bits - 1) if not least.any() else (-(2 ** (bits - 1)), 2 ** (bits - 1) - 1)
-        peak = np.full_like(peak, peak.max()) if one_scale else np.maximum(peak, np.median(peak) / 8)
-        step = np.where(peak > 0, peak, 1) / high
-        self.roundings.hidden[source] = Steps(bits, step, low, high)
-        self.values[source] = fixed.rescale(self.graph, [x], step, low, high)
-        return self.values[source]
-
-
-def _integer_taps(weight: np.ndarray) -> tuple[np.ndarray, int]:
-    """Integer weights and their shift. Where they have to be rounded, each output's weights keep their sum."""
-    bits = next((bits for bits in range(TAP_BITS) if not (weight * 2**bits % 1).any()), TAP_BITS)
-    return np.diff(integers(np.cumsum(weight, axis=1) * 2**bits), prepend=0), bits
-
-
-def _unit_taps(size: int) -> tuple[np.ndarray, np.ndarray]:
-    return np.arange(size)[:, None], np.ones((size, 1), np.int64)
+    def normalized(self, norm: Normalize, dense: ir.Value | None) -> Fixed:
+        """The norm, and then the matrix of `dense` if there is one."""
+        source, plan = norm.inputs[0], self.plan
+        self.lower_norm(source)
+        if dense and norm.centred and source in plan.tied and plan.unit:
+            x, calibration = self.values.operand(source), self.matrices.calibration
+            assert calibration is not None
+            roomy = plan.bits > 8 or 2 * calibration.peak_energy[source] / plan.unit**2 > ir.FLOAT32_LIMIT
+            rounded = self.matrices.rounded(dense, self.reading(x, may_centre=True))
+            ceiling = ir.SUM_LIMIT // 2 if roomy else ir.FLOAT32_LIMIT
+            return normalized_narrow(self.graph, x, plan.unit, norm.eps, rounded, ceiling)
+        x = self.values.operand(source, 1)
+        matrix = self.matrices.rounded(dense, Reading(np.ones_like(x.scale), bytes=False)) if dense else None
+        return normalized_wide(self.graph, x, norm.eps, matrix, self.values.exponent, norm.centred)

@@ -1,17 +1,24 @@
-"""Fold, calibrate, choose widths, lower."""
+"""Fold, calibrate, choose the input, round, fine-tune, lower."""
 
 from typing import NamedTuple
 
 import numpy as np
 
-from hcompile.compiler import ir
+from hcompile.compiler import interpreter, ir
 from hcompile.compiler.floatgraph import FloatGraph
 from hcompile.compiler.fold import fold
-from hcompile.quantize.calibration import Images, calibrate
+from hcompile.errors import InputError
+from hcompile.quantize.calibration import Images, calibrate, noise
 from hcompile.quantize.costs import rounding_costs
+from hcompile.quantize.distillation import distil
 from hcompile.quantize.inputs import plan_input
-from hcompile.quantize.lowering import Lowering, Widths
+from hcompile.quantize.lowering import Lowering
+from hcompile.quantize.matrices import Matrices
 from hcompile.settings import RoundingCost, Settings
+
+FINE_TUNED_BITS = 4  # at this width and below, fine-tuning is the default
+FINE_TUNING_STEPS = 600
+BROKEN_SHARE, BROKEN_ERROR = 0.1, 0.1  # of an output's spread, and in its own units
 
 
 class Quantized(NamedTuple):
@@ -19,16 +26,47 @@ class Quantized(NamedTuple):
     costs: list[RoundingCost]
 
 
-def quantize(head: FloatGraph, images: Images | None, settings: Settings) -> Quantized:
-    folded = fold(head)
-    calibration = None if images is None else calibrate(folded, images)
-    plan = plan_input(folded, calibration, settings.activation_bits)
-    hidden = settings.activation_bits or (None if calibration is None else 12 if plan.bits <= 8 else 16)
-    lowering = Lowering(folded, calibration, plan, Widths(settings.weight_bits, hidden))
-    graph = lowering.run()
-    probe = calibration.images[:2] if calibration else _noise(folded)
-    return Quantized(graph, rounding_costs(folded, plan, lowering.roundings, probe))
+class Quantizer:
+    """`matrices.bits` may be changed between calls to `lower`; what has been rounded once is kept."""
+
+    def __init__(self, head: FloatGraph, images: Images | None, settings: Settings) -> None:
+        if settings.fine_tune and images is None:
+            raise InputError("--fine-tune needs --calib, the features to tune on")
+        self.images, self.settings = images, settings
+        self.head = fold(head, settings.weight_bits, keep_shared=settings.matrices == "shared")
+        self.calibration = None if images is None else calibrate(self.head, images)
+        self.plan = plan_input(self.head, self.calibration, settings.activation_bits)
+        self.matrices = Matrices(self.head, self.calibration, settings)
+
+    def lower(self) -> ir.Graph:
+        lowering = Lowering(self.head, self.plan, self.matrices, self.settings)
+        graph = lowering.run()
+        self.hidden = lowering.values.roundings
+        return graph
+
+    def finish(self, progress: bool = False) -> Quantized:
+        graph, settings = self.lower(), self.settings
+        low_bit = min(self.matrices.bits.values(), default=8) <= FINE_TUNED_BITS
+        steps = FINE_TUNING_STEPS * low_bit if settings.fine_tune is None else settings.fine_tune
+        if steps and self.images is not None and self.matrices.bits:
+            distil(self.head, self.plan, self.matrices, self.hidden, self.images, steps, progress)
+            graph = self.lower()
+        probe = self.calibration.images[:2] if self.calibration else noise(self.head)
+        chosen = settings.activation_bits or settings.accumulator_bits or settings.decisions
+        if not chosen and min(self.matrices.bits.values(), default=8) == 8:
+            self._refuse_if_broken(graph, probe)
+        return Quantized(graph, rounding_costs(self.head, self.plan, self.matrices, self.hidden, probe))
+
+    def _refuse_if_broken(self, graph: ir.Graph, probe: np.ndarray) -> None:
+        """The default widths are hcompile's choice, so a head that they cannot hold is not handed over."""
+        for name, exact, found in zip(ir.OUTPUT_NAMES, self.head(probe), interpreter.run(graph, probe), strict=True):
+            error = np.sqrt(np.mean((found - exact) ** 2))
+            if not error <= max(BROKEN_SHARE * exact.std(), BROKEN_ERROR):
+                remedy = (
+                    "try --activation-bits 16" if self.calibration else "give --calib, so that its ranges are known"
+                )
+                raise InputError(f"in integers its {name} would be off by {error:.2g}; {remedy}")
 
 
-def _noise(head: FloatGraph) -> np.ndarray:
-    return np.random.default_rng(0).standard_normal((1, head.input.channels, *head.input.grid), np.float32)
+def quantize(head: FloatGraph, images: Images | None, settings: Settings, progress: bool = False) -> Quantized:
+    return Quantizer(head, images, settings).finish(progress)

@@ -12,7 +12,9 @@ from hcompile.compiler.ir import BYTE_PAIR_LIMIT
 with warnings.catch_warnings():
     warnings.filterwarnings("ignore", "fast_hadamard_transform")
     from brevitas.core.stats import AbsMax
+    from brevitas.graph.gpfq import GPFQ, gpfq_mode
     from brevitas.graph.gptq import gptq_mode
+    from brevitas.graph.qronos import Qronos
     from brevitas.nn import QuantLinear
     from brevitas.quant import Int8WeightPerChannelFloat, Int8WeightPerChannelFloatMSE
 
@@ -23,6 +25,7 @@ class Rounded(NamedTuple):
     integers: np.ndarray
     scale: np.ndarray  # one a row
     bias: np.ndarray  # makes up for the mean error on the samples
+    centred: bool = False  # each row's mean was taken out first
 
 
 class BoundedLinear(QuantLinear):
@@ -68,30 +71,36 @@ def quant_layer(weight: np.ndarray, bits: int, reads_bytes: bool) -> BoundedLine
     return layer
 
 
-def round_weights(weight: np.ndarray, bits: int, reads_bytes: bool, samples: torch.Tensor | None) -> Rounded:
-    """Round a matrix, correcting for the error on `samples` of its input if there are any."""
-    # Brevitas has an absolute floor on scales, which rows of unit size stay clear of.
-    peaks = np.abs(weight).max(axis=1)
-    peaks[peaks == 0] = peaks.max() or 1
-    layer = quant_layer(weight / peaks[:, None], bits, reads_bytes)
-    with torch.no_grad():
-        if samples is not None and samples.any():
-            _correct_rounding(layer, samples)
-        rounded = layer.quant_weight()
-        integers = rounded.int().numpy().astype(np.int64)
-        scale = np.where(integers.any(axis=1), rounded.scale.double().numpy().ravel(), 2.0 ** (1 - bits)) * peaks
-    mean = np.zeros(weight.shape[1]) if samples is None else samples.mean(0).double().numpy()
-    return Rounded(integers, scale, (weight - integers * scale[:, None]) @ mean)
+def rounded_layer(
+    weight: np.ndarray, bits: int, reads_bytes: bool = False, samples: torch.Tensor | None = None, method: str = "gptq"
+) -> BoundedLinear:
+    """Round a matrix whose rows peak at 1, correcting for the error on `samples` of its input if there are any."""
+    layer = quant_layer(weight, bits, reads_bytes)
+    if samples is not None and samples.any() and method != "nearest":
+        _correct_rounding(layer, samples, method)
+    return layer
 
 
-def _correct_rounding(layer: BoundedLinear, samples: torch.Tensor) -> None:
+@torch.no_grad()
+def integers_and_steps(layer: BoundedLinear) -> tuple[np.ndarray, np.ndarray]:
+    rounded = layer.quant_weight()
+    integers = (rounded.value / rounded.scale).round().numpy().astype(np.int64)
+    return integers, np.where(integers.any(axis=1), rounded.scale.double().numpy().ravel(), 2.0**-7)
+
+
+@torch.no_grad()
+def _correct_rounding(layer: BoundedLinear, samples: torch.Tensor, method: str) -> None:
     samples = samples / samples.abs().max()
     # Each channel gets a faint sample of its own, since GPTQ zeroes the weights of one that it never saw move.
     faint = torch.eye(samples.shape[1]) * samples.square().mean().sqrt()
-    model = torch.nn.Sequential(layer)
-    with gptq_mode(model, use_quant_activations=False, act_order=True, create_weight_orig=False, num_blocks=8) as gptq:
-        gptq.model(torch.cat([samples, faint]))
-        gptq.update()
+    model, options = torch.nn.Sequential(layer), {"use_quant_activations": False, "act_order": True}
+    if method == "gptq":
+        mode = gptq_mode(model, create_weight_orig=False, num_blocks=8, **options)
+    else:
+        mode = gpfq_mode(model, algorithm_impl=Qronos if method == "qronos" else GPFQ, **options)
+    with mode as correction:
+        correction.model(torch.cat([samples, faint]))
+        correction.update()
 
 
 def _pairs(weight: torch.Tensor) -> torch.Tensor:

@@ -1,9 +1,8 @@
 """What a head compiles to."""
 
-from pathlib import Path
 from typing import Any
 
-from hcompile.api.compiling import StrPath, build_program, describe_settings, reopen
+from hcompile.api.compiling import ModelLike, build_program, compiled_folder, describe_settings, reopen
 from hcompile.compiler.printer import format_graph, summarise
 from hcompile.runtime.backbone import BackboneLike
 from hcompile.runtime.sources import FeaturesLike
@@ -11,14 +10,13 @@ from hcompile.terminal import plain
 
 
 def inspect_head(
-    model: StrPath, *, calib: FeaturesLike | None = None, backbone: BackboneLike | None = None, **settings: Any
+    model: ModelLike, *, calib: FeaturesLike | None = None, backbone: BackboneLike | None = None, **settings: Any
 ) -> str:
     """The ops, widths, proven ranges and sizes of a checkpoint's integer head, or of a compiled folder's."""
-    source = Path(model)
-    if source.is_dir():
+    if source := compiled_folder(model):
         program = reopen(source, settings, calib=calib)
     else:
-        program, _ = build_program(source, settings, calib=calib, backbone=backbone)
+        program, _ = build_program(model, settings, calib=calib, backbone=backbone)
     manifest = program.manifest
     facts = {
         "checkpoint": f"{manifest.checkpoint.parameters:,} parameters ({manifest.checkpoint.nonzero:,} nonzero)",

@@ -19,7 +19,7 @@ def add_options(parser: Parser) -> None:
 def run(target: str | None = None, model: str | None = None, **options: Any) -> int:
     if target is None:
         raise InputError(f"choose a --target ({', '.join(TARGETS)}) or a command (see hcompile --help)")
-    artifact = hcompile.compile_head(model_or_default(model), target, **options)
+    artifact = hcompile.compile_head(model_or_default(model), target, progress=True, **options)
 
     from hcompile.api.compiling import describe_settings
     from hcompile.compiler.printer import describe_input

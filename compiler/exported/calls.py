@@ -1,0 +1,131 @@
+"""A recorded forward pass as plain data, and the loop that replays it."""
+
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+import torch
+
+from hcompile.errors import InputError
+
+MAX_CALLS = 20_000
+DTYPES = {
+    1: torch.uint8,
+    2: torch.int8,
+    3: torch.int16,
+    4: torch.int32,
+    5: torch.int64,
+    6: torch.float16,
+    7: torch.float32,
+    8: torch.float64,
+    12: torch.bool,
+    13: torch.bfloat16,
+}
+SIZE_ARITHMETIC = ("add", "sub", "mul", "floordiv", "truediv", "mod", "neg", "eq", "ne", "ge", "gt", "le", "lt")
+
+
+class Unsupported(InputError):
+    """Says why; the loop adds which op and where."""
+
+
+class Call(msgspec.Struct):
+    """An argument is a plain value, a list of arguments, {"ref": name}, {"dtype": code} or {"float": text}."""
+
+    op: str
+    arguments: dict[str, Any]
+    results: list[str | None]
+    label: str
+    line: str = ""
+
+
+class Listing(msgspec.Struct):
+    input: str
+    shape: tuple[int | None, int, int | None, int | None]  # None where it was exported as dynamic
+    calls: list[Call]
+    outputs: list[tuple[list[str], str]]  # the keys and positions that lead to a tensor, and its name
+
+
+@dataclass(frozen=True)
+class Exported:
+    listing: Listing
+    tensors: dict[str, torch.Tensor]
+
+
+@dataclass(frozen=True)
+class Operator:
+    """An ATen operator. Its arguments go in the order of its schema, with defaults filled in."""
+
+    name: str
+    overload: Any
+    in_place: bool
+
+    @classmethod
+    def find(cls, target: str) -> "Operator":
+        namespace, name, variant = [*target.split("."), "", ""][:3]
+        in_place = name.endswith("_") and not name.endswith("__")
+        name = name.removesuffix("_") if in_place else name
+        overload = getattr(getattr(torch.ops.aten, name, None), variant, None) if namespace == "aten" else None
+        if not isinstance(overload, torch._ops.OpOverload) or overload._schema.is_mutable:
+            raise Unsupported("hcompile has no rule for it")
+        return cls(name, overload, in_place)
+
+    def ordered(self, given: dict[str, Any]) -> list[Any]:
+        return [given.get(each.name, each.default_value) for each in self.overload._schema.arguments]
+
+    def __call__(self, *values: Any) -> Any:
+        pairs = list(zip(self.overload._schema.arguments, values, strict=True))
+        named = {each.name: value for each, value in pairs if each.kwarg_only and value != each.default_value}
+        result = self.overload(*(value for each, value in pairs if not each.kwarg_only), **named)
+        return result.double() if isinstance(result, torch.Tensor) and result.is_floating_point() else result
+
+
+def replay(
+    listing: Listing, known: dict[str, Any], perform: Callable[[Call, Operator, list[Any]], Any]
+) -> list[tuple[list[str], Any]]:
+    """The outputs, given the input and the tensors by name. Floats are float64 throughout."""
+    if len(listing.calls) > MAX_CALLS:
+        raise InputError(f"it has {len(listing.calls):,} ops, and the limit is {MAX_CALLS:,}")
+    values = dict(known)
+
+    def resolve(argument: Any) -> Any:
+        match argument:
+            case list():
+                return [resolve(each) for each in argument]
+            case {"ref": name}:
+                return values[name]
+            case {"dtype": code}:
+                return torch.float64 if DTYPES[code].is_floating_point else DTYPES[code]
+            case {"float": text}:
+                return float(text)
+            case dict():
+                raise Unsupported("one of its arguments is neither a tensor nor a number")
+        return argument
+
+    for call in listing.calls:
+        try:
+            given = {name: resolve(each) for name, each in call.arguments.items()}
+            if (name := call.op.removeprefix("_operator.")) in SIZE_ARITHMETIC:
+                result = _size_arithmetic(name, list(given.values()))
+            else:
+                op = Operator.find(call.op)
+                arguments = op.ordered(given)
+                result = perform(call, op, arguments)
+                if op.in_place:
+                    result = arguments[0].copy_(result)
+            several = result if isinstance(result, list | tuple) else [result]
+            values.update({name: each for name, each in zip(call.results, several, strict=False) if name})
+        except (Unsupported, RuntimeError, LookupError, ValueError, TypeError, ArithmeticError) as error:
+            cause = str(error).partition("\n")[0] if isinstance(error, Unsupported | RuntimeError) else repr(error)
+            place = f"{call.label} ({call.line})" if call.line else call.label
+            raise InputError(f"cannot compile {call.op} at {place}: {cause}") from error
+    if missing := [name for _, name in listing.outputs if name not in values]:
+        raise InputError(f"cannot compile the output {missing[0]}, which is only a by-product of its op")
+    return [(path, values[name]) for path, name in listing.outputs]
+
+
+def _size_arithmetic(name: str, operands: list[Any]) -> Any:
+    if not all(isinstance(each, int | float) and abs(each) < 2**63 for each in operands):
+        raise Unsupported("it is not arithmetic on sizes")
+    return getattr(operator, name)(*operands)

@@ -1,0 +1,260 @@
+import collections
+import json
+import zipfile
+from contextlib import closing
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from brevitas import nn as qnn
+from brevitas.graph.calibrate import calibration_mode
+from brevitas.quant import Int8ActPerTensorFloat, Int32Bias
+from modules import (
+    BLOCKS,
+    CenterNet,
+    Chain,
+    Cofiber,
+    Cosine,
+    Haar,
+    Predict,
+    SlimFcos,
+    Step,
+    expected,
+    random_head,
+    ready,
+    relative_errors,
+)
+from reference import (
+    CHANNELS,
+    CLASSES,
+    GRID,
+    errors,
+    extreme_features,
+    features_like_a_backbone,
+    make_state,
+    mismatches,
+)
+from torch import nn
+
+import hcompile
+from hcompile.compiler import interpreter, ir
+from hcompile.compiler.checkpoint import write_checkpoint
+from hcompile.compiler.head import read_head
+from hcompile.compiler.tracing import trace
+from hcompile.quantize.pipeline import quantize
+from hcompile.settings import Settings
+from hcompile.targets import get_target
+from hcompile.targets.base import RunOptions
+
+CALIBRATION, FEATURES = features_like_a_backbone(12, seed=1), features_like_a_backbone(3, seed=2)
+SMALL = {"grid": GRID, "channels": CHANNELS}
+
+
+def export(head, path, batch=1, **options):
+    torch.export.save(torch.export.export(head, (torch.zeros(batch, CHANNELS, *GRID),), **options), path)
+    return path
+
+
+def assert_follows(head):
+    """In floats, and in integers with calibration data and without."""
+    graph, settings = read_head(head, SMALL).on_grid(None)
+    wanted = expected(head, FEATURES)
+    assert max(errors(graph(FEATURES), wanted)) < 1e-5
+    for calibration, allowed in ((CALIBRATION, 0.05), (None, 0.03)):
+        found = interpreter.run(quantize(graph, calibration, settings).graph, FEATURES)
+        assert max(relative_errors(found, wanted)) < allowed, calibration is not None
+
+
+@pytest.mark.parametrize("width", [12, CHANNELS])
+@pytest.mark.parametrize("block", BLOCKS)
+def test_each_block_follows_torch(block, width):
+    assert_follows(ready(Chain, [block], width))
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_random_heads_follow_torch(seed):
+    assert_follows(random_head(seed))
+
+
+@pytest.mark.parametrize("calibrated", [True, False])
+@pytest.mark.parametrize("make", [SlimFcos, CenterNet, Haar, Cosine, 100, 101, 102])
+def test_heads_go_from_an_archive_to_onnx_and_lava_exactly(make, calibrated, tmp_path):
+    head = random_head(make) if isinstance(make, int) else ready(make)
+    calibration = CALIBRATION if calibrated else None
+    onnx = hcompile.compile_head(export(head, tmp_path / "head.pt2"), "onnx-int8", tmp_path / "onnx", calib=calibration)
+    graph = onnx.program.graph
+    assert max(relative_errors(interpreter.run(graph, FEATURES), expected(head, FEATURES))) < 0.05
+    features = np.concatenate([FEATURES[:1], extreme_features(graph)[:3]])
+    for artifact in (onnx, hcompile.compile_head(onnx.folder, "lava", tmp_path / "lava")):
+        with closing(get_target(artifact.program.manifest.target).start(artifact.folder, RunOptions())) as run:
+            assert mismatches(run(features), interpreter.run(graph, features)) == 0
+
+
+@pytest.mark.parametrize("gain", [0.01, 100])
+@pytest.mark.parametrize("make", [SlimFcos, CenterNet, Haar, Cosine])
+def test_uncalibrated_heads_take_much_larger_and_smaller_features(make, gain):
+    head = ready(make)
+    graph = quantize(read_head(head, SMALL).on_grid(None)[0], None, Settings()).graph
+    assert not any(map(graph.input_format.objection, FEATURES * gain))
+    assert max(relative_errors(interpreter.run(graph, FEATURES * gain), expected(head, FEATURES * gain))) < 0.03
+
+
+@pytest.mark.parametrize("calibration", [CALIBRATION, None], ids=["calibrated", "uncalibrated"])
+def test_an_archive_compiles_as_its_state_dict_does(calibration, tmp_path):
+    state = make_state("box32")
+    torch.save(state, tmp_path / "head.pt")
+    graphs = [
+        hcompile.compile_head(
+            path, "onnx-int8", tmp_path / path.suffix, calib=calibration, activation="gelu", grid=GRID
+        ).program.graph
+        for path in (tmp_path / "head.pt", export(Cofiber(state), tmp_path / "head.pt2"))
+    ]
+    assert max(errors(*(interpreter.run(graph, FEATURES) for graph in graphs))) < 1e-3
+    first, second = (collections.Counter(type(op) for op in graph.ops) for graph in graphs)
+    assert first == second
+
+
+@pytest.mark.parametrize("form", ["batch of 3", "dynamic", "decomposed", "checkpoint", "named .pt"])
+def test_every_form_of_export_gives_the_same_head(form, tmp_path):
+    head, path, features = ready(SlimFcos), tmp_path / "head.pt2", FEATURES
+    if form == "dynamic":
+        any_size = torch.export.Dim.AUTO
+        export(head, path, 2, dynamic_shapes=({0: any_size, 2: any_size, 3: any_size},))
+        features = features_like_a_backbone(2, grid=(7, 10))
+    elif form == "decomposed":
+        torch.export.save(torch.export.export(head, (torch.tensor(FEATURES),)).run_decompositions(), path)
+    elif form == "checkpoint":
+        write_checkpoint(path := tmp_path / "head.pt", head.state_dict(), {}, trace(head, FEATURES.shape[1:]))
+    else:
+        path = export(head, path, 3).rename(tmp_path / ("head.pt" if "named" in form else "head.pt2"))
+    graph, _ = read_head(path, {}).on_grid(features.shape[2:] if form == "dynamic" else None)
+    assert max(errors(graph(features), expected(head, features))) < 1e-5
+    assert [band.reduction for band in graph.bands] == [1, 2]
+
+
+def test_outputs_are_mapped_by_a_setting():
+    def renamed(x, predict):
+        classes, boxes, centerness = predict([x])
+        return {"ctr": centerness, "extra": x, "cls": classes, "reg": boxes}
+
+    head = Step(renamed, ready(Predict, CHANNELS))
+    with pytest.raises(hcompile.InputError, match=r"returns ctr\.0, extra, cls\.0, reg\.0.*--outputs"):
+        read_head(head, SMALL).on_grid(None)
+    graph, _ = read_head(head, SMALL | {"outputs": "cls,reg,ctr"}).on_grid(None)
+    assert max(errors(graph(FEATURES), expected(Step(lambda x, p: p([x]), *head.parts), FEATURES))) < 1e-5
+    with pytest.raises(hcompile.InputError, match="box_logs: it needs 4"):
+        read_head(head, SMALL | {"outputs": "reg,cls,ctr"}).on_grid(None)
+
+
+REFUSED = {
+    "group_norm": nn.GroupNorm(2, 12),
+    "softmax": nn.Softmax(1),
+    "conv_transpose2d": nn.ConvTranspose2d(12, 12, 1),
+    "cumsum": Step(lambda x: x.cumsum(1)),
+    "matmul": Step(lambda x: x @ x.transpose(2, 3) @ x),
+    "add": Step(lambda x: x + torch.arange(GRID[1])),
+    "cat": Step(lambda x: torch.cat([x[:, 1:], torch.ones(1, 1, *GRID)], 1)),
+    "pad": Step(lambda x: F.pad(x, (1, 0), value=1)[..., :-1]),
+    "layer_norm": nn.LayerNorm([12, *GRID]),
+    "dropout": Step(lambda x: F.dropout(x, training=True)),
+}
+
+
+@pytest.mark.parametrize("op", REFUSED)
+def test_anything_else_is_refused_by_name_and_place(op):
+    head = ready(Chain, [])
+    head.blocks.append(REFUSED[op])
+    with pytest.raises(hcompile.InputError, match=rf"cannot compile aten\.{op}\.\w+ at blocks\.0/"):
+        read_head(head, SMALL).on_grid(None)
+
+
+def edited(path, change):
+    """A copy of an archive, with `change` applied to each entry's name and bytes."""
+    with zipfile.ZipFile(path) as old, zipfile.ZipFile(path.with_stem("edited"), "w") as new:
+        for name in old.namelist():
+            new.writestr(name, change(name, old.read(name)))
+    return path.with_stem("edited")
+
+
+def test_no_pickle_in_an_archive_is_ever_loaded(tmp_path):
+    marker, head = tmp_path / "ran", ready(Cosine)
+    trap = f"cos\nmkdir\n(V{marker}\ntR.".encode()
+    path = export(head, tmp_path / "head.pt2")
+    trapped = edited(path, lambda name, raw: trap if "sample_inputs" in name else raw)
+    assert max(errors(read_head(trapped, {}).on_grid(None)[0](FEATURES), expected(head, FEATURES))) < 1e-5
+    pickled = edited(
+        path, lambda name, raw: trap if "weight_" in name else raw.replace(b'pickle": false', b'pickle": true')
+    )
+    with pytest.raises(hcompile.InputError, match="holds pickled weights"):
+        read_head(pickled, {})
+    assert not marker.exists()
+
+
+def test_an_archive_runs_no_op_that_is_not_listed(tmp_path):
+    path = export(ready(Cosine), tmp_path / "head.pt2")
+    for target in (b"torch.ops.aten.from_file.default", b"os.system", b"_operator.attrgetter"):
+        changed = edited(path, lambda name, raw, target=target: raw.replace(b"torch.ops.aten.exp.default", target))
+        with pytest.raises(hcompile.InputError, match="no rule for it"):
+            read_head(changed, {}).on_grid(None)
+
+
+def test_a_damaged_archive_is_named(tmp_path, command):
+    path = export(ready(Cosine), tmp_path / "head.pt2")
+    random = np.random.default_rng(0)
+
+    def without_a_key(name, raw):
+        if not name.endswith(".json"):
+            return raw
+        node = tree = json.loads(raw)
+        while isinstance(node, dict | list) and node:
+            key = random.choice(list(node)) if isinstance(node, dict) else random.integers(len(node))
+            parent, node = node, node[key]
+            if random.random() < 0.15:
+                break
+        parent[key] = [None, "x", -1, {}][random.integers(4)]
+        return json.dumps(tree)
+
+    refused = 0
+    for _ in range(60):
+        try:
+            read_head(edited(path, without_a_key), {}).on_grid(None)
+        except hcompile.InputError:
+            refused += 1
+    assert refused > 10
+    path.write_bytes(path.read_bytes()[:2000])
+    status, _, said = command(path, "--target", "onnx-int8")
+    assert status == 2 and "head.pt2 as a torch.export archive" in said
+
+
+class Quantized(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first = qnn.QuantConv2d(
+            CHANNELS, 12, 3, padding=1, weight_bit_width=4, input_quant=Int8ActPerTensorFloat, bias_quant=Int32Bias
+        )
+        self.norm, self.relu = nn.BatchNorm2d(12), qnn.QuantReLU(bit_width=4)
+        self.last = qnn.QuantLinear(12, CLASSES + 5, weight_bit_width=3, weight_scaling_per_output_channel=True)
+
+    def forward(self, x):
+        y = self.last(self.relu(self.norm(self.first(x))).flatten(2).transpose(1, 2))
+        return y[..., :CLASSES], y[..., CLASSES:-1], y[..., -1]
+
+
+@pytest.mark.parametrize("calibration", [CALIBRATION, None], ids=["calibrated", "uncalibrated"])
+def test_a_brevitas_head_keeps_its_integers(calibration, tmp_path):
+    head = ready(Quantized)
+    with torch.no_grad(), calibration_mode(head):
+        head(torch.tensor(CALIBRATION))
+    graph = hcompile.compile_head(
+        head.eval(), "onnx-int8", tmp_path / "out", calib=calibration, grid=GRID
+    ).program.graph
+    first, last = (op.weight for op in graph.ops if isinstance(op, ir.Dense))
+    assert np.array_equal(first, head.first.quant_weight().int().permute(0, 2, 3, 1).flatten(1))
+    assert np.array_equal(last, head.last.quant_weight().int())
+    assert max(errors(hcompile.load(tmp_path / "out")(FEATURES), expected(head, FEATURES))) < 0.005
+
+
+def test_a_missing_activation_scale_is_named(tmp_path):
+    with pytest.raises(hcompile.InputError, match=r"activation scale of first\.input_quant was never"):
+        hcompile.compile_head(ready(Quantized), "onnx-int8", tmp_path / "out", grid=GRID)
