@@ -100,17 +100,11 @@ def have_counterparts(a: np.ndarray, b: np.ndarray) -> tuple[np.ndarray, np.ndar
     return close.any(axis=1), close.any(axis=0)
 
 
-def has_area(detections: np.ndarray) -> np.ndarray:
-    """A box in the letterbox's padding is clipped to nothing, and so overlaps nothing, not even itself."""
-    return (detections[:, 2] > detections[:, 0]) & (detections[:, 3] > detections[:, 1])
-
-
 def _weigh_detections(a: np.ndarray, b: np.ndarray, decoder: Decoder) -> tuple[float, float, float]:
     """Scores count from the cut-off, so a box that only just made one list weighs next to nothing."""
     full = [rows[-1, 4] for rows in (a, b) if len(rows) == decoder.settings["max_detections"]]
     cutoff = min(full) if len(full) == 2 else decoder.settings["score_threshold"]
-    both = np.concatenate([a, b]).astype(float)
-    weights = (both[:, 4] - cutoff) * has_area(both)
+    weights = np.concatenate([a[:, 4], b[:, 4]]).astype(float) - cutoff
     return float(weights[np.concatenate(have_counterparts(a, b))].sum()), float(weights.sum()), float(weights @ weights)
 
 

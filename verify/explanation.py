@@ -7,6 +7,7 @@ from hcompile.runtime.artifact import Manifest
 from hcompile.verify.report import Agreement, HeadResult
 
 CLASSES_NAMED = 5
+MOST_BITS = {"--weight-bits": 8, "--activation-bits": 16}
 
 
 def explain_loss(
@@ -28,11 +29,13 @@ def explain_loss(
 
 def _blame_rounding(found: Agreement, manifest: Manifest) -> str:
     explained = math.hypot(*(cost.error for cost in manifest.rounding_costs))
-    if max(found.class_logit_error, found.box_log_error, found.centerness_error) > 3 * explained + 0.02:
+    of_classes = 0 if manifest.settings.decisions else found.class_logit_error
+    if max(of_classes, found.box_log_error, found.centerness_error) > 3 * explained + 0.02:
         return (
             f"Rounding explains an error of only about {explained:.2g}: the integer head is not this checkpoint's, "
             "or these features are unlike those it was compiled for."
         )
     top = manifest.rounding_costs[0]
-    remedy = f"raise {top.option} from {top.bits}" + ("" if manifest.calibration else ", or give --calib")
-    return f"Rounding {top.tensor} costs most (an error of {top.error:.2g} by itself): {remedy}."
+    remedies = [f"raise {top.option} from {top.bits}"] if top.bits < MOST_BITS.get(top.option, 0) else []
+    remedies.append("give --calib more features" if manifest.calibration else "give --calib")
+    return f"Rounding {top.tensor} costs most (an error of {top.error:.2g} by itself): {', or '.join(remedies)}."

@@ -13,6 +13,7 @@ from threadpoolctl import threadpool_limits
 from hcompile.errors import InputError, RangeError
 from hcompile.files import sha256
 from hcompile.runtime import shards
+from hcompile.runtime.arrays import as_float32
 from hcompile.runtime.loader import checked_features
 from hcompile.runtime.sources import Features, fingerprint
 from hcompile.terminal import progress_bar
@@ -30,7 +31,6 @@ MOST_WORKERS = 8
 class ImageSet:
     features: Features
     rows: Sequence[tuple[Sample, int]]
-    from_backbone: bool = False  # so that reading features is the slow part
 
     @property
     def samples(self) -> list[Sample]:
@@ -57,13 +57,13 @@ def measure(columns: Columns, names: Sequence[str], images: ImageSet, journal: J
     batches = {}
     with progress_bar("verify", sum(map(len, mine)), progress and shards.is_first()) as bar, _workers() as workers:
         for own in mine:
-            stored = [] if images.from_backbone else [images[k] for k in own]
+            # Features that a backbone has yet to compute go by their images' files, so that resuming spares it.
+            stored = [] if images.features.backbone else [images[k] for k in own]
             marks = [*map(fingerprint, stored)] or [*map(images.file_mark, own)]
             if (batch := journal.read(own.start, marks)) is None:
                 heads = names if own.start else list(dict.fromkeys([FLOAT, INTEGER, *names]))
-                samples, features = [images.rows[k][0] for k in own], _stacked(stored or [images[k] for k in own])
-                out_of_range = _check_features(columns, samples, features)
-                batch = Batch(marks, _observe_batch(columns, heads, samples, features, workers), out_of_range)
+                samples, features = [images.rows[k][0] for k in own], stored or [images[k] for k in own]
+                batch = Batch(marks, *_measure_batch(columns, heads, samples, features, workers))
                 journal.write(own.start, batch)
             batches[own.start] = batch
             bar.update(len(own))
@@ -92,37 +92,28 @@ def _workers() -> Iterator[Executor]:
         torch.set_num_threads(threads)
 
 
-def _stacked(images: list[np.ndarray]) -> np.ndarray:
-    if images[0].dtype != np.float16:
-        return np.stack(images, dtype=np.float32)
-    batch = np.empty((len(images), *images[0].shape), np.float32)
-    for row, image in zip(batch, images, strict=True):
-        torch.from_numpy(row).copy_(torch.from_numpy(image))  # many times as fast as numpy's conversion
-    return batch
+def _measure_batch(
+    columns: Columns, names: Sequence[str], samples: list[Sample], images: list[np.ndarray], workers: Executor
+) -> tuple[list[dict[str, Observation]], list[str]]:
+    """Each image's observations, and what is wrong with those that are out of range."""
+    program, band_sizes = columns.subject.program, columns.subject.band_sizes
+    decoder, calibration = program.decoder(), set(program.manifest.calibration) - {""}
+    features = np.empty((len(images), *program.feature_shape), np.float32)
 
-
-def _check_features(columns: Columns, samples: list[Sample], features: np.ndarray) -> list[str]:
-    """Refuses what cannot be scored, and returns what is wrong with each image that is out of range."""
-    program, out_of_range = columns.subject.program, []
-    calibration = set(program.manifest.calibration) - {""}
-    for sample, image in zip(samples, features, strict=True):
-        if fingerprint(image) in calibration:
-            raise InputError(f"image {sample.name} is in the calibration data too; score only images that are not")
+    def admit(k: int) -> str | None:
+        features[k], name = as_float32(images[k]), samples[k].name
+        if fingerprint(features[k]) in calibration:
+            raise InputError(f"image {name} is in the calibration data too; score only images that are not")
         try:
-            checked_features(program, image[None], [sample.name])
+            checked_features(program, features[k, None], [name])
         except RangeError as error:
-            out_of_range.append(str(error))
-    return out_of_range
+            return str(error)
+        return None
 
-
-def _observe_batch(
-    columns: Columns, names: Sequence[str], samples: list[Sample], features: np.ndarray, workers: Executor
-) -> list[dict[str, Observation]]:
-    program = columns.subject.program
-    decoder, band_sizes = program.decoder(), columns.subject.band_sizes
+    out_of_range = [*filter(None, workers.map(admit, range(len(images))))]
     emitted = {name: columns.head(name)(features) for name in names if name in TARGET_OF}
 
-    def observe_image(k: int) -> dict[str, Observation]:
+    def compare(k: int) -> dict[str, Observation]:
         outputs = {}
         for name in names:
             (a, b, c), row = (emitted[name], k) if name in emitted else (columns.head(name)(features[k, None]), 0)
@@ -130,4 +121,4 @@ def _observe_batch(
         with np.errstate(all="ignore"):  # a damaged head may give anything, and the report says so
             return observe(outputs, samples[k].size, decoder, band_sizes)
 
-    return list(workers.map(observe_image, range(len(samples))))
+    return [*workers.map(compare, range(len(images)))], out_of_range

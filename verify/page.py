@@ -16,7 +16,7 @@ from hcompile.errors import InputError
 from hcompile.runtime.images import class_colour, open_image
 from hcompile.terminal import plain
 from hcompile.verify import tables, verdict
-from hcompile.verify.comparison import FLOAT, has_area, have_counterparts
+from hcompile.verify.comparison import FLOAT, have_counterparts
 from hcompile.verify.dataset import Sample
 from hcompile.verify.parity import Evidence
 from hcompile.verify.report import HeadResult, Report, SetReport
@@ -103,8 +103,7 @@ def _head_panels(detections: dict[str, np.ndarray]) -> dict[str, list[Drawn]]:
 
 
 def _chosen_boxes(rows: np.ndarray, shared: np.ndarray) -> list[Drawn]:
-    visible = has_area(rows)
-    chosen = np.union1d(np.flatnonzero(visible)[:BEST_BOXES], np.flatnonzero(visible & ~shared)[:DIFFERING_BOXES])
+    chosen = np.union1d(np.arange(len(rows))[:BEST_BOXES], np.flatnonzero(~shared)[:DIFFERING_BOXES])
     return [Drawn(rows[k, :4].tolist(), int(rows[k, 5]), float(rows[k, 4]), not shared[k]) for k in chosen]
 
 

@@ -40,13 +40,13 @@ def render_text(report: Report) -> str:
 def render_markdown(report: Report) -> str:
     blocks = [f"# Parity: {report.verdict}"]
     if len(report.sets) > 1:
-        blocks.append(_markdown_table(domain_table(report)))
+        blocks.append(markdown_table(domain_table(report)))
     for each in report.sets:
         lines = [f"- **{check.verdict}**: {_literal(check.detail)}" for check in each.checks]
         lines += [f"- {_literal(note)}" for note in each.notes]
         blocks += [
             f"## {_literal(each.name)}: {each.images} images",
-            *map(_markdown_table, set_tables(each)),
+            *map(markdown_table, set_tables(each)),
             "\n".join(lines),
         ]
     return "\n\n".join(blocks) + "\n"
@@ -76,7 +76,7 @@ def _literal(text: str) -> str:
     return re.sub(r"([\\`*_\[\]<>|#&~!$@]|:(?=\S)|(?<=www)\.)", r"\\\1", plain(text))
 
 
-def _markdown_table(table: Table) -> str:
+def markdown_table(table: Table) -> str:
     rows = [[_literal(cell) for cell in row] for row in table]
     rows.insert(1, ["---", *["---:"] * (len(table[0]) - 1)])
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)

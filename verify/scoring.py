@@ -1,6 +1,7 @@
 """COCO's figures from a set of matches, and a paired interval for the change in mAP."""
 
 import numpy as np
+from scipy import sparse
 
 from hcompile.verify.matching import PROTOCOL, Matches
 from hcompile.verify.report import Interval, OperatingPoint
@@ -8,38 +9,48 @@ from hcompile.verify.report import Interval, OperatingPoint
 OPERATING_SCORE = 0.3
 CONFIDENCE = 0.99
 RESAMPLINGS = 1000
-CELLS_AT_ONCE = 2_000_000
+CELLS_AT_ONCE = 500_000
 UNSEEN_HITS = 3
 
 
 def average_precisions(matches: Matches, weights: np.ndarray, area: int = 0) -> np.ndarray:
     """[row of weights, class, IoU threshold], with each image counted `weights` times. NaN where there is no label."""
-    result = np.full((len(weights), *matches.labels.shape[1:2], len(PROTOCOL.iouThrs)), np.nan)
-    label_counts = weights.astype(float) @ matches.labels[area].T
+    by_image = np.ascontiguousarray(weights.T, np.int32)
+    label_counts = sparse.csr_array(matches.labels[area]) @ by_image
+    result = np.zeros((len(weights), len(label_counts), len(PROTOCOL.iouThrs)))
     for index, rows in enumerate(matches.by_class()):
-        within_cap = matches.rank[rows] < PROTOCOL.maxDets[-1]
-        image, hit = matches.image[rows][within_cap], matches.hit[rows, area][within_cap]
-        ignored = matches.ignored[rows, area][within_cap]
-        labelled = np.flatnonzero(label_counts[:, index])
-        result[labelled, index] = 0
+        counted = rows.start + np.flatnonzero(matches.rank[rows] < PROTOCOL.maxDets[-1])
+        image, hit, ignored = matches.image[counted], matches.hit[counted, area], matches.ignored[counted, area]
         if not hit.any():
             continue
-        end = np.flatnonzero(hit.any(axis=1))[-1] + 1  # what follows the last hit changes nothing
-        for batch in np.array_split(labelled, max(1, len(labelled) * end // CELLS_AT_ONCE)):
-            counts = weights[batch].take(image[:end], axis=1)
-            seen = counts.cumsum(axis=1, dtype=np.int32)
+        # Precision matters only at hits. The detections between two that are ever hit or ignored make one sum.
+        end = np.flatnonzero(hit.any(axis=1))[-1] + 1
+        events = np.flatnonzero((hit | ignored)[:end].any(axis=1))
+        runs = sparse.csr_array((np.ones(end, np.int32), image[:end], [0, *(events + 1)]), (len(events), len(by_image)))
+        step = max(1, CELLS_AT_ONCE // len(events))
+        for batch in (slice(start, start + step) for start in range(0, len(weights), step)):
+            seen = (runs @ by_image[:, batch]).cumsum(axis=0, dtype=np.int32)
+            counts, labels = by_image[image[events], batch], np.maximum(label_counts[index, batch], 1)
             for threshold in np.flatnonzero(hit.any(axis=0)):
-                hits, skipped = np.flatnonzero(hit[:, threshold]), np.flatnonzero(ignored[:end, threshold])
-                found = counts[:, hits].cumsum(axis=1)
-                not_counted = np.pad(counts[:, skipped].cumsum(axis=1), ((0, 0), (1, 0)))[
-                    :, np.searchsorted(skipped, hits)
-                ]
-                precision = found / (seen[:, hits] - not_counted + np.spacing(1))
-                best_from_here = np.maximum.accumulate(precision[:, ::-1], axis=1)[:, ::-1]
-                levels = np.searchsorted(PROTOCOL.recThrs, found / label_counts[batch, index, None], side="right")
-                total = (best_from_here * np.diff(levels, prepend=0)).sum(axis=1)
-                result[batch, index, threshold] = total / len(PROTOCOL.recThrs)
+                hits, skipped = np.flatnonzero(hit[events, threshold]), np.flatnonzero(ignored[events, threshold])
+                judged = seen[hits]
+                if len(skipped):
+                    before = np.searchsorted(skipped, hits)
+                    judged -= counts[skipped].cumsum(axis=0, dtype=np.int32)[before - 1] * (before > 0)[:, None]
+                result[batch, index, threshold] = _area_under_curve(counts[hits].cumsum(axis=0), judged, labels)
+    result[label_counts.T == 0] = np.nan
     return result
+
+
+def _area_under_curve(found: np.ndarray, judged: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """COCO's mean over recall levels of the best precision from there on. Arrays are [hit, row of weights]."""
+    best_from_here = np.maximum.accumulate((found / (judged + np.spacing(1)))[::-1])[::-1]
+    recall = found / labels
+    nearest = np.rint(recall * (len(PROTOCOL.recThrs) - 1)).astype(int)
+    levels = nearest + (recall >= PROTOCOL.recThrs[nearest])  # the levels are rounded floats, so they are looked up
+    return (best_from_here[0] * levels[0] + (best_from_here[1:] * np.diff(levels, axis=0)).sum(axis=0)) / len(
+        PROTOCOL.recThrs
+    )
 
 
 def class_precisions(matches: Matches, area: int = 0) -> np.ndarray:
@@ -74,11 +85,11 @@ def operating_point(matches: Matches) -> OperatingPoint:
     return OperatingPoint(hits / max(int(counted.sum()), 1), hits / max(int(matches.labels[0].sum()), 1), hits)
 
 
-def resampled_maps(matches: Matches) -> np.ndarray:
+def resampled_maps(matches: Matches, resamplings: int = RESAMPLINGS) -> np.ndarray:
     """mAP on the images as they are, then on each resampling of them. Seeded: all heads get the same resamplings."""
     images = matches.labels.shape[2]
-    draws = np.random.default_rng(0).multinomial(images, np.full(images, 1 / images), RESAMPLINGS)
-    precisions = average_precisions(matches, np.vstack([np.ones(images), draws]).astype(np.int8))
+    draws = np.random.default_rng(0).multinomial(images, np.full(images, 1 / images), resamplings)
+    precisions = average_precisions(matches, np.vstack([np.ones(images, np.int32), draws], dtype=np.int32))
     return np.nansum(precisions, axis=(1, 2)) / np.maximum(np.isfinite(precisions).sum(axis=(1, 2)), 1)
 
 

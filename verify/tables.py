@@ -1,5 +1,7 @@
 """The rows that the terminal, Markdown and HTML forms of a report share."""
 
+import math
+
 from hcompile.verify.report import HeadResult, Report, SetReport
 
 Table = list[list[str]]  # the first row holds the headings
@@ -34,8 +36,9 @@ def agreement_table(report: SetReport) -> Table:
     for name, result in report.heads.items():
         if found := result.agreement:
             errors = ["-" if has_gates(report) else f"{found.class_logit_error:.4f}", f"{found.box_log_error:.4f}"]
+            decisions = percentage(math.floor(found.decisions * 1e6) / 1e6, 4)  # 100 only if all agree
             positives = f"{percentage(found.positive_decisions, 1)} ({found.positive_count})"
-            rows.append([name, *errors, percentage(found.detections, 1), percentage(found.decisions, 4), positives])
+            rows.append([name, *errors, percentage(found.detections, 1), decisions, positives])
     return rows
 
 
@@ -57,7 +60,7 @@ def class_table(report: SetReport) -> Table:
 
 
 def has_gates(report: SetReport) -> bool:
-    return bool(getattr(report.settings, "decisions", None))
+    return bool(report.settings.decisions)
 
 
 def set_tables(report: SetReport) -> list[Table]:

@@ -10,17 +10,19 @@ from hcompile.verify.report import Agreement, Check, HeadResult, Interval, Limit
 
 MAP_TOLERANCE = 0.03  # features differ slightly between machines
 BASELINE_ERROR_GROWTH = 1.5
+LEAST_ERROR_LIMIT = 0.07  # what good 8-bit heads need, however small the allowed drop
 USUAL_SPREAD = 2  # of logits; error limits grow with a head whose own are wider
 CHANCE_DEVIATIONS = 3
 
 
 def logit_error_limit(max_drop: float) -> float:
-    return 0.05 + 5 * max_drop
+    """A head loses mAP about as the square of its error."""
+    return max(math.sqrt(max_drop), LEAST_ERROR_LIMIT)
 
 
 def agreement_floor(max_drop: float, gates: bool) -> float:
     """A logit at the edge flips a whole gate, where it would only nudge a score."""
-    return max((0.8 if gates else 0.9) - 3 * max_drop, 0)
+    return max(1 - (2 if gates else 1) * logit_error_limit(max_drop), 0)
 
 
 def agreement_limits(found: Agreement, spread: Agreement, max_drop: float, gates: bool = False) -> list[Limit]:

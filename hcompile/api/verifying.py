@@ -9,13 +9,14 @@ from typing import Any, TypeVar
 import msgspec
 import torch
 
-from hcompile.api.compiling import StrPath, build_program, reopen
+from hcompile.api.compiling import ModelLike, StrPath, build_program, compiled_folder, reopen
 from hcompile.api.data import open_scored_features
 from hcompile.compiler.head import read_head
 from hcompile.errors import InputError, MismatchError
-from hcompile.files import read_versioned
+from hcompile.files import read_versioned, sha256
+from hcompile.quantize.decisions import with_decisions
 from hcompile.runtime import shards
-from hcompile.runtime.artifact import Program, altered_files
+from hcompile.runtime.artifact import Program, altered_files, read_artifact
 from hcompile.runtime.backbone import BackboneLike
 from hcompile.runtime.sources import FeaturesLike, open_features
 from hcompile.settings import parse_settings, parse_share
@@ -30,7 +31,6 @@ from hcompile.verify.report import FORMAT_VERSION, Report, SetReport, combine
 
 T = TypeVar("T")
 OneOrEach = T | list[T] | None
-ModelLike = StrPath | torch.nn.Module
 
 
 def verify_head(
@@ -58,7 +58,7 @@ def verify_head(
 
     A list gives one value for each of several sets; a single value serves them all.
     """
-    sets = _each_set(
+    sets = each_set(
         model=model,
         annotations=annotations,
         features=features,
@@ -73,7 +73,7 @@ def verify_head(
     folder = Path(output) if output else None
     if folder:
         _check_output(folder, [given["model"] for given in sets])
-    subjects = _Subjects(backbone, settings)
+    subjects = _Subjects(backbone, settings, progress and shards.is_first())
     waiting = [
         _prepare(given, subjects, limit, replace(gate, baseline=before))
         for given, before in zip(sets, _read_baseline(baseline, len(sets)), strict=True)
@@ -97,7 +97,8 @@ def assert_parity(model: ModelLike, output: StrPath | None = None, *, strict: bo
     return report
 
 
-def _each_set(**options: Any) -> list[dict[str, Any]]:
+def each_set(**options: Any) -> list[dict[str, Any]]:
+    """Options by set, where each is a list with a value for every set, or one value for all."""
     lists = {name: value if isinstance(value, list) else [value] for name, value in options.items()}
     count = max(map(len, lists.values()))
     if odd := next((name for name, values in lists.items() if len(values) not in (1, count)), None):
@@ -112,8 +113,8 @@ def _as_path(value: Any) -> Any:
 
 
 def _check_output(folder: Path, models: list[ModelLike]) -> None:
-    for model in map(_as_path, models):
-        if isinstance(model, Path) and folder.resolve().is_relative_to(model.resolve()):
+    for model in filter(None, map(compiled_folder, models)):
+        if folder.resolve().is_relative_to(model.resolve()):
             raise InputError(f"the output {folder} lies in {model}, which verify never writes into")
     render.check_output(folder)
 
@@ -130,14 +131,14 @@ def _read_baseline(path: StrPath | None, count: int) -> Sequence[SetReport | Non
 class _Subjects:
     """Compiles or opens each head once, however many sets it meets."""
 
-    def __init__(self, backbone: BackboneLike | None, settings: Mapping[str, Any]) -> None:
-        self.backbone, self.settings = backbone, settings
+    def __init__(self, backbone: BackboneLike | None, settings: Mapping[str, Any], progress: bool) -> None:
+        self.backbone, self.settings, self.progress = backbone, settings, progress
         self._made: dict[object, Subject] = {}
 
     def get(self, given: Mapping[str, Any]) -> Subject:
         sources = [_as_path(given[name]) for name in ("model", "checkpoint", "calib", "classes")]
         model, checkpoint, calib, classes = sources
-        is_folder = isinstance(model, Path) and model.is_dir()
+        is_folder = compiled_folder(model) is not None
         if checkpoint is not None and not is_folder:
             raise InputError("--checkpoint goes with a compiled folder, not with another checkpoint")
         stored = None if is_folder else given["features"]
@@ -147,7 +148,13 @@ class _Subjects:
             self._made[key] = _shipped(model, reopen(model, self.settings, calib=calib, classes=classes), checkpoint)
         elif key not in self._made:
             program, float_head = build_program(
-                model, self.settings, calib=calib, backbone=self.backbone, classes=classes, grid=grid
+                model,
+                self.settings,
+                calib=calib,
+                backbone=self.backbone,
+                classes=classes,
+                grid=grid,
+                progress=self.progress,
             )
             # Quantizing may differ between machines, and every process must measure the same integers.
             self._made[key] = Subject(shards.gather(program)[0], float_head)
@@ -170,11 +177,13 @@ def _prepare(given: Mapping[str, Any], subjects: _Subjects, limit: int | None, g
     name = features.label
     if dataset:
         name = str(dataset.path.parent if dataset.path.name == ROBOFLOW_FILE else dataset.path)
-    return SetRun(name, subject, ImageSet(features, rows[:limit], from_backbone=stored is None), dataset, gate)
+    return SetRun(name, subject, ImageSet(features, rows[:limit]), dataset, gate)
 
 
 def _shipped(folder: Path, program: Program, checkpoint: Any) -> Subject:
     manifest = program.manifest
+    if manifest.target == "lava" and manifest.settings != read_artifact(folder).manifest.settings:
+        raise InputError(f"{folder} is verified as it is; to change its spikes or time steps, compile it again")
     source = _find_checkpoint(folder, program) if checkpoint is None else checkpoint
     head = read_head(source, msgspec.structs.asdict(manifest.settings))
     float_head, _ = head.on_grid(None)
@@ -185,12 +194,11 @@ def _shipped(folder: Path, program: Program, checkpoint: Any) -> Subject:
         shape = (float_head.input.channels, float_head.class_count, len(float_head.bands))
         if shape != (program.feature_shape[0], program.class_count, len(manifest.bands)):
             raise MismatchError(f"{faults[-1]}, and its shape is another too")
-    return Subject(program, float_head, folder, faults, head.origin.sha256)
+    return Subject(program, with_decisions(float_head, manifest.settings), folder, faults, head.origin.sha256)
 
 
 def _find_checkpoint(folder: Path, program: Program) -> Path:
-    recorded = Path(program.manifest.checkpoint.path)
-    for path in (recorded, folder.parent / recorded.name):
-        if path.is_file():
-            return path
-    raise InputError(f"{folder} was compiled from {recorded}, which is not there; name it with --checkpoint")
+    origin = program.manifest.checkpoint
+    if found := [path for path in (Path(origin.path), folder.parent / Path(origin.path).name) if path.is_file()]:
+        return max(found, key=lambda path: sha256(path) == origin.sha256)
+    raise InputError(f"{folder} was compiled from {origin.path}, which is not there; name it with --checkpoint")
