@@ -8,6 +8,7 @@ def add_options(parser: Parser) -> None:
     parser.option("model", "MODEL", MODEL_HELP, nargs="?")
     parser.option("--features", "DATA", f"count spikes and operations on these: {DATA_HELP}")
     parser.option("--limit", "N", "use only the first N images (default: 16)", type=int)
+    parser.option("--chips", "N", "the Loihi 2 chips that it has to fit (default: 1)", type=int)
     parser.head()
 
 

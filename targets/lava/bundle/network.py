@@ -17,6 +17,7 @@ from scipy import sparse
 from .host import InputFormat
 
 FORMAT_VERSION = 1
+NETWORK = Path(__file__).with_name("network.npz")
 
 Grid = tuple[int, int]
 Kind = Literal["port", "clock", "linear", "relu", "gate", "product", "square"]
@@ -178,7 +179,7 @@ def save(network: Network, path: Path) -> None:
     np.savez_compressed(path, layout=np.array(layout.encode()), **dict(arrays.values()))  # type: ignore[arg-type]
 
 
-def load(path: Path = Path(__file__).with_name("network.npz")) -> Network:
+def load(path: Path = NETWORK) -> Network:
     with np.load(path) as file:
         arrays = dict(file)
     layout = json.loads(arrays["layout"].item())

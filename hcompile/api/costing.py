@@ -1,0 +1,45 @@
+"""What a head costs on a neuromorphic chip."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from hcompile.api.compiling import ModelLike, build_program, compiled_folder, open_data, reopen
+from hcompile.errors import InputError
+from hcompile.runtime.backbone import BackboneLike
+from hcompile.runtime.loader import checked_features
+from hcompile.runtime.sources import FeaturesLike
+from hcompile.settings import parse_settings
+from hcompile.targets.lava.cost import Cost, count_cost
+
+
+def cost_head(
+    model: ModelLike,
+    *,
+    features: FeaturesLike | None = None,
+    limit: int = 16,
+    chips: int = 1,
+    calib: FeaturesLike | None = None,
+    backbone: BackboneLike | None = None,
+    **settings: Any,
+) -> Cost:
+    """Neurons, synapses and cores on `chips` Loihi 2 chips; with `features`, the spikes of their first `limit` images."""
+    for name, count in (("limit", limit), ("chips", chips)):
+        if count < 1:
+            raise InputError(f"--{name} must be at least 1, not {count}")
+    if source := compiled_folder(model):
+        program = reopen(source, settings, calib=calib)
+    else:
+        given = parse_settings(settings)
+        grid = None if features is None else open_data(features, backbone, given, given.grid).grid
+        program, _ = build_program(model, settings, calib=calib, backbone=backbone, grid=grid)
+    graph, chosen = program.graph, program.manifest.settings
+    if features is None:
+        return count_cost(graph, chosen, chips=chips)
+    images = open_data(features, backbone, chosen, graph.features.grid)
+
+    def checked(index: int) -> np.ndarray:
+        return checked_features(program, images[index][None], [images.names[index] if images.names else index])[0]
+
+    return count_cost(graph, chosen, replace(images, count=min(limit, len(images)), read=checked), chips)

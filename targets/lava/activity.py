@@ -1,0 +1,66 @@
+"""What a network does on real features, by NeuroBench's definitions."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+
+from hcompile.compiler import ir
+from hcompile.targets.lava.building import build_network
+from hcompile.targets.lava.bundle.network import Network
+from hcompile.targets.lava.bundle.wiring import blocks_into
+from hcompile.targets.lava.playback import play
+
+
+class Images(Protocol):
+    """Features [N, C, H, W], or anything that hands them over an image at a time."""
+
+    def __len__(self) -> int: ...
+    def __getitem__(self, index: int, /) -> np.ndarray: ...
+
+
+@dataclass(frozen=True)
+class Activity:
+    """Means for one image, with the pipeline full. An operation is a spike meeting a weight that is not zero."""
+
+    images: int
+    input_spikes: float
+    spikes: float  # the inputs' included
+    accumulates: float  # operations on one-bit spikes
+    multiply_accumulates: float  # on graded ones
+    neuron_updates: int
+    activation_sparsity: float  # the share of neuron updates that send nothing
+
+    @property
+    def synaptic_operations(self) -> float:
+        return self.accumulates + self.multiply_accumulates
+
+
+def measure(network: Network, features: Images) -> Activity:
+    count, steps = len(features), network.strips.steps
+    fired = {layer: np.zeros(layer.shape, np.int32) for layer in network.layers}
+    duration = count * steps + max(layer.latency for layer in network.layers)
+    for step, spikes in zip(range(duration), play(network, (features[k] for k in range(count))), strict=False):
+        for layer, counts in fired.items():
+            if 0 <= step - layer.latency < count * steps:
+                counts += spikes[layer] != 0
+    operations = {True: 0, False: 0}
+    for block in (block for layer in network.layers for block in blocks_into(layer)):
+        wires, cells, channels = (np.bincount(each.indices, minlength=each.shape[1]) for each in block.factors)
+        operations[block.source.one_bit] += int(wires @ np.einsum("wlc,c->wl", fired[block.source], channels) @ cells)
+    sent = {layer: int(counts.sum(dtype=np.int64)) / count for layer, counts in fired.items()}
+    updates = steps * sum(layer.size for layer in network.layers if layer.drives)
+    return Activity(
+        images=count,
+        input_spikes=sum(sent[port.layer] for port in network.inputs),
+        spikes=sum(sent.values()),
+        accumulates=operations[True] / count,
+        multiply_accumulates=operations[False] / count,
+        neuron_updates=updates,
+        activation_sparsity=1 - sum(sent[layer] for layer in network.layers if layer.drives) / updates,
+    )
+
+
+def synaptic_operations(graph: ir.Graph, features: Images) -> float:
+    """Effective operations an image of the graph's default network."""
+    return measure(build_network(graph), features).synaptic_operations
