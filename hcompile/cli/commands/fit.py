@@ -24,7 +24,5 @@ def run(output: str = DEFAULT_MODEL, **options: Any) -> int:
     say(f"Wrote {fitted.path}: {fitted.parameters:,} parameters, {len(fitted.class_names)} classes")
     if unit := fitted.circuit:
         say(f"channels: {' '.join(map(str, unit.channels))} (about {unit.gates:,} gates)")
-        say(
-            f"on {unit.images} held-out images: F1 {unit.f1:.3f}, precision {unit.precision:.3f}, recall {unit.recall:.3f}"
-        )
+        say(f"held out: F1 {unit.f1:.3f}, precision {unit.precision:.3f}, recall {unit.recall:.3f}")
     return 0

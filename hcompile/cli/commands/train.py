@@ -47,7 +47,5 @@ def run(head: str = "box32", output: str = DEFAULT_MODEL, **options: Any) -> int
     need_examples("train", options)
     trained = hcompile.train_head(head, output, progress=True, **options)
     say(f"Wrote {trained.path}: {head}, {trained.parameters:,} parameters, {len(trained.class_names)} classes")
-    say(
-        f"loss: {trained.losses[0]:.3f} to {trained.losses[-1]:.3f} in {len(trained.losses):,} steps; see {trained.plot}"
-    )
+    say(f"{len(trained.losses):,} steps; {trained.plot} shows the loss")
     return 0

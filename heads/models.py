@@ -1,0 +1,225 @@
+"""The heads as torch modules. Each is a fixed function of the features, then a learned one of each location alone."""
+
+import math
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from hcompile.compiler.cofiber import ACTIVATIONS
+from hcompile.errors import InputError
+from hcompile.settings import Settings
+
+Outputs = tuple[Tensor, Tensor, Tensor]  # class logits, box logs, centerness logits
+
+CLASS_PRIOR = 0.01
+CERTAIN = 8.0  # the centerness logit of a head that has no use for one
+SMOOTHING_WINDOWS = (1, 3, 5)  # over a grid already pooled by 2, so pools of 2, 6 and 10
+NEIGHBOURS = {"mean": 1, "differences": 2}  # and how many inputs each adds for each channel
+
+
+@dataclass(frozen=True)
+class Layout:
+    bands: int = 3
+    norm: bool = True
+    bottleneck: int | None = None
+    hidden: int | None = None
+    variant: str | None = None
+    neighbours: tuple[str, ...] = ()
+
+    @property
+    def is_standard(self) -> bool:
+        """Whether its tensors alone tell the compiler what it computes."""
+        return not (self.variant or self.neighbours)
+
+    @property
+    def inputs_a_channel(self) -> int:
+        return 1 + sum(NEIGHBOURS[name] for name in self.neighbours)
+
+
+LAYOUTS = {
+    "prototype": Layout(bands=1, norm=False),
+    "cofiber_linear": Layout(norm=False),
+    "linear": Layout(),
+    "box32": Layout(hidden=32),
+    **{f"dim{width}": Layout(bottleneck=width, hidden=16) for width in (20, 15, 10, 5)},
+    "scale5": Layout(bands=5),
+    "adaptive": Layout(variant="adaptive"),
+    "centernet": Layout(variant="centernet"),
+}
+
+
+def find_layout(name: str) -> Layout:
+    if width := re.fullmatch(r"dim([1-9]\d{0,3})", name):
+        return Layout(bottleneck=int(width[1]), hidden=16)
+    if name not in LAYOUTS:
+        raise InputError(f"there is no head {name!r}; choose from {', '.join(LAYOUTS)}, or any dimN")
+    return LAYOUTS[name]
+
+
+def make_head(layout: Layout, channels: int, classes: int, settings: Settings) -> "Head":
+    if (layout.bottleneck or 0) > channels:
+        raise InputError(f"a bottleneck of {layout.bottleneck} is wider than the features' {channels} channels")
+    variants: dict[str | None, type[Head]] = {"adaptive": Adaptive, "centernet": CenterNet}
+    return variants.get(layout.variant, WithNeighbours if layout.neighbours else Head)(
+        layout, channels, classes, settings
+    )
+
+
+def cofiber(features: Tensor, count: int, smooth: Callable[[Tensor, int], Tensor] | None = None) -> list[Tensor]:
+    """`smooth` changes what is subtracted from a band, given the pooled grid and the band's number."""
+    bands = []
+    for number in range(count - 1):
+        coarse = F.avg_pool2d(features, 2)
+        subtracted = smooth(coarse, number) if smooth else coarse
+        bands.append(features - F.interpolate(subtracted, features.shape[2:], mode="bilinear", align_corners=False))
+        features = coarse
+    return [*bands, features]
+
+
+def as_rows(band: Tensor) -> Tensor:
+    return band.flatten(2).transpose(1, 2)
+
+
+def window_mean(grid: Tensor, size: int) -> Tensor:
+    return F.avg_pool2d(F.pad(grid, (size // 2,) * 4, mode="replicate"), size, stride=1) if size > 1 else grid
+
+
+class Head(nn.Module):
+    """Its state dict has the names of the published heads."""
+
+    def __init__(self, layout: Layout, channels: int, classes: int, settings: Settings) -> None:
+        super().__init__()
+        self.layout, self.classes, self.settings = layout, classes, settings
+        width = layout.bottleneck or channels * layout.inputs_a_channel
+        gains = layout.bands if layout.norm and not layout.neighbours else 0
+        self.scale_norms = nn.ModuleList(nn.LayerNorm(channels) for _ in range(gains))
+        if layout.bottleneck:
+            self.project = nn.Linear(channels, width, bias=False)
+        self.cls_weight, self.cls_bias = _parameters(classes, width, math.log(CLASS_PRIOR / (1 - CLASS_PRIOR)))
+        self.ctr_weight, self.ctr_bias = _parameters(1, width, 0)
+        # Boxes start at two strides in every direction, or four where one band has to serve every size.
+        units = [settings.stride * 2**band if settings.box_units == "pixels" else 1 for band in range(layout.bands)]
+        logs = torch.tensor(units).mul(2 if layout.bands > 1 else 4).log()
+        if layout.hidden:
+            self.reg_hidden, self.reg_out = nn.Linear(width, layout.hidden), nn.Linear(layout.hidden, 4)
+            self.reg_out.weight, self.reg_out.bias = _parameters(4, layout.hidden, float(logs[0]))
+        else:
+            self.reg_weight, self.reg_bias = _parameters(4, width, float(logs[0]))
+        self.scale_params = nn.Parameter(logs / logs[0]) if layout.bands > 1 else None
+
+    def forward(self, features: Tensor) -> Outputs:
+        return self.predict(self.inputs(features))
+
+    def inputs(self, features: Tensor) -> list[Tensor]:
+        """For each band, [N, locations, width]. No parameter takes part, so training computes this once."""
+        return [self.normalized(as_rows(band)) for band in cofiber(features, self.layout.bands)]
+
+    def normalized(self, rows: Tensor) -> Tensor:
+        return F.layer_norm(rows, rows.shape[-1:], eps=self.settings.norm_eps) if self.layout.norm else rows
+
+    def predict(self, inputs: Sequence[Tensor]) -> Outputs:
+        """From any of each band's locations."""
+        box_weight, box_bias = (
+            (self.reg_hidden.weight, self.reg_hidden.bias) if self.layout.hidden else (self.reg_weight, self.reg_bias)
+        )
+        weight = torch.cat([self.cls_weight, self.ctr_weight, box_weight])
+        bias = torch.cat([self.cls_bias, self.ctr_bias, box_bias])
+        classes, boxes, centerness = [], [], []
+        for band, rows in enumerate(inputs):
+            if self.layout.bottleneck:
+                joint = F.linear(self.after_gains(rows, band, self.project.weight, None), weight, bias)
+            else:
+                joint = self.after_gains(rows, band, weight, bias)
+            classes.append(joint[..., : self.classes])
+            centerness.append(joint[..., self.classes : self.classes + 1])
+            boxes.append(self.box_logs(joint[..., self.classes + 1 :], band))
+        return torch.cat(classes, 1), torch.cat(boxes, 1), torch.cat(centerness, 1)[..., 0]
+
+    def after_gains(self, rows: Tensor, band: int, weight: Tensor, bias: Tensor | None) -> Tensor:
+        """W (g x + b) = (W g) x + W b, which needs no gradient for the rows: a third less work."""
+        if not self.scale_norms:
+            return F.linear(rows, weight, bias)
+        gain, shift = self.scale_norms[band].weight, self.scale_norms[band].bias
+        assert isinstance(gain, Tensor) and isinstance(shift, Tensor)
+        return F.linear(rows, weight * gain, F.linear(shift, weight, bias))
+
+    def box_logs(self, values: Tensor, band: int) -> Tensor:
+        if self.layout.hidden:
+            values = self.reg_out(ACTIVATIONS[self.settings.activation or "gelu"](values))
+        return values if self.scale_params is None else values * self.scale_params[band]
+
+    def matrices(self) -> dict[str, nn.Parameter]:
+        return {name: each for name, each in self.named_parameters() if name.endswith("weight") and each.ndim == 2}
+
+
+class Adaptive(Head):
+    """Each band subtracts a learned mixture of three pool sizes."""
+
+    def __init__(self, layout: Layout, channels: int, classes: int, settings: Settings) -> None:
+        super().__init__(layout, channels, classes, settings)
+        self.pool_logits = nn.Parameter(torch.zeros(layout.bands - 1, len(SMOOTHING_WINDOWS)))
+
+    def forward(self, features: Tensor) -> Outputs:
+        def smooth(coarse: Tensor, band: int) -> Tensor:
+            return self.mixed([window_mean(coarse, size) for size in SMOOTHING_WINDOWS], band)
+
+        bands = cofiber(features, self.layout.bands, smooth)
+        return super().predict([self.normalized(as_rows(band)) for band in bands])
+
+    def inputs(self, features: Tensor) -> list[Tensor]:
+        """Side by side, the band that each pool size would give. The shares add up to 1, so these mix alike."""
+
+        def bands(size: int) -> list[Tensor]:
+            return cofiber(features, self.layout.bands, lambda coarse, _: window_mean(coarse, size))
+
+        *mixable, last = zip(*map(bands, SMOOTHING_WINDOWS), strict=True)
+        return [*(torch.cat([as_rows(each) for each in band], 2) for band in mixable), as_rows(last[0])]
+
+    def predict(self, inputs: Sequence[Tensor]) -> Outputs:
+        mixed = [self.mixed(rows.chunk(len(SMOOTHING_WINDOWS), 2), band) for band, rows in enumerate(inputs[:-1])]
+        return super().predict([self.normalized(rows) for rows in (*mixed, inputs[-1])])
+
+    def mixed(self, terms: Sequence[Tensor], band: int) -> Tensor:
+        shares = self.pool_logits[band].softmax(0)
+        return sum((term * shares[k] for k, term in enumerate(terms[1:], start=1)), terms[0] * shares[0])
+
+
+class CenterNet(Head):
+    """A heatmap, the log of a box's width and height, and the logit of where the location lies across each."""
+
+    def __init__(self, layout: Layout, channels: int, classes: int, settings: Settings) -> None:
+        super().__init__(layout, channels, classes, settings)
+        for name, value in (("ctr_weight", torch.zeros(1, channels)), ("ctr_bias", torch.full((1,), CERTAIN))):
+            delattr(self, name)
+            self.register_buffer(name, value, persistent=False)
+        self.reg_bias.data[:2] += math.log(2)
+        self.reg_bias.data[2:] = 0
+
+    def box_logs(self, values: Tensor, band: int) -> Tensor:
+        size, offset = super().box_logs(values[..., :2], band), values[..., 2:]
+        return torch.cat([size + F.logsigmoid(offset), size + F.logsigmoid(-offset)], 2)
+
+
+class WithNeighbours(Head):
+    """Beside each location: the mean of its 3 x 3 window, and below minus above and right minus left. Edges repeat."""
+
+    def inputs(self, features: Tensor) -> list[Tensor]:
+        inputs = []
+        for band in cofiber(features, self.layout.bands):
+            own = self.normalized(band.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
+            parts, padded = [own], F.pad(own, (1, 1, 1, 1), mode="replicate")
+            if "mean" in self.layout.neighbours:
+                parts.append(F.avg_pool2d(padded, 3, stride=1))
+            if "differences" in self.layout.neighbours:
+                parts.append(padded[:, :, 2:, 1:-1] - padded[:, :, :-2, 1:-1])
+                parts.append(padded[:, :, 1:-1, 2:] - padded[:, :, 1:-1, :-2])
+            inputs.append(as_rows(torch.cat(parts, 1)))
+        return inputs
+
+
+def _parameters(rows: int, columns: int, bias: float) -> tuple[nn.Parameter, nn.Parameter]:
+    return nn.Parameter(torch.randn(rows, columns) * 0.1 / columns**0.5), nn.Parameter(torch.full((rows,), float(bias)))

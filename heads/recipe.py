@@ -1,0 +1,66 @@
+"""How a head is trained."""
+
+import math
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+import msgspec
+import torch
+from msgspec import Meta
+
+from hcompile.errors import InputError, reading
+
+SEED = 42
+WARM_UP = 0.03
+GRADIENT_LIMIT = 5.0
+LEAST_STEPS = 1000
+DRAWS_AN_IMAGE = 256  # locations, in an epoch of the sampled recipe
+
+Count = Annotated[int, Meta(ge=1, le=10**9)]
+
+
+class Recipe(msgspec.Struct, frozen=True, kw_only=True):
+    steps: Count | None = None
+    epochs: Count = 8
+    batch: Count | None = None  # whole images a step; if None, `locations` are sampled
+    locations: Annotated[int, Meta(ge=8, le=10**7)] = 1024
+    learning_rate: Annotated[float, Meta(gt=0, le=10)] = 5e-3
+    weight_decay: Annotated[float, Meta(ge=0, le=100)] = 0.05
+    seed: Annotated[int, Meta(ge=0, le=2**32)] = SEED
+    memory: Count = 2000  # MB
+    device: str = "cpu"
+
+    def count_steps(self, images: int) -> int:
+        if self.batch:
+            return self.steps or self.epochs * math.ceil(images / self.batch)
+        return self.steps or math.ceil(self.epochs * images * DRAWS_AN_IMAGE / self.locations)
+
+
+RECIPES: dict[str, dict[str, Any]] = {
+    "sampled": {},
+    "published": {"batch": 64, "learning_rate": 1e-3, "weight_decay": 1e-4},
+}
+
+
+def parse_recipe(name: str, given: Mapping[str, Any]) -> Recipe:
+    """`given` overrides the named recipe. None stands for an option left out."""
+    if name not in RECIPES:
+        raise InputError(f"there is no recipe {name!r}; choose from {', '.join(RECIPES)}")
+    stated = {key: value for key, value in given.items() if value is not None}
+    fields = {"device": "cuda" if torch.cuda.is_available() else "cpu"} | RECIPES[name] | stated
+    if "batch" in fields and "locations" in fields:
+        raise InputError("a step takes either whole images (--batch, or the published recipe) or --locations")
+    try:
+        recipe = msgspec.convert(fields, Recipe, strict=False)
+    except msgspec.ValidationError as error:
+        raise InputError(str(error).replace("$.", "")) from error
+    with reading(f"from the device {recipe.device}", RuntimeError, AssertionError, ImportError):
+        torch.zeros(1, device=recipe.device).item()
+    return recipe
+
+
+def learning_rate(recipe: Recipe, step: int, steps: int) -> float:
+    """A linear warm-up, then half a cosine."""
+    warm = math.ceil(WARM_UP * steps)
+    share = (step + 1) / warm if step < warm else (1 + math.cos(math.pi * (step - warm) / (steps - warm))) / 2
+    return recipe.learning_rate * share
