@@ -127,6 +127,15 @@ def test_a_roboflow_export_by_split_or_whole(tmp_path):
     coco_file(tmp_path / "train", lambda coco: coco["annotations"].clear(), "_annotations.coco.json")
     assert meaning(tmp_path) == meaning(tmp_path / "valid") == MEANING != meaning(tmp_path / "train")
     assert read_dataset(tmp_path).image_folder == tmp_path / "valid"
+    assert read_dataset(tmp_path, training=True).image_folder == tmp_path / "train"
+
+
+def test_training_takes_the_training_split_of_a_yolo_export(tmp_path):
+    for split in ("train", "val"):
+        yolo_folder(tmp_path, f"images/{split}", f"labels/{split}")
+    (tmp_path / "data.yaml").write_text("names: [a, b, c]\ntrain: images/train\nval: images/val")
+    for path in (tmp_path, tmp_path / "data.yaml"):
+        assert [read_dataset(path, training).image_folder.name for training in (True, False)] == ["train", "val"]
 
 
 def test_the_real_sets_map_to_their_heads(shared):
@@ -226,6 +235,7 @@ def test_deep_or_long_yaml_is_refused(tmp_path, text, message):
     [
         (["Sea_Lion", "cat", "no"], [90, 1, 4]),
         (["dog", "no", "cat", "sea-lion"], [-1, 4, 1, 90]),
+        (["sea lion"], [90]),
         (["cat", "no", "seal"], [1, 4, 90]),
         (["Katze", "nein", "Seelöwe"], [1, 4, 90]),
     ],

@@ -49,11 +49,12 @@ class Dataset:
         return {sample.name: sample.size for sample in self.samples}
 
     def category_ids(self, class_count: int, class_names: Sequence[str] | None = None) -> list[int]:
-        """The category of each of a head's classes: by name if its names cover the labels, else by order."""
+        """The category of each of a head's classes: by name if one side has all the other's, else by order."""
         used = {box.category for sample in self.samples for box in sample.boxes}
         by_name = self._ids_by_name(class_names or [], used)
         in_order = len(listed := list(self.categories)) == class_count and all(listed[k] == by_name[k] for k in by_name)
-        if by_name and not in_order and (used or set(listed)) <= set(by_name.values()):
+        covered = len(by_name) == class_count or (used or set(listed)) <= set(by_name.values())
+        if by_name and covered and not in_order:
             return [by_name.get(k, -1 - k) for k in range(class_count)]
         ids = self._ids_by_order(class_count, used)
         # Where some names are shared, they must bear the order out.

@@ -13,7 +13,7 @@ from hcompile.verify.dataset import Box, ClassName, Dataset, Sample
 from hcompile.verify.yolo import YAML_SUFFIXES, read_names, read_yolo
 
 ROBOFLOW_FILE = "_annotations.coco.json"
-VALIDATION_SPLITS = ("valid", "val", "images/valid", "images/val")
+SPLIT_FOLDERS = {"val": ("valid", "val", "images/valid", "images/val"), "train": ("train", "images/train")}
 MAX_COCO_BYTES = 2 << 30
 
 Pixels = Annotated[float, Meta(ge=1, le=1e6)]
@@ -45,13 +45,14 @@ class _Coco(msgspec.Struct):
     annotations: list[_Annotation] = []
 
 
-def read_dataset(path: Path) -> Dataset:
-    """Of a whole export, the validation split."""
+def read_dataset(path: Path, training: bool = False) -> Dataset:
+    """Of a whole export, the validation split, or the training split."""
+    split = "train" if training else "val"
     if not path.is_dir():
-        return read_yolo(path) if path.suffix.lower() in YAML_SUFFIXES else _read_coco(path)
+        return read_yolo(path, split) if path.suffix.lower() in YAML_SUFFIXES else _read_coco(path)
     if not (path / ROBOFLOW_FILE).is_file():
-        path = next((path / split for split in VALIDATION_SPLITS if (path / split).is_dir()), path)
-    return _read_coco(path / ROBOFLOW_FILE) if (path / ROBOFLOW_FILE).is_file() else read_yolo(path)
+        path = next((path / name for name in SPLIT_FOLDERS[split] if (path / name).is_dir()), path)
+    return _read_coco(path / ROBOFLOW_FILE) if (path / ROBOFLOW_FILE).is_file() else read_yolo(path, split)
 
 
 def read_class_names(path: Path, class_count: int) -> tuple[list[str], list[int] | None]:

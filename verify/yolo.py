@@ -25,14 +25,16 @@ class _DataFile(msgspec.Struct):
 
     names: list[ClassName] | dict[Annotated[int, msgspec.Meta(ge=0)], ClassName]
     path: str = ""
+    train: Any = None
     val: Any = None
     kpt_shape: Any = None
 
 
-def read_yolo(path: Path) -> Dataset:
-    """From data.yaml (its val split), from a folder that holds images/ and labels/, or from a folder within either."""
+def read_yolo(path: Path, split: str) -> Dataset:
+    """From a split of data.yaml, from a folder that holds images/ and labels/, or from a folder within either."""
     named = path.is_file()
-    images = _val_images(path) if named else _twin(path / "images" if (path / "labels").is_dir() else path, "images")
+    folder = _split_folder(path, split) if named else path
+    images = _twin(folder / "images" if (folder / "labels").is_dir() else folder, "images")
     labels = _twin(images, "labels")
     files = {
         file.relative_to(labels).with_suffix(""): file
@@ -81,16 +83,16 @@ def _read_data_file(path: Path) -> _DataFile:
     return content
 
 
-def _val_images(path: Path) -> Path:
+def _split_folder(path: Path, split: str) -> Path:
     content = _read_data_file(path)
-    if not isinstance(content.val, str) or not content.val:
-        raise InputError(f"{path} does not name one val folder; name the folder of images itself")
-    split, root = (each.replace("\\", "/") for each in (content.val, content.path))
+    if not isinstance(named := getattr(content, split), str) or not named:
+        raise InputError(f"{path} does not name one {split} folder; name the folder of images itself")
+    named, root = (each.replace("\\", "/") for each in (named, content.path))
     # Roboflow writes ../valid/images for a folder that lies beside the file.
-    places = [base / each for base in (path.parent / root, path.parent) for each in (split, split.removeprefix("../"))]
+    places = [base / each for base in (path.parent / root, path.parent) for each in (named, named.removeprefix("../"))]
     if folder := next((place for place in places if os.path.isdir(place)), None):  # noqa: PTH112 - it never raises
         return folder
-    raise InputError(f"{path}: there is no val folder {split}; name the folder of images itself")
+    raise InputError(f"{path}: there is no {split} folder {named}; name the folder of images itself")
 
 
 def _boxes(path: Path, size: Size, names: Names | None) -> list[Box]:
