@@ -41,7 +41,7 @@ class _Op(msgspec.Struct):
 class _Header(msgspec.Struct):
     format_version: int
     ops: list[_Op]
-    bands: list[tuple[Annotated[int, Meta(ge=1, le=2**16)], list[tuple[int, _Array]]]]
+    bands: list[tuple[Annotated[float, Meta(ge=2**-16, le=2**16)], list[tuple[int, _Array]]]]
 
 
 def packed_bits(values: np.ndarray) -> int:
@@ -52,18 +52,23 @@ def to_bytes(graph: ir.Graph) -> bytes:
     arrays = [each for op in graph.ops for each in vars(op).values() if isinstance(each, np.ndarray)]
     _check_size(len(graph.ops), sum(each.size for each in arrays))
     tensors: dict[str, np.ndarray] = {}
+    names: dict[tuple[object, ...], str] = {}
+
+    def keep(tensor: np.ndarray) -> str:
+        """Once, however many ops share it."""
+        name = names.setdefault((tensor.dtype, tensor.shape, tensor.tobytes()), str(len(names)))
+        tensors[name] = tensor
+        return name
 
     def store(value: Any) -> Any:
         if not isinstance(value, np.ndarray):
             return value
-        name = str(len(tensors))
         if value.dtype.kind == "f":
-            tensors[name] = np.ascontiguousarray(value, np.float32)
-            return _Array(name, value.shape)
+            return _Array(keep(np.ascontiguousarray(value, np.float32)), value.shape)
         low, bits = int(value.min()), packed_bits(value)
         octets = (value.ravel().astype(np.int64) - low).astype("<u8").view(np.uint8).reshape(-1, 8)
-        tensors[name] = np.packbits(np.unpackbits(octets, axis=1, count=bits, bitorder="little"), bitorder="little")
-        return _Array(name, value.shape, low, bits)
+        packed = np.packbits(np.unpackbits(octets, axis=1, count=bits, bitorder="little"), bitorder="little")
+        return _Array(keep(packed), value.shape, low, bits)
 
     ops = [
         _Op(
@@ -74,7 +79,7 @@ def to_bytes(graph: ir.Graph) -> bytes:
         )
         for op, label in zip(graph.ops, graph.labels, strict=True)
     ]
-    bands = [(band.reduction, [(out.value, store(out.scale)) for out in band.outputs]) for band in graph.bands]
+    bands = [(float(band.reduction), [(out.value, store(out.scale)) for out in band.outputs]) for band in graph.bands]
     header = msgspec.json.encode(_Header(FORMAT_VERSION, ops, bands)).decode()
     return safetensors.numpy.save(tensors, metadata={"hcompile": header})
 
@@ -99,7 +104,10 @@ def load_graph(path: Path) -> ir.Graph:
             for op, values in zip(header.ops, described, strict=True)
         )
         bands = tuple(
-            ir.Band(reduction, tuple(ir.Output(value, fetch("scale", scale)) for value, scale in outputs))
+            ir.Band(
+                int(reduction) if reduction.is_integer() else reduction,
+                tuple(ir.Output(value, fetch("scale", scale)) for value, scale in outputs),
+            )
             for reduction, outputs in header.bands
         )
         graph = ir.Graph(ops, tuple(op.label for op in header.ops), bands)

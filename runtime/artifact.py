@@ -26,7 +26,7 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     target: str = ""
     checkpoint: Origin
     settings: Settings
-    bands: list[tuple[int, int, int]]  # reduction, rows, columns
+    bands: list[tuple[int | float, int, int]]  # reduction, rows, columns
     class_names: list[str] | None
     category_ids: list[int] | None
     calibration: list[str]  # a fingerprint of each image's features
@@ -57,7 +57,7 @@ class Program:
         return decode.Decoder(msgspec.structs.asdict(self.manifest.settings), self.manifest.bands)
 
 
-def band_layout(graph: ir.Graph) -> list[tuple[int, int, int]]:
+def band_layout(graph: ir.Graph) -> list[tuple[float, int, int]]:
     ranges = prove(graph)
     return [(band.reduction, *(ranges[band.outputs[0].value].grid or (1, 1))) for band in graph.bands]
 

@@ -27,10 +27,6 @@ def sigmoid(x: np.ndarray) -> np.ndarray:
     return 1 / (1 + np.exp(-np.maximum(x, -80)))
 
 
-def scores(class_logits: np.ndarray, centerness_logits: np.ndarray) -> np.ndarray:
-    return sigmoid(class_logits) * sigmoid(centerness_logits)[..., None]
-
-
 def overlaps(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     """Intersection over union of each row of `a` with each of `b`; 0 for rows of different classes."""
     result = np.zeros((len(a), len(b)), a.dtype)
@@ -46,7 +42,7 @@ def overlaps(a: np.ndarray, b: np.ndarray) -> np.ndarray:
 class Decoder:
     """`bands` holds each band's reduction, rows and columns."""
 
-    def __init__(self, settings: Mapping[str, Any], bands: Sequence[Sequence[int]]) -> None:
+    def __init__(self, settings: Mapping[str, Any], bands: Sequence[tuple[float, int, int]]) -> None:
         self.settings = settings
         rows, columns = settings["grid"]
         self.frame = (columns * settings["stride"], rows * settings["stride"])
@@ -71,7 +67,7 @@ class Decoder:
         if self.settings.get("decisions"):
             least = self.settings["decision_threshold"]
             return class_logits * (least + (1 - least) * sigmoid(centerness_logits))[..., None]
-        return scores(class_logits, centerness_logits)
+        return sigmoid(class_logits) * sigmoid(centerness_logits)[..., None]
 
     def from_scores(self, every_score: np.ndarray, box_logs: np.ndarray, width: int, height: int) -> np.ndarray:
         """Equal scores keep the order of their locations, then of their classes."""

@@ -51,7 +51,7 @@ def test_random_graphs_come_back_exactly_and_save_to_the_same_bytes(tmp_path):
         (lambda header, _: header["ops"][0]["fields"]["low"].update(shape=[1000]), "does not fit"),
         (lambda header, _: header["ops"].extend([header["ops"][-1]] * 20_000), "20,000 ops"),
         (lambda header, _: header["bands"][0].__setitem__(0, 0), "bands"),
-        (lambda _, tensors: tensors.update({"4": tensors["4"] * np.nan}), "finite float32 ceiling"),
+        (lambda _, tensors: tensors.update({"0": tensors["0"] * np.nan}), "finite float32 scale"),
         (lambda _, tensors: tensors.pop("1"), "tensor 1"),
     ],
 )
@@ -90,3 +90,16 @@ def test_a_truncated_file_is_refused(tmp_path, length):
     (tmp_path / "cut").write_bytes(storage.to_bytes(random_graph(0))[:length])
     with pytest.raises(InputError, match="cannot read the graph"):
         storage.load_graph(tmp_path / "cut")
+
+
+def test_a_shared_matrix_is_stored_once_and_a_band_may_be_finer_than_the_input(tmp_path):
+    graph = random_graph(0)
+    weight = np.random.default_rng(0).integers(-128, 128, (4000, len(graph.features.scale)))
+
+    def with_copies(count):
+        ops = [ir.Dense((0,), weight.copy(), np.zeros(4000, int)) for _ in range(count)]
+        return ir.Graph((*graph.ops, *ops), graph.labels + ("",) * count, (graph.bands[0]._replace(reduction=0.5),))
+
+    (tmp_path / "graph").write_bytes(thrice := storage.to_bytes(with_copies(3)))
+    assert len(thrice) < len(storage.to_bytes(with_copies(1))) + 1000
+    np.testing.assert_equal(flattened(storage.load_graph(tmp_path / "graph")), flattened(with_copies(3)))
