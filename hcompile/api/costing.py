@@ -24,7 +24,7 @@ def cost_head(
     backbone: BackboneLike | None = None,
     **settings: Any,
 ) -> Cost:
-    """Neurons, synapses and cores on `chips` Loihi 2 chips; with `features`, the spikes of their first `limit` images."""
+    """Neurons, synapses and cores on Loihi 2 chips; with `features`, the spikes of their first `limit` images."""
     for name, count in (("limit", limit), ("chips", chips)):
         if count < 1:
             raise InputError(f"--{name} must be at least 1, not {count}")

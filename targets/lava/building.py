@@ -12,7 +12,7 @@ from hcompile.targets.lava.bundle.network import Network, Strips
 from hcompile.targets.lava.bundle.wiring import blocks_into
 from hcompile.targets.lava.mapping import Mapper
 
-WORK_A_STEP = 28_000_000  # in synapses. A step costs the simulator a fixed time, and each synapse memory.
+WORK_A_STEP = 40_000_000  # in synapses. A step costs the simulator a fixed time, and each synapse memory.
 NEURON_COST = 8
 BINARY_COST = 32
 MOST_STEPS = 8192  # once strips are shorter than a row, a Resample's clocks grow with this times the grid's width

@@ -16,10 +16,12 @@ import numpy as np
 
 from .lava_setup import find_lava
 
+CAUSE = "cause of the end: "  # marks the worker's own line among what Lava's processes print
 PATIENCE = 600  # seconds for one image, or to start
 WORKER_ENVIRONMENT = {
     "OPENBLAS_NUM_THREADS": "1",  # Lava's processes already fill the cores
     "OMP_NUM_THREADS": "1",
+    "PYTHONWARNINGS": "ignore",
     # glibc otherwise hands each large message's memory back, and faults it in again at the next step.
     "MALLOC_MMAP_THRESHOLD_": str(2**25),
     "MALLOC_TRIM_THRESHOLD_": str(2**28),
@@ -76,7 +78,8 @@ class Simulator:
             self._log.seek(0)
             said = self._log.read().decode(errors="replace").strip().splitlines()
             self.close()
-            cause = str(error) if isinstance(error, TimeoutError) else said[-1] if said else "it ended without a word"
+            causes = [line.removeprefix(CAUSE) for line in said if line.startswith(CAUSE)] or said[-1:]
+            cause = error if isinstance(error, TimeoutError) else next(iter(causes), "it ended without a word")
             raise LavaError(f"Lava failed: {cause}") from error
         except BaseException:
             self.close()  # replies to an interrupted request must not answer the next one

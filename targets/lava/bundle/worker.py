@@ -1,6 +1,7 @@
 """The process that a Simulator starts. It holds Lava's runtime, and ends its whole group on any fault."""
 
 import contextlib
+import gc
 import itertools
 import os
 import resource
@@ -14,6 +15,8 @@ from multiprocessing.connection import Connection
 from typing import Any, NoReturn
 
 import numpy as np
+
+from .simulator import CAUSE
 
 DESCRIPTORS = 4096
 
@@ -57,6 +60,7 @@ class Session:
         signal.signal(signal.SIGCHLD, self.report_death)
         models = None if stock_models else dict(VECTORISED_MODELS)
         configuration = Loihi2SimCfg(select_tag="fixed_pt", exception_proc_model_map=models)
+        os.register_at_fork(before=gc.freeze)  # or each child's collector copies every page that it shares
         self.head.run(RunContinuous(), configuration, compile_config=dict(COMPILE_CONFIG))
 
     def run(self, features: np.ndarray, link: Connection) -> None:
@@ -96,7 +100,7 @@ def _end_with_parent() -> None:
 
 
 def _end(cause: str) -> NoReturn:
-    os.write(sys.stderr.fileno(), f"{cause}\n".encode())
+    os.write(sys.stderr.fileno(), f"\n{CAUSE}{cause.strip().splitlines()[-1]}\n".encode())
     # Not SIGKILL: Python's resource tracker outlives this signal, and frees the shared memory.
     os.killpg(0, signal.SIGCONT)
     os.killpg(0, signal.SIGTERM)
