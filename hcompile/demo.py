@@ -1,8 +1,11 @@
 """hcompile demo: a shipped head, compiled to both targets and verified on scenes made up on the spot."""
 
+import os
+import shutil
 import tempfile
 from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,7 +19,7 @@ from hcompile.terminal import say
 from hcompile.verify.render import render_text
 
 HEAD = Path(__file__).with_name("demo_head.pt")
-SETTINGS = {"activation": "gelu", "grid": 16}
+SETTINGS: dict[str, Any] = {"activation": "gelu", "grid": 16}
 SCENES, CALIBRATION_SCENES = 32, 16
 OBJECTS, CLASSES, FITTING_STEPS = 3, 5, 30
 FRAME = 256
@@ -30,23 +33,29 @@ def run_demo(output: Path | None) -> int:
     say("No backbone is downloaded: the demo makes up its own labelled scenes, so their mAP says nothing about COCO.")
     with ExitStack() as stack:
         folder = stack.enter_context(replacing_folder(output, KIND) if output else tempfile.TemporaryDirectory())
-        features, boxes = make_scenes(read_head(HEAD, SETTINGS).on_grid(None)[0], SCENES + CALIBRATION_SCENES)
-        labels, onnx, lava = (Path(folder, name) for name in ("scenes.json", "head_onnx_int8", "head_lava"))
-        write_json(labels, as_coco(boxes[:SCENES]))
-        write_array(Path(folder, "scenes.npy"), features[:SCENES])
-        hcompile.compile_head(HEAD, "onnx-int8", onnx, calib=features[SCENES:], **SETTINGS)  # type: ignore[arg-type]
-        hcompile.compile_head(onnx, "lava", lava)
+        # The folder moves or goes when it is done, so what is in it must name its files by relative paths.
+        stack.callback(os.chdir, Path.cwd())
+        os.chdir(folder)
+        model = shutil.copyfile(HEAD, "model.pt")
+        features, boxes = make_scenes(read_head(model, SETTINGS).on_grid(None)[0], SCENES + CALIBRATION_SCENES)
+        write_json(Path("scenes.json"), as_coco(boxes[:SCENES]))
+        write_array(Path("scenes.npy"), features[:SCENES])
+        write_array(Path("calib.npy"), features[SCENES:])
+        hcompile.compile_head(model, "onnx-int8", "model_onnx_int8", calib="calib.npy", **SETTINGS)
+        hcompile.compile_head("model_onnx_int8", "lava", "model_lava")
         say("Compiled it to ONNX and to Lava. Lava runs on its simulator.")
         report = hcompile.verify_head(
-            lava,
-            Path(folder, "parity"),
-            annotations=labels,
-            features=features[:SCENES],
+            "model_lava",
+            "parity",
+            annotations="scenes.json",
+            features="scenes.npy",
             heads="float,integer,onnx,spiking",
             progress=True,
         )
     report.sets[0].name = "made-up scenes"
     print(f"\n{render_text(report)}")
+    if report.verdict == "unproven":
+        say(f"That is expected: {SCENES} scenes show that the targets are exact, but are too few to bound mAP to 1%.")
     say(f"All of it is in {output}." if output else "To keep the models and the reports, add -o DIR.")
     return int(bool(report.problems()))
 

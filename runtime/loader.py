@@ -16,7 +16,7 @@ from hcompile.targets.base import RunOptions
 
 
 def load(folder: str | PathLike[str], *, threads: int | None = None, stock_models: bool = False) -> "CompiledHead":
-    """Start an emitted folder in its target's own runtime. A Lava folder holds Python code, which this runs."""
+    """Start an emitted folder in its target's own runtime. A Lava or C folder holds code, which this runs."""
     return CompiledHead(Path(folder), RunOptions(threads, stock_models))
 
 

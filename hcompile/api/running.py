@@ -31,7 +31,7 @@ def run_head(
     backbone: BackboneLike | None = None,
     annotations: StrPath | None = None,
     limit: int | None = None,
-    draw_threshold: float = 0.3,
+    draw_threshold: float = 0.2,
     progress: bool = False,
 ) -> list[dict[str, Any]]:
     """COCO results. `output` gets them as results.json, and a picture of each image that is at hand.

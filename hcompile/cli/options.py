@@ -20,6 +20,12 @@ CLASSES_HELP = "class names: an annotation file, or one name a line"
 MODEL_HELP = "a checkpoint or a compiled folder (default: the one in hcompile.toml, else model.pt)"
 DATA_HELP = "a feature cache, or a .npy file [N, C, H, W]"
 LABELS_HELP = "COCO JSON, a Roboflow export's folder, or a YOLO folder or data.yaml"
+METAVARS: dict[type, str] = {
+    msgspec.inspect.IntType: "N",
+    msgspec.inspect.FloatType: "X",
+    msgspec.inspect.StrType: "LIST",
+    msgspec.inspect.TupleType: "HxW",
+}
 
 
 class Parser(argparse.ArgumentParser):
@@ -51,7 +57,8 @@ class Parser(argparse.ArgumentParser):
             if field.name in only or not only:
                 assert isinstance(field.type, msgspec.inspect.Metadata)
                 kind = getattr(field.type.type, "types", [field.type.type])[0]
-                metavar = "|".join(getattr(kind, "values", ["HxW" if field.name == "grid" else "N"]))
+                kind = kind.type if isinstance(kind, msgspec.inspect.Metadata) else kind
+                metavar = "|".join(getattr(kind, "values", ())) or METAVARS.get(type(kind), "VALUE")
                 default = "" if field.default is None else f" (default: {field.default})"
                 help_text = (field.type.extra_json_schema or {})["description"] + default
                 self.option(f"--{field.name.replace('_', '-')}", metavar, help_text)

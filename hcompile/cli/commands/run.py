@@ -12,7 +12,7 @@ def add_options(parser: Parser) -> None:
     parser.option("--output", "OUT", "the folder for results.json and pictures (default: detections)")
     parser.data()
     parser.option("--backbone", "NAME", BACKBONE_HELP)
-    parser.option("--draw-threshold", "X", "draw boxes that score this much (default: 0.3)", type=float)
+    parser.option("--draw-threshold", "X", "draw boxes that score this much (default: 0.2)", type=float)
 
 
 def run(folder: str | None = None, output: str = "detections", **options: Any) -> int:

@@ -1,0 +1,54 @@
+"""The samples under formats/ were saved once, from made-up data. They must open as long as their version is read."""
+
+import json
+
+import fuzz
+import numpy as np
+import pytest
+from fuzz import SAMPLES
+from reference import forward, make_state, mismatches
+
+import hcompile
+from hcompile.compiler import interpreter
+from hcompile.compiler.head import read_head
+from hcompile.files import check_replaceable
+from hcompile.runtime.sources import open_features
+
+FEATURES = np.linspace(-1, 1, 48, dtype=np.float32).reshape(1, 3, 4, 4)
+
+
+def test_a_version_1_folder_and_cache_give_the_results_that_they_gave():
+    found = hcompile.run_head(SAMPLES / "head", features=SAMPLES / "cache")
+    for ours, saved in zip(found[:3], json.loads((SAMPLES / "results.json").read_text()), strict=True):
+        assert ours == saved | {name: pytest.approx(saved[name], rel=1e-5) for name in ("bbox", "score")}
+    check_replaceable(SAMPLES / "head", "artifact")
+
+
+def test_a_version_1_graph_means_what_its_model_does():
+    features = open_features(SAMPLES / "cache", None)[0][None]
+    with hcompile.load(SAMPLES / "head") as head:
+        assert mismatches(interpreter.run(head.program.graph, features), head(features)) == 0
+
+
+def test_a_version_1_checkpoint_keeps_its_record():
+    head = read_head(SAMPLES / "model.pt", {})
+    assert (head.class_names, head.category_ids, head.settings.activation) == (["cat", "dog"], [1, 5], "gelu")
+    for ours, theirs in zip(
+        head.on_grid(None)[0](FEATURES), forward(make_state("box32", 3, 2, 2), FEATURES), strict=True
+    ):
+        np.testing.assert_allclose(ours, theirs, atol=1e-3)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("reader", fuzz.READERS)
+def test_mutated_files_are_read_or_refused(reader, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    accepted, faults = fuzz.fuzz(reader, range(150))
+    assert faults == [] and 0 < accepted < 150
+
+
+def test_the_fuzzer_notices_a_reader_that_checks_nothing(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("hcompile.compiler.storage.prove", lambda graph: None)
+    monkeypatch.setattr(fuzz, "format_graph", lambda graph: None)
+    assert fuzz.fuzz("graph", range(150))[1]
