@@ -11,6 +11,8 @@ from reference import KINDS, extreme_features, features_like_a_backbone, integer
 
 from hcompile.compiler import interpreter, ir
 from hcompile.compiler.builder import Builder
+from hcompile.targets import onnx_int8
+from hcompile.targets.onnx_int8 import arithmetic, rounding
 from hcompile.targets.onnx_int8.model import build_model
 
 LEVELS = onnxruntime.GraphOptimizationLevel
@@ -32,6 +34,92 @@ def assert_exact(graph, features):
 def test_random_graphs_are_exact(seed):
     graph = random_graph(seed)
     assert_exact(graph, extreme_features(graph, seed))
+
+
+@pytest.fixture
+def eager(monkeypatch):
+    """Small graphs take the forms that otherwise pay only on large ones."""
+    monkeypatch.setattr(arithmetic, "CHUNK", 200)
+    monkeypatch.setattr(arithmetic, "PLANE_ROWS", dict.fromkeys(arithmetic.PLANE_ROWS, 1))
+    monkeypatch.setattr(arithmetic, "PLANE_CHANNELS", 1)
+    monkeypatch.setattr(rounding, "FEWEST_BYTE_CHANNELS", 1)
+
+
+@pytest.mark.parametrize("seed", range(100, 160))
+def test_random_graphs_are_exact_in_the_forms_for_large_ones(seed, eager, tmp_path):
+    graph = random_graph(seed)
+    features = extreme_features(graph, seed)
+    assert_exact(graph, features)
+    onnx.save(build_model(graph), tmp_path / "model.onnx")
+    values, traced = interpreter.evaluate(graph, features), onnx_int8.trace(tmp_path, graph, features)
+    assert traced and [value for value, found in traced.items() if (found != values[value]).any()] == []
+
+
+def graph_of(channels, grid, low, high, body):
+    """`body` turns the features into the 3 classes, 4 boxes and centerness of 8 or more channels."""
+    graph, ones = Builder(), np.ones(channels, np.float32)
+    low, high = (np.broadcast_to(end, channels) for end in (low, high))
+    graph.add(ir.Features((), grid, ones, low, high, low * ones, high * ones))
+    value = body(graph)
+    rows = graph.ranges[value].channels
+    parts = np.split(np.arange(rows), [rows - 5, rows - 1])
+    return graph.finish([ir.Band(1, tuple(ir.Output(graph.select(value, p), np.float32(p + 0.3)) for p in parts))])
+
+
+def op_types(graph):
+    return [node.op_type for node in build_model(graph).graph.node]
+
+
+@pytest.mark.parametrize("bits", [9, 11, 14, 15, 16])
+def test_wide_values_meet_a_matrix_as_bytes(bits):
+    weight = np.random.default_rng(bits).choice([-128, -1, 127], (64, 64))
+    graph = graph_of(
+        64, (3, 2), -(2 ** (bits - 1)), 2 ** (bits - 1) - 1, lambda g: g.requantize(g.dense(0, weight), bits - 7)
+    )
+    assert op_types(graph).count("MatMulInteger") == 2
+    assert_exact(graph, extreme_features(graph))
+
+
+@pytest.mark.parametrize(
+    ("low", "high"), [(-128, 127), (-np.arange(512) % 200 - 255, -np.arange(512) % 200), (-99, 999)]
+)
+def test_a_large_sum_of_squares_is_taken_in_pieces(low, high):
+    def body(graph):
+        energy = graph.dense(graph.product(0, 0), 1 + np.arange(512) % 2)
+        return graph.sum([(np.ones(8), graph.requantize(graph.requantize(energy, 0, 0, 2**24), 2))])
+
+    graph = graph_of(512, (18, 20), low, high, body)
+    assert "Scan" in op_types(graph)
+    assert_exact(graph, np.concatenate([extreme_features(graph), extreme_features(graph) / 8]))
+
+
+@pytest.mark.parametrize(("low", "high"), [(-np.arange(5), 255 - np.arange(5)), (-999, 999)])
+@pytest.mark.parametrize("stride", [1, 2])
+def test_the_taps_of_a_convolution_are_one_gather(low, high, stride):
+    def taps(side, shift):
+        index = np.arange(0, side, stride)[:, None] + shift
+        return index.clip(0, side - 1), ((index >= 0) & (index < side)).astype(int)
+
+    def body(graph):
+        shifts = [(row, column) for row in (-1, 0, 1) for column in (-1, 0, 1)]
+        shifted = [graph.add(ir.Resample((0,), *taps(4, row), *taps(7, column))) for row, column in shifts]
+        return graph.dense(graph.concat(shifted), np.random.default_rng(0).integers(-63, 64, (8, 45)))
+
+    graph = graph_of(5, (4, 7), low, high, body)
+    kinds = op_types(graph)
+    assert (kinds.count("Gather"), kinds.count("MatMul") + kinds.count("MatMulInteger")) == (1, 1)
+    assert_exact(graph, extreme_features(graph))
+
+
+@pytest.mark.parametrize("shift", [1, 2, 7])
+@pytest.mark.parametrize("centre", [0, 2**22, -(2**23), 2**23, 2**24, -(2**24), 2**29])
+def test_halves_round_up_on_both_sides_of_each_limit_of_float32(centre, shift):
+    def body(graph):
+        rounded = graph.requantize(graph.sum([(1, 0)], centre), shift)
+        return graph.sum([(1, rounded)], -(centre >> shift))
+
+    graph = graph_of(8, (8, 16), -512, 511, body)
+    assert_exact(graph, np.arange(-512, 512, dtype=np.float32).reshape(1, 8, 8, 16))
 
 
 @pytest.mark.parametrize("grid", [(8, 12), (9, 7)])
@@ -90,16 +178,22 @@ def test_large_weights_do_not_saturate():
 
 
 @pytest.mark.skipif(not shutil.which("valgrind"), reason="valgrind, which hides VNNI, is not installed")
-def test_the_same_integers_on_a_cpu_without_vnni(tmp_path):
-    graph = integer_head(make_state("box32"), features_like_a_backbone(4))
-    features = extreme_features(graph)
-    onnx.save(build_model(graph), tmp_path / "model.onnx")
-    np.save(tmp_path / "features.npy", features)
+def test_the_same_integers_on_a_cpu_without_vnni(tmp_path, eager):
+    state, calibration = make_state("box32"), features_like_a_backbone(4)
+    heads = [integer_head(state, calibration), integer_head(state), integer_head(make_state("prototype"))]
+    graphs = [*heads, saturating_graph()]
+    for number, graph in enumerate(graphs):
+        onnx.save(build_model(graph), tmp_path / f"{number}.onnx")
+        np.save(tmp_path / f"{number}.npy", extreme_features(graph))
     script = (
-        "import numpy, onnxruntime;"
-        "numpy.savez('out', *onnxruntime.InferenceSession('model.onnx').run(None, {'features': numpy.load('features.npy')}))"
+        "import numpy, onnxruntime\n"
+        f"for n in range({len(graphs)}):\n"
+        "    session = onnxruntime.InferenceSession(f'{n}.onnx')\n"
+        "    numpy.savez(f'{n}.npz', *session.run(None, {'features': numpy.load(f'{n}.npy')}))"
     )
     subprocess.run(
-        ["valgrind", "-q", "--tool=none", sys.executable, "-c", script], cwd=tmp_path, check=True, timeout=600
+        ["valgrind", "-q", "--tool=none", sys.executable, "-c", script], cwd=tmp_path, check=True, timeout=900
     )
-    assert mismatches(list(np.load(tmp_path / "out.npz").values()), interpreter.run(graph, features)) == 0
+    for number, graph in enumerate(graphs):
+        found = list(np.load(tmp_path / f"{number}.npz").values())
+        assert mismatches(found, interpreter.run(graph, extreme_features(graph))) == 0

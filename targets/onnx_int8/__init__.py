@@ -64,10 +64,11 @@ def trace(folder: Path, graph: ir.Graph, features: np.ndarray) -> dict[ir.Value,
 
     model = onnx.load(folder / MODEL)
     present = {name for node in model.graph.node for name in node.output}
-    carriers = {value: each for value, each in Emitter(graph).carriers.items() if each.name in present}
+    emitter = Emitter(graph)
+    carriers = {value: emitter.carriers[value] for value in emitter.whole if emitter.carriers[value].name in present}
     if not (names := list(dict.fromkeys(each.name for each in carriers.values()))):
         return {}
     model.graph.output.extend(map(onnx.helper.make_empty_tensor_value_info, names))
     session = onnxruntime.InferenceSession(model.SerializeToString(), providers=["CPUExecutionProvider"])
     found = dict(zip(names, session.run(names, {"features": features}), strict=True))
-    return {value: found[each.name] + (0 if each.offset is None else each.offset) for value, each in carriers.items()}
+    return {value: found[each.name].astype(float) * each.step + each.offset for value, each in carriers.items()}

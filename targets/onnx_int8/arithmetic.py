@@ -1,117 +1,123 @@
-"""Weighted sums and products in floats that hold every integer involved exactly.
+"""Weighted sums over channels, and products, in types that hold every integer involved exactly."""
 
-Each rule computes `value * Fusion.gain + Fusion.bias`, so that a following Requantize needs no passes of its own.
-"""
-
-from typing import NamedTuple
+from dataclasses import replace
 
 import numpy as np
 
 from hcompile.compiler import ir
 from hcompile.compiler.ranges import Range
 from hcompile.targets.onnx_int8 import bytewise
-from hcompile.targets.onnx_int8.nodes import F32, F64, U8, Carrier, Nodes, exact_type, ints
+from hcompile.targets.onnx_int8.carriers import Carrier, Wanted, exact_type, rebased, restepped
+from hcompile.targets.onnx_int8.nodes import F32, F64, I32, U8, Nodes, ints
+from hcompile.targets.onnx_int8.rounding import byte_planes
 
 MOST_RUNS = 6
+CHUNK = 160_000  # elements: two float tensors of this size stay in a core's own cache, yet threads still share the work
+# Splitting a wide value into bytes pays for a matrix of this many rows, by the float type that it would need instead.
+PLANE_ROWS = {F32: 64, F64: 16}
+PLANE_CHANNELS = 48
 
 
-class Fusion(NamedTuple):
-    shift: int = 0
-    window: float = np.inf  # results of a larger magnitude are clipped next
-
-    @property
-    def gain(self) -> float:
-        return 2.0**-self.shift
-
-    @property
-    def bias(self) -> float:
-        return 0.5 if self.shift else 0
-
-    def exact_type(self, reach: float, added: float | None = None) -> np.dtype:
-        """`added` bounds all but one term, or all the negative ones. Then rounding past 2^24 stays past the window."""
-        if added is not None:
-            reach = min(reach, self.window + added)
-        return exact_type(reach + self.bias / self.gain)
-
-
-def dense(nodes: Nodes, op: ir.Dense, x: Carrier, source: Range, result: Range, fusion: Fusion) -> Carrier:
-    bias = op.bias * fusion.gain + fusion.bias
-    if x.dtype != U8 and source.span < 256 and len(op.weight) >= 16:
-        x = Carrier(nodes.cast(nodes.affine(x.name, x.dtype, bias=-source.low), U8), U8, source.low)
-    if x.offset is not None and (sums := bytewise.matrix_product(nodes, x, op.weight)):
-        constant = op.weight @ (x.offset + 128)
-        reach = (128 * np.abs(op.weight).sum(axis=1) + np.abs(constant + op.bias)).max()
-        dtype = fusion.exact_type(reach)
-        return Carrier(nodes.affine(nodes.cast(sums, dtype), dtype, fusion.gain, constant * fusion.gain + bias), dtype)
-
-    one_signed = op.weight.min() >= 0 and source.low.min() >= 0
-    dtype = fusion.exact_type(result.reach, np.abs(op.bias).max() if one_signed else None)
-    weight = op.weight * fusion.gain
-    worst = np.abs(op.weight) * source.magnitudes
-    runs = _exact_runs(worst) if dtype == F64 and x.dtype != F64 else None
-    if runs is None:
-        sums = _matrix_product(nodes, nodes.real(x, dtype), weight.astype(dtype), source)
-    else:
-        # float32 over runs of channels, whose far smaller results are then added in float64.
-        whole, sums = nodes.real(x, F32), ""
-        for start, stop in runs:
-            part = nodes("Slice", whole, ints(start), ints(stop), ints(3))
-            part = nodes.cast(_matrix_product(nodes, part, weight[:, start:stop].astype(F32), source), F64)
-            sums = nodes("Add", sums, part) if sums else part
-    return Carrier(nodes.affine(sums, dtype, bias=bias), dtype)
-
-
-def resample(nodes: Nodes, op: ir.Resample, x: Carrier, source: Range, result: Range, fusion: Fusion) -> Carrier:
-    assert source.grid is not None
-    (height, width), dtype = source.grid, fusion.exact_type(result.reach)
-    rows = ir.tap_matrix(op.row_index, op.row_weight, height)
-    columns = ir.tap_matrix(op.column_index, op.column_weight, width)
-    y, gain = nodes.real(x, dtype), fusion.gain
-    if not np.array_equal(rows, np.eye(height)):
-        y = nodes("MatMul", (rows * gain).astype(dtype), nodes("Reshape", y, ints(0, height, width * source.channels)))
-        y, gain = nodes("Reshape", y, ints(0, len(rows), width, source.channels)), 1
-    if not np.array_equal(columns, np.eye(width)):
-        y, gain = nodes("MatMul", (columns * gain).astype(dtype), y), 1
-    return Carrier(nodes.affine(y, dtype, gain, fusion.bias), dtype)
-
-
-def weighted_sum(
-    nodes: Nodes, op: ir.Sum, terms: list[Carrier], sources: list[Range], result: Range, fusion: Fusion
-) -> Carrier:
-    reach = max(result.reach, *(source.magnitude for source in sources))
-    alone = len(terms) == 1 and sources[0].magnitude <= ir.FLOAT32_LIMIT
-    dtype = fusion.exact_type(reach, np.abs(op.bias).max() if alone else None)
+def dense(nodes: Nodes, op: ir.Dense, x: Carrier, result: Range, wanted: Wanted) -> Carrier:
+    one_signed = op.weight.min() >= 0 and x.range.low.min() >= 0
+    dtype = wanted.exact_type(result.reach, np.abs(op.bias).max() if one_signed else None)
+    if op.weight.min() >= -128 and op.weight.max() <= 127 and (sums := _dense_in_bytes(nodes, op, x, result, dtype)):
+        return sums
+    runs = _exact_runs(np.abs(op.weight) * x.range.magnitudes) if dtype == F64 and x.dtype != F64 else None
+    x = rebased(nodes, x, F32 if runs else dtype)
+    weight = (op.weight * (x.step / wanted.step)).astype(x.dtype)
+    if not runs:
+        return Carrier.of(_matrix_product(nodes, x.name, weight, x.grid), dtype, result, op.bias, wanted.step)
     total = ""
-    for gain, term in zip(op.gains * fusion.gain, terms, strict=True):
-        subtract = bool(total) and (gain == -1).all()
-        scaled = nodes.affine(nodes.real(term, dtype), dtype, -gain if subtract else gain)
-        total = nodes("Sub" if subtract else "Add", total, scaled) if total else scaled
-    total = nodes.affine(total, dtype, bias=op.bias * fusion.gain + fusion.bias)
-    if max(source.channels for source in sources) < result.channels:
+    for start, stop in runs:  # float32 over runs of channels, whose far smaller results are then added in float64
+        part = nodes("Slice", x.name, ints(start), ints(stop), ints(3))
+        part = nodes.cast(_matrix_product(nodes, part, weight[:, start:stop], x.grid), F64)
+        total = nodes("Add", total, part) if total else part
+    return Carrier.of(total, F64, result, op.bias, wanted.step)
+
+
+def sum_of_squares(nodes: Nodes, op: ir.Dense, x: Carrier, result: Range, wanted: Wanted) -> Carrier | None:
+    """`op` on the squares of x, a few locations at a time, so that the squares never leave the cache."""
+    locations, channels = x.range.locations, x.range.channels
+    exact = op.weight.min() >= 0 and wanted.exact_type(result.reach, np.abs(op.bias).max()) == F32
+    if not exact or len(op.weight) > 1 or x.dtype == F64 or x.range.magnitude > ir.FLOAT32_LIMIT:
+        return None
+    size = max(n for n in range(1, locations + 1) if locations % n == 0 and (n == 1 or n * channels <= CHUNK))
+    if size * channels < CHUNK / 16:
+        size = locations
+    x = x if x.dtype == U8 else rebased(nodes, x, F32)
+
+    def body(inner: Nodes, chunk: str) -> str:
+        y = rebased(inner, replace(x, name=chunk, range=replace(x.range, grid=None)), F32).name
+        squares = inner("Flatten", inner("Mul", y, y), axis=3)
+        return inner("Gemm", (op.weight * (x.step**2 / wanted.step)).astype(F32), squares, transB=1)
+
+    if size == locations:
+        total = body(nodes, x.name)
+    else:
+        total = nodes.for_each(nodes("Reshape", x.name, ints(-1, 1, 1, size, channels)), x.dtype, body)
+    return Carrier.of(nodes("Reshape", total, ints(-1, *x.grid, 1)), F32, result, op.bias, wanted.step)
+
+
+def weighted_sum(nodes: Nodes, op: ir.Sum, terms: list[Carrier], result: Range, wanted: Wanted) -> Carrier:
+    first = terms[0]
+    if len(terms) == 1 and (op.gains == 1).all() and first.range.channels == result.channels:
+        return replace(first, range=result, offset=first.offset + op.bias)
+    reach = max(result.reach, *(x.range.magnitude for x in terms))
+    alone = len(terms) == 1 and first.range.magnitude <= ir.FLOAT32_LIMIT
+    dtype = wanted.exact_type(reach, np.abs(op.bias).max() if alone else None)
+    terms = [rebased(nodes, x, dtype) for x in terms]
+    step = next((x.step for x, gain in zip(terms, op.gains, strict=True) if (gain == 1).all()), wanted.step)
+    total = ""
+    for gain, x in zip(op.gains, terms, strict=True):
+        sign = -1 if total and (gain == -1).all() else 1
+        # One channel is spread by the runtime's outer loop, which a constant as long as a row would not shorten.
+        columns = x.columns if x.range.channels > 1 else 1
+        scaled = nodes.affine(x.name, dtype, sign * gain * (x.step / step), columns=columns)
+        total = nodes("Sub" if sign < 0 else "Add", total, scaled) if total else scaled
+    if max(x.range.channels for x in terms) < result.channels:
         total = nodes("Expand", total, ints(result.channels))
-    return Carrier(total, dtype)
+    return Carrier.of(total, dtype, result, op.bias, step)
 
 
-def product(nodes: Nodes, factors: list[Carrier], sources: list[Range], result: Range, fusion: Fusion) -> Carrier:
-    narrow = max(source.magnitude for source in sources) <= ir.FLOAT32_LIMIT
-    dtype = fusion.exact_type(result.reach, 0) if narrow else F64
-    a, b = (nodes.real(factor, dtype) for factor in factors)
-    if sources[0].channels < sources[1].channels:
-        a, b = b, a
-    return Carrier(nodes.affine(nodes("Mul", a, nodes.affine(b, dtype, fusion.gain)), dtype, bias=fusion.bias), dtype)
+def product(nodes: Nodes, factors: list[Carrier], result: Range, wanted: Wanted) -> Carrier:
+    narrow = max(x.range.magnitude for x in factors) <= ir.FLOAT32_LIMIT
+    dtype = wanted.exact_type(result.reach, 0) if narrow else F64
+    small, large = (rebased(nodes, x, dtype) for x in sorted(factors, key=lambda x: x.range.channels))
+    if small.range.channels < large.range.channels:
+        small = restepped(nodes, small, wanted.step / large.step)
+    return Carrier.of(nodes("Mul", large.name, small.name), dtype, result, step=small.step * large.step)
 
 
-def _matrix_product(nodes: Nodes, x: str, weight: np.ndarray, source: Range) -> str:
+def _dense_in_bytes(nodes: Nodes, op: ir.Dense, x: Carrier, result: Range, otherwise: np.dtype) -> Carrier | None:
+    (rows, channels), gain = op.weight.shape, int(np.abs(op.weight).sum(axis=1).max())
+    if x.dtype == U8:
+        sums, offset = bytewise.matrix_product(nodes, x.name, op.weight), op.weight @ (x.offset + 128)
+        dtype = exact_type(128 * gain)
+        return Carrier.of(nodes.cast(sums, dtype), dtype, result, op.bias + offset)
+    if rows < PLANE_ROWS[otherwise] or channels < PLANE_CHANNELS or x.range.bits > 16:
+        return None
+    if 256 * gain >= ir.SUM_LIMIT:  # the highest digit's share could leave int32
+        return None
+    bits = 8 if x.range.bits in (8, 15, 16) else 7
+    total = ""
+    for plane in byte_planes(nodes, x, bits):
+        sums = bytewise.matrix_product(nodes, plane.name, op.weight, -plane.offset[0], 2**bits - 1)
+        total = nodes("Add", nodes.affine(total, I32, 2**bits), sums) if total else sums
+    return Carrier.of(nodes.cast(total, otherwise), otherwise, result, op.bias)
+
+
+def _matrix_product(nodes: Nodes, x: str, weight: np.ndarray, grid: ir.Grid) -> str:
     if len(weight) > 1 or weight.dtype != F32:
         return nodes("MatMul", x, weight.T)
     # With a single row on the left the runtime takes its matrix-vector path, at a third of the time.
-    flat = nodes("Transpose", nodes("Reshape", x, ints(-1, weight.shape[1])), perm=[1, 0])
-    return nodes("Reshape", nodes("MatMul", weight, flat), ints(-1, *(source.grid or (1, 1)), 1))
+    return nodes("Reshape", nodes("Gemm", weight, nodes("Flatten", x, axis=3), transB=1), ints(-1, *grid, 1))
 
 
 def _exact_runs(worst: np.ndarray) -> list[tuple[int, int]] | None:
     """A few runs of columns, each of whose sums stays within float32."""
-    runs, start = [], 0
+    runs: list[tuple[int, int]] = []
+    start = 0
     while start < worst.shape[1]:
         length = int((np.cumsum(worst[:, start:], axis=1).max(axis=0) <= ir.FLOAT32_LIMIT).sum())
         if not length or len(runs) == MOST_RUNS:

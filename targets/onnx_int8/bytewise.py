@@ -1,4 +1,4 @@
-"""Ops that can stay in uint8, where ONNX Runtime is several times as fast. Each returns None if it does not apply."""
+"""Ops that can stay in uint8, where ONNX Runtime is several times as fast. A fusion that does not apply gives None."""
 
 import itertools
 
@@ -6,56 +6,50 @@ import numpy as np
 
 from hcompile.compiler import ir
 from hcompile.compiler.ranges import Range
-from hcompile.targets.onnx_int8.nodes import U8, Carrier, Nodes, ints
+from hcompile.targets.onnx_int8.carriers import Carrier
+from hcompile.targets.onnx_int8.nodes import ONE, U8, ZERO, Nodes, ints
 
 MOST_PHASES = 2
-ONE, ZERO = np.float32(1), np.uint8(0)
 
 
-def matrix_product(nodes: Nodes, x: Carrier, weight: np.ndarray) -> str | None:
-    """weight @ (bytes - 128), in int32."""
-    if weight.min() < -128 or weight.max() > 127:
-        return None
+def matrix_product(nodes: Nodes, x: str, weight: np.ndarray, zero: int = 128, largest: int = 255) -> str:
+    """weight @ (x - zero) in int32, for int8 weights and bytes up to `largest`."""
     pairs = np.pad(weight, ((0, 0), (0, weight.shape[1] % 2))).reshape(len(weight), -1, 2)
-    if max(pairs.clip(0).sum(axis=2).max(), (-pairs).clip(0).sum(axis=2).max()) <= ir.BYTE_PAIR_LIMIT:
-        return nodes("MatMulInteger", x.name, weight.T.astype(np.int8), np.uint8(128))
+    if max(pairs.clip(0).sum(axis=2).max(), (-pairs).clip(0).sum(axis=2).max()) * largest <= ir.BYTE_PAIR_LIMIT * 255:
+        return nodes("MatMulInteger", x, weight.T.astype(np.int8), np.uint8(zero))
     # uint8 times uint8 takes twice as long, but cannot saturate.
-    return nodes("MatMulInteger", x.name, (weight.T + 128).astype(np.uint8), np.uint8(128), np.uint8(128))
+    return nodes("MatMulInteger", x, (weight.T + 128).astype(np.uint8), np.uint8(zero), np.uint8(128))
 
 
-def clipped_sum(nodes: Nodes, op: ir.Sum, terms: list[Carrier], clip: ir.Requantize) -> Carrier | None:
+def clipped_sum(nodes: Nodes, op: ir.Sum, terms: list[Carrier], clip: ir.Requantize, known: Range) -> Carrier | None:
     """A sum or difference of two, as the dequantize, Add, quantize that the runtime fuses."""
     if (
         len(terms) != 2
         or clip.shift
         or clip.high - clip.low > 255
-        or np.abs(op.gains).max() != 1
+        or (np.abs(op.gains) != 1).any()
         or np.ptp(op.gains, axis=1).any()
+        or any(x.dtype != U8 or x.range.channels != known.channels for x in terms)
     ):
         return None
-    constant = op.bias - clip.low
-    for gain, term in zip(op.gains, terms, strict=True):
-        if term.offset is None or term.offset.shape != op.bias.shape or not gain.all():
-            return None
-        constant = constant + gain * term.offset
+    constant = op.bias - clip.low + sum(gain * x.offset for gain, x in zip(op.gains, terms, strict=True))
     if np.ptp(constant) or not 0 <= constant[0] <= 255:
         return None
     reals = [nodes("DequantizeLinear", x.name, np.float32(g[0]), ZERO) for g, x in zip(op.gains, terms, strict=True)]
     result = nodes("QuantizeLinear", nodes("Add", *reals), ONE, np.uint8(constant[0]))
     if clip.high - clip.low < 255:
         result = nodes("Clip", result, ZERO, np.uint8(clip.high - clip.low))
-    return Carrier(result, U8, np.full(len(constant), clip.low))
+    return Carrier.of(result, U8, known, clip.low)
 
 
-def rounded_average(
-    nodes: Nodes, op: ir.Resample, x: Carrier, source: Range, rounding: ir.Requantize
-) -> Carrier | None:
+def rounded_average(nodes: Nodes, op: ir.Resample, x: Carrier, rounding: ir.Requantize, known: Range) -> Carrier | None:
     """Pooling or upsampling by a whole factor, as one depthwise convolution for each phase of the rows.
 
     The phases of the columns lie side by side as channels, which is already their order in memory.
     """
     rows, columns = _phases(op.row_index, op.row_weight), _phases(op.column_index, op.column_weight)
-    if x.offset is None or source.grid is None or not rows or not columns:
+    source = x.range
+    if x.dtype != U8 or not rounding.shift or not rows or not columns:
         return None
     kernels = np.array([[np.outer(row, column) for _, _, column in columns] for _, _, row in rows])
     is_average = kernels.min() >= 0 and kernels.max() <= 32 and (kernels.sum(axis=(2, 3)) == 1 << rounding.shift).all()
@@ -63,17 +57,13 @@ def rounded_average(
         return None
     if len({(len(index), stride) for index, stride, _ in columns}) > 1:
         return None
-    (height, width), channels = source.grid, source.channels
+    (height, width), channels = x.grid, source.channels
     column_index = np.stack([index for index, _, _ in columns], axis=1)
     parts = []
     for (row_index, row_stride, _), kernel in zip(rows, kernels, strict=True):
         cells = row_index[:, None] * width + column_index.ravel()
         windows = x.name
-        if (
-            cells.shape != source.grid
-            or not np.array_equal(cells.ravel(), np.arange(height * width))
-            or len(columns) > 1
-        ):
+        if cells.shape != x.grid or not np.array_equal(cells.ravel(), np.arange(height * width)) or len(columns) > 1:
             windows = nodes("Gather", nodes("Reshape", windows, ints(0, height * width, channels)), cells, axis=1)
             windows = nodes("Reshape", windows, ints(0, len(row_index), len(column_index), len(columns) * channels))
         # Doubled weights and a bias of 1 leave no ties, so rounding to even is rounding halves up.
@@ -83,7 +73,7 @@ def rounded_average(
             *(nodes("Transpose", windows, perm=[0, 3, 1, 2]), ONE, ZERO),
             *(weight, ONE, np.int8(0)),
             *(np.float32(2 << rounding.shift), ZERO),
-            np.full(len(weight), int(rounding.shift > 0), np.int32),
+            np.ones(len(weight), np.int32),
             group=len(weight),
             strides=[row_stride, columns[0][1]],
         )
@@ -94,7 +84,7 @@ def rounded_average(
         result = nodes("Concat", *(nodes("Reshape", part, whole_rows) for part in parts), axis=2)
     if len(parts) > 1 or len(columns) > 1:
         result = nodes("Reshape", result, ints(0, len(op.row_index), len(op.column_index), channels))
-    return Carrier(result, U8, x.offset)
+    return Carrier.of(result, U8, known, x.offset)
 
 
 def _phases(index: np.ndarray, weight: np.ndarray) -> list[tuple[np.ndarray, int, np.ndarray]] | None:

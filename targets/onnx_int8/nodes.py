@@ -1,75 +1,77 @@
-"""A list of ONNX nodes under construction, and the tensors that carry the graph's integers."""
+"""A list of ONNX nodes under construction."""
 
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 from onnx import NodeProto, TensorProto, helper, numpy_helper
 
-from hcompile.compiler import ir
-
-U8, F32, F64 = np.dtype(np.uint8), np.dtype(np.float32), np.dtype(np.float64)
-
-
-@dataclass(frozen=True, eq=False)
-class Carrier:
-    """A tensor [N, H, W, C] that holds a value exactly. Bytes hold it less `offset`, which is one number a channel."""
-
-    name: str
-    dtype: np.dtype
-    offset: np.ndarray | None = None
-
-
-def exact_type(magnitude: float) -> np.dtype:
-    return F32 if magnitude <= ir.FLOAT32_LIMIT else F64
+U8, I32, F32, F64 = map(np.dtype, (np.uint8, np.int32, np.float32, np.float64))
+ONE, ZERO = np.float32(1), np.uint8(0)
+SHORT_SPAN = 256  # the runtime pays about as much to start a broadcast's inner loop as for this many elements
 
 
 def ints(*values: int) -> np.ndarray:
     return np.array(values, np.int64)
 
 
-def compact(values: Any, dtype: np.dtype) -> np.ndarray:
-    """A scalar where all are equal: ONNX Runtime's loops are fastest on those."""
-    array = np.asarray(values, dtype)
-    return np.asarray(array.flat[0]) if (array == array.flat[0]).all() else array
-
-
 class Nodes:
+    """Calling it adds a node and returns its output's name. Equal nodes and equal constants are made once."""
+
     def __init__(self) -> None:
         self.nodes: list[NodeProto] = []
         self.constants: dict[tuple[str, tuple[int, ...], bytes], TensorProto] = {}
         self.scope = "input"
-        self._converted: dict[tuple[str, np.dtype], str] = {}
+        self._made: dict[bytes, str] = {}
 
     def __call__(self, kind: str, *inputs: str | np.ndarray | np.generic, name: str = "", **attributes: Any) -> str:
-        name = name or f"{self.scope}_{kind}_{len(self.nodes)}"
         sources = [each if isinstance(each, str) else self._constant(np.asarray(each)) for each in inputs]
-        self.nodes.append(helper.make_node(kind, sources, [name], name, **attributes))
-        return name
+        node = helper.make_node(kind, sources, [], name, **attributes)
+        key = node.SerializeToString()
+        if key not in self._made:
+            node.name = self._made[key] = name or f"{self.scope}_{kind}_{len(self.nodes)}"
+            node.output.append(node.name)
+            self.nodes.append(node)
+        return self._made[key]
 
-    def cast(self, x: str, dtype: Any) -> str:
-        return self("Cast", x, to=helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))
+    def cast(self, x: str, dtype: np.dtype) -> str:
+        return self("Cast", x, to=helper.np_dtype_to_tensor_dtype(dtype))
 
-    def affine(self, x: str, dtype: np.dtype, gain: Any = 1, bias: Any = 0) -> str:
+    def by_channel(self, values: Any, dtype: np.dtype, columns: int = 1) -> str | np.ndarray:
+        """A constant for tensors [..., columns, channels], shaped so that the runtime's inner loop is long.
+
+        It always has two axes: the optimiser moves a plain scalar into a matrix product, which rounds differently.
+        """
+        row = np.asarray(values, dtype).reshape(1, -1)
+        if (row == row[0, 0]).all():
+            return row[:, :1]
+        return self("Expand", row, ints(columns, 1)) if columns > 1 and row.size < SHORT_SPAN else row
+
+    def affine(self, x: str, dtype: np.dtype, gain: Any = 1, bias: Any = 0, columns: int = 1) -> str:
         if np.any(gain != 1):
-            x = self("Mul", x, compact(gain, dtype))
-        return self("Add", x, compact(bias, dtype)) if np.any(bias) else x
+            x = self("Mul", x, self.by_channel(gain, dtype, columns))
+        # The optimiser would make an Add the start of a matrix product's sum, where it need not be exact.
+        return self("Sub", x, self.by_channel(-bias, dtype, columns)) if np.any(bias) else x
 
-    def real(self, x: Carrier, dtype: np.dtype) -> str:
-        """The value itself, in a float type."""
-        if x.dtype == dtype:
-            return x.name
-        if (x.name, dtype) not in self._converted:
-            if x.offset is None:
-                converted = self.cast(x.name, dtype)
-            elif dtype == F32 and (x.offset == -128).all():
-                # ONNX Runtime repeats a DequantizeLinear for each reader; Flatten is free and hides them from it.
-                flat = self("Flatten", self("DequantizeLinear", x.name, np.float32(1), np.uint8(128)), axis=3)
-                converted = self("Reshape", flat, self("Shape", x.name))
-            else:
-                converted = self.affine(self.cast(x.name, dtype), dtype, bias=x.offset)
-            self._converted[x.name, dtype] = converted
-        return self._converted[x.name, dtype]
+    def for_each(self, x: str, dtype: np.dtype, body: Callable[["Nodes", str], str]) -> str:
+        """`body` on each slice along the first axis of x, with the results stacked."""
+        inner = Nodes()
+        inner.constants, inner.scope = self.constants, f"{self.scope}_slice_{len(self.nodes)}"
+        result = body(inner, inner.scope)
+        given = helper.make_tensor_value_info(inner.scope, helper.np_dtype_to_tensor_dtype(dtype), None)
+        graph = helper.make_graph(inner.nodes, inner.scope, [given], [helper.make_empty_tensor_value_info(result)])
+        return self("Scan", x, body=graph, num_scan_inputs=1)
+
+    def needed_for(self, outputs: Iterable[str]) -> tuple[list[NodeProto], list[TensorProto]]:
+        live = set(outputs)
+        for node in reversed(self.nodes):
+            if node.name in live:
+                inner = [each for attribute in node.attribute for each in attribute.g.node]
+                live.update(name for each in (node, *inner) for name in each.input)
+        return (
+            [node for node in self.nodes if node.name in live],
+            [constant for constant in self.constants.values() if constant.name in live],
+        )
 
     def _constant(self, array: np.ndarray) -> str:
         key = (array.dtype.str, array.shape, array.tobytes())

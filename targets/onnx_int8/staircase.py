@@ -4,16 +4,18 @@ import numpy as np
 
 from hcompile.compiler import ir
 from hcompile.compiler.ranges import Range
-from hcompile.targets.onnx_int8.nodes import F32, Carrier, Nodes, exact_type, ints
+from hcompile.targets.onnx_int8.carriers import Carrier, exact_type, real
+from hcompile.targets.onnx_int8.nodes import F32, I32, Nodes, ints
 
 LARGEST_TABLE = 2**13
-BUCKETS = 2**12
+BUCKETS = 2**11
 
 
-def look_up(nodes: Nodes, op: ir.Threshold, x: Carrier, source: Range, result: Range) -> Carrier:
+def look_up(nodes: Nodes, op: ir.Threshold, x: Carrier, result: Range) -> Carrier:
+    source = x.range
     low, high = int(source.low.min()), int(source.high.max())
     dtype = exact_type(source.magnitude + LARGEST_TABLE * (source.span < LARGEST_TABLE))
-    flat = nodes("Reshape", nodes.real(x, dtype), ints(-1))
+    flat = nodes("Reshape", real(nodes, x, dtype), ints(1, -1))
     if high - low >= LARGEST_TABLE:
         low, high = (int(np.clip(end, low, high)) for end in (op.thresholds[0] - 1, op.thresholds[-1]))
         flat = nodes("Clip", flat, dtype.type(low), dtype.type(high))
@@ -21,11 +23,15 @@ def look_up(nodes: Nodes, op: ir.Threshold, x: Carrier, source: Range, result: R
     if high - low < LARGEST_TABLE:
         table = levels[np.searchsorted(op.thresholds, np.arange(low, high + 1), side="right")]
         start = 0 if low <= 0 <= high else low  # a negative index counts from the end, which saves a subtraction
-        index = nodes.cast(nodes.affine(flat, dtype, bias=-start), np.int32)
-        found = nodes("GatherElements", np.roll(table, low - start), index)
+        found = _take(nodes, np.roll(table, low - start), nodes.cast(nodes.affine(flat, dtype, bias=-start), I32))
     else:
-        found = nodes("GatherElements", levels, _count_reached(nodes, op.thresholds, flat, dtype, low, high))
-    return Carrier(nodes("Reshape", found, ints(-1, *(source.grid or (1, 1)), source.channels)), levels.dtype)
+        found = _take(nodes, levels, _count_reached(nodes, op.thresholds, flat, dtype, low, high))
+    return Carrier.of(nodes("Reshape", found, ints(-1, *x.grid, source.channels)), levels.dtype, result)
+
+
+def _take(nodes: Nodes, table: np.ndarray, index: str) -> str:
+    """Five times as fast as Gather."""
+    return nodes("GatherElements", table[None], index, axis=1)
 
 
 def _count_reached(nodes: Nodes, thresholds: np.ndarray, x: str, dtype: np.dtype, low: int, high: int) -> str:
@@ -39,12 +45,12 @@ def _count_reached(nodes: Nodes, thresholds: np.ndarray, x: str, dtype: np.dtype
     )
     lifted = nodes.affine(x, dtype, bias=lift)
     logarithm = nodes("Log", lifted if dtype == F32 else nodes.cast(lifted, F32))
-    bucket = nodes.cast(nodes.affine(logarithm, F32, density, 0.5 - first * density), np.int32)
-    count = nodes("GatherElements", at_least.astype(np.int32), bucket)
+    bucket = nodes.cast(nodes.affine(logarithm, F32, density, 0.5 - first * density), I32)
+    count = _take(nodes, at_least.astype(I32), bucket)
     rounds = int((at_most - at_least).max()).bit_length()
     padded = np.concatenate([thresholds.clip(low, None), np.full(2**rounds, np.inf)])
     padded[padded > high] = np.inf
     for stride in 2 ** np.arange(rounds)[::-1]:
-        reached = nodes("GreaterOrEqual", x, nodes("GatherElements", padded[stride - 1 :].astype(dtype), count))
-        count = nodes("Add", count, nodes.affine(nodes.cast(reached, np.int32), np.dtype(np.int32), stride))
+        reached = nodes("GreaterOrEqual", x, _take(nodes, padded[stride - 1 :].astype(dtype), count))
+        count = nodes("Add", count, nodes.affine(nodes.cast(reached, I32), I32, stride))
     return count

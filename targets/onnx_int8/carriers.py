@@ -1,0 +1,80 @@
+"""The tensors that carry the graph's integers. Offsets and powers of two are only noted, until a reader needs them."""
+
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from hcompile.compiler import ir
+from hcompile.compiler.ranges import Range
+from hcompile.targets.onnx_int8.nodes import F32, F64, ONE, U8, Nodes
+
+FINEST_STEP = 2.0**-32  # so that no product of two tensors overflows
+
+
+@dataclass(frozen=True, eq=False)
+class Carrier:
+    """The value is `tensor * step + offset`: the tensor is [N, H, W, C], and the step is a power of two."""
+
+    name: str
+    dtype: np.dtype
+    range: Range
+    offset: np.ndarray  # one integer a channel
+    step: float = 1
+
+    @classmethod
+    def of(cls, name: str, dtype: np.dtype, known: Range, offset: Any = 0, step: float = 1) -> "Carrier":
+        return cls(name, dtype, known, np.broadcast_to(offset, known.channels), step)
+
+    @property
+    def grid(self) -> ir.Grid:
+        return self.range.grid or (1, 1)
+
+    @property
+    def columns(self) -> int:
+        return self.grid[1]
+
+
+class Wanted(NamedTuple):
+    """What a value's only reader, a Requantize, asks of it."""
+
+    step: float = 1  # the one that costs that reader nothing
+    window: float = np.inf  # larger magnitudes are clipped next, so they need not be exact
+
+    def exact_type(self, reach: float, added: float | None = None) -> np.dtype:
+        """`added` bounds all but one term, or all the negative ones. Then rounding past 2^24 stays past the window."""
+        return exact_type(reach if added is None else min(reach, self.window + added))
+
+
+def exact_type(magnitude: float) -> np.dtype:
+    return F32 if magnitude <= ir.FLOAT32_LIMIT else F64
+
+
+def fits_float32(values: np.ndarray) -> bool:
+    return bool((values.astype(F32) == values).all())
+
+
+def rebased(nodes: Nodes, x: Carrier, dtype: np.dtype, offset: Any = 0) -> Carrier:
+    """In a float type and with the given offset, which may end in a half. The new tensor is rounded at most once."""
+    name, held, added = x.name, x.dtype, x.offset - offset
+    if held == F32 and dtype == F32 and not fits_float32(added) and np.any(offset % 1) and x.offset.any():
+        return rebased(nodes, rebased(nodes, x, exact_type(x.range.magnitude)), dtype, offset)
+    working = F64 if F64 in (held, dtype) or not fits_float32(added) else F32
+    if held == U8 and working == F32 and not np.ptp(added) and added[0] in range(-255, 0):
+        # ONNX Runtime repeats a DequantizeLinear for each reader; Flatten is free and hides them from it.
+        flat = nodes("Flatten", nodes("DequantizeLinear", name, ONE, np.uint8(-added[0])), axis=3)
+        name = nodes("Reshape", flat, nodes("Shape", name))
+    else:
+        name = name if held == working else nodes.cast(name, working)
+        name = nodes.affine(name, working, bias=added / x.step, columns=x.columns)
+    result = Carrier.of(name if working == dtype else nodes.cast(name, dtype), dtype, x.range, offset, x.step)
+    return restepped(nodes, result) if x.step < FINEST_STEP else result
+
+
+def restepped(nodes: Nodes, x: Carrier, step: float = 1) -> Carrier:
+    return replace(x, name=nodes.affine(x.name, x.dtype, x.step / step), step=step)
+
+
+def real(nodes: Nodes, x: Carrier, dtype: np.dtype) -> str:
+    """The value itself."""
+    return restepped(nodes, rebased(nodes, x, dtype)).name

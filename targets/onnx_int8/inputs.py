@@ -1,0 +1,38 @@
+"""The host's rounding of the features, as nodes."""
+
+import numpy as np
+
+from hcompile.compiler.host import InputFormat
+from hcompile.compiler.ranges import Range
+from hcompile.targets.onnx_int8.carriers import Carrier
+from hcompile.targets.onnx_int8.nodes import F32, I32, U8, Nodes, ints
+
+INPUT = "features"
+CHANNELS_LAST = [0, 2, 3, 1]
+LIFT = 3 << 22  # around this number float32's neighbours lie 1 apart, so adding it rounds
+
+
+def exponent(nodes: Nodes, form: InputFormat) -> str:
+    axes = [1, 2, 3]
+    peak = nodes("Max", nodes("ReduceMax", INPUT, axes=axes), nodes("Neg", nodes("ReduceMin", INPUT, axes=axes)))
+    return nodes("ReduceSum", nodes.cast(nodes("Greater", peak, form.exponent_limits()), F32), ints(3))
+
+
+def features(nodes: Nodes, form: InputFormat, known: Range) -> Carrier:
+    steps = form.high - form.low
+    if not form.max_exponent and steps.max() < 256:
+        x = nodes("QuantizeLinear", INPUT, form.scale, (-form.low).astype(U8), axis=1)
+        x = nodes("Transpose", x, perm=CHANNELS_LAST)
+        if np.ptp(steps):
+            x = nodes.cast(nodes("Min", nodes.cast(x, F32), nodes.by_channel(steps, F32)), U8)
+        elif steps[0] < 255:
+            x = nodes("Clip", x, np.uint8(0), np.uint8(steps[0]))
+        return Carrier.of(x, U8, known, form.low)
+    scale = nodes.by_channel(form.scale, F32)
+    if form.max_exponent:
+        powers = np.ldexp(np.float32(1), np.arange(form.max_exponent + 1))
+        scale = nodes("Mul", nodes("Gather", powers, nodes.cast(exponent(nodes, form), I32)), scale)
+    x = nodes.affine(nodes("Div", nodes("Transpose", INPUT, perm=CHANNELS_LAST), scale), F32, bias=LIFT)
+    low, high = ((end + LIFT).astype(F32) for end in (form.low, form.high))
+    x = nodes("Min", nodes("Max", x, low), high) if np.ptp(low) or np.ptp(high) else nodes("Clip", x, low[0], high[0])
+    return Carrier.of(x, F32, known, -LIFT)

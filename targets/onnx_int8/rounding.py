@@ -1,0 +1,61 @@
+"""A Requantize op, without Floor or Round: each takes the runtime as long as four additions."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from hcompile.compiler import ir
+from hcompile.compiler.ranges import Range
+from hcompile.targets.onnx_int8.carriers import Carrier, Wanted, exact_type, real, rebased
+from hcompile.targets.onnx_int8.nodes import F32, F64, U8, ZERO, Nodes
+
+FEWEST_BYTE_CHANNELS = 16
+HALVES_LIMIT = ir.FLOAT32_LIMIT // 2  # float32 holds every multiple of a half up to here
+
+
+def wanted_by(op: ir.Requantize) -> Wanted:
+    return Wanted(2.0**op.shift, (max(-op.low, op.high) << op.shift) + op.half)
+
+
+def requantize(nodes: Nodes, op: ir.Requantize, x: Carrier, result: Range) -> Carrier:
+    """A half is added first. That leaves no ties, so rounding to even is rounding halves up."""
+    half, step = 0.5 if op.shift else 0, 2.0**op.shift
+    matters = min(x.range.magnitude, wanted_by(op).window)
+    low, high = int(result.low.min()), int(result.high.max())
+    unclipped_low, unclipped_high = ((end + op.half) >> op.shift for end in (x.range.low, x.range.high))
+
+    if result.span < 256 and result.channels >= FEWEST_BYTE_CHANNELS and matters + 256 * step < HALVES_LIMIT:
+        base = result.low if np.ptp(result.high - result.low) == 0 or high - low > 255 else np.full(1, low)
+        overshoots = (unclipped_high > op.high) & (base + 255 != op.high)
+        if not overshoots.any() or not np.ptp(base):
+            y = rebased(nodes, x, F32, base * step - half)
+            name = nodes("QuantizeLinear", y.name, np.float32(step / y.step), ZERO)
+            if overshoots.any():
+                name = nodes("Clip", name, ZERO, np.uint8(high - base[0]))
+            return Carrier.of(name, U8, result, base)
+
+    if not op.shift:
+        y = rebased(nodes, x, exact_type(result.magnitude))
+    else:
+        dtype = F32 if matters < HALVES_LIMIT and result.magnitude < HALVES_LIMIT // 2 else F64
+        # Around this number a float's neighbours lie 1 apart, so the addition itself rounds.
+        lift = 3 << (np.finfo(dtype).nmant - 1)
+        y = rebased(nodes, x, dtype, -half)
+        y = Carrier.of(nodes.affine(y.name, dtype, bias=lift * step / y.step), dtype, result, -lift, y.step / step)
+    if unclipped_low.min() < op.low or unclipped_high.max() > op.high:
+        ends = (y.dtype.type((end - y.offset[0]) / y.step) for end in (low, high))
+        y = replace(y, name=nodes("Clip", y.name, *ends))
+    y = replace(y, range=result)
+    return rebased(nodes, y, exact_type(result.magnitude)) if y.dtype == F64 else y
+
+
+def byte_planes(nodes: Nodes, x: Carrier, bits: int) -> list[Carrier]:
+    """Digits of `bits` bits, highest first, each as bytes that hold it less its offset. The first has a sign."""
+    count = -(-x.range.bits // bits)
+    rest, planes = real(nodes, x, F32), []
+    for place in reversed(range(count)):
+        unit, zero = np.float32(1 << (bits * place)), np.uint8(0 if planes else 1 << (bits - 1))
+        digit = nodes("QuantizeLinear", nodes.affine(rest, F32, bias=(1 - unit) / 2), unit, zero)
+        planes.append(Carrier.of(digit, U8, x.range, -int(zero)))
+        rest = nodes("Sub", rest, nodes("DequantizeLinear", digit, unit, zero))
+    return planes

@@ -1,0 +1,60 @@
+"""Resample ops: as copies where each output reads one location, else as float products along each axis."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from hcompile.compiler import ir
+from hcompile.compiler.ranges import Range
+from hcompile.targets.onnx_int8.carriers import Carrier, Wanted, exact_type, rebased
+from hcompile.targets.onnx_int8.nodes import U8, Nodes, ints
+
+
+def is_copy(op: ir.Op) -> bool:
+    """Whether each output is one location of the input, or zero."""
+    return isinstance(op, ir.Resample) and all(
+        weight.shape[1] == 1 and np.isin(weight, (0, 1)).all() for weight in (op.row_weight, op.column_weight)
+    )
+
+
+def copies(nodes: Nodes, ops: Sequence[ir.Resample], x: Carrier, result: Range) -> Carrier:
+    """The channels of several copying ops side by side, as the taps of a convolution are, from one Gather."""
+    locations, channels = x.range.locations, x.range.channels
+    cells = np.stack(
+        [
+            np.where(op.row_weight * op.column_weight.T, op.row_index * x.columns + op.column_index.T, locations)
+            for op in ops
+        ],
+        axis=2,
+    )
+    padded = (cells == locations).any()
+    if padded and (x.dtype != U8 or x.offset.max() > 0 or x.offset.min() < -255):
+        x = rebased(nodes, x, exact_type(x.range.magnitude))
+    table = nodes("Reshape", x.name, ints(0, locations, channels))
+    if padded:
+        one_location = nodes("Shape", nodes("Slice", table, ints(0), ints(1), ints(1)))
+        table = nodes("Concat", table, nodes("Expand", (-x.offset).astype(x.dtype), one_location), axis=1)
+    name = nodes("Reshape", nodes("Gather", table, cells.astype(np.int32), axis=1), ints(0, 0, 0, result.channels))
+    return replace(x, name=name, range=result, offset=np.tile(x.offset, len(ops)))
+
+
+def resample(nodes: Nodes, op: ir.Resample, x: Carrier, result: Range, wanted: Wanted) -> Carrier:
+    if is_copy(op):
+        return copies(nodes, [op], x, result)
+    x = rebased(nodes, x, wanted.exact_type(result.reach))
+    axes = [(1, op.row_index, op.row_weight), (2, op.column_index, op.column_weight)]
+    name, step, shape = x.name, x.step, [*x.grid, x.range.channels]
+    # Rows have the longer inner loop, so they take the larger tensor.
+    for axis, index, weight in axes[:: 1 if len(op.row_index) < x.grid[0] else -1]:
+        size, inner = shape[axis - 1], int(np.prod(shape[axis:]))
+        matrix = ir.tap_matrix(index, weight, size)
+        if np.array_equal(matrix, np.eye(size)):
+            continue
+        if size % len(index) == 0 and np.array_equal(matrix, np.eye(len(index)).repeat(size // len(index), axis=1)):
+            name = nodes("ReduceSum", nodes("Reshape", name, ints(-1, size // len(index), inner)), ints(1))
+        else:
+            scaled, step = (matrix * (step / wanted.step)).astype(x.dtype), wanted.step
+            name = nodes("MatMul", scaled, nodes("Reshape", name, ints(-1, size, inner)))
+        shape[axis - 1] = len(index)
+    return Carrier.of(nodes("Reshape", name, ints(-1, *shape)), x.dtype, result, step=step)
