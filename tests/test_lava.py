@@ -12,38 +12,66 @@ import numpy as np
 import psutil
 import pytest
 from random_graphs import random_graph
-from reference import KINDS, extreme_features, features_like_a_backbone, integer_head, make_state, mismatches
+from reference import extreme_features, features_like_a_backbone, integer_head, make_state, mismatches
+from test_lava_mapping import finish, start
 
 import hcompile
-from hcompile.compiler import interpreter
+from hcompile.compiler import interpreter, ir
 from hcompile.settings import Settings
 from hcompile.targets import lava
 from hcompile.targets.base import RunOptions
 from hcompile.targets.lava.bundle.simulator import LavaError, Simulator
 
 
-def assert_exact(graph, features, folder, steps, stock_models):
-    lava.emit(graph, Settings(time_steps=steps), folder)
+def assert_exact(graph, features, folder, stock_models, **settings):
+    lava.emit(graph, Settings(**settings), folder)
     with closing(lava.start(folder, RunOptions(stock_models=stock_models))) as head:
         # Two requests, as the pipeline has to be in step again after the first.
         for batch in (features[:3], features[3:]):
             assert mismatches(head(batch), interpreter.run(graph, batch)) == 0
 
 
-@pytest.mark.parametrize("stock_models", [True, False])
-@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.parametrize(
+    ("seed", "stock_models"), [(3, True), (5, True), (7, True), (0, False), (1, False), (2, False)]
+)
 def test_random_graphs_are_exact(seed, stock_models, tmp_path):
     graph = random_graph(seed)
-    assert_exact(graph, extreme_features(graph, seed), tmp_path, 1 + seed % graph.features.grid[0], stock_models)
+    steps = 1 + seed % graph.features.grid[0]
+    assert_exact(graph, extreme_features(graph, seed), tmp_path, stock_models, time_steps=steps)
 
 
-@pytest.mark.parametrize("calibrated", [True, False])
-@pytest.mark.parametrize("kind", KINDS)
-def test_heads_are_exact_on_stock_models(kind, calibrated, tmp_path):
-    grid, steps = ((8, 12), 4) if KINDS.index(kind) % 2 == calibrated else ((9, 7), 3)
+@pytest.mark.parametrize(
+    ("kind", "calibrated", "grid", "steps"),
+    [
+        ("prototype", False, (9, 7), 3),
+        ("cofiber_linear", True, (4, 6), 24),
+        ("box32", True, (9, 7), 3),
+        ("dim20", False, (4, 8), 1),
+    ],
+)
+def test_heads_are_exact_on_stock_models(kind, calibrated, grid, steps, tmp_path):
     features = features_like_a_backbone(3, grid=grid)
     graph = integer_head(make_state(kind), features if calibrated else None, grid)
-    assert_exact(graph, np.concatenate([features, extreme_features(graph)]), tmp_path, steps, stock_models=True)
+    assert_exact(graph, np.concatenate([features, extreme_features(graph)]), tmp_path, True, time_steps=steps)
+
+
+@pytest.mark.parametrize("spikes", ["graded", "binary"])
+def test_weights_biases_and_thresholds_at_their_edges(spikes, tmp_path):
+    """One-hot inputs bring each weight back in its place; the last sum lands on either side of a threshold."""
+    weight = np.array([[127, -128, 1], [-127, 255, -1], [-256, 0, 3], [1, 1, 1]])
+    bias, threshold = np.array([32767, 32768, 131040, 0]), 2**24 + 1
+    graph = start(-1, 2, 3)
+    gate = graph.add(
+        ir.Threshold(
+            (graph.add(ir.Dense((0,), weight[3:], np.array([threshold]))),), 0, np.array([threshold]), np.array([1])
+        )
+    )
+    graph = finish(graph, graph.concat([graph.add(ir.Dense((0,), weight, bias)), gate]))
+    features = np.concatenate([np.eye(3), -np.eye(3), np.zeros((1, 3))]).astype(np.float32)
+    lava.emit(graph, Settings(spikes=spikes), tmp_path)
+    with closing(lava.start(tmp_path, RunOptions(stock_models=True))) as head:
+        found = head(features[..., None, None])[0][:, 0]
+    assert np.array_equal(found, np.column_stack([features @ weight.T + bias, [1, 1, 1, 0, 0, 0, 1]]))
 
 
 def test_probes_show_the_graphs_values(tmp_path):

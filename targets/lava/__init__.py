@@ -23,10 +23,12 @@ NETWORK = "network.npz"
 def emit(graph: ir.Graph, settings: Settings, folder: Path) -> None:
     from hcompile.targets.lava.building import build_network, graded_links
     from hcompile.targets.lava.bundle.network import save
+    from hcompile.targets.lava.grouping import assign_groups
 
     for source in [*BUNDLE.glob("*.py"), *BUNDLE.glob("*.md"), Path(host.__file__)]:
         shutil.copyfile(source, folder / source.name)
     network = build_network(graph, settings.spikes, settings.time_steps)
+    assign_groups(network)
     save(network, folder / NETWORK)
     if settings.spikes == "binary":
         links = [link._asdict() for link in graded_links(network)]

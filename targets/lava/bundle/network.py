@@ -35,6 +35,7 @@ class Layer:
     drives: tuple["Drive", ...] = ()
     name: str = ""  # of the head's port, if it is one
     pattern: np.ndarray | None = None  # what a clock sends, [strip, cell]
+    group: int = 0  # the layers of one group share a stock process
 
     @property
     def size(self) -> int:

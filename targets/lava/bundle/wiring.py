@@ -1,7 +1,4 @@
-"""A network as Lava's stock processes take it: groups of like neurons, joined by connections of 8-bit weights.
-
-The simulator spends an operating-system process on each group and each connection, so layers share them.
-"""
+"""A network as Lava's stock processes take it: groups of like neurons, joined by connections of 8-bit weights."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -14,7 +11,6 @@ from scipy import sparse
 from .network import Drive, Layer, Network, Synapses
 
 LARGEST_WEIGHT = 127
-LARGE = 16_384  # neurons. A connection carries its two groups whole, so large layers keep to groups of their own.
 
 
 @dataclass(eq=False)
@@ -55,17 +51,10 @@ class Route(NamedTuple):
 
 
 def group_layers(network: Network) -> dict[Layer, Group]:
-    readers: dict[Layer, set[str]] = {layer: set() for layer in network.layers}
-    for layer in network.layers:
-        for source in sources(layer):
-            readers[source].add(layer.kind)
-    groups: dict[object, Group] = {}
+    groups: dict[int, Group] = {}
     homes = {}
     for layer in network.layers:
-        traits: tuple[object, ...] = (layer.kind, layer.one_bit)
-        if layer.size >= LARGE and layer.drives:
-            traits += (frozenset(readers[layer] - {layer.kind}), any(drive.bias.any() for drive in layer.drives))
-        group = groups.setdefault(layer.name or traits, Group(layer.name or f"{layer.kind}{len(groups)}", layer.kind))
+        group = groups.setdefault(layer.group, Group(layer.name or f"{layer.kind}{layer.group}", layer.kind))
         group.starts[layer], homes[layer] = group.size, group
         group.size += layer.size
     return homes
@@ -96,7 +85,7 @@ def connections_into(group: Group, homes: dict[Layer, Group]) -> dict[Route, lis
 def expand(route: Route, blocks: list[Block]) -> sparse.csr_matrix:
     """A connection's whole matrix."""
     count = sum(block.synapses for block in blocks)
-    rows, columns, weights = np.empty((3, count), np.int32)
+    (rows, columns), weights = np.empty((2, count), np.int32), np.empty(count, np.int16)
     done = 0
     for block in blocks:
         wires, cells, channels = (factor.tocoo() for factor in block.factors)

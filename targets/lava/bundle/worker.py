@@ -18,7 +18,7 @@ import numpy as np
 
 from .simulator import CAUSE
 
-DESCRIPTORS = 4096
+DESCRIPTORS = 10_240
 
 
 def serve(descriptor: int) -> None:

@@ -1,0 +1,163 @@
+"""The network alone, stepped in numpy, which is quick enough for many graphs."""
+
+import time
+
+import numpy as np
+import pytest
+from random_graphs import random_graph
+from reference import extreme_features, features_like_a_backbone, integer_head, make_state
+
+from hcompile.compiler import interpreter, ir
+from hcompile.compiler.builder import Builder
+from hcompile.errors import InputError
+from hcompile.settings import Settings
+from hcompile.targets import lava
+from hcompile.targets.lava import codes
+from hcompile.targets.lava.binary import BinaryMapper
+from hcompile.targets.lava.building import build_network, graded_links, make_strips
+from hcompile.targets.lava.bundle import wiring
+from hcompile.targets.lava.grouping import assign_groups
+from hcompile.targets.lava.playback import probe
+
+CODES = (codes.SIGN_MAGNITUDE, codes.NON_ADJACENT, codes.RADIX_4, codes.RADIX_8)
+
+
+def start(low, high, channels=1, grid=(1, 1)):
+    graph, ones = Builder(), np.ones(channels, np.float32)
+    graph.add(ir.Features((), grid, ones, np.full(channels, low), np.full(channels, high), ones * low, ones * high))
+    return graph
+
+
+def finish(graph, value):
+    """Its channels are the classes."""
+    roles = (value, graph.select(value, [0] * 4), graph.select(value, [0]))
+    outputs = tuple(ir.Output(role, np.ones(graph.ranges[role].channels, np.float32)) for role in roles)
+    return graph.finish([ir.Band(1, outputs)])
+
+
+def convolution_and_max_pool():
+    random, graph = np.random.default_rng(0), start(-128, 127, 3, (6, 5))
+    x = 0
+    for _ in range(2):
+        shifted = []
+        for offsets in np.ndindex(3, 3):
+            at = [np.arange(side)[:, None] + offset - 1 for side, offset in zip((6, 5), offsets, strict=True)]
+            taps = [part for i in at for part in (i.clip(0, len(i) - 1), ((i >= 0) & (i < len(i))).astype(np.int64))]
+            shifted.append(graph.add(ir.Resample((x,), *taps)))
+        x = graph.requantize(graph.dense(graph.concat(shifted), random.integers(-127, 128, (3, 27))), 9, -20, 100)
+    excess = graph.requantize(graph.sum([(1, shifted[0]), (-1, x)]), 0, 0, 255)
+    return finish(graph, graph.dense(graph.sum([(1, x), (1, excess)]), random.integers(-127, 128, (2, 3))))
+
+
+def assert_every_value_is_exact(graph, network, features):
+    for image in features[:, None]:
+        found, wanted = probe(network, image), interpreter.evaluate(graph, image)
+        assert set(graph.output_values) <= set(found)
+        assert [value for value in found if not np.array_equal(found[value], wanted[value])] == []
+
+
+def assert_connections_add_up(network):
+    """To the layers' own weights, in parts that Lava neither clips nor truncates."""
+    assign_groups(network)
+    homes, random = wiring.group_layers(network), np.random.default_rng(0)
+    sent = {group: random.integers(-9, 10, group.size) for group in homes.values()}
+    for group in sent:
+        found = np.zeros((2, group.size), np.int64)
+        for route, blocks in wiring.connections_into(group, homes).items():
+            weights = wiring.expand(route, blocks)
+            low, high = {"MIXED": (-127, 127), "EXCITATORY": (1, 127), "INHIBITORY": (-127, -1)}[route.sign]
+            assert low <= weights.data.min() and weights.data.max() <= high
+            found[route.dendrite] += (weights @ sent[route.source]) << max(route.exponent, 0)
+        for layer in group.starts:
+            for drive, current in zip(layer.drives, found, strict=False):
+                wanted = np.zeros(layer.shape, np.int64)
+                for each in drive.synapses:
+                    x = homes[each.source].split(sent[homes[each.source]])[each.source]
+                    for factor in each.factors:
+                        x = np.tensordot(x, factor.toarray(), (0, 1))
+                    wanted += x
+                assert np.array_equal(group.split(current)[layer], wanted)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_random_graphs_with_graded_spikes(seed):
+    graph = random_graph(seed)
+    rows, columns = graph.features.grid
+    network = build_network(graph, "graded", 1 + seed % (rows if seed % 4 else rows * columns))
+    assert_every_value_is_exact(graph, network, extreme_features(graph, seed)[[0, 1, 5]])
+    assert_connections_add_up(network)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_random_graphs_with_binary_spikes(seed):
+    graph = random_graph(seed, ops=6)
+    network = build_network(graph, "binary", 1 + seed % graph.features.grid[0])
+    assert_every_value_is_exact(graph, network, extreme_features(graph, seed)[[0, 5]])
+
+
+@pytest.mark.parametrize(("spikes", "steps"), [("graded", 1), ("graded", 4), ("graded", 30), ("binary", 3)])
+def test_convolutions_and_maxima(spikes, steps):
+    graph = convolution_and_max_pool()
+    network = build_network(graph, spikes, steps)
+    assert_every_value_is_exact(graph, network, extreme_features(graph)[[0, 5]])
+    assert_connections_add_up(network)
+    assert spikes == "graded" or not graded_links(network)
+
+
+def test_a_convolution_needs_no_neurons_for_its_shifted_copies():
+    assert max(layer.shape[2] for layer in build_network(convolution_and_max_pool(), "graded", 3).layers) <= 4
+
+
+def test_the_all_binary_form_whose_cost_is_quoted_is_exact():
+    features = features_like_a_backbone(8, 4, (2, 2))
+    graph = integer_head(make_state("linear", 4, 2, bands=1), features, (2, 2))
+    network = BinaryMapper(graph, make_strips(graph, 1), widest_product=64).run()
+    assert not graded_links(network)
+    assert_every_value_is_exact(graph, network, features[:2])
+
+
+@pytest.mark.parametrize("code", CODES)
+@pytest.mark.parametrize(("low", "high"), [(-128, 127), (0, 255), (5, 77), (-300, -171), (-1, 0), (-43, 11)])
+def test_gates_spell_and_clip_every_number(code, low, high):
+    graph = start(-1024, 1024, 1, (32, 64))
+    clipped = graph.requantize(0, 1, low, high)
+    graph = finish(graph, graph.dense(clipped, np.array([[1], [-127]])))
+    network = BinaryMapper(graph, make_strips(graph, 1), code, code).run()
+    assert not graded_links(network)
+    assert_every_value_is_exact(graph, network, np.arange(-1024, 1024).reshape(1, 1, 32, 64))
+
+
+@pytest.mark.parametrize("limits", [(-5, 5), (2**22 - 9, 2**22), (-(2**22), 1 - 2**22)])
+@pytest.mark.parametrize("spikes", ["graded", "binary"])
+def test_clipping_sums_near_the_limit(spikes, limits):
+    graph = start(-(2**16), 2**16, 1, (1, 9))
+    clipped = graph.requantize(graph.sum([(2**14 - 1, 0)]), 7, *limits)
+    graph = finish(graph, graph.dense(clipped, np.array([[1], [-1]])))
+    features = np.array([-65536, -32770, -32769, -1, 0, 1, 32769, 32770, 65536]).reshape(1, 1, 1, 9)
+    assert_every_value_is_exact(graph, build_network(graph, spikes), features)
+
+
+def test_the_input_code_has_the_fewest_spikes_that_signed_powers_of_two_allow():
+    fewest, reached = {0: 0}, {0}
+    for count in range(1, 6):
+        reached = {x + sign * 2**bit for x in reached for bit in range(10) for sign in (1, -1)}
+        fewest |= dict.fromkeys(reached - set(fewest), count)
+    numbers = np.arange(-255, 256)
+    spikes = np.concatenate(codes.spell(codes.NON_ADJACENT.digits(-255, 255), numbers), axis=1).sum(axis=1)
+    assert spikes.tolist() == [fewest[x] for x in numbers]
+
+
+@pytest.mark.parametrize("spikes", ["graded", "binary"])
+def test_emitting_again_later_gives_the_same_bytes(spikes, tmp_path, monkeypatch):
+    graph, contents = convolution_and_max_pool(), []
+    for now in (1e9, 2e9):
+        monkeypatch.setattr(time, "time", lambda now=now: now)
+        (folder := tmp_path / str(now)).mkdir()
+        lava.emit(graph, Settings(spikes=spikes), folder)
+        contents.append({path.name: path.read_bytes() for path in folder.iterdir()})
+    assert contents[0] == contents[1]
+
+
+def test_more_steps_than_locations_are_refused():
+    with pytest.raises(InputError, match="at most 30 time steps"):
+        build_network(convolution_and_max_pool(), "graded", 31)
