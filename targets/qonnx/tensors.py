@@ -68,6 +68,11 @@ class Tensors:
         **attributes: Any,
     ) -> Tensor:
         """The result has the first input's shape and container, unless they are given."""
+        # qonnx's transformations rename only the first use of a tensor in a node.
+        inputs = [
+            self.node("Identity", [x], x.bounds) if x.name in {y.name for y in inputs[:k]} else x
+            for k, x in enumerate(inputs)
+        ]
         name, first = f"{self.scope}_{kind}_{len(self.graph.node)}", inputs[0]
         result = Tensor(name, shape or first.shape, container or first.container, bounds)
         if kind == "MultiThreshold":

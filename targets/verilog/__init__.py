@@ -23,7 +23,9 @@ def emit(graph: ir.Graph, settings: Settings, folder: Path) -> None:
     readers = netlist.readers()
     patience = 4 * sum(stream.words + 1 for stream in readers)  # enough if only one word moves at a time
     fields = vars(netlist) | {"readers": readers, "patience": patience}
-    files = {name: templates.get_template(f"{name}.jinja").render(fields) for name in SOURCES} | netlist.roms
+    files = {
+        name: templates.get_template(f"{name}.jinja").render(fields) for name in (*SOURCES, "cells.ys")
+    } | netlist.roms
     (folder / "rom").mkdir()
     for name, text in files.items():
         (folder / name).write_bytes(text.encode())

@@ -33,8 +33,10 @@ def verilator() -> str:
 
 def verilate(folder: Path, work: Path) -> list[str | Path]:
     """Builds the test bench in `work`, and returns the command that runs it."""
-    options = ["--binary", "-O3", "--top-module", "bench", "--unroll-count", "4096", "--output-split", "0", "--no-MMD"]
-    call([verilator(), *options, "-Wno-fatal", "-Wno-lint", "--quiet-exit", "--Mdir", work, *SOURCES], folder)
+    design = ["--top-module", "bench", "--unroll-count", "4096", "-Wno-fatal", *SOURCES]
+    # Building takes as long as many images do, and these levels halve it.
+    build = ["--binary", "-O3", "--no-MMD", "--Mdir", str(work), "-MAKEFLAGS", "-s OPT_FAST=-O1 OPT_GLOBAL=-O0"]
+    call([verilator(), *build, "--output-split", "0", *design], folder)
     return [work / "Vbench"]
 
 

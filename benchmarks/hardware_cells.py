@@ -1,0 +1,43 @@
+"""The Verilog target's size by Yosys, and its clocks an image by Verilator."""
+
+import re
+import tempfile
+from contextlib import closing
+from pathlib import Path
+
+import common
+
+import hcompile
+from hcompile.targets.verilog.simulation import Simulation, call
+
+HEADS = ("small/prototype", "small/cofiber_linear", "small/box32", "base/dim20")
+
+
+def measure(arguments, head, decisions, folder):
+    settings = {"calib": common.features(arguments, head, "calib"), "activation": "gelu", "decisions": decisions}
+    hcompile.compile_head(common.checkpoint(arguments, head), "verilog", folder, **settings)
+    totals = call(["yosys", "cells.ys"], folder).rpartition("=== design hierarchy ===")[2]
+    cells = {name: int(count) for name, count in re.findall(r"^\s+\$_(\w+)_\s+(\d+)$", totals, re.MULTILINE)}
+    flip_flops = sum(count for name, count in cells.items() if "DFF" in name)
+    memory = int(re.search(r"Number of memory bits:\s+(\d+)", totals)[1])
+    with closing(Simulation(folder)) as simulation:
+        simulation(common.features(arguments, head, "val")[:1])
+    return [f"{count:,}" for count in (sum(cells.values()) - flip_flops, flip_flops, memory, simulation.clocks)]
+
+
+def main():
+    parser = common.make_parser(__doc__)
+    parser.add_argument("--heads", nargs="+", default=HEADS)
+    arguments = parser.parse_args()
+    rows = [["head, calibrated", "gates", "flip-flops", "memory bits", "clocks for one image"]]
+    for head, decisions in [(arguments.heads[0], "score"), *((head, None) for head in arguments.heads)]:
+        with tempfile.TemporaryDirectory() as work:
+            name = f"`{head}`" + (f", `--decisions {decisions}`" if decisions else "")
+            rows.append([name, *measure(arguments, head, decisions, Path(work, "head"))])
+        print(rows[-1], flush=True)
+    versions = " and ".join(" ".join(call([tool, "-V"]).split()[:2]) for tool in ("yosys", "verilator"))
+    common.publish(arguments, "verilog.md", "cells", rows, f"Synthesised and simulated by {versions}.")
+
+
+if __name__ == "__main__":
+    main()

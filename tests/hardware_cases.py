@@ -1,0 +1,101 @@
+"""Graphs that the NIR, QONNX and Verilog targets are all tried on."""
+
+from contextlib import closing
+
+import numpy as np
+from reference import extreme_features, features_like_a_backbone, integer_head, make_state, mismatches
+
+from hcompile.compiler import interpreter, ir
+from hcompile.compiler.builder import Builder
+from hcompile.settings import Settings
+from hcompile.targets.base import RunOptions
+
+
+def run(target, graph, features, folder):
+    target.emit(graph, Settings(), folder)
+    with closing(target.start(folder, RunOptions())) as runner:
+        return runner(features)
+
+
+def assert_exact(found, graph, features):
+    assert mismatches(found, interpreter.run(graph, features)) == 0
+
+
+def small_head(kind, calibrated, grid=(5, 4), channels=8, bands=2, **settings):
+    """A graph, and features for it: an ordinary image, then extreme ones."""
+    features = features_like_a_backbone(6, channels, grid)
+    state = make_state(kind, channels, classes=3, bands=bands)
+    graph = integer_head(state, features if calibrated else None, grid, **settings)
+    return graph, np.concatenate([features[:1], extreme_features(graph)])
+
+
+def contents(folder):
+    return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def integer_input(channels, grid, most):
+    graph, ones = Builder(), np.ones(channels, np.float32)
+    limits = np.full(channels, most)
+    graph.add(ir.Features((), grid, ones, -limits, limits, -most * ones, most * ones))
+    return graph
+
+
+def as_class_logits(graph, value):
+    values = [value, graph.select(value, [0] * 4), graph.select(value, [0])]
+    outputs = (ir.Output(each, np.ones(graph.ranges[each].channels, np.float32)) for each in values)
+    return graph.finish([ir.Band(1, tuple(outputs))])
+
+
+# Each probe gives a graph, its features, and the class logits [locations, classes] worked out without the interpreter.
+
+
+def one_hot_weights():
+    weight = np.random.default_rng(0).integers(-128, 128, (5, 6))
+    weight[0, 1], weight[3, 2] = -128, 127
+    bias = np.array([0, 32767, 32768, 131040, -131040])
+    graph = integer_input(6, (2, 3), 1)
+    return as_class_logits(graph, graph.add(ir.Dense((0,), weight, bias))), np.eye(6).reshape(6, 2, 3), weight.T + bias
+
+
+def one_hot_kernel():
+    """Channel c is 1 at location c alone, so the outputs spell out the whole stencil."""
+    rows, columns = np.array([[2, 0, -3], [0, 5, 0]]), np.array([[1, -7], [0, 4], [6, 0]])
+    taps = [part for each in (rows, columns) for part in (np.indices(each.shape)[1], each)]
+    graph = integer_input(6, (3, 2), 1)
+    return (
+        as_class_logits(graph, graph.add(ir.Resample((0,), *taps))),
+        np.eye(6).reshape(6, 3, 2),
+        np.kron(rows, columns),
+    )
+
+
+def saturating_bytes():
+    graph = integer_input(64, (1, 1), 255)
+    return as_class_logits(graph, graph.dense(0, np.full((2, 64), 127))), np.full((64, 1, 1), 255), [[2_072_640] * 2]
+
+
+def _accumulators(centres):
+    """One location for each of t - 1, t and t + 1, as 8192 * x0 + x1."""
+    sums = np.add.outer(centres, [-1, 0, 1]).ravel()
+    graph = integer_input(2, (1, len(sums)), 65535)
+    return graph, graph.dense(0, [8192, 1]), np.stack(np.divmod(sums, 8192))[:, None], sums.tolist()
+
+
+def around_thresholds():
+    thresholds, steps = [-(2**28) - 1, -5, 0, 1, 2**24 + 1, 2**28 + 3], [3, -1, 7, 1, -20, 1000]
+    graph, total, features, sums = _accumulators(thresholds)
+    value = graph.add(ir.Threshold((total,), -2, np.array(thresholds), np.array(steps)))
+    wanted = [[sum(step for at, step in zip(thresholds, steps, strict=True) if x >= at) - 2] for x in sums]
+    return as_class_logits(graph, value), features, wanted
+
+
+def around_ties_and_limits():
+    forms = [(8, -3, 4), (8, -(2**20), 2**20 + 5), (0, -(2**22), 2**22 - 3), (20, -100, 700)]
+    ties = [128, -128, 384, -384, 2**24 + 128, 2**28 - 128, 2**19, -(2**19) * 5]
+    graph, total, features, sums = _accumulators([*ties, 2**22 - 3, -(2**22), -(2**28) - 128, 2**28 + 1408])
+    value = graph.concat([graph.requantize(total, *form) for form in forms])
+    wanted = [[min(max((2 * x + 2**shift) // 2 ** (shift + 1), low), high) for shift, low, high in forms] for x in sums]
+    return as_class_logits(graph, value), features, wanted
+
+
+PROBES = (one_hot_weights, one_hot_kernel, saturating_bytes, around_thresholds, around_ties_and_limits)

@@ -1,0 +1,90 @@
+import sys
+
+import numpy as np
+import pytest
+import torch
+from hardware_cases import PROBES, as_class_logits, assert_exact, contents, integer_input, run, small_head
+from random_graphs import random_graph
+from reference import extreme_features, features_like_a_backbone, make_state
+
+from hcompile.compiler import interpreter, ir
+from hcompile.compiler.builder import Builder
+from hcompile.errors import InputError
+from hcompile.settings import Settings
+from hcompile.targets import nir as target
+from hcompile.targets.base import RunOptions
+
+nir = pytest.importorskip("nir", reason="the nir extra is not installed")
+nirtorch = pytest.importorskip("nirtorch", reason="the nir extra is not installed")
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_random_graphs_without_products_are_exact(seed, tmp_path, monkeypatch):
+    monkeypatch.setattr(Builder, "product", lambda self, a, b: a)
+    graph = random_graph(seed, ops=14)
+    features = extreme_features(graph, seed)
+    assert_exact(run(target, graph, features, tmp_path), graph, features)
+
+
+@pytest.mark.parametrize("calibrated", [True, False])
+@pytest.mark.parametrize(
+    ("kind", "grid"), [("prototype", (5, 4)), ("cofiber_linear", (8, 12)), ("cofiber_linear", (9, 7))]
+)
+def test_heads_without_a_norm_are_exact(kind, grid, calibrated, tmp_path):
+    graph, features = small_head(kind, calibrated, grid, channels=11, bands=3)
+    assert_exact(run(target, graph, features, tmp_path), graph, features)
+
+
+@pytest.mark.parametrize("probe", PROBES)
+def test_probes(probe, tmp_path):
+    graph, features, wanted = probe()
+    assert np.array_equal(run(target, graph, features[None], tmp_path)[0][0], wanted)
+
+
+def test_a_calibrated_prototype_is_one_convolution_that_needs_nothing_of_ours(tmp_path):
+    graph, features = small_head("prototype", True)
+    target.emit(graph, Settings(), tmp_path)
+    read = nir.read(tmp_path / "head.nir")
+    assert [type(node) for node in read.nodes.values()] == [nir.Input, nir.Conv2d, nir.Output]
+    values = interpreter.evaluate(graph, features)
+    found, _ = nirtorch.nir_to_torch(read, {})(torch.tensor(values[0]).permute(0, 3, 1, 2).float())
+    wanted = np.concatenate([values[value] for value in graph.output_values], axis=3)
+    assert np.array_equal(found.detach().permute(0, 2, 3, 1), wanted)
+
+
+@pytest.mark.parametrize("calibration", [[], ["--calib", "calib.npy"]])
+def test_a_layer_norm_is_refused_by_op_and_place(calibration, command, tmp_path):
+    torch.save(make_state("linear"), "model.pt")
+    np.save("calib.npy", features_like_a_backbone(4))
+    status, _, error = command("--target", "nir", "--grid", "8x12", "-o", "out", *calibration)
+    assert status == 2
+    assert "NIR cannot express %" in error and "(Product, band0" in error
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["calib.npy", "model.pt"]
+
+
+def test_a_graph_too_large_to_hold_is_refused_by_op(tmp_path):
+    graph = integer_input(4, (512, 512), 1000)
+    value = graph.add(ir.Threshold((0,), 0, np.arange(900), np.ones(900, np.int64)))
+    with pytest.raises(InputError, match=r"%1 \(Threshold, input\).*2\^28"):
+        target.emit(as_class_logits(graph, value), Settings(), tmp_path)
+
+
+def test_emitting_twice_gives_the_same_bytes(tmp_path):
+    graph, _ = small_head("cofiber_linear", True)
+    for name in "ab":
+        (tmp_path / name).mkdir()
+        target.emit(graph, Settings(), tmp_path / name)
+    assert contents(tmp_path / "a") == contents(tmp_path / "b")
+
+
+def test_a_missing_library_is_named(tiny, command, monkeypatch):
+    monkeypatch.setitem(sys.modules, "nir", None)
+    status, _, error = command(tiny / "onnx", "--target", "nir")
+    assert (status, "pip install 'hcompile[nir]'" in error) == (2, True)
+
+
+def test_a_damaged_file_is_named(tmp_path):
+    target.emit(small_head("prototype", True)[0], Settings(), tmp_path)
+    (tmp_path / "head.nir").write_text("not HDF5")
+    with pytest.raises(InputError, match=r"head\.nir"):
+        target.start(tmp_path, RunOptions())
