@@ -74,6 +74,12 @@ def test_weights_biases_and_thresholds_at_their_edges(spikes, tmp_path):
     assert np.array_equal(found, np.column_stack([features @ weight.T + bias, [1, 1, 1, 0, 0, 0, 1]]))
 
 
+@pytest.mark.parametrize("stock_models", [True, False])
+def test_a_head_that_hears_none_of_its_inputs(stock_models, tmp_path):
+    state = {name: tensor * ("bias" in name) for name, tensor in make_state("prototype").items()}
+    assert_exact(integer_head(state), features_like_a_backbone(4), tmp_path, stock_models)
+
+
 def test_probes_show_the_graphs_values(tmp_path):
     features = features_like_a_backbone(2)
     graph = integer_head(make_state("box32"), features)
@@ -181,7 +187,7 @@ def test_nothing_hangs_or_is_left_behind(fault, folder, tmp_path):
         family.members[0 if fault == "worker killed" else -2].send_signal(
             signal.SIGSTOP if "stop" in fault else signal.SIGKILL
         )
-        with pytest.raises(LavaError, match="died|ended"):
+        with pytest.raises(LavaError, match=r"died|ended"):
             simulator(np.load(tmp_path / "features.npy"))
     assert not family.left_behind()
 

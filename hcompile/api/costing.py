@@ -9,7 +9,7 @@ from hcompile.api.compiling import ModelLike, build_program, compiled_folder, op
 from hcompile.errors import InputError
 from hcompile.runtime.backbone import BackboneLike
 from hcompile.runtime.loader import checked_features
-from hcompile.runtime.sources import FeaturesLike
+from hcompile.runtime.sources import FeaturesLike, is_image_folder, open_features
 from hcompile.settings import parse_settings
 from hcompile.targets.lava.cost import Cost, count_cost
 
@@ -31,8 +31,9 @@ def cost_head(
     if source := compiled_folder(model):
         program = reopen(source, settings, calib=calib)
     else:
-        given = parse_settings(settings)
-        grid = None if features is None else open_data(features, backbone, given, given.grid).grid
+        grid = parse_settings(settings).grid
+        if features is not None and not is_image_folder(features):
+            grid = open_features(features, grid).grid
         program, _ = build_program(model, settings, calib=calib, backbone=backbone, grid=grid)
     graph, chosen = program.graph, program.manifest.settings
     if features is None:

@@ -8,6 +8,7 @@ so a layer's `latency` is the step at which it holds the first strip of the firs
 import json
 import math
 from dataclasses import dataclass, fields, is_dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
@@ -41,7 +42,7 @@ class Layer:
     def size(self) -> int:
         return math.prod(self.shape)
 
-    @property
+    @cached_property
     def one_bit(self) -> bool:
         if self.pattern is not None:
             return bool(np.isin(self.pattern, (0, 1)).all())

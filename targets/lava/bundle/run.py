@@ -31,7 +31,9 @@ def main() -> None:
     try:
         if arguments.outputs.exists():
             raise FileExistsError(f"{arguments.outputs} exists already")
-        features = np.load(arguments.features, mmap_mode="r")
+        if not arguments.outputs.parent.is_dir():
+            raise FileNotFoundError(f"there is no folder {arguments.outputs.parent}")
+        features = np.lib.format.open_memmap(arguments.features, "r")
         streams.Streams().check(features)
     except (OSError, ValueError) as error:
         parser.error(str(error))
