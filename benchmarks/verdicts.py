@@ -24,7 +24,11 @@ MAX_DROP = 0.01
 TUNED_ON = tuple(head for head in common.COCO_HEADS if head.startswith("small/"))
 GOOD = "good: 8 bits, calibrated"
 EQUAL = "good: float and 8 bits, exchanged at random"
-COMPILED = {GOOD: {}, "good: 8 bits, no calibration": {"calib": None}, "2-bit weights": {"weight_bits": 2}}
+COMPILED = {
+    GOOD: {},
+    "good: 8 bits, no calibration": {"calib": None},
+    "2-bit weights": {"weight_bits": 2, "fine_tune": 0},
+}
 
 
 def damaged(outputs, band_sizes, class_bias):
@@ -120,6 +124,17 @@ def failure_rates(seen, band_sizes, labels, trials):
     return rates
 
 
+def publish(arguments, rates):
+    rows = [["head", "heads", *(f"{size} images" for size in SIZES), "worst head, all sizes"]]
+    for name in rates[arguments.heads[0]]:
+        for title, tuned in (("tuning", True), ("held out", False)):
+            if own := [rates[head][name] for head in rates if (head in TUNED_ON) == tuned]:
+                worst = (max if name.startswith("good") else min)(np.mean(own, axis=1))
+                rows.append([name, f"{len(own)} {title}", *(f"{rate:.1%}" for rate in (*np.mean(own, axis=0), worst))])
+    note = f"The share of trials that fail, with {arguments.trials} trials for each head and each number of images."
+    common.publish(arguments, "parity.md", "verdicts", rows, note)
+
+
 def main():
     parser = common.make_parser(__doc__)
     parser.add_argument("--heads", nargs="+", default=common.HEADS, choices=common.HEADS, metavar="HEAD")
@@ -129,14 +144,7 @@ def main():
     for head in arguments.heads:
         rates[head] = failure_rates(*measure(arguments, head, COMPILED), arguments.trials)
         print(head, {name: np.round(own, 3).tolist() for name, own in rates[head].items()}, flush=True)
-    rows = [["head", "heads", *(f"{size} images" for size in SIZES), "worst head, all sizes"]]
-    for name in rates[arguments.heads[0]]:
-        for title, tuned in (("tuning", True), ("held out", False)):
-            if own := [rates[head][name] for head in rates if (head in TUNED_ON) == tuned]:
-                worst = (max if name.startswith("good") else min)(np.mean(own, axis=1))
-                rows.append([name, f"{len(own)} {title}", *(f"{rate:.1%}" for rate in (*np.mean(own, axis=0), worst))])
-    note = f"The share of trials that fail, with {arguments.trials} trials for each head and each number of images."
-    common.publish(arguments, "parity.md", "verdicts", rows, note)
+    publish(arguments, rates)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """The JSON, JUnit and Markdown forms of a report, and the workflow that shows them."""
 
+import json
 import os
 import subprocess
 import sys
@@ -10,7 +11,7 @@ import msgspec
 import pytest
 import yaml
 from markdown_it import MarkdownIt
-from parity_cases import HOSTILE, edited_copy, needs, write_set
+from parity_cases import HOSTILE, edited_copy, flags, needs, write_set
 
 import hcompile
 from hcompile.terminal import plain
@@ -104,3 +105,11 @@ def test_the_workflow_fails_an_edited_head_and_still_summarises(tiny, tmp_path):
     ]
     assert [each.returncode for each in runs] == [1, 0]
     assert (tmp_path / "job.md").read_text().startswith("# Parity: fail")
+
+
+def test_names_that_are_not_unicode_still_give_reports(command, tiny, tmp_path):
+    data = write_set(tiny, tmp_path / "\udce9", 2, names=[f"\ud800{k}" for k in range(len(HOSTILE))])
+    data["annotations"].write_text(data["annotations"].read_text().replace("0.png", "\\udce9.png"))
+    status, printed, error = command("verify", edited_copy(tiny / "onnx", tmp_path / "head"), *flags(data))
+    assert status == 1 and "first in image \\udce9.png" in printed, error
+    assert json.loads((tmp_path / "parity/report.json").read_text())["verdict"] == "fail"

@@ -97,7 +97,7 @@ def _check_shapes(name: str, output: Outputs, reference: Outputs) -> None:
 def have_counterparts(a: np.ndarray, b: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Which detections of each list have one of their class in about the same place in the other."""
     close = overlaps(a, b) >= COUNTERPART_IOU
-    return close.any(axis=1), close.any(axis=0)
+    return np.asarray(close.any(axis=1)), np.asarray(close.any(axis=0))
 
 
 def _weigh_detections(a: np.ndarray, b: np.ndarray, decoder: Decoder) -> tuple[float, float, float]:

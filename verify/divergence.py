@@ -14,7 +14,9 @@ def first_divergence(graph: ir.Graph, target: str, folder: Path, features: np.nd
     """For one image [1, C, H, W] on which the target gave `outputs`, which are wrong."""
     expected = interpreter.evaluate(graph, features)
     try:
-        traced = getattr(get_target(target), "trace", lambda *_: {})(folder, graph, features)
+        traced: dict[ir.Value, np.ndarray] = getattr(get_target(target), "trace", lambda *_: {})(
+            folder, graph, features
+        )
     except HcompileError:
         traced = {}  # an edited artifact may no longer have the values that were emitted
     for value, found in sorted(traced.items()):

@@ -1,18 +1,15 @@
-"""Matches detections with labels, once, by pycocotools. Every figure and every resampling is then a sum over this."""
+"""Matches detections with labels, once, by COCO's rules. Every figure and every resampling is then a sum over this."""
 
-import contextlib
-import io
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 from pycocotools import mask
-from pycocotools.coco import COCO
-from pycocotools.cocoeval import COCOeval, Params
+from pycocotools.cocoeval import Params
 
-from hcompile.verify.dataset import Box, Sample
+from hcompile.verify.dataset import Sample
 
 PROTOCOL = Params("bbox")
 AREAS = np.array(PROTOCOL.areaRng)  # all, small, medium, large
@@ -35,6 +32,14 @@ class Matches:
         return [slice(start, stop) for start, stop in itertools.pairwise(edges)]
 
 
+class _Pairs(NamedTuple):
+    """Detections and labels of one image and class that overlap enough to match."""
+
+    detection: np.ndarray
+    truth: np.ndarray
+    overlap: np.ndarray
+
+
 def match(samples: Sequence[Sample], category_ids: Sequence[int], detections: Sequence[np.ndarray]) -> Matches:
     """`detections` holds each sample's rows of x1, y1, x2, y2, score and class index."""
     class_of = {category: index for index, category in enumerate(category_ids)}
@@ -42,73 +47,68 @@ def match(samples: Sequence[Sample], category_ids: Sequence[int], detections: Se
     starts = np.cumsum([0, *map(len, detections)])
     image, classes = np.repeat(np.arange(len(samples)), np.diff(starts)), rows[:, 5].astype(int)
     boxes = np.hstack([rows[:, :2], rows[:, 2:4] - rows[:, :2]])
-    grouped = np.lexsort((-rows[:, 4], classes, image))
-    group = (image * len(category_ids) + classes)[grouped]
-    rank = (np.arange(len(rows)) - np.searchsorted(group, group))[np.argsort(grouped)]
+    rank = _ranks(image * len(category_ids) + classes, -rows[:, 4])
 
-    # A detection that overlaps no label of its class is unmatched whatever the rest do, so pycocotools is spared it.
+    listed = [
+        (position, class_of[box.category], *box[1:])
+        for position, sample in enumerate(samples)
+        for box in sample.boxes
+        if box.category in class_of
+    ]
+    truths = np.array(listed, float).reshape(-1, 8)
+    truth_image, truth_class, crowd = truths[:, 0].astype(int), truths[:, 1].astype(int), truths[:, 7] > 0
+    wanted = _within_areas(truths[:, 6]) & ~crowd[:, None]
     labels = np.zeros((len(AREAS), len(category_ids), len(samples)), np.int32)
-    contests: list[tuple[list[Box], np.ndarray]] = []
-    for position, sample in enumerate(samples):
-        truths = [box for box in sample.boxes if box.category in class_of]
-        if not truths:
-            continue
-        table = np.array([(class_of[box.category], *box[1:]) for box in truths], float)
-        kinds = table[:, 0].astype(int)
-        np.add.at(labels[:, :, position].T, kinds, _within_areas(table[:, 5]) & (table[:, 6:] == 0))
-        own = np.arange(starts[position], starts[position + 1])
-        if len(own):
-            overlap = mask.iou(boxes[own], np.ascontiguousarray(table[:, 1:5]), table[:, 6].astype(np.uint8))
-            close = (
-                (overlap >= PROTOCOL.iouThrs[0])
-                & (classes[own, None] == kinds)
-                & (rank[own, None] < PROTOCOL.maxDets[-1])
-            )
-            for kind in np.unique(kinds[close.any(axis=0)]):
-                contested = close & (kinds == kind)
-                contests.append(
-                    ([truths[k] for k in np.flatnonzero(contested.any(axis=0))], own[contested.any(axis=1)])
-                )
+    np.add.at(labels.T, (truth_image, truth_class), wanted)
+
+    pairs = [(np.zeros(0, int), np.zeros(0, int), np.zeros(0))]
+    truth_starts = np.searchsorted(truth_image, np.arange(len(starts)))
+    for position in np.flatnonzero(np.diff(starts) * np.diff(truth_starts)):
+        own, theirs = slice(*starts[position : position + 2]), slice(*truth_starts[position : position + 2])
+        overlap = mask.iou(boxes[own], truths[theirs, 2:6].copy(), crowd[theirs].astype(np.uint8))
+        eligible = (classes[own, None] == truth_class[theirs]) & (rank[own, None] < PROTOCOL.maxDets[-1])
+        at = np.nonzero(eligible & (overlap >= PROTOCOL.iouThrs[0]))
+        pairs.append((at[0] + own.start, at[1] + theirs.start, overlap[at]))
 
     hit = np.zeros((len(rows), len(AREAS), len(PROTOCOL.iouThrs)), bool)
     ignored = np.repeat(~_within_areas(boxes[:, 2] * boxes[:, 3])[:, :, None], len(PROTOCOL.iouThrs), axis=2)
-    for result in _evaluate(contests, boxes, rows[:, 4]):
-        at = np.array(result["dtIds"]) - 1, PROTOCOL.areaRng.index(result["aRng"])
-        ignored[at] = result["dtIgnore"].T
-        hit[at] = (result["dtMatches"].T > 0) & ~result["dtIgnore"].T
+    for choosers, matched, counts in _choose(
+        _Pairs(*map(np.concatenate, zip(*pairs, strict=True))), rank, wanted, crowd
+    ):
+        hit[choosers], ignored[choosers] = counts, np.where(matched, ~counts, ignored[choosers])
 
     id_order = np.argsort(np.argsort(np.array([sample.id for sample in samples]), kind="stable"))
     order = np.lexsort((id_order[image], -rows[:, 4], classes))
     return Matches(image[order], classes[order], rows[order, 4], rank[order], hit[order], ignored[order], labels)
 
 
+def _choose(
+    pairs: _Pairs, rank: np.ndarray, wanted: np.ndarray, crowd: np.ndarray
+) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+    """Detections take labels greedily. Those of one rank never compete, so they all choose at once.
+
+    Yields them, whether each found a label, and whether that label counts, by area range and IoU threshold.
+    """
+    taken = np.zeros((len(crowd), len(AREAS), len(PROTOCOL.iouThrs)), bool)
+    order = np.lexsort((pairs.truth, pairs.overlap, pairs.detection))
+    turns = rank[pairs.detection[order]]
+    for turn in np.unique(turns):
+        detection, truth, overlap = (each[order[turns == turn]] for each in pairs)
+        choosers, firsts, sizes = np.unique(detection, return_index=True, return_counts=True)
+        free = (overlap[:, None, None] >= PROTOCOL.iouThrs) & ~taken[truth]
+        # A label that counts beats one that does not; then the larger overlap wins, and then the later label.
+        merit = free * (np.arange(1, len(truth) + 1)[:, None] + len(truth) * wanted[truth])[:, :, None]
+        best = np.maximum.reduceat(merit, firsts)
+        taken[truth] |= free & (merit == best.repeat(sizes, axis=0)) & ~crowd[truth, None, None]
+        yield choosers, best > 0, best > len(truth)
+
+
+def _ranks(groups: np.ndarray, keys: np.ndarray) -> np.ndarray:
+    """Each element's place within its group, by rising key."""
+    order, ranks = np.lexsort((keys, groups)), np.empty(len(groups), int)
+    ranks[order] = np.arange(len(groups)) - np.searchsorted(groups[order], groups[order])
+    return ranks
+
+
 def _within_areas(areas: np.ndarray) -> np.ndarray:
     return (areas[:, None] >= AREAS[:, 0]) & (areas[:, None] <= AREAS[:, 1])
-
-
-def _evaluate(
-    contests: list[tuple[list[Box], np.ndarray]], boxes: np.ndarray, scores: np.ndarray
-) -> list[dict[str, Any]]:
-    """Each contest is an image of one category. Ids are new and start from 1: pycocotools reads 0 as no match."""
-    if not contests:
-        return []
-    truths: list[dict[str, Any]] = []
-    found = []
-    for number, (labels, rows) in enumerate(contests):
-        shared = {"image_id": number, "category_id": 1}
-        for box in labels:
-            truths.append(
-                {**shared, "id": len(truths) + 1, "bbox": list(box[1:5]), "area": box.area, "iscrowd": int(box.crowd)}
-            )
-        for row in rows.tolist():
-            bbox = boxes[row].tolist()
-            found.append({**shared, "id": row + 1, "bbox": bbox, "area": bbox[2] * bbox[3], "score": scores[row]})
-    images = [{"id": number} for number in range(len(contests))]
-    with contextlib.redirect_stdout(io.StringIO()):
-        sides = COCO(), COCO()
-        for side, annotations in zip(sides, (truths, found), strict=True):
-            side.dataset = {"images": images, "categories": [{"id": 1}], "annotations": annotations}
-            side.createIndex()
-        evaluation = COCOeval(*sides, "bbox")
-        evaluation.evaluate()
-    return evaluation.evalImgs

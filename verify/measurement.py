@@ -1,8 +1,8 @@
 """Streams features through every head, a batch at a time."""
 
 import math
-from collections.abc import Iterator, Sequence
-from concurrent.futures import Executor, ThreadPoolExecutor
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -14,6 +14,7 @@ from hcompile.errors import InputError, RangeError
 from hcompile.files import sha256
 from hcompile.runtime import shards
 from hcompile.runtime.arrays import as_float32
+from hcompile.runtime.artifact import Program
 from hcompile.runtime.loader import checked_features
 from hcompile.runtime.sources import Features, fingerprint
 from hcompile.terminal import progress_bar
@@ -25,6 +26,8 @@ from hcompile.verify.journal import Batch, Journal
 BATCH = 16
 BATCH_VALUES = 20_000_000
 MOST_WORKERS = 8
+
+Observations = dict[str, Observation]  # of one image, by head
 
 
 @dataclass(frozen=True)
@@ -54,24 +57,36 @@ def measure(columns: Columns, names: Sequence[str], images: ImageSet, journal: J
     size = max(1, min(BATCH, BATCH_VALUES // math.prod(columns.subject.program.feature_shape)))
     positions = range(len(images.rows))
     mine = shards.mine([positions[start : start + size] for start in positions[::size]])
-    batches = {}
+    batches: dict[int, Batch] = {}
+
+    def finish(start: int, marks: list[str], observations: Iterator[Observations], out_of_range: list[str]) -> None:
+        batches[start] = Batch(marks, [*observations], out_of_range)
+        journal.write(start, batches[start])
+
     with progress_bar("verify", sum(map(len, mine)), progress and shards.is_first()) as bar, _workers() as workers:
+        under_way: list[Future[None]] = []
         for own in mine:
             # Features that a backbone has yet to compute go by their images' files, so that resuming spares it.
             stored = [] if images.features.backbone else [images[k] for k in own]
             marks = [*map(fingerprint, stored)] or [*map(images.file_mark, own)]
-            if (batch := journal.read(own.start, marks)) is None:
+            if done := journal.read(own.start, marks):
+                batches[own.start] = done
+            else:
                 heads = names if own.start else list(dict.fromkeys([FLOAT, INTEGER, *names]))
-                samples, features = [images.rows[k][0] for k in own], stored or [images[k] for k in own]
-                batch = Batch(marks, *_measure_batch(columns, heads, samples, features, workers))
-                journal.write(own.start, batch)
-            batches[own.start] = batch
+                samples = [images.rows[k][0] for k in own]
+                features, out_of_range = _admit(columns.subject.program, samples, stored or [images[k] for k in own])
+                observations = workers.map(_run_targets(columns, heads, samples, features), range(len(own)))
+                under_way.append(workers.submit(finish, own.start, marks, observations, out_of_range))
+            if len(under_way) > 1:  # the targets run one batch ahead of the workers
+                under_way.pop(0).result()
             bar.update(len(own))
+        for each in under_way:
+            each.result()
     merged = {start: batch for share in shards.gather(batches) for start, batch in share.items()}
     ordered = [merged[start] for start in sorted(merged)]
     by_head: dict[str, list[Observation]] = {}
-    for observations in (each for batch in ordered for each in batch.observations):
-        for name, observation in observations.items():
+    for image in (each for batch in ordered for each in batch.observations):
+        for name, observation in image.items():
             by_head.setdefault(name, []).append(observation)
     return Measured(by_head, [each for batch in ordered for each in batch.out_of_range])
 
@@ -92,28 +107,29 @@ def _workers() -> Iterator[Executor]:
         torch.set_num_threads(threads)
 
 
-def _measure_batch(
-    columns: Columns, names: Sequence[str], samples: list[Sample], images: list[np.ndarray], workers: Executor
-) -> tuple[list[dict[str, Observation]], list[str]]:
-    """Each image's observations, and what is wrong with those that are out of range."""
-    program, band_sizes = columns.subject.program, columns.subject.band_sizes
-    decoder, calibration = program.decoder(), set(program.manifest.calibration) - {""}
-    features = np.empty((len(images), *program.feature_shape), np.float32)
-
-    def admit(k: int) -> str | None:
-        features[k], name = as_float32(images[k]), samples[k].name
-        if fingerprint(features[k]) in calibration:
-            raise InputError(f"image {name} is in the calibration data too; score only images that are not")
+def _admit(program: Program, samples: list[Sample], images: list[np.ndarray]) -> tuple[np.ndarray, list[str]]:
+    """The batch in float32, and what is wrong with each image that is out of range."""
+    features, out_of_range = np.empty((len(images), *program.feature_shape), np.float32), []
+    calibration = set(program.manifest.calibration) - {""}
+    for sample, image, row in zip(samples, images, features, strict=True):
+        row[...] = as_float32(image)
+        if fingerprint(row) in calibration:
+            raise InputError(f"image {sample.name} is in the calibration data too; score only images that are not")
         try:
-            checked_features(program, features[k, None], [name])
+            checked_features(program, row[None], [sample.name])
         except RangeError as error:
-            return str(error)
-        return None
+            out_of_range.append(str(error))
+    return features, out_of_range
 
-    out_of_range = [*filter(None, workers.map(admit, range(len(images))))]
+
+def _run_targets(
+    columns: Columns, names: Sequence[str], samples: list[Sample], features: np.ndarray
+) -> Callable[[int], Observations]:
+    """Returns the rest of the work on an image, which any thread may do."""
+    decoder, band_sizes = columns.subject.program.decoder(), columns.subject.band_sizes
     emitted = {name: columns.head(name)(features) for name in names if name in TARGET_OF}
 
-    def compare(k: int) -> dict[str, Observation]:
+    def compare(k: int) -> Observations:
         outputs = {}
         for name in names:
             (a, b, c), row = (emitted[name], k) if name in emitted else (columns.head(name)(features[k, None]), 0)
@@ -121,4 +137,4 @@ def _measure_batch(
         with np.errstate(all="ignore"):  # a damaged head may give anything, and the report says so
             return observe(outputs, samples[k].size, decoder, band_sizes)
 
-    return [*workers.map(compare, range(len(images)))], out_of_range
+    return compare

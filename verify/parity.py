@@ -1,6 +1,8 @@
 """The parity report of one head on one set of images."""
 
 import hashlib
+import json
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -108,8 +110,8 @@ class SetRun:
             settings=manifest.settings,
             rounding_costs=manifest.rounding_costs,
         )
-        pictures = images.features.folder or (dataset and dataset.image_folder)
-        return Evidence(report, samples, measured, self.category_ids, pictures)
+        pictures = images.features.folder or (dataset.image_folder if dataset else None)
+        return Evidence(_in_unicode(report), samples, measured, self.category_ids, pictures)
 
     def _runnable(self, columns: Columns, checks: list[Check]) -> list[str]:
         """An artifact that is already known to be altered may not run at all, which is one more failure."""
@@ -140,7 +142,14 @@ class SetRun:
 
 
 def _digest(value: object) -> str:
-    return hashlib.sha256(msgspec.json.encode(value)).hexdigest()[:16]
+    return hashlib.sha256(json.dumps(msgspec.to_builtins(value)).encode()).hexdigest()[:16]
+
+
+def _in_unicode(report: SetReport) -> SetReport:
+    """A file name may hold bytes that are not text. They become escapes, so that every form can be written."""
+    text = json.dumps(msgspec.to_builtins(report), ensure_ascii=False)
+    escaped = re.sub("[\ud800-\udfff]", lambda found: rf"\\u{ord(found[0]):04x}", text)
+    return msgspec.convert(json.loads(escaped), SetReport)
 
 
 def _runtime(head: str, options: RunOptions) -> str:

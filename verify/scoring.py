@@ -1,5 +1,7 @@
 """COCO's figures from a set of matches, and a paired interval for the change in mAP."""
 
+from statistics import NormalDist
+
 import numpy as np
 from scipy import sparse
 
@@ -101,6 +103,8 @@ def paired_interval(reference: np.ndarray, other: np.ndarray, matches: Matches) 
     usable = reference > 0
     changes = np.where(usable, other / np.where(usable, reference, 1) - 1, change)[1:]
     low, high = np.quantile(changes, [(1 - CONFIDENCE) / 2, (1 + CONFIDENCE) / 2])
-    # Resampling cannot show a loss that these images happen not to hold: allow for one image, or a few hits.
-    least = max(1 / matches.labels.shape[2], UNSEEN_HITS / matches.hit[:, 0, 0].sum())
+    # Resampling cannot show a change that these images happen not to hold. So allow for one image or a few hits,
+    # and where a few changes of one sign skew the resamplings, for as many of the other sign.
+    spread = NormalDist().inv_cdf((1 + CONFIDENCE) / 2) * changes.std()
+    least = max(1 / matches.labels.shape[2], UNSEEN_HITS / matches.hit[:, 0, 0].sum(), spread)
     return Interval(float(change), float(min(low, change - least)), float(max(high, change + least)), CONFIDENCE)

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import msgspec
 import torch
@@ -30,7 +30,7 @@ from hcompile.verify.parity import Gate, SetRun
 from hcompile.verify.report import FORMAT_VERSION, Report, SetReport, combine
 
 T = TypeVar("T")
-OneOrEach = T | list[T] | None
+OneOrEach: TypeAlias = T | list[T] | None
 
 
 def verify_head(
@@ -68,7 +68,7 @@ def verify_head(
         classes=classes,
         expect_map=expect_map,
     )
-    options = RunOptions(torch.get_num_threads(), stock_models)
+    options = RunOptions(max(1, torch.get_num_threads() // 2), stock_models)  # the float head runs beside a target
     gate = Gate(parse_columns(heads), parse_share(max_drop, "--max-drop"), options)
     folder = Path(output) if output else None
     if folder:
