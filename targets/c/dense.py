@@ -102,7 +102,7 @@ class Products:
             code(f"struct ahead ahead = look_ahead(pass, {words // unrolled});" if fetching else "(void)pass;")
             with code.block(f"for (size_t k = 0; k < {words * per_word}; k += {unrolled * per_word})"):
                 if fetching:
-                    code("fetch(&ahead);")
+                    code("FETCH(ahead.at, 2);", "ahead.at += ahead.step;")
                 for step in range(unrolled):
                     at = {o: ((o // BLOCK * words + step) * BLOCK + o % BLOCK) * per_word for o in outputs}
                     weights = {o: self.operand(code, "weights", x.bits, f"w + k * {BLOCK} + {at[o]}") for o in outputs}

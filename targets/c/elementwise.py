@@ -43,7 +43,7 @@ def _suits_16_bits(plan: Plan, value: ir.Value, root: ir.Value) -> bool:
         x = plan.ranges[op.inputs[0]]
         if max(signed_bits(int(x.low.min()), int(x.high.max()) + op.half), plan.ranges[value].bits, op.shift + 1) > 16:
             return False
-    return not isinstance(op, ir.Threshold) and all(_suits_16_bits(plan, x, root) for x in op.inputs)
+    return not isinstance(op, ir.Threshold) and all(_suits_16_bits(plan, x, root) for x in set(op.inputs))
 
 
 class Loop:

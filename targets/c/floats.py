@@ -1,5 +1,6 @@
 """The host's part, as compiler/host.py defines it: all the floating point that a path has."""
 
+from collections.abc import Sequence
 from functools import partial, reduce
 
 import numpy as np
@@ -9,6 +10,7 @@ from hcompile.targets.c.plan import FEATURE_TILE, Plan, round_up
 from hcompile.targets.c.source import ELEMENTS, Lines, Tables
 
 QUAD = 4  # words that are transposed together
+PLANES_AHEAD = 12  # no processor guesses so long a stride
 
 
 def emit_floats(code: Lines, plan: Plan, tables: Tables, isa: Isa) -> None:
@@ -86,36 +88,50 @@ class _Quantizer:
 
     def pack_word(self) -> None:
         code, isa, starts = self.code, self.isa, range(0, FEATURE_TILE, self.isa.lanes)
-        # With this, a sum of shifted values is the word of their stored forms, but for the signs of 16-bit ones.
-        sign, shifts = 2**15 if self.buffer.bits == 16 else 0, self.buffer.bits * np.arange(self.per_word)
-        offsets = ((sign - self.buffer.offset[self.padded]).reshape(-1, self.per_word) << shifts).sum(axis=1)
-        words = [code.let(isa.vector, isa("splat32", f"{self.tables.integers(offsets, 32)}[at]"))] * len(starts)
-        most, least = [], []
-        for j, shift in enumerate(shifts):
-            constants, seen = self.constants(f"(at * {self.per_word} + {j})"), []
-            for k, start in enumerate(starts):
-                x = code.let(isa.floats, isa("float_load", f"planes + {j} * step + {start}"))
-                code(f"HOLD({x});")
-                seen.append(isa("float_bits", x))
-                value = self.rounded(x, *constants)
-                words[k] = code.let(isa.vector, isa("add32", words[k], isa("shift_left", value, shift) if j else value))
+        saturates = self.buffer.bits == 8 and "narrow" in isa.spellings and (self.buffer.offset == self.form.low).all()
+        most, least, channels = [], [], []
+        for j in range(self.per_word):
+            channel = f"(at * {self.per_word} + {j})"
+            scale, low, high = self.constants(channel)
+            code(f"FETCH((uintptr_t)features + ({channel} + {PLANES_AHEAD}) * HEAD_CELLS * sizeof(float), 1);")
+            floats = [code.let(isa.floats, isa("float_load", f"planes + {j} * step + {start}")) for start in starts]
+            code(*(f"HOLD({x});" for x in floats), f"(void){low};")
+            channels.append([self.rounded(x, scale, None if saturates else low, high) for x in floats])
+            seen = [isa("float_bits", x) for x in floats]
             most.append(code.let(isa.vector, reduce(partial(isa, "max32"), seen)))
             least.append(code.let(isa.vector, reduce(partial(isa, "max_unsigned"), seen)))
-        for start, word in zip(starts, words, strict=True):
-            word = isa("xor", word, isa("splat32", "-0x7fff8000")) if sign else word
+        for start, values in zip(starts, zip(*channels, strict=True), strict=True):
+            word = self.narrowed(values) if saturates else self.shifted(values)
             code(isa("store32_32", f"packed[k] + {start}", word) + ";")
         self.keep_extremes(most, least, "at * 16")
         code(f"planes += {self.per_word} * step;")
+
+    def shifted(self, values: Sequence[str]) -> str:
+        """Each stored form, made unsigned, is a digit of the word."""
+        isa, bits = self.isa, self.buffer.bits
+        sign, shifts = 2**15 if bits == 16 else 0, bits * np.arange(self.per_word)
+        offsets = ((sign - self.buffer.offset[self.padded]).reshape(-1, self.per_word) << shifts).sum(axis=1)
+        word = isa("splat32", f"{self.tables.integers(offsets, 32)}[at]")
+        for value, shift in zip(values, shifts, strict=True):
+            word = isa("add32", word, isa("shift_left", value, shift) if shift else value)
+        return isa("xor", word, isa("splat32", "-0x7fff8000")) if sign else word
+
+    def narrowed(self, values: Sequence[str]) -> str:
+        """Fewer operations, for bytes that count from the low end: narrowing to them clips there."""
+        lows = self.tables.integers(self.form.low[self.padded].repeat(4), 16)
+        pairs = (self.isa("narrow", *values[j : j + 2], f"{lows} + at * 16 + {4 * j}") for j in (0, 2))
+        return self.isa("narrow_again", *pairs)
 
     def constants(self, channel: str) -> list[str]:
         scale, low, high = (f"{self.limits}[3 * {channel} + {k}]" for k in range(3))
         scale += " * power" if self.form.max_exponent else ""
         return [self.code.let(self.isa.floats, self.isa("float_splat", each)) for each in (scale, low, high)]
 
-    def rounded(self, x: str, scale: str, low: str, high: str) -> str:
+    def rounded(self, x: str, scale: str, low: str | None, high: str) -> str:
         isa = self.isa
-        steps = self.code.let(isa.floats, isa(f"float_{self.scaling}", x, scale))
-        return self.code.let(isa.vector, isa("float_round", isa("float_min", isa("float_max", steps, low), high)))
+        steps = isa(f"float_{self.scaling}", x, scale)
+        clipped = isa("float_min", isa("float_max", steps, low) if low else steps, high)
+        return self.code.let(isa.vector, isa("float_round", clipped))
 
     def keep_extremes(self, most: list[str], least: list[str], lane: str) -> None:
         isa = self.isa

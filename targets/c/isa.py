@@ -2,7 +2,8 @@
 
 A number in an operation's name is the width of a lane. `load16_8` reads 8-bit elements into 16-bit lanes.
 `dot8` adds four products of an unsigned byte and a signed one to each 32-bit lane, `dot16` two of 16 bits, and
-`dot32` one. Arithmetic wraps. `zip_low` and `zip_high` interleave within each 128 bits.
+`dot32` one. Arithmetic wraps. `zip_low` and `zip_high` interleave within each 128 bits. `narrow` and
+`narrow_again`, where they exist, saturate four vectors into the bytes of one, less four low ends for each.
 """
 
 from collections.abc import Mapping
@@ -29,10 +30,15 @@ class Isa:
 
 def _x86(width: int) -> dict[str, str]:
     mm, si = f"_mm{width}", f"si{width}"
-    load = {size: f"_mm{size}_loadu_si{size}((const void *)({{0}}))" for size in (128, 256, 512)}
+    load = {size: f"_mm{size}_loadu_si{size}((const void *)({{0}}))" for size in (256, 512)}
     load |= {128: "_mm_loadu_si128((const void *)({0}))", 64: "_mm_loadl_epi64((const void *)({0}))"}
     store = f"{mm}_storeu_{si}((void *)({{0}}), {{1}})"
+    everywhere = "_mm512_broadcast_i32x4({})" if width == 512 else "_mm256_broadcastsi128_si256({})"
+    lows = everywhere.format(load[128].format("{2}"))
+    order = everywhere.format("_mm_setr_epi8(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15)")
     spellings = {
+        "narrow": f"{mm}_subs_epi16({mm}_packs_epi32({{0}}, {{1}}), {lows})",
+        "narrow_again": f"{mm}_shuffle_epi8({mm}_packus_epi16({{0}}, {{1}}), {order})",
         "load16_8": f"{mm}_cvtepu8_epi16({load[width // 2]})",
         "load32_8": f"{mm}_cvtepu8_epi32({load[width // 4]})",
         "load32_16": f"{mm}_cvtepi16_epi32({load[width // 2]})",

@@ -23,7 +23,8 @@ FLAGS = ("-std=c99", "-O2", "-shared", "-fPIC", "-pthread", "-DHEAD_THREADS", "-
 
 
 def compiler() -> list[str]:
-    return shlex.split(os.environ.get("CC") or "cc")
+    with reading("the variable CC"):
+        return shlex.split(os.environ.get("CC", "")) or ["cc"]
 
 
 def build(folder: Path) -> Path:
@@ -57,13 +58,20 @@ def build(folder: Path) -> Path:
     return library
 
 
+_pointer = (ctypes.c_char * 0).from_buffer  # several times faster than an array's own `ctypes`
+
+
 class _State(ctypes.Structure):
     _fields_ = (("workspace", ctypes.c_void_p), ("threads", ctypes.c_int), ("path", ctypes.c_int))
 
 
 class Library:
     def __init__(self, folder: Path, options: RunOptions) -> None:
-        self.library = ctypes.CDLL(str(build(folder)))
+        built = build(folder)
+        try:
+            self.library = ctypes.CDLL(str(built))
+        except OSError as error:
+            raise TargetError(f"cannot load the build of {folder}: {error}; delete it to build again") from error
         sizes = (ctypes.c_size_t * 8).in_dll(self.library, "head_sizes")
         version, workspace, most_threads, *shape, self.locations, self.classes = sizes
         if version != FORMAT_VERSION:
@@ -76,18 +84,23 @@ class Library:
         self.library.head_run.argtypes = (pointer, pointer, size, pointer, pointer, pointer, pointer)
 
     def __call__(self, features: np.ndarray) -> Outputs:
-        return self.with_extremes(features)[0]
+        return self._run(features, None)
 
     def with_extremes(self, features: np.ndarray) -> tuple[Outputs, np.ndarray]:
         """The outputs, and [N, 2, C]: each channel's least and greatest feature, widened to hold 0, or NaN."""
+        extremes = np.empty((len(features), 2, self.shape[0]), np.float32)
+        return self._run(features, _pointer(extremes)), extremes
+
+    def _run(self, features: np.ndarray, extremes: object) -> Outputs:
         if features.shape[1:] != self.shape:  # C would read beyond them
             raise InputError(f"the C head takes features of {self.shape}, but these are {features.shape[1:]}")
-        features, size = np.require(features, np.float32, "CA"), (len(features), self.locations)
-        shapes = ((*size, self.classes), (*size, 4), size, (len(features), 2, self.shape[0]))
-        classes, boxes, centerness, extremes = results = [np.empty(shape, np.float32) for shape in shapes]
+        features, size = np.ascontiguousarray(features, np.float32), (len(features), self.locations)
+        if not features.flags.aligned:
+            features = features.copy()
+        outputs = np.empty((*size, self.classes), "f4"), np.empty((*size, 4), "f4"), np.empty(size, "f4")
         with self.busy:
-            self.library.head_run(self.state, features.ctypes.data, size[0], *(each.ctypes.data for each in results))
-        return (classes, boxes, centerness), extremes
+            self.library.head_run(self.state, features.ctypes.data, size[0], *map(_pointer, outputs), extremes)
+        return outputs
 
     def close(self) -> None:
         """No thread outlives a call."""

@@ -64,7 +64,7 @@ class Plan:
 
     def leaves(self, value: ir.Value) -> set[ir.Value]:
         """The stored values that computing `value` reads."""
-        return {leaf for x in self.sources(value) for leaf in ({x} if x in self.buffers else self.leaves(x))}
+        return {leaf for x in set(self.sources(value)) for leaf in ({x} if x in self.buffers else self.leaves(x))}
 
     def outputs(self, stage: Stage) -> list[ir.Value]:
         return [] if stage.band is None else [output.value for output in self.graph.bands[stage.band].outputs]

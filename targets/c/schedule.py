@@ -57,7 +57,7 @@ def schedule(plan: Plan) -> tuple[list[Job], int]:
     end = 0
     for value, number in maker.items():
         ring = plan.buffers[value]
-        ring.capacity, ring.at = min(round_up(held[number], FEATURE_TILE), made(number)), end
+        ring.capacity, ring.at = round_up(held[number], FEATURE_TILE), end
         end += ring.size
     # Vectors read a little beyond the channels that count.
     return jobs, max(_place_tiles(plan, stage, end) for stage in stages) + 2 * LINE

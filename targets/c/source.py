@@ -50,9 +50,10 @@ class Tables:
         return self.names.setdefault((dtype, values.tobytes()), f"table{len(self.names)}")
 
     def text(self) -> str:
+        tables = ((np.frombuffer(data, dtype), name) for (dtype, data), name in self.names.items())
         return "".join(
-            f"TABLE {'float' if dtype == 'float32' else f'{dtype}_t'} {name}[] = {listed(np.frombuffer(data, dtype))};\n"
-            for (dtype, data), name in self.names.items()
+            f"TABLE {'float' if values.dtype.kind == 'f' else f'{values.dtype}_t'} {name}[] = {listed(values)};\n"
+            for values, name in tables
         )
 
 
