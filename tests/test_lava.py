@@ -76,8 +76,10 @@ def test_weights_biases_and_thresholds_at_their_edges(spikes, tmp_path):
 
 @pytest.mark.parametrize("stock_models", [True, False])
 def test_a_head_that_hears_none_of_its_inputs(stock_models, tmp_path):
-    state = {name: tensor * ("bias" in name) for name, tensor in make_state("prototype").items()}
-    assert_exact(integer_head(state), features_like_a_backbone(4), tmp_path, stock_models)
+    graph = start(-9, 9, 2, (2, 2))
+    graph.add(ir.Exponent((), 3))
+    constant = graph.add(ir.Dense((0,), np.zeros((3, 2), np.int64), np.arange(3)))
+    assert_exact(finish(graph, graph.product(constant, constant)), np.ones((4, 2, 2, 2)), tmp_path, stock_models)
 
 
 def test_probes_show_the_graphs_values(tmp_path):

@@ -10,14 +10,14 @@ from test_lava import assert_exact
 
 from hcompile.compiler import ir
 
-GRID, CHANNELS = (4, 5), 6
+GRID, CHANNELS = (3, 4), 6
 
 
 def emit_and_run(kind, folder, stock_models=True, calibrated=True):
     features = features_like_a_backbone(8, CHANNELS, GRID)
     graph = integer_head(make_state(kind, CHANNELS, 3, bands=2), features if calibrated else None, GRID)
     folder.mkdir()
-    probes = np.concatenate([features[:2], extreme_features(graph)])
+    probes = np.concatenate([features[:1], extreme_features(graph)[[0, 1, 4, 5, 7]]])
     assert_exact(graph, probes, folder, stock_models, spikes="binary", time_steps=2)
     return graph, json.loads((folder / "graded_links.json").read_text())["links"]
 

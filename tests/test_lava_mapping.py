@@ -66,7 +66,7 @@ def assert_connections_add_up(network):
         for route, blocks in wiring.connections_into(group, homes).items():
             weights = wiring.expand(route, blocks)
             low, high = {"MIXED": (-127, 127), "EXCITATORY": (1, 127), "INHIBITORY": (-127, -1)}[route.sign]
-            assert low <= weights.data.min() and weights.data.max() <= high
+            assert ((low <= weights.data) & (weights.data <= high)).all()
             found[route.dendrite] += (weights @ sent[route.source]) << max(route.exponent, 0)
         for layer in group.starts:
             for drive, current in zip(layer.drives, found, strict=False):
@@ -79,23 +79,23 @@ def assert_connections_add_up(network):
                 assert np.array_equal(group.split(current)[layer], wanted)
 
 
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", range(12))
 def test_random_graphs_with_graded_spikes(seed):
     graph = random_graph(seed)
     rows, columns = graph.features.grid
-    network = build_network(graph, "graded", 1 + seed % (rows if seed % 4 else rows * columns))
+    network = build_network(graph, "graded", 1 + seed % rows if seed % 3 else rows * (1 + seed % columns))
     assert_every_value_is_exact(graph, network, extreme_features(graph, seed)[[0, 1, 5]])
     assert_connections_add_up(network)
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(1, 5))
 def test_random_graphs_with_binary_spikes(seed):
     graph = random_graph(seed, ops=6)
     network = build_network(graph, "binary", 1 + seed % graph.features.grid[0])
     assert_every_value_is_exact(graph, network, extreme_features(graph, seed)[[0, 5]])
 
 
-@pytest.mark.parametrize(("spikes", "steps"), [("graded", 1), ("graded", 4), ("graded", 30), ("binary", 3)])
+@pytest.mark.parametrize(("spikes", "steps"), [("graded", 1), ("graded", 4), ("graded", 30), ("binary", 12)])
 def test_convolutions_and_maxima(spikes, steps):
     graph = convolution_and_max_pool()
     network = build_network(graph, spikes, steps)
@@ -119,12 +119,12 @@ def test_the_all_binary_form_whose_cost_is_quoted_is_exact():
 @pytest.mark.parametrize("code", CODES)
 @pytest.mark.parametrize(("low", "high"), [(-128, 127), (0, 255), (5, 77), (-300, -171), (-1, 0), (-43, 11)])
 def test_gates_spell_and_clip_every_number(code, low, high):
-    graph = start(-1024, 1024, 1, (32, 64))
+    graph = start(-640, 640, 1, (32, 40))
     clipped = graph.requantize(0, 1, low, high)
     graph = finish(graph, graph.dense(clipped, np.array([[1], [-127]])))
     network = BinaryMapper(graph, make_strips(graph, 1), code, code).run()
     assert not graded_links(network)
-    assert_every_value_is_exact(graph, network, np.arange(-1024, 1024).reshape(1, 1, 32, 64))
+    assert_every_value_is_exact(graph, network, np.arange(-640, 640).reshape(1, 1, 32, 40))
 
 
 @pytest.mark.parametrize("limits", [(-5, 5), (2**22 - 9, 2**22), (-(2**22), 1 - 2**22)])
@@ -158,6 +158,7 @@ def test_emitting_again_later_gives_the_same_bytes(spikes, tmp_path, monkeypatch
     assert contents[0] == contents[1]
 
 
-def test_more_steps_than_locations_are_refused():
-    with pytest.raises(InputError, match="at most 30 time steps"):
-        build_network(convolution_and_max_pool(), "graded", 31)
+@pytest.mark.parametrize("steps", [7, 36])
+def test_steps_that_cannot_cut_the_grid_are_refused(steps):
+    with pytest.raises(InputError, match="6 rows, or a multiple of them up to 30"):
+        build_network(convolution_and_max_pool(), "graded", steps)

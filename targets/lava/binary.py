@@ -9,7 +9,7 @@ from hcompile.compiler import ir
 from hcompile.compiler.ranges import Range
 from hcompile.targets.lava import codes
 from hcompile.targets.lava.bundle.network import Drive, Input, Strips, Synapses
-from hcompile.targets.lava.lanes import Lane, Lanes
+from hcompile.targets.lava.lanes import Lanes
 from hcompile.targets.lava.mapping import Form, Mapper, Price, gate_drive
 from hcompile.targets.lava.netlist import identity, is_binary, mixed, plus, ready_at, scaled, spikes_of, spread, total
 
@@ -132,23 +132,15 @@ class BinaryMapper(Mapper):
 
     def resample(self, value: ir.Value, lanes: Lanes) -> Drive:
         """A lane passes AND gates with a clock for each weight that it takes, so that idle strips are silent."""
-        x = self.stored(value)
-        drive = lanes.steady(x, [lane for lane in lanes.all if not np.ptp(lane.weights)])
-        gated: dict[tuple[int, int, bytes], tuple[int, Lane]] = {}
-        taps = []
-        for lane in (lane for lane in lanes.all if np.ptp(lane.weights)):
-            for weight in np.unique(lane.weights[lane.weights != 0]):
-                open_in = lane._replace(weights=lane.weights == weight)
-                place, _ = gated.setdefault((lane.ahead, lane.origin, open_in.weights.tobytes()), (len(gated), open_in))
-                taps.append((lane.to, place, weight))
-        if not taps or not x.synapses:
-            return drive
-        varying = [lane for _, lane in gated.values()]
-        wires, worth = _wires(x)
-        copies = lanes.copies(wires, varying)
-        clock = self.netlist.clock(lanes.patterns([lane.weights for lane in varying]), ready_at(copies))
-        gates = self.netlist.neurons("gate", 1, plus(total([copies, spread(clock, copies.shape)]), -1))
-        return total([drive, lanes.gathered(mixed(gates, "wires", worth[None]), taps)])
+        x, steady = self.stored(value), lanes.is_steady(even_when_idle=True)
+        terms = [lanes.only(steady).steady(x)]
+        if x.synapses and not steady.all():
+            wires, worth = _wires(x)
+            copies, pattern, gather = lanes.only(~steady).by_weight().gated(wires)
+            clock = spread(self.netlist.clock(pattern, ready_at(copies)), copies.shape)
+            gates = self.netlist.neurons("gate", 1, plus(total([copies, clock]), -1))
+            terms.append(mixed(mixed(gates, "wires", worth[None]), "cells", gather))
+        return total(terms)
 
 
 def _is_matrix(op: ir.Op | None) -> bool:

@@ -14,8 +14,7 @@ from hcompile.targets.lava.mapping import Mapper
 
 WORK_A_STEP = 40_000_000  # in synapses. A step costs the simulator a fixed time, and each synapse memory.
 NEURON_COST = 8
-BINARY_COST = 32
-MOST_STEPS = 8192  # once strips are shorter than a row, a Resample's clocks grow with this times the grid's width
+BINARY_COST = 20
 
 
 class GradedLink(NamedTuple):
@@ -31,29 +30,32 @@ def build_network(graph: ir.Graph, spikes: str = "graded", steps: int | None = N
     return (BinaryMapper if spikes == "binary" else Mapper)(graph, strips).run()
 
 
-def most_steps(graph: ir.Graph) -> int:
-    """One location a step, or failing that one row."""
-    rows, columns = graph.features.grid
-    has_clocks = any(isinstance(op, ir.Resample) for op in graph.ops)
-    return rows if has_clocks and rows * columns > MOST_STEPS else rows * columns
-
-
 def make_strips(graph: ir.Graph, steps: int) -> Strips:
-    if steps > most_steps(graph):
-        raise InputError(f"this head takes at most {most_steps(graph)} time steps an image, not {steps}")
-    return Strips(steps, whole_rows=steps <= graph.features.grid[0])
+    rows, columns = graph.features.grid
+    if steps > rows * columns or (steps > rows and steps % rows):
+        raise InputError(
+            f"--time-steps must be at most the grid's {rows} rows, or a multiple of them up to {rows * columns}, "
+            f"not {steps}"
+        )
+    return Strips(min(steps, rows), max(steps // rows, 1))
 
 
 def choose_steps(graph: ir.Graph, spikes: str) -> int:
-    """The fewest steps an image whose strips fit the simulator's budget, and divide its rows if they can."""
+    """The fewest steps an image whose strips fit the simulator's budget."""
     work = 0
     for op, proven in zip(graph.ops, prove(graph), strict=True):
         gates = op.steps.size if isinstance(op, ir.Threshold) else 0
         synapses = int(np.count_nonzero(op.weight)) if isinstance(op, ir.Dense) else 0
         work += proven.locations * (synapses + NEURON_COST * proven.channels * (1 + gates))
-    rows = graph.features.grid[0]
-    fewest = min(-(-work * (BINARY_COST if spikes == "binary" else 1) // WORK_A_STEP), rows)
-    return next((steps for steps in range(fewest, 2 * fewest) if rows % steps == 0), -(-rows // (rows // fewest)))
+    fewest = -(-work * (BINARY_COST if spikes == "binary" else 1) // WORK_A_STEP)
+    rows, columns = graph.features.grid
+    return _evenly(rows, fewest) * _evenly(columns, -(-fewest // rows))
+
+
+def _evenly(side: int, fewest: int) -> int:
+    """A number of strips that divides the side, if one is near."""
+    fewest = min(fewest, side)
+    return next((strips for strips in range(fewest, 2 * fewest) if side % strips == 0), -(-side // (side // fewest)))
 
 
 def graded_links(network: Network) -> list[GradedLink]:
@@ -61,4 +63,4 @@ def graded_links(network: Network) -> list[GradedLink]:
     for block in (block for layer in network.layers for block in blocks_into(layer) if not block.source.one_bit):
         ends = (block.source.value, block.target.value)
         counts[ends] = counts.get(ends, 0) + block.synapses
-    return [GradedLink(*ends, count) for ends, count in sorted(counts.items())]
+    return [GradedLink(*ends, count) for ends, count in sorted(counts.items()) if count]

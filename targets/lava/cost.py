@@ -10,7 +10,7 @@ from hcompile.settings import Settings
 from hcompile.targets.lava import loihi
 from hcompile.targets.lava.activity import Activity, Images, measure
 from hcompile.targets.lava.binary import BinaryMapper
-from hcompile.targets.lava.building import GradedLink, build_network, graded_links, most_steps
+from hcompile.targets.lava.building import GradedLink, build_network, graded_links
 from hcompile.targets.lava.loihi import Layout, lay_out
 from hcompile.terminal import format_table
 
@@ -112,8 +112,8 @@ def count_cost(graph: ir.Graph, settings: Settings, features: Images | None = No
     def layout(steps: int) -> Layout:
         return emitted if steps == emitted.steps else lay_out(build_network(graph, settings.spikes, steps), chips)
 
-    (rows, columns), finest = graph.features.grid, most_steps(graph)
-    shown = {1, emitted.steps, rows, finest}
+    rows, columns = graph.features.grid
+    shown = {1, emitted.steps, rows, rows * columns}
     roomy = min((steps for steps in shown if not layout(steps).objection(chips)), default=0)
     even = [*_divisors(rows), *(rows * parts for parts in _divisors(columns))]
     worth_trying = (steps for steps in even if layout(1).chips / chips <= 2 * steps and steps < roomy)

@@ -1,75 +1,87 @@
-"""A Resample across strips. Columns are synapses; rows come from nearby strips, in lanes."""
+"""A Resample across strips: each cell takes its taps from nearby strips, in lanes."""
 
-from collections.abc import Iterable
-from dataclasses import replace
-from typing import NamedTuple
+from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy import sparse
 
 from hcompile.compiler import ir
-from hcompile.targets.lava.bundle.network import Drive, Strips
-from hcompile.targets.lava.netlist import matrix, mixed, total
+from hcompile.targets.lava.bundle.network import Drive, Strips, axis_places
+from hcompile.targets.lava.netlist import mixed, total
 
 
-class Lane(NamedTuple):
-    """Slot `to` takes slot `origin` of the strip `ahead` steps later, with a weight for each strip."""
-
-    ahead: int
-    origin: int
-    to: int
-    weights: np.ndarray
-
-
+@dataclass(frozen=True)
 class Lanes:
-    def __init__(self, op: ir.Resample, source: ir.Grid, result: ir.Grid, strips: Strips) -> None:
-        rows = matrix(ir.tap_matrix(op.row_index, op.row_weight, source[0]))
-        self.columns = matrix(ir.tap_matrix(op.column_index, op.column_weight, source[1]))
-        if not strips.whole_rows:
-            rows, self.columns = matrix(sparse.kron(rows, self.columns, "csr")), matrix(np.ones((1, 1)))
-        (in_strip, in_slot), (self.out_strip, self.out_slot) = strips.places(source), strips.places(result)
-        self.in_slots, self.out_slots = int(in_slot.max()) + 1, int(self.out_slot.max()) + 1
-        weights: dict[tuple[int, int, int], np.ndarray] = {}
-        taps = rows.tocoo()
-        for to, origin, weight in zip(taps.row, taps.col, taps.data, strict=True):
-            key = (int(in_strip[origin] - self.out_strip[to]), int(in_slot[origin]), int(self.out_slot[to]))
-            if key not in weights:
-                weights[key] = np.zeros(strips.steps, np.int64)
-            weights[key][self.out_strip[to]] = weight
-        self.all = [Lane(*key, each) for key, each in weights.items()]
+    """In lane k, cell to[k] takes cell origin[k] of the strip ahead[k] steps later, with weights[k, strip]."""
 
-    def used_weights(self, lane: Lane) -> np.ndarray:
-        """Those of the strips in which its slot carries a row."""
-        return lane.weights[self.out_strip[self.out_slot == lane.to]]
+    ahead: np.ndarray
+    origin: np.ndarray
+    to: np.ndarray
+    weights: np.ndarray
+    in_use: np.ndarray  # [cell, strip]: whether it carries a location
 
-    def steady(self, x: Drive, lanes: Iterable[Lane]) -> Drive:
-        """The sum of lanes whose weight does not change."""
-        taps = [(lane.ahead, lane.to, lane.origin, lane.weights[lane.weights != 0][0]) for lane in lanes]
-        return self._read(x, taps, self.out_slots, self.columns)
+    def only(self, chosen: np.ndarray) -> "Lanes":
+        return Lanes(self.ahead[chosen], self.origin[chosen], self.to[chosen], self.weights[chosen], self.in_use)
 
-    def copies(self, x: Drive, lanes: list[Lane]) -> Drive:
-        """The row that each lane reads, one after another."""
-        taps = [(lane.ahead, place, lane.origin, 1) for place, lane in enumerate(lanes)]
-        return self._read(x, taps, len(lanes), sparse.identity(self.columns.shape[1]))
+    def gains(self) -> np.ndarray:
+        """What each lane's weights have in common: their greatest divisor, with the sign of the first."""
+        first = self.weights[np.arange(len(self.weights)), (self.weights != 0).argmax(axis=1)]
+        return np.gcd.reduce(np.abs(self.weights), axis=1) * np.sign(first)
 
-    def patterns(self, weights: list[np.ndarray]) -> np.ndarray:
-        """A weight for each strip and each cell of `copies`."""
-        return np.stack(weights, axis=1).repeat(self.columns.shape[1], axis=1)
+    def is_steady(self, even_when_idle: bool) -> np.ndarray:
+        return ((self.weights == self.gains()[:, None]) | ~(self.in_use[self.to] | even_when_idle)).all(axis=1)
 
-    def gathered(self, copies: Drive, taps: Iterable[tuple[int, int, int]]) -> Drive:
-        """Each tap adds a copy to a slot: (slot, copy, weight)."""
-        rows = _from_taps(taps, (self.out_slots, copies.cells // self.columns.shape[1]))
-        return mixed(copies, "cells", sparse.kron(rows, self.columns, "csr"))
+    def by_weight(self) -> "Lanes":
+        """A lane for each weight that a lane takes."""
+        lanes, strips = np.nonzero(self.weights)
+        lanes, weights = np.unique([lanes, self.weights[lanes, strips]], axis=1)
+        split = self.only(lanes)
+        return replace(split, weights=split.weights * (split.weights == weights[:, None]))
 
-    def _read(self, x: Drive, taps: list[tuple[int, int, int, int]], slots: int, columns: sparse.sparray) -> Drive:
-        terms = [Drive((), slots * columns.shape[0], x.bias)]
-        for ahead in dict.fromkeys(tap[0] for tap in taps):
-            rows = _from_taps((tap[1:] for tap in taps if tap[0] == ahead), (slots, self.in_slots))
-            term = mixed(x, "cells", sparse.kron(rows, columns, "csr"))
-            terms.append(replace(term, synapses=tuple(replace(s, ahead=s.ahead + ahead) for s in term.synapses)))
-        return total(terms)
+    def steady(self, x: Drive) -> Drive:
+        """The sum of these lanes, if they are steady."""
+        return _read(x, self.ahead, self.origin, self.to, self.gains(), len(self.in_use))
+
+    def gated(self, x: Drive) -> tuple[Drive, np.ndarray, sparse.csr_array]:
+        """Copies of cells, a clock [strip, copy] to multiply them by, and the matrix that then makes the lanes' sum."""
+        gains = self.gains()
+        numbers: dict[object, int] = {}
+        patterns = self.weights // gains[:, None]
+        keys = zip(self.ahead, self.origin, map(np.ndarray.tobytes, patterns), strict=True)
+        copy = np.array([numbers.setdefault(key, len(numbers)) for key in keys])
+        first, count = np.unique(copy, return_index=True)[1], len(numbers)
+        copies = _read(x, self.ahead[first], self.origin[first], np.arange(count), np.ones(count), count)
+        return copies, patterns[first].T, sparse.csr_array((gains, (self.to, copy)), (len(self.in_use), count))
 
 
-def _from_taps(taps: Iterable[tuple[int, int, int]], shape: tuple[int, int]) -> sparse.csr_array:
-    rows, columns, weights = zip(*taps, strict=True)
-    return sparse.csr_array((weights, (rows, columns)), shape)
+def find_lanes(op: ir.Resample, source: ir.Grid, strips: Strips) -> Lanes:
+    rows = _along_axis(ir.tap_matrix(op.row_index, op.row_weight, source[0]), strips.down)
+    columns = _along_axis(ir.tap_matrix(op.column_index, op.column_weight, source[1]), strips.across)
+    source_width = axis_places(source[1], strips.across)[1].max() + 1
+    return Lanes(
+        np.add.outer(rows.ahead * strips.across, columns.ahead).ravel(),
+        np.add.outer(rows.origin * source_width, columns.origin).ravel(),
+        np.add.outer(rows.to * len(columns.in_use), columns.to).ravel(),
+        np.einsum("as,bt->abst", rows.weights, columns.weights).reshape(-1, strips.steps),
+        np.kron(rows.in_use, columns.in_use),
+    )
+
+
+def _along_axis(taps: np.ndarray, steps: int) -> Lanes:
+    (out_strip, out_slot), (in_strip, in_slot) = (axis_places(side, steps) for side in taps.shape)
+    to, origin = np.nonzero(taps)
+    keys = np.array([in_strip[origin] - out_strip[to], in_slot[origin], out_slot[to]])
+    (ahead, slot, to_slot), lane = np.unique(keys, axis=1, return_inverse=True)
+    weights, in_use = np.zeros((len(ahead), steps), np.int64), np.zeros((out_slot.max() + 1, steps), bool)
+    weights[lane.ravel(), out_strip[to]], in_use[out_slot, out_strip] = taps[to, origin], True
+    return Lanes(ahead, slot, to_slot, weights, in_use)
+
+
+def _read(x: Drive, ahead: np.ndarray, origin: np.ndarray, to: np.ndarray, gains: np.ndarray, cells: int) -> Drive:
+    """`x` has no bias."""
+    terms = [Drive((), cells, x.bias)]
+    for later in np.unique(ahead).tolist():
+        taps = ahead == later
+        term = mixed(x, "cells", sparse.csr_array((gains[taps], (to[taps], origin[taps])), (cells, x.cells)))
+        terms.append(replace(term, synapses=tuple(replace(each, ahead=each.ahead + later) for each in term.synapses)))
+    return total(terms)

@@ -11,7 +11,7 @@ from hcompile.compiler import ir
 from hcompile.compiler.passes import users
 from hcompile.compiler.ranges import Range, prove
 from hcompile.targets.lava.bundle.network import Drive, Input, Network, Probe, Readout, Strips
-from hcompile.targets.lava.lanes import Lanes
+from hcompile.targets.lava.lanes import Lanes, find_lanes
 from hcompile.targets.lava.netlist import Netlist, identity, mixed, plus, ready_at, scaled, spikes_of, spread, total
 
 
@@ -57,6 +57,7 @@ class Mapper:
             for value, (form, proven) in enumerate(zip(self.forms, self.ranges, strict=True))
             if proven.grid
         )
+        self.netlist.connect()
         layers, strips = tuple(self.netlist.layers), self.netlist.strips
         return Network(layers, strips, graph.features.grid, graph.input_format, tuple(self.inputs), readouts, probes)
 
@@ -116,9 +117,9 @@ class Mapper:
                 x = self.stored(op.inputs[0]) if len(op.bias) > 1 else self.unshifted(op.inputs[0], Price.CHEAP).drive
                 return Form(plus(mixed(x, "channels", op.weight), op.bias), Price.COSTLY)
             case ir.Resample():
-                source = self.ranges[op.inputs[0]]
-                assert source.grid and result.grid
-                lanes = Lanes(op, source.grid, result.grid, self.netlist.strips)
+                source = self.ranges[op.inputs[0]].grid
+                assert source
+                lanes = find_lanes(op, source, self.netlist.strips)
                 moves = all(w.min() >= 0 and w.sum(axis=1).max() <= 1 for w in (op.row_weight, op.column_weight))
                 return Form(self.resample(op.inputs[0], lanes), Price.STORED if moves else Price.COSTLY)
             case ir.Sum():
@@ -131,12 +132,12 @@ class Mapper:
                 return self.product(op, value)
             case ir.Select():
                 repeats = len(set(op.channels)) < len(op.channels)
-                x = self.unshifted(op.inputs[0], Price.CHEAP) if repeats else self.forms[op.inputs[0]]
-                return x._replace(drive=mixed(x.drive, "channels", identity(x.drive.shape[2])[op.channels]))
+                form = self.unshifted(op.inputs[0], Price.CHEAP) if repeats else self.forms[op.inputs[0]]
+                return form._replace(drive=mixed(form.drive, "channels", identity(form.drive.shape[2])[op.channels]))
             case ir.Concat():
                 parts, places = [self.unshifted(x) for x in op.inputs], identity(result.channels)
                 ends = np.cumsum([0, *(part.drive.shape[2] for part in parts)])
-                terms = [mixed(x.drive, "channels", places[:, ends[k] : ends[k + 1]]) for k, x in enumerate(parts)]
+                terms = [mixed(p.drive, "channels", places[:, ends[k] : ends[k + 1]]) for k, p in enumerate(parts)]
                 return Form(total(terms), max(part.price for part in parts))
         raise TypeError(f"there is no Lava rule for {type(op).__name__}")
 
@@ -194,14 +195,14 @@ class Mapper:
         if x.bias.any():  # its sum over the taps would differ from place to place
             x = self.netlist.neurons("linear", magnitude, x)
             self.forms[value] = Form(x, Price.STORED)
-        changes = [np.ptp(lanes.used_weights(lane)) > 0 for lane in lanes.all]
-        drive = lanes.steady(x, [lane for lane, changing in zip(lanes.all, changes, strict=True) if not changing])
-        if varying := [lane for lane, changing in zip(lanes.all, changes, strict=True) if changing]:
-            copies, patterns = lanes.copies(x, varying), lanes.patterns([lane.weights for lane in varying])
-            clock = spread(self.netlist.clock(patterns, ready_at(copies)), copies.shape)
-            weighted = self.netlist.neurons("product", magnitude * int(np.abs(patterns).max()), copies, clock)
-            drive = total([drive, lanes.gathered(weighted, [(lane.to, k, 1) for k, lane in enumerate(varying)])])
-        return drive
+        steady = lanes.is_steady(even_when_idle=False)
+        terms = [lanes.only(steady).steady(x)]
+        if not steady.all():
+            copies, pattern, gather = lanes.only(~steady).gated(x)
+            clock = spread(self.netlist.clock(pattern, ready_at(copies)), copies.shape)
+            weighted = self.netlist.neurons("product", magnitude * int(np.abs(pattern).max()), copies, clock)
+            terms.append(mixed(weighted, "cells", gather))
+        return total(terms)
 
 
 def gate_drive(x: Drive, signs: np.ndarray, thresholds: np.ndarray) -> Drive:

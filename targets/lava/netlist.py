@@ -6,9 +6,11 @@ from typing import Literal, TypeAlias
 
 import numpy as np
 from scipy import sparse
+from scipy.sparse.csgraph import connected_components
 
 from hcompile.compiler import ir
 from hcompile.targets.lava.bundle.network import Drive, Kind, Layer, Strips, Synapses
+from hcompile.targets.lava.bundle.wiring import sources
 
 Matrix: TypeAlias = "np.ndarray | sparse.sparray"
 
@@ -90,6 +92,22 @@ class Netlist:
             for drive in drives
         )
         return spikes_of(self.add(Layer(kind, drives[0].shape, magnitude, ready + 1, self.value, aligned)))
+
+    def connect(self) -> None:
+        """Lava runs only one piece of a network that falls apart, so connections with no synapses join the pieces."""
+        numbers, links = {layer: k for k, layer in enumerate(self.layers)}, sparse.dok_array((len(self.layers),) * 2)
+        for layer in self.layers:
+            for source in sources(layer):
+                links[numbers[source], numbers[layer]] = 1
+        count, pieces = connected_components(links.tocsr(), directed=False)
+        for piece in range(count):
+            last = self.layers[np.flatnonzero(pieces == piece)[-1]]
+            if piece != pieces[0]:
+                source, target = (self.layers[0], last) if last.drives else (last, self.layers[-1])
+                cells, channels = (matrix(sparse.eye(target.shape[axis], source.shape[axis])) for axis in (1, 2))
+                empty = Synapses(source, matrix(np.zeros((target.shape[0], source.shape[0]))), cells, channels)
+                first, *others = target.drives
+                target.drives = (replace(first, synapses=(*first.synapses, empty)), *others)
 
     def _delayed(self, synapses: Synapses, steps: int) -> Synapses:
         layer = synapses.source

@@ -117,22 +117,28 @@ class Input:
 
 @dataclass(frozen=True)
 class Strips:
-    """An image takes `steps` time steps. Its strips are whole rows, or else runs of locations in reading order."""
+    """Every grid is cut into `down` x `across` strips, which pass in reading order, one a time step."""
 
-    steps: int
-    whole_rows: bool
+    down: int
+    across: int
 
-    def folded(self, grid: Grid) -> Grid:
-        return grid if self.whole_rows else (grid[0] * grid[1], 1)
+    @property
+    def steps(self) -> int:
+        return self.down * self.across
 
     def places(self, grid: Grid) -> tuple[np.ndarray, np.ndarray]:
-        """For each row of the folded grid: the step of its image that carries it, and its slot in that strip."""
-        rows = np.arange(self.folded(grid)[0])
-        strip = ((rows + 1) * self.steps - 1) // len(rows)
-        return strip, rows - np.searchsorted(strip, strip)
+        """For each location [H, W]: the step of its image that carries it, and its cell in that strip."""
+        (row_strip, row), (column_strip, column) = axis_places(grid[0], self.down), axis_places(grid[1], self.across)
+        return np.add.outer(row_strip * self.across, column_strip), np.add.outer(row * (column.max() + 1), column)
 
     def cells(self, grid: Grid | None) -> int:
-        return (int(self.places(grid)[1].max()) + 1) * self.folded(grid)[1] if grid else 1
+        return -(-grid[0] // self.down) * -(-grid[1] // self.across) if grid else 1
+
+
+def axis_places(side: int, strips: int) -> tuple[np.ndarray, np.ndarray]:
+    """For each row, or each column: its strip, and its slot in that strip."""
+    strip = ((np.arange(side) + 1) * strips - 1) // side
+    return strip, np.arange(side) - np.searchsorted(strip, strip)
 
 
 @dataclass(frozen=True, eq=False)
@@ -150,7 +156,9 @@ class Network:
         return max(each.layer.latency for each in self.readouts)
 
 
-RECORDS = {kind.__name__: kind for kind in (Layer, Synapses, Drive, Readout, Probe, Input, Strips, Network)}
+RECORDS: dict[str, Any] = {
+    kind.__name__: kind for kind in (Layer, Synapses, Drive, Readout, Probe, Input, Strips, Network)
+}
 
 
 def save(network: Network, path: Path) -> None:
@@ -170,9 +178,8 @@ def save(network: Network, path: Path) -> None:
                 return {"layer": numbers[item]}
             numbers[item] = len(numbers)
         if is_dataclass(item):
-            return {"record": type(item).__name__} | {
-                each.name: stored(getattr(item, each.name)) for each in fields(item)
-            }
+            parts = {each.name: stored(getattr(item, each.name)) for each in fields(item)}
+            return {"record": type(item).__name__, "fields": parts}
         if isinstance(item, InputFormat):
             return {"input_format": stored(tuple(item))}
         return [stored(each) for each in item] if isinstance(item, tuple) else item
@@ -191,7 +198,7 @@ def load(path: Path = NETWORK) -> Network:
 
     def restored(item: Any) -> Any:
         match item:
-            case {"record": name, **parts}:
+            case {"record": name, "fields": parts}:
                 record = RECORDS[name](**{field: restored(part) for field, part in parts.items()})
                 if isinstance(record, Layer):
                     layers.append(record)

@@ -22,7 +22,7 @@ NEURONS = {
     "product": ProdNeuron,
     "square": ProdNeuron,
 }
-MOST_SYNAPSES = 400_000_000  # the stock models take about 40 bytes for each
+MOST_SYNAPSES = 200_000_000  # the stock models take about 50 bytes for each
 
 
 class Population(AbstractProcess):

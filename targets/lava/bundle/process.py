@@ -47,7 +47,7 @@ class HeadModel(AbstractSubProcessModel):
     def __init__(self, head: Head) -> None:
         kinds = dict.fromkeys(layer.kind for layer in head.homes if layer.drives)
         populations: dict[str, Population] = {kind: Population(kind, head.homes) for kind in kinds}
-        vars(self).update(populations)  # Lava finds sub-processes among the attributes
+        self.__dict__.update(populations)  # Lava finds sub-processes among the attributes
         senders = {group: getattr(each, f"out_{group.name}") for each in populations.values() for group in each.sent}
         for group in dict.fromkeys(group for each in populations.values() for group in each.heard):
             if group.kind == "port":

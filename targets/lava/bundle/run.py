@@ -43,7 +43,8 @@ def main() -> None:
     except (ImportError, simulator.LavaError) as error:
         sys.exit(str(error))
     with arguments.outputs.open("xb") as file:
-        np.savez(file, **{name: np.concatenate([b[k] for b in batches]) for k, name in enumerate(streams.OUTPUT_PORTS)})
+        outputs: Any = dict(zip(streams.OUTPUT_PORTS, map(np.concatenate, zip(*batches, strict=True)), strict=True))
+        np.savez(file, **outputs)
 
 
 if __name__ == "__main__":

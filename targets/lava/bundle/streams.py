@@ -31,15 +31,11 @@ class Streams:
         """Features [N, C, H, W] to one integer array [N * steps, port size] for each input port."""
         integers, exponents = self.network.input_format.quantize(features)
         strips, grid = self.network.strips, self.network.grid
-        (strip, slot), (rows, width) = strips.places(grid), strips.folded(grid)
-        if rows % self.steps:
-            integers, unpadded = (
-                np.zeros((len(features), self.steps, slot.max() + 1, width * features.shape[1]), "i4"),
-                integers,
-            )
-            integers[:, strip, slot] = unpadded.reshape(len(features), rows, -1)
+        strip, cell = strips.places(grid)
+        cells = np.zeros((len(features), self.steps, strips.cells(grid), features.shape[1]), np.int32)
+        cells[:, strip, cell] = integers
         messages = {}
-        for port, numbers in zip(self.network.inputs, (integers, exponents.repeat(self.steps)), strict=False):
+        for port, numbers in zip(self.network.inputs, (cells, exponents.repeat(self.steps)), strict=False):
             numbers = numbers.reshape(len(features) * self.steps, -1)
             if port.code is not None:
                 numbers = port.code.take(numbers - port.low, axis=1).transpose(1, 0, 2).reshape(len(numbers), -1)
@@ -64,6 +60,7 @@ class Streams:
 
     def unstrip(self, strips: np.ndarray, grid: Grid) -> np.ndarray:
         """[N * steps, cells * channels] to [N, H, W, channels]."""
-        strip, slot = self.network.strips.places(grid)
-        images = len(strips) // self.steps
-        return strips.reshape(images, self.steps, slot.max() + 1, -1)[:, strip, slot].reshape(images, *grid, -1)
+        strip, cell = self.network.strips.places(grid)
+        return strips.reshape(len(strips) // self.steps, self.steps, self.network.strips.cells(grid), -1)[
+            :, strip, cell
+        ]

@@ -87,7 +87,7 @@ def expand(route: Route, blocks: list[Block]) -> sparse.csr_matrix:
     count = sum(block.synapses for block in blocks)
     (rows, columns), weights = np.empty((2, count), np.int32), np.empty(count, np.int16)
     done = 0
-    for block in blocks:
+    for block in (block for block in blocks if block.synapses):
         wires, cells, channels = (factor.tocoo() for factor in block.factors)
         outer, part = sparse.kron(wires, cells, "coo"), slice(done, done + block.synapses)
         first_row = route.target.starts[block.target] + outer.row * channels.shape[0]
@@ -115,7 +115,7 @@ def _could_wrap(drive: Drive) -> bool:
 
 
 def _eight_bit_parts(synapses: Synapses, by_sign: bool) -> Iterator[tuple[int, str, Sequence[sparse.csr_array]]]:
-    if synapses.shift:
+    if synapses.shift or not synapses.wires.nnz:
         yield -synapses.shift, "EXCITATORY", synapses.factors
         return
     for exponent, factors in _narrow_products(synapses.factors, LARGEST_WEIGHT):
