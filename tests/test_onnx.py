@@ -6,6 +6,7 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
+import torch
 from random_graphs import random_graph
 from reference import KINDS, extreme_features, features_like_a_backbone, integer_head, make_state, mismatches
 
@@ -109,6 +110,39 @@ def test_the_taps_of_a_convolution_are_one_gather(low, high, stride):
     kinds = op_types(graph)
     assert (kinds.count("Gather"), kinds.count("MatMul") + kinds.count("MatMulInteger")) == (1, 1)
     assert_exact(graph, extreme_features(graph))
+
+
+@pytest.mark.parametrize("bits", [1, 7, 8])
+def test_ties_in_an_uneven_average_of_bytes_round_up(bits):
+    """Every pair of neighbouring bytes, with weights that fall on a half and just to either side of one."""
+    index, near_half = np.tile([0, 1], (3, 1)), 2 ** (bits - 1) + np.arange(-1, 2)
+    rows, columns = (np.stack([share, 2**bits - share], axis=1) for share in (near_half, np.array([0, 1, 2**bits])))
+
+    def body(graph):
+        return graph.requantize(graph.add(ir.Resample((0,), index, rows, index, columns)), 2 * bits)
+
+    graph = graph_of(16, (2, 2), -np.arange(16), 255 - np.arange(16), body)
+    patterns = (np.arange(16)[:, None] >> np.arange(4) & 1).reshape(16, 2, 2)
+    corners = np.arange(255)[:, None, None, None] + patterns - np.arange(16)[:, None, None]
+    assert_exact(graph, corners.astype(np.float32))
+
+
+def test_a_plain_sum_of_many_wide_channels():
+    def body(graph):
+        total = graph.dense(0, np.ones(768))
+        return graph.sum([(np.ones(8), graph.requantize(graph.sum([(1, total)], -768 * 65000), 0, -(2**22), 2**22))])
+
+    graph = graph_of(768, (2, 3), -(2**16), 2**16, body)
+    assert "Gemm" not in op_types(graph)
+    assert_exact(graph, np.random.default_rng(0).integers(64000, 2**16, (3, 768, 2, 3)).astype(np.float32))
+
+
+@pytest.mark.parametrize("calibrated", [True, False])
+def test_the_published_shape_is_exact_on_real_features(shared, calibrated):
+    features = np.load(shared / "heads/expected/base/features.npy").astype(np.float32)
+    state = torch.load(shared / "heads/base/box32.pt")
+    graph = integer_head(state, features if calibrated else None, (40, 40), activation_bits=8 if calibrated else None)
+    assert_exact(graph, np.concatenate([features, extreme_features(graph)[:1]]))
 
 
 @pytest.mark.parametrize("shift", [1, 2, 7])

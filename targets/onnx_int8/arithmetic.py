@@ -26,6 +26,14 @@ def dense(nodes: Nodes, op: ir.Dense, x: Carrier, result: Range, wanted: Wanted)
     runs = _exact_runs(np.abs(op.weight) * x.range.magnitudes) if dtype == F64 and x.dtype != F64 else None
     x = rebased(nodes, x, F32 if runs else dtype)
     weight = (op.weight * (x.step / wanted.step)).astype(x.dtype)
+    if (
+        runs
+        and len(op.weight) == 1
+        and (op.weight == 1).all()
+        and (length := _largest_divisor(op.weight.size, runs[0][1])) > 32
+    ):
+        parts = nodes("ReduceSum", nodes("Reshape", x.name, ints(0, 0, 0, -1, length)), ints(4), keepdims=0)
+        return Carrier.of(nodes("ReduceSum", nodes.cast(parts, F64), ints(3)), F64, result, op.bias, x.step)
     if not runs:
         return Carrier.of(_matrix_product(nodes, x.name, weight, x.grid), dtype, result, op.bias, wanted.step)
     total = ""
@@ -42,8 +50,8 @@ def sum_of_squares(nodes: Nodes, op: ir.Dense, x: Carrier, result: Range, wanted
     exact = op.weight.min() >= 0 and wanted.exact_type(result.reach, np.abs(op.bias).max()) == F32
     if not exact or len(op.weight) > 1 or x.dtype == F64 or x.range.magnitude > ir.FLOAT32_LIMIT:
         return None
-    size = max(n for n in range(1, locations + 1) if locations % n == 0 and (n == 1 or n * channels <= CHUNK))
-    if size * channels < CHUNK / 16:
+    size = _largest_divisor(locations, CHUNK // channels)
+    if size * channels < CHUNK / 4:
         size = locations
     x = x if x.dtype == U8 else rebased(nodes, x, F32)
 
@@ -99,11 +107,12 @@ def _dense_in_bytes(nodes: Nodes, op: ir.Dense, x: Carrier, result: Range, other
         return None
     if 256 * gain >= ir.SUM_LIMIT:  # the highest digit's share could leave int32
         return None
-    bits = 8 if x.range.bits in (8, 15, 16) else 7
-    total = ""
-    for plane in byte_planes(nodes, x, bits):
-        sums = bytewise.matrix_product(nodes, plane.name, op.weight, -plane.offset[0], 2**bits - 1)
-        total = nodes("Add", nodes.affine(total, I32, 2**bits), sums) if total else sums
+    bits = -(-x.range.bits // 2)
+    high, low = (
+        bytewise.matrix_product(nodes, plane, op.weight, zero, min(2**bits, 255))
+        for plane, zero in byte_planes(nodes, x, bits)
+    )
+    total = nodes("Add", nodes.affine(high, I32, 2**bits), low)
     return Carrier.of(nodes.cast(total, otherwise), otherwise, result, op.bias)
 
 
@@ -112,6 +121,10 @@ def _matrix_product(nodes: Nodes, x: str, weight: np.ndarray, grid: ir.Grid) -> 
         return nodes("MatMul", x, weight.T)
     # With a single row on the left the runtime takes its matrix-vector path, at a third of the time.
     return nodes("Reshape", nodes("Gemm", weight, nodes("Flatten", x, axis=3), transB=1), ints(-1, *grid, 1))
+
+
+def _largest_divisor(number: int, limit: int) -> int:
+    return max((n for n in range(1, limit + 1) if number % n == 0), default=1)
 
 
 def _exact_runs(worst: np.ndarray) -> list[tuple[int, int]] | None:

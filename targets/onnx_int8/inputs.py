@@ -5,11 +5,10 @@ import numpy as np
 from hcompile.compiler.host import InputFormat
 from hcompile.compiler.ranges import Range
 from hcompile.targets.onnx_int8.carriers import Carrier
-from hcompile.targets.onnx_int8.nodes import F32, I32, U8, Nodes, ints
+from hcompile.targets.onnx_int8.nodes import F32, I32, LIFT, U8, Nodes, ints
 
 INPUT = "features"
 CHANNELS_LAST = [0, 2, 3, 1]
-LIFT = 3 << 22  # around this number float32's neighbours lie 1 apart, so adding it rounds
 
 
 def exponent(nodes: Nodes, form: InputFormat) -> str:
@@ -28,11 +27,15 @@ def features(nodes: Nodes, form: InputFormat, known: Range) -> Carrier:
         elif steps[0] < 255:
             x = nodes("Clip", x, np.uint8(0), np.uint8(steps[0]))
         return Carrier.of(x, U8, known, form.low)
-    scale = nodes.by_channel(form.scale, F32)
+    # Multiplying takes half the time of dividing, and gives the same by a power of two.
+    mantissas, exponents = np.frexp(form.scale)
+    sign = -1 if (mantissas == 0.5).all() and np.abs(exponents).max() + form.max_exponent < 120 else 1
+    scale = nodes.by_channel(form.scale**sign, F32)
     if form.max_exponent:
-        powers = np.ldexp(np.float32(1), np.arange(form.max_exponent + 1))
+        powers = np.ldexp(np.float32(1), sign * np.arange(form.max_exponent + 1))
         scale = nodes("Mul", nodes("Gather", powers, nodes.cast(exponent(nodes, form), I32)), scale)
-    x = nodes.affine(nodes("Div", nodes("Transpose", INPUT, perm=CHANNELS_LAST), scale), F32, bias=LIFT)
-    low, high = ((end + LIFT).astype(F32) for end in (form.low, form.high))
+    x = nodes("Div" if sign > 0 else "Mul", nodes("Transpose", INPUT, perm=CHANNELS_LAST), scale)
+    x = nodes.affine(x, F32, bias=LIFT[F32])
+    low, high = ((end + LIFT[F32]).astype(F32) for end in (form.low, form.high))
     x = nodes("Min", nodes("Max", x, low), high) if np.ptp(low) or np.ptp(high) else nodes("Clip", x, low[0], high[0])
-    return Carrier.of(x, F32, known, -LIFT)
+    return Carrier.of(x, F32, known, -LIFT[F32])

@@ -13,7 +13,7 @@ from hcompile.compiler.ranges import Range, prove
 from hcompile.targets.onnx_int8 import arithmetic, bytewise, inputs, rounding, spatial
 from hcompile.targets.onnx_int8.carriers import Carrier, Wanted, exact_type, fits_float32, real, rebased, restepped
 from hcompile.targets.onnx_int8.nodes import F32, Nodes, ints
-from hcompile.targets.onnx_int8.staircase import look_up
+from hcompile.targets.onnx_int8.staircase import look_up, sum_of_staircases
 
 OPSET, IR_VERSION = 13, 7
 
@@ -48,7 +48,8 @@ class Emitter:
         self.graph, self.ranges, self.nodes = graph, prove(graph), Nodes()
         self.carriers: list[Carrier] = []
         self.whole: list[ir.Value] = []  # the values that are exact throughout, and not only within a reader's window
-        for value, (op, readers) in enumerate(zip(graph.ops, users(graph.ops, graph.output_values), strict=True)):
+        self.readers = users(graph.ops, graph.output_values)
+        for value, (op, readers) in enumerate(zip(graph.ops, self.readers, strict=True)):
             self.nodes.scope, wanted = f"v{value}", Wanted()
             if len(readers) == 1 and isinstance(readers[0], ir.Requantize):
                 wanted = rounding.wanted_by(readers[0])
@@ -81,7 +82,7 @@ class Emitter:
             case ir.Threshold():
                 return look_up(nodes, op, given[0], result)
             case ir.Select():
-                return self.select(given[0], op.channels, result)
+                return self.select(op, given[0], result)
             case ir.Concat():
                 return self.concat(given, result)
         raise TypeError(f"there is no ONNX rule for {type(op).__name__}")
@@ -98,15 +99,22 @@ class Emitter:
                 return bytewise.rounded_average(nodes, taps, given[0], shift, result)
             case ir.Dense() as matrix, [ir.Product()] if one_source:
                 return arithmetic.sum_of_squares(nodes, matrix, given[0], result, wanted)
+            case ir.Sum() as total, _ if one_source:
+                return sum_of_staircases(nodes, total, feeders, given, result)
             case ir.Concat(), _ if one_source and all(map(spatial.is_copy, feeders)):
                 return spatial.copies(nodes, cast(list[ir.Resample], feeders), given[0], result)
         return None
 
-    def select(self, x: Carrier, channels: np.ndarray, result: Range) -> Carrier:
-        if (np.diff(channels) == 1).all():
-            name = self.nodes("Slice", x.name, channels[:1], channels[-1:] + 1, ints(3))
-        else:
+    def select(self, op: ir.Select, x: Carrier, result: Range) -> Carrier:
+        channels = op.channels
+        parts = [each.channels for each in self.readers[op.inputs[0]] if isinstance(each, ir.Select)]
+        cuts = sorted({0, x.range.channels, *(int(end) for part in parts for end in (part[0], part[-1] + 1))})
+        if (np.diff(channels) != 1).any():
             name = self.nodes("Gather", x.name, channels, axis=3)
+        elif len(parts) > 1 and cuts[(place := cuts.index(channels[0])) + 1] == channels[-1] + 1:
+            name = self.nodes.add("Split", x.name, np.diff(cuts), axis=3, outputs=len(cuts) - 1)[place]
+        else:
+            name = self.nodes("Slice", x.name, channels[:1], channels[-1:] + 1, ints(3))
         return replace(x, name=name, range=result, offset=x.offset[channels])
 
     def concat(self, parts: list[Carrier], result: Range) -> Carrier:

@@ -1,13 +1,16 @@
 """A list of ONNX nodes under construction."""
 
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 from onnx import NodeProto, TensorProto, helper, numpy_helper
 
+Operand: TypeAlias = str | np.ndarray | np.generic  # a tensor's name, or a constant
+
 U8, I32, F32, F64 = map(np.dtype, (np.uint8, np.int32, np.float32, np.float64))
 ONE, ZERO = np.float32(1), np.uint8(0)
+LIFT = {F32: 3 << 22, F64: 3 << 51}  # around these a float's neighbours lie 1 apart, so adding one rounds
 SHORT_SPAN = 256  # the runtime pays about as much to start a broadcast's inner loop as for this many elements
 
 
@@ -22,15 +25,19 @@ class Nodes:
         self.nodes: list[NodeProto] = []
         self.constants: dict[tuple[str, tuple[int, ...], bytes], TensorProto] = {}
         self.scope = "input"
-        self._made: dict[bytes, str] = {}
+        self._made: dict[bytes, list[str]] = {}
 
-    def __call__(self, kind: str, *inputs: str | np.ndarray | np.generic, name: str = "", **attributes: Any) -> str:
+    def __call__(self, kind: str, *inputs: Operand, name: str = "", **attributes: Any) -> str:
+        return self.add(kind, *inputs, name=name, **attributes)[0]
+
+    def add(self, kind: str, *inputs: Operand, name: str = "", outputs: int = 1, **attributes: Any) -> Sequence[str]:
         sources = [each if isinstance(each, str) else self._constant(np.asarray(each)) for each in inputs]
         node = helper.make_node(kind, sources, [], name, **attributes)
         key = node.SerializeToString()
         if key not in self._made:
-            node.name = self._made[key] = name or f"{self.scope}_{kind}_{len(self.nodes)}"
-            node.output.append(node.name)
+            node.name = name or f"{self.scope}_{kind}_{len(self.nodes)}"
+            self._made[key] = [node.name, *(f"{node.name}_{number}" for number in range(1, outputs))]
+            node.output.extend(self._made[key])
             self.nodes.append(node)
         return self._made[key]
 
@@ -65,11 +72,11 @@ class Nodes:
     def needed_for(self, outputs: Iterable[str]) -> tuple[list[NodeProto], list[TensorProto]]:
         live = set(outputs)
         for node in reversed(self.nodes):
-            if node.name in live:
+            if live.intersection(node.output):
                 inner = [each for attribute in node.attribute for each in attribute.g.node]
                 live.update(name for each in (node, *inner) for name in each.input)
         return (
-            [node for node in self.nodes if node.name in live],
+            [node for node in self.nodes if live.intersection(node.output)],
             [constant for constant in self.constants.values() if constant.name in live],
         )
 

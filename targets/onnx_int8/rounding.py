@@ -7,9 +7,10 @@ import numpy as np
 from hcompile.compiler import ir
 from hcompile.compiler.ranges import Range
 from hcompile.targets.onnx_int8.carriers import Carrier, Wanted, exact_type, real, rebased
-from hcompile.targets.onnx_int8.nodes import F32, F64, U8, ZERO, Nodes
+from hcompile.targets.onnx_int8.nodes import F32, F64, LIFT, ONE, U8, ZERO, Nodes
 
 FEWEST_BYTE_CHANNELS = 16
+MOST_TIPPED_BITS = 14  # the hair moves a quotient below 256 by 2^-15 at most
 HALVES_LIMIT = ir.FLOAT32_LIMIT // 2  # float32 holds every multiple of a half up to here
 
 
@@ -28,8 +29,10 @@ def requantize(nodes: Nodes, op: ir.Requantize, x: Carrier, result: Range) -> Ca
         base = result.low if np.ptp(result.high - result.low) == 0 or high - low > 255 else np.full(1, low)
         overshoots = (unclipped_high > op.high) & (base + 255 != op.high)
         if not overshoots.any() or not np.ptp(base):
-            y = rebased(nodes, x, F32, base * step - half)
-            name = nodes("QuantizeLinear", y.name, np.float32(step / y.step), ZERO)
+            # A divisor that is a hair too small tips the ties of a positive tensor as well, and needs no pass.
+            tipped = 0 < op.shift <= MOST_TIPPED_BITS and (x.offset == base * step).all()
+            y = rebased(nodes, x, F32, base * step - half * (not tipped))
+            name = nodes("QuantizeLinear", y.name, np.float32(step / y.step * (1 - tipped * 2.0**-23)), ZERO)
             if overshoots.any():
                 name = nodes("Clip", name, ZERO, np.uint8(high - base[0]))
             return Carrier.of(name, U8, result, base)
@@ -38,9 +41,7 @@ def requantize(nodes: Nodes, op: ir.Requantize, x: Carrier, result: Range) -> Ca
         y = rebased(nodes, x, exact_type(result.magnitude))
     else:
         dtype = F32 if matters < HALVES_LIMIT and result.magnitude < HALVES_LIMIT // 2 else F64
-        # Around this number a float's neighbours lie 1 apart, so the addition itself rounds.
-        lift = 3 << (np.finfo(dtype).nmant - 1)
-        y = rebased(nodes, x, dtype, -half)
+        y, lift = rebased(nodes, x, dtype, -half), LIFT[dtype]
         y = Carrier.of(nodes.affine(y.name, dtype, bias=lift * step / y.step), dtype, result, -lift, y.step / step)
     if unclipped_low.min() < op.low or unclipped_high.max() > op.high:
         ends = (y.dtype.type((end - y.offset[0]) / y.step) for end in (low, high))
@@ -49,13 +50,11 @@ def requantize(nodes: Nodes, op: ir.Requantize, x: Carrier, result: Range) -> Ca
     return rebased(nodes, y, exact_type(result.magnitude)) if y.dtype == F64 else y
 
 
-def byte_planes(nodes: Nodes, x: Carrier, bits: int) -> list[Carrier]:
-    """Digits of `bits` bits, highest first, each as bytes that hold it less its offset. The first has a sign."""
-    count = -(-x.range.bits // bits)
-    rest, planes = real(nodes, x, F32), []
-    for place in reversed(range(count)):
-        unit, zero = np.float32(1 << (bits * place)), np.uint8(0 if planes else 1 << (bits - 1))
-        digit = nodes("QuantizeLinear", nodes.affine(rest, F32, bias=(1 - unit) / 2), unit, zero)
-        planes.append(Carrier.of(digit, U8, x.range, -int(zero)))
-        rest = nodes("Sub", rest, nodes("DequantizeLinear", digit, unit, zero))
-    return planes
+def byte_planes(nodes: Nodes, x: Carrier, bits: int) -> list[tuple[str, int]]:
+    """x, of at most twice `bits`, as high * 2^bits + low. Each digit is bytes up to 2^bits, and their zero."""
+    whole, base, middle = real(nodes, x, F32), np.float32(1 << bits), np.uint8(1 << (bits - 1))
+    # Rounding to nearest leaves one remainder more than the base has; a full byte has to round down instead.
+    bias, low_zero = (-127.5, ZERO) if bits == 8 else (0, middle)
+    high = nodes("QuantizeLinear", nodes.affine(whole, F32, bias=bias), base, middle)
+    low = nodes("QuantizeLinear", nodes("Sub", whole, nodes("DequantizeLinear", high, base, middle)), ONE, low_zero)
+    return [(high, int(middle)), (low, int(low_zero))]

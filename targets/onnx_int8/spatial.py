@@ -8,7 +8,7 @@ import numpy as np
 from hcompile.compiler import ir
 from hcompile.compiler.ranges import Range
 from hcompile.targets.onnx_int8.carriers import Carrier, Wanted, exact_type, rebased
-from hcompile.targets.onnx_int8.nodes import U8, Nodes, ints
+from hcompile.targets.onnx_int8.nodes import F32, U8, Nodes, ints
 
 
 def is_copy(op: ir.Op) -> bool:
@@ -42,7 +42,12 @@ def copies(nodes: Nodes, ops: Sequence[ir.Resample], x: Carrier, result: Range) 
 def resample(nodes: Nodes, op: ir.Resample, x: Carrier, result: Range, wanted: Wanted) -> Carrier:
     if is_copy(op):
         return copies(nodes, [op], x, result)
-    x = rebased(nodes, x, wanted.exact_type(result.reach))
+    totals = np.outer(op.row_weight.sum(axis=1), op.column_weight.sum(axis=1))
+    is_average = min(op.row_weight.min(), op.column_weight.min()) >= 0 and not np.ptp(totals)
+    if x.dtype == U8 and is_average and 0 < 255 * totals[0, 0] <= ir.FLOAT32_LIMIT:
+        x = rebased(nodes, x, F32, x.offset)  # the offset is the same in every output, so it can wait
+    else:
+        x = rebased(nodes, x, wanted.exact_type(result.reach))
     axes = [(1, op.row_index, op.row_weight), (2, op.column_index, op.column_weight)]
     name, step, shape = x.name, x.step, [*x.grid, x.range.channels]
     # Rows have the longer inner loop, so they take the larger tensor.
@@ -57,4 +62,4 @@ def resample(nodes: Nodes, op: ir.Resample, x: Carrier, result: Range, wanted: W
             scaled, step = (matrix * (step / wanted.step)).astype(x.dtype), wanted.step
             name = nodes("MatMul", scaled, nodes("Reshape", name, ints(-1, size, inner)))
         shape[axis - 1] = len(index)
-    return Carrier.of(nodes("Reshape", name, ints(-1, *shape)), x.dtype, result, step=step)
+    return Carrier.of(nodes("Reshape", name, ints(-1, *shape)), x.dtype, result, x.offset * totals[0, 0], step)

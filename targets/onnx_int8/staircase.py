@@ -1,8 +1,10 @@
 """A Threshold op as table look-ups."""
 
+from dataclasses import replace
+
 import numpy as np
 
-from hcompile.compiler import ir
+from hcompile.compiler import interpreter, ir
 from hcompile.compiler.ranges import Range
 from hcompile.targets.onnx_int8.carriers import Carrier, exact_type, real
 from hcompile.targets.onnx_int8.nodes import F32, I32, Nodes, ints
@@ -27,6 +29,22 @@ def look_up(nodes: Nodes, op: ir.Threshold, x: Carrier, result: Range) -> Carrie
     else:
         found = _take(nodes, levels, _count_reached(nodes, op.thresholds, flat, dtype, low, high))
     return Carrier.of(nodes("Reshape", found, ints(-1, *x.grid, source.channels)), levels.dtype, result)
+
+
+def sum_of_staircases(
+    nodes: Nodes, op: ir.Sum, terms: list[ir.Op], sources: list[Carrier], result: Range
+) -> Carrier | None:
+    """Steps and clips of one value, such as the two parts of GELU, as one table."""
+    x, kinds = sources[0], {type(term) for term in terms}
+    low, high = int(x.range.low.min()), int(x.range.high.max())
+    is_uniform = not np.ptp(op.gains, axis=1).any() and x.range.channels == result.channels
+    if kinds != {ir.Threshold, ir.Requantize} or not is_uniform or not 0 < high - low < LARGEST_TABLE:
+        return None
+    points = np.arange(low, high + 1)
+    levels = op.gains[:, 0] @ np.stack([interpreter.apply(term, [points]) for term in terms])
+    unbiased = replace(result, low=result.low - op.bias, high=result.high - op.bias)
+    table = look_up(nodes, ir.Threshold((), int(levels[0]), points[1:], np.diff(levels)), x, unbiased)
+    return replace(table, range=result, offset=op.bias)
 
 
 def _take(nodes: Nodes, table: np.ndarray, index: str) -> str:
