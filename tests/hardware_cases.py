@@ -1,6 +1,8 @@
 """Graphs that the NIR, QONNX and Verilog targets are all tried on."""
 
+import json
 from contextlib import closing
+from pathlib import Path
 
 import numpy as np
 from reference import extreme_features, features_like_a_backbone, integer_head, make_state, mismatches
@@ -27,6 +29,14 @@ def small_head(kind, calibrated, grid=(5, 4), channels=8, bands=2, **settings):
     state = make_state(kind, channels, classes=3, bands=bands)
     graph = integer_head(state, features if calibrated else None, grid, **settings)
     return graph, np.concatenate([features[:1], extreme_features(graph)])
+
+
+def verified_mismatches(command, shared, head, column):
+    """What `hcompile verify` reports for a trained head, compiled without calibration, on a real image."""
+    model, features = shared / f"heads/small/{head}.pt", shared / "heads/expected/small/features.npy"
+    status, _, error = command("verify", model, "--features", features, "--heads", column, "-o", "report")
+    assert status == 0, error
+    return json.loads(Path("report/report.json").read_text())["mismatches"]
 
 
 def contents(folder):

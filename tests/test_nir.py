@@ -3,7 +3,16 @@ import sys
 import numpy as np
 import pytest
 import torch
-from hardware_cases import PROBES, as_class_logits, assert_exact, contents, integer_input, run, small_head
+from hardware_cases import (
+    PROBES,
+    as_class_logits,
+    assert_exact,
+    contents,
+    integer_input,
+    run,
+    small_head,
+    verified_mismatches,
+)
 from random_graphs import random_graph
 from reference import extreme_features, features_like_a_backbone, make_state
 
@@ -33,6 +42,10 @@ def test_random_graphs_without_products_are_exact(seed, tmp_path, monkeypatch):
 def test_heads_without_a_norm_are_exact(kind, grid, calibrated, tmp_path):
     graph, features = small_head(kind, calibrated, grid, channels=11, bands=3)
     assert_exact(run(target, graph, features, tmp_path), graph, features)
+
+
+def test_a_trained_head_is_exact_on_a_real_image(command, shared):
+    assert verified_mismatches(command, shared, "cofiber_linear", "nir") == {"nir": 0}
 
 
 @pytest.mark.parametrize("probe", PROBES)

@@ -4,7 +4,7 @@ import sys
 import numpy as np
 import onnx
 import pytest
-from hardware_cases import PROBES, assert_exact, contents, run, small_head
+from hardware_cases import PROBES, assert_exact, contents, run, small_head, verified_mismatches
 from random_graphs import random_graph
 from reference import KINDS, extreme_features
 
@@ -35,6 +35,10 @@ def test_random_graphs_are_exact(seed, tmp_path):
 def test_heads_are_exact(kind, calibrated, tmp_path):
     graph, features = small_head(kind, calibrated)
     assert_exact(run(target, graph, features[[0, 2]], tmp_path), graph, features[[0, 2]])
+
+
+def test_a_trained_head_is_exact_on_a_real_image(command, shared):
+    assert verified_mismatches(command, shared, "prototype", "qonnx") == {"qonnx": 0}
 
 
 @pytest.mark.parametrize("probe", PROBES)

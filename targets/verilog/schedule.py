@@ -11,6 +11,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from hcompile.compiler import ir
+
 
 @dataclass(frozen=True, eq=False)
 class Source:
@@ -36,8 +38,7 @@ def window(matrix: np.ndarray) -> Window:
     needed = np.maximum.accumulate(np.where(used, positions + 1, 1).max(axis=1))
     oldest = np.minimum.accumulate(np.where(used, positions, size).min(axis=1)[::-1])[::-1]
     slots = min(size, max((needed - oldest).max(), 0) + 1)
-    weights = np.zeros((len(matrix), slots), np.int64)
-    np.add.at(weights, (slice(None), positions % slots), matrix)
+    weights = ir.tap_matrix(np.broadcast_to(positions % slots, matrix.shape), matrix, slots)
     return Window(needed, np.minimum(oldest + slots, size), weights)
 
 
