@@ -1,28 +1,25 @@
 """Reads a checkpoint's tensors and recorded settings, without running any code that it holds."""
 
-import argparse
-import pickle
-import re
-import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from pathlib import Path, PosixPath
+from pathlib import Path
 from typing import Any
 
 import msgspec
 import numpy as np
-import safetensors.torch
 import torch
 
 from hcompile.compiler.exported.archive import is_archive, read_archive
 from hcompile.compiler.exported.calls import Exported, Listing
+from hcompile.compiler.tensorfile import load_safely
 from hcompile.errors import InputError, reading
 from hcompile.files import replacing_file, sha256
 
 FORMAT_VERSION = 1
 RECORD_KEY = "hcompile"
-CONTAINERS = ("state_dict", "model_state_dict", "head_state_dict", "head", "model", "module")
+CONTAINERS = ("state_dict", "model_state_dict", "head_state_dict", "head", "model", "module", "net", "weights")
 MAX_NESTING = 8
+MAX_VALUES = 2**25
 
 
 @dataclass(frozen=True)
@@ -62,6 +59,8 @@ def read_checkpoint(path: Path) -> Checkpoint:
         listing = record.program and msgspec.json.decode(record.program[0], type=Listing)
         if record.program and not all(isinstance(each, torch.Tensor) for each in record.program[1].values()):
             raise ValueError("its program's constants are not tensors")
+    if record.program:
+        _to_arrays(record.program[1], path)  # for its checks
     return Checkpoint(
         path,
         sha256(path),
@@ -85,39 +84,6 @@ def write_checkpoint(
         torch.save({"state_dict": dict(state), RECORD_KEY: fields}, file)
 
 
-def load_safely(path: Path, what: str) -> object:
-    with reading(f"the {what} {path}"), path.open("rb") as file:
-        start = file.read(64)
-    if not start:
-        raise InputError(f"the {what} {path} is empty")
-    if start.startswith(b"version https://git-lfs"):
-        raise InputError(f"{path} is a Git LFS pointer, not the {what}; fetch it with `git lfs pull`")
-    try:
-        if path.suffix.lower() == ".safetensors":
-            return safetensors.torch.load_file(path)
-        if path.suffix.lower() == ".npz":
-            with np.load(path) as arrays:
-                return {name: torch.from_numpy(array) for name, array in arrays.items()}
-        with torch.serialization.safe_globals(_inert_types()), warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            return torch.load(path, map_location="cpu", weights_only=True)
-    except Exception as error:  # a damaged archive can fail anywhere in these readers
-        found = re.search(r"GLOBAL (\S+)", str(error)) if isinstance(error, pickle.UnpicklingError) else None
-        if found:
-            raise InputError(
-                f"{path} holds a pickled {found[1]}, and loading that would run its code; "
-                "save the weights alone, with torch.save(head.state_dict(), path)"
-            ) from error
-        raise InputError(f"{path} is damaged, truncated or not a {what} file; copy or save it again") from error
-
-
-def _inert_types() -> list[Any]:
-    """Plain data that training scripts save beside the weights."""
-    rebuilders = [np.float64(0).__reduce__()[0], np.zeros(0).__reduce__()[0]]
-    dtypes = [type(np.dtype(code)) for code in "?bBhHiIlLqQefd"]
-    return [argparse.Namespace, PosixPath, np.ndarray, np.dtype, *rebuilders, *dtypes]
-
-
 def _find_state(content: Mapping[Any, Any], path: Path) -> dict[str, torch.Tensor]:
     for _ in range(MAX_NESTING):
         inner = next((content[key] for key in CONTAINERS if isinstance(content.get(key), Mapping)), None)
@@ -125,19 +91,24 @@ def _find_state(content: Mapping[Any, Any], path: Path) -> dict[str, torch.Tenso
             break
         content = inner
     state = {str(name): value for name, value in content.items() if isinstance(value, torch.Tensor)}
+    # A whole detector's checkpoint holds its frozen backbone too.
+    state = {name: value for name, value in state.items() if "backbone" not in name.split(".")}
     if not state:
         raise InputError(f"{path} holds no tensors, at its top or under {', '.join(CONTAINERS)}")
     return state
 
 
 def _to_arrays(state: dict[str, torch.Tensor], path: Path) -> dict[str, np.ndarray]:
+    # A sparse or repeated tensor is far larger than its file.
+    if sum(tensor.numel() for tensor in state.values()) > MAX_VALUES:
+        raise InputError(f"{path} holds more than {MAX_VALUES:,} values, far beyond any head; save the head alone")
     arrays = {}
     for name, tensor in state.items():
         if tensor.is_complex() or tensor.is_meta or tensor.is_quantized:
             raise InputError(f"{path}: tensor {name} does not hold plain real numbers")
         arrays[name] = tensor.detach().to_dense().double().numpy()
-        if not np.isfinite(arrays[name]).all():
-            raise InputError(f"{path}: tensor {name} holds NaN or infinity")
+        if not (np.abs(arrays[name]) <= np.finfo(np.float32).max).all():
+            raise InputError(f"{path}: tensor {name} holds NaN, infinity or values beyond float32")
     return arrays
 
 
