@@ -40,7 +40,7 @@ def reading(what: object, *faults: type[Exception]) -> Iterator[None]:
     except MemoryError as error:
         raise InputError(f"cannot read {what}: it does not fit in memory") from error
     except (ValueError, EOFError, *faults) as error:
-        raise InputError(f"cannot read {what}: {error}") from error
+        raise InputError(f"cannot read {what}: {' '.join(str(error).split())}") from error
 
 
 @contextmanager

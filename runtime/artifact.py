@@ -2,12 +2,14 @@
 
 import shutil
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import msgspec
 
 from hcompile import __version__
 from hcompile.compiler import ir, storage
+from hcompile.compiler.host import InputFormat
 from hcompile.compiler.ranges import prove
 from hcompile.errors import InputError
 from hcompile.files import check_replaceable, files_in, read_versioned, replacing_folder, sha256, write_json
@@ -44,6 +46,10 @@ class Program:
     @property
     def feature_shape(self) -> tuple[int, int, int]:
         return len(self.graph.features.scale), *self.graph.features.grid
+
+    @cached_property
+    def input_format(self) -> InputFormat:
+        return self.graph.input_format
 
     @property
     def class_count(self) -> int:

@@ -29,8 +29,14 @@ class CompiledHead:
 
     def __call__(self, features: ArrayLike, names: Sequence[str] | None = None) -> Outputs:
         """Features [N, C, H, W] to class logits [N, L, K], box logs [N, L, 4] and centerness logits [N, L]."""
-        batch = checked_features(self.program, features, names)
+        batch = _float_features(self.program, features)
+        # A runner that finds each channel's extremes as it reads them saves a pass as long as its own.
+        if len(batch) and (with_extremes := getattr(self._runner, "with_extremes", None)):
+            outputs, extremes = with_extremes(batch)
+            _check_range(self.program, batch, names, extremes)
+            return outputs
         if len(batch):
+            _check_range(self.program, batch, names)
             return self._runner(batch)
         empty = np.zeros((0, len(self.decoder.centres), self.program.class_count + 5), np.float32)
         return empty[..., 5:], empty[..., 1:5], empty[..., 0]
@@ -64,15 +70,26 @@ def check_shape(program: Program, shape: Sequence[int]) -> None:
 
 
 def checked_features(program: Program, features: ArrayLike, names: Sequence[object] | None = None) -> np.ndarray:
+    batch = _float_features(program, features)
+    _check_range(program, batch, names)
+    return batch
+
+
+def _float_features(program: Program, features: ArrayLike) -> np.ndarray:
     batch = as_array(features)
     if batch.ndim != 4 or batch.dtype.kind not in "fiu":
         raise InputError(f"features must be numbers of shape [N, C, H, W], not {batch.dtype} {list(batch.shape)}")
     check_shape(program, batch.shape[1:])
-    batch, form = as_float32(batch), program.graph.input_format
-    for name, image in zip(names or range(len(batch)), batch, strict=True):
-        if objection := form.objection(image):
+    return as_float32(batch)
+
+
+def _check_range(
+    program: Program, batch: np.ndarray, names: Sequence[object] | None, extremes: np.ndarray | None = None
+) -> None:
+    form = program.input_format
+    for k, (name, image) in enumerate(zip(names or range(len(batch)), batch, strict=True)):
+        if objection := form.objection(image, None if extremes is None else extremes[k]):
             if not np.isfinite(image).all():
                 raise InputError(f"the features of image {name} {objection}")
             remedy = "" if form.max_exponent else "; calibrate on features like these, or compile without --calib"
             raise RangeError(f"the features of image {name} {objection}{remedy}")
-    return batch

@@ -13,9 +13,13 @@ from hcompile.compiler import interpreter
 from hcompile.runtime.arrays import as_float32
 
 
-@pytest.fixture(scope="module")
-def head(tiny):
-    with hcompile.load(tiny / "onnx", threads=1) as loaded:
+@pytest.fixture(scope="module", params=["onnx-int8", "c"])
+def head(request, tiny, tmp_path_factory):
+    """The range is checked before ONNX Runtime runs, but from what the C head saw as it ran."""
+    if request.param == "c" and not shutil.which("cc"):
+        pytest.skip("there is no C compiler")
+    artifact = hcompile.compile_head(tiny / "onnx", request.param, tmp_path_factory.mktemp("loaded"))
+    with hcompile.load(artifact.folder, threads=1) as loaded:
         yield loaded
 
 

@@ -4,8 +4,6 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from hcompile.api.compiling import StrPath
 from hcompile.api.data import open_scored_features
 from hcompile.errors import InputError, prefixed
@@ -19,7 +17,6 @@ from hcompile.verify.dataset import coco_results, unlabelled_rows
 from hcompile.verify.labels import read_dataset
 
 KIND = "detections"
-BATCH = 8
 
 
 def run_head(
@@ -59,19 +56,17 @@ def run_head(
         draft = stack.enter_context(replacing_folder(Path(output), KIND)) if output else None
         pictures = _picture_names([sample.name for sample, _ in rows])
         bar = stack.enter_context(progress_bar("run", len(rows), progress))
-        for start in range(0, len(rows), BATCH):
-            samples = [sample for sample, _ in rows[start : start + BATCH]]
-            batch = np.stack([source[row] for _, row in rows[start : start + BATCH]])
+        for (sample, row), picture_name in zip(rows, pictures, strict=True):
+            image = source[row]
             with prefixed(source.label):
-                found = head.detect(batch, [sample.size for sample in samples], [sample.name for sample in samples])
-            for number, (sample, detections) in enumerate(zip(samples, found, strict=True), start):
-                named = {"file_name": sample.name} if source.names else {}
-                results += [each | named for each in coco_results(sample.id, detections, category_ids)]
-                if draft and source.folder and (source.folder / sample.name).is_file():
-                    picture = open_image(source.folder / sample.name, sample.size).resize(sample.size)
-                    draw_boxes(picture, detections[detections[:, 4] >= draw_threshold], class_names)
-                    picture.save(draft / pictures[number], quality=90)
-            bar.update(len(samples))
+                (detections,) = head.detect(image[None], [sample.size], [sample.name])
+            named = {"file_name": sample.name} if source.names else {}
+            results += [each | named for each in coco_results(sample.id, detections, category_ids)]
+            if draft and source.folder and (source.folder / sample.name).is_file():
+                picture = open_image(source.folder / sample.name, sample.size).resize(sample.size)
+                draw_boxes(picture, detections[detections[:, 4] >= draw_threshold], class_names)
+                picture.save(draft / picture_name, quality=90)
+            bar.update()
         if draft:
             write_json(draft / "results.json", results)
     return results
