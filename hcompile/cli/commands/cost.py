@@ -13,5 +13,5 @@ def add_options(parser: Parser) -> None:
 
 
 def run(model: str | None = None, **options: Any) -> int:
-    print(hcompile.cost_head(model_or_default(model), **options))
+    print(hcompile.cost_head(model_or_default(model), progress=True, **options))
     return 0

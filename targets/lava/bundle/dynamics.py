@@ -48,18 +48,38 @@ class Dendrite:
         self.shape = drive.shape
         self.bias = [drive.bias[:, None].astype(np.int32)] if drive.bias.any() or not drive.synapses else []
         # Wires that get the same current, but for its sign, have it worked out once.
-        self.branches: dict[tuple[int, ...], list[tuple[Layer, list[Stage]]]] = {}
-        for synapses in drive.synapses:
-            signs, wires = _shared_row(synapses.wires)
-            self.branches.setdefault(signs, []).append((synapses.source, _stages(synapses, wires)))
+        self.branches: dict[tuple[int, ...], list[tuple[list[Layer], list[Stage]]]] = {}
+        for bundle in _bundles(drive.synapses):
+            signs, wires = _shared_row(_side_by_side([each.wires for each in bundle]))
+            self.branches.setdefault(signs, []).append(([each.source for each in bundle], _stages(bundle[0], wires)))
 
     def __call__(self, last: Spikes) -> np.ndarray:
         terms = []
         for signs, branch in self.branches.items():
-            total = reduce(_add, (reduce(lambda x, stage: stage(x), stages, last[source]) for source, stages in branch))
+            total = reduce(_add, (_through([last[each] for each in sources], stages) for sources, stages in branch))
             terms.append(total * np.array(signs, np.int32)[:, None, None] if -1 in signs else total)
         total = reduce(_add, terms + self.bias)
         return total if total.shape == self.shape else np.broadcast_to(total, self.shape)
+
+
+def _bundles(synapses: Iterable[Synapses]) -> Iterable[list[Synapses]]:
+    """One-bit sources that differ only in their wires' weights are read as one, such as the digits of a number."""
+    bundles: dict[object, list[Synapses]] = {}
+    for each in synapses:
+        parts = ((x.shape, x.indptr.tobytes(), x.indices.tobytes(), x.data.tobytes()) for x in each.factors[1:])
+        bundles.setdefault(tuple(parts) if each.source.one_bit else each, []).append(each)
+    return bundles.values()
+
+
+def _side_by_side(matrices: list[sparse.csr_array]) -> sparse.csr_array:
+    return sparse.csr_array(sparse.hstack(matrices)) if matrices[1:] else matrices[0]
+
+
+def _through(sources: list[np.ndarray], stages: list[Stage]) -> np.ndarray:
+    x = np.concatenate(sources) if sources[1:] else sources[0]
+    for stage in stages:
+        x = stage(x)
+    return x
 
 
 def _add(first: np.ndarray, second: np.ndarray) -> np.ndarray:

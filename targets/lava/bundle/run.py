@@ -42,9 +42,14 @@ def main() -> None:
             batches = [head(np.array(features[start : start + 16])) for start in range(0, len(features), 16)]
     except (ImportError, simulator.LavaError) as error:
         sys.exit(str(error))
-    with arguments.outputs.open("xb") as file:
-        outputs: Any = dict(zip(streams.OUTPUT_PORTS, map(np.concatenate, zip(*batches, strict=True)), strict=True))
-        np.savez(file, **outputs)
+    outputs: Any = dict(zip(streams.OUTPUT_PORTS, map(np.concatenate, zip(*batches, strict=True)), strict=True))
+    file = arguments.outputs.open("xb")
+    try:
+        with file:
+            np.savez(file, **outputs)
+    except BaseException:
+        arguments.outputs.unlink()
+        raise
 
 
 if __name__ == "__main__":
