@@ -35,7 +35,7 @@ def run_demo(output: Path | None) -> int:
         folder = stack.enter_context(replacing_folder(output, KIND) if output else tempfile.TemporaryDirectory())
         # The folder moves or goes when it is done, so what is in it must name its files by relative paths.
         stack.callback(os.chdir, Path.cwd())
-        os.chdir(folder)
+        os.chdir(str(folder))
         model = shutil.copyfile(HEAD, "model.pt")
         features, boxes = make_scenes(read_head(model, SETTINGS).on_grid(None)[0], SCENES + CALIBRATION_SCENES)
         write_json(Path("scenes.json"), as_coco(boxes[:SCENES]))

@@ -29,6 +29,7 @@ class TargetError(HcompileError):
 @contextmanager
 def reading(what: object, *faults: type[Exception]) -> Iterator[None]:
     """Turn a parser's or the file system's complaint into an error that names `what`."""
+    complaints = (ValueError, EOFError, *faults)
     try:
         yield
     except OSError as error:
@@ -39,7 +40,7 @@ def reading(what: object, *faults: type[Exception]) -> Iterator[None]:
         raise InputError(f"cannot read {what}: it is nested too deeply") from error
     except MemoryError as error:
         raise InputError(f"cannot read {what}: it does not fit in memory") from error
-    except (ValueError, EOFError, *faults) as error:
+    except complaints as error:
         raise InputError(f"cannot read {what}: {' '.join(str(error).split())}") from error
 
 

@@ -11,8 +11,12 @@ from reference import forward, make_state, mismatches
 import hcompile
 from hcompile.compiler import interpreter
 from hcompile.compiler.head import read_head
-from hcompile.files import check_replaceable
+from hcompile.files import check_replaceable, read_versioned
+from hcompile.runtime.artifact import read_artifact
 from hcompile.runtime.sources import open_features
+from hcompile.targets.integer_io import Host
+from hcompile.targets.lava.bundle import network
+from hcompile.verify.report import FORMAT_VERSION, Report
 
 FEATURES = np.linspace(-1, 1, 48, dtype=np.float32).reshape(1, 3, 4, 4)
 
@@ -37,6 +41,17 @@ def test_a_version_1_checkpoint_keeps_its_record():
         head.on_grid(None)[0](FEATURES), forward(make_state("box32", 3, 2, 2), FEATURES), strict=True
     ):
         np.testing.assert_allclose(ours, theirs, atol=1e-3)
+
+
+def test_a_version_1_report_still_opens():
+    report = read_versioned(SAMPLES / "report.json", Report, FORMAT_VERSION)
+    assert (report.images, report.mismatches) == (1, {"onnx": 0})
+
+
+def test_the_version_1_files_of_other_targets_quantize_as_their_graph_does():
+    wanted = read_artifact(SAMPLES / "head").input_format.quantize(FEATURES)
+    for saved in (Host(SAMPLES), network.load(SAMPLES / "network.npz")):
+        np.testing.assert_equal(saved.input_format.quantize(FEATURES), wanted)
 
 
 @pytest.mark.filterwarnings("ignore")

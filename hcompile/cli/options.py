@@ -47,7 +47,7 @@ class Parser(argparse.ArgumentParser):
 
     def option(self, name: str, metavar: str | None, help: str, **more: Any) -> None:
         flags = ["-o", name] if name == "--output" else [name]
-        action = self.add_argument(*flags, help=help, **({"metavar": metavar} if metavar else {}), **more)
+        action = self.add_argument(*flags, help=help, **more | ({"metavar": metavar} if metavar else {}))
         self.options[action.dest] = action
 
     def settings(self, *only: str) -> None:
