@@ -125,9 +125,9 @@ class Loop:
             case ir.Product():
                 return self.apply("mul", *(self.read(source, first) for source in op.inputs))
             case ir.Select() if is_shuffle(op):
-                source = self.plan.buffers[op.inputs[0]]
+                buffer = self.plan.buffers[op.inputs[0]]
                 where = f"{self.pointer(op.inputs[0])} + {self.tables.integers(op.channels, 32)}[c]"
-                return self.plus(self.load(source.bits, where), source.offset[op.channels])
+                return self.plus(self.load(buffer.bits, where), buffer.offset[op.channels])
             case ir.Select():
                 return self.read(op.inputs[0], int(op.channels[first]))
         raise TypeError(f"there is no loop for {type(op).__name__}")
@@ -169,10 +169,10 @@ class Loop:
             y, x = f"{row} * {row_taps} + {s}", f"{column} * {column_taps} + {t}"
             location = f"((uint32_t){row_index}[{y}] * {grid[1]} + (uint32_t){column_index}[{x}])"
             pointer = lines.let(f"const {ELEMENTS[source.bits]} *", address(source, location))
-            stored, gain = self.load(source.bits, f"{pointer} + {part.start} + c"), weight(*weights, y, x)
+            stored = self.load(source.bits, f"{pointer} + {part.start} + c")
+            gain = weight(op.row_weight, op.column_weight, y, x)
             return stored if gain == "1" else self.apply("mul", stored, lines.let(self.isa.vector, self.splat(gain)))
 
-        weights = op.row_weight, op.column_weight
         if row_taps * column_taps <= MOST_UNROLLED_TAPS:
             total, *others = (term(self.each_location, s, t) for s, t in product(range(row_taps), range(column_taps)))
             for other in others:

@@ -8,6 +8,7 @@ import shlex
 import subprocess
 import tempfile
 import threading
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -58,7 +59,7 @@ def build(folder: Path) -> Path:
     return library
 
 
-_pointer = (ctypes.c_char * 0).from_buffer  # several times faster than an array's own `ctypes`
+_pointer: Callable[..., object] = (ctypes.c_char * 0).from_buffer  # several times faster than an array's own `ctypes`
 
 
 class _State(ctypes.Structure):
