@@ -4,9 +4,11 @@ import json
 from contextlib import closing
 from pathlib import Path
 
+import modules
 import numpy as np
 from reference import extreme_features, features_like_a_backbone, integer_head, make_state, mismatches
 
+from hcompile.api.compiling import build_program
 from hcompile.compiler import interpreter, ir
 from hcompile.compiler.builder import Builder
 from hcompile.settings import Settings
@@ -29,6 +31,20 @@ def small_head(kind, calibrated, grid=(5, 4), channels=8, bands=2, **settings):
     state = make_state(kind, channels, classes=3, bands=bands)
     graph = integer_head(state, features if calibrated else None, grid, **settings)
     return graph, np.concatenate([features[:1], extreme_features(graph)])
+
+
+def decision_circuit(kind, decisions, calibrated):
+    """A graph, and an image on which some of its gates fire."""
+    graph, features = small_head(kind, calibrated, decisions=decisions, decision_threshold=0.1)
+    assert set(interpreter.run(graph, features[:1])[0].ravel()) == {0, 1}
+    return graph, features[:1]
+
+
+def convolutional_head():
+    """A traced head with 3 x 3 convolutions, whose padding makes taps of weight 0."""
+    features = features_like_a_backbone(4, modules.CHANNELS, (5, 4))
+    program, _ = build_program(modules.ready(modules.CenterNet, 4), {}, calib=features)
+    return program.graph, features[:1]
 
 
 def verified_mismatches(command, shared, head, column):

@@ -8,6 +8,7 @@ from hardware_cases import (
     as_class_logits,
     assert_exact,
     contents,
+    decision_circuit,
     integer_input,
     run,
     small_head,
@@ -46,6 +47,13 @@ def test_heads_without_a_norm_are_exact(kind, grid, calibrated, tmp_path):
 
 def test_a_trained_head_is_exact_on_a_real_image(command, shared):
     assert verified_mismatches(command, shared, "cofiber_linear", "nir") == {"nir": 0}
+
+
+@pytest.mark.parametrize("decisions", ["logit", "score"])
+@pytest.mark.parametrize(("kind", "calibrated"), [("prototype", False), ("cofiber_linear", True)])
+def test_decision_circuits_are_exact(kind, calibrated, decisions, tmp_path):
+    graph, features = decision_circuit(kind, decisions, calibrated)
+    assert_exact(run(target, graph, features, tmp_path), graph, features)
 
 
 @pytest.mark.parametrize("probe", PROBES)

@@ -4,7 +4,16 @@ import sys
 import numpy as np
 import onnx
 import pytest
-from hardware_cases import PROBES, assert_exact, contents, run, small_head, verified_mismatches
+from hardware_cases import (
+    PROBES,
+    assert_exact,
+    contents,
+    convolutional_head,
+    decision_circuit,
+    run,
+    small_head,
+    verified_mismatches,
+)
 from random_graphs import random_graph
 from reference import KINDS, extreme_features
 
@@ -39,6 +48,18 @@ def test_heads_are_exact(kind, calibrated, tmp_path):
 
 def test_a_trained_head_is_exact_on_a_real_image(command, shared):
     assert verified_mismatches(command, shared, "prototype", "qonnx") == {"qonnx": 0}
+
+
+@pytest.mark.parametrize("decisions", ["logit", "score"])
+@pytest.mark.parametrize(("kind", "calibrated"), [("prototype", False), ("cofiber_linear", True), ("box32", True)])
+def test_decision_circuits_are_exact(kind, calibrated, decisions, tmp_path):
+    graph, features = decision_circuit(kind, decisions, calibrated)
+    assert_exact(run(target, graph, features, tmp_path), graph, features)
+
+
+def test_a_convolutional_head_is_exact(tmp_path):
+    graph, features = convolutional_head()
+    assert_exact(run(target, graph, features, tmp_path), graph, features)
 
 
 @pytest.mark.parametrize("probe", PROBES)

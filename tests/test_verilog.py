@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from hardware_cases import PROBES, assert_exact, contents, small_head
+from hardware_cases import PROBES, assert_exact, contents, convolutional_head, decision_circuit, small_head
 from random_graphs import random_graph
 from reference import KINDS, extreme_features
 
@@ -59,6 +59,20 @@ def test_heads_are_exact(kind, calibrated, tmp_path):
 def test_line_buffers_wrap_round_while_the_ports_stall(grid, tmp_path):
     graph, features = small_head("cofiber_linear", False, grid, channels=3, bands=3)
     assert_exact(run(graph, features[:3], tmp_path, stall=50), graph, features[:3])
+
+
+@needs("iverilog")
+@pytest.mark.parametrize("decisions", ["logit", "score"])
+@pytest.mark.parametrize(("kind", "calibrated"), [("prototype", False), ("cofiber_linear", True), ("box32", True)])
+def test_decision_circuits_are_exact(kind, calibrated, decisions, tmp_path):
+    graph, features = decision_circuit(kind, decisions, calibrated)
+    assert_exact(run(graph, features, tmp_path), graph, features)
+
+
+@needs("iverilog")
+def test_a_convolutional_head_is_exact(tmp_path):
+    graph, features = convolutional_head()
+    assert_exact(run(graph, features, tmp_path), graph, features)
 
 
 @needs("iverilog")
