@@ -80,6 +80,13 @@ def test_load_equals_the_interpreter_and_leaves_the_folder_alone(folder, graph, 
     assert files_in(folder) == before
 
 
+def test_the_command_compiles_and_verifies(command, tiny, tmp_path):
+    assert command(tiny / "onnx", "--target", "c", "-o", "head")[0] == 0
+    status, _, complaint = command("verify", "head", "--features", tiny / "features.npy", "-o", "report")
+    assert status == 0, complaint
+    assert json.loads((tmp_path / "report/report.json").read_text())["mismatches"] == {"c": 0}
+
+
 def test_any_array_layout_and_overlapping_calls_give_the_same(folder, graph, features):
     unaligned = np.frombuffer(b"." + features.tobytes(), np.float32, offset=1).reshape(features.shape)
     runner, wanted = c.start(folder, RunOptions()), interpreter.run(graph, features)
