@@ -11,6 +11,7 @@ from hcompile.settings import Settings
 from hcompile.targets.base import RunOptions
 
 MODEL = "model.onnx"
+FEATURES_AT_ONCE = 2**21  # small images share the cost of starting each node; more than this leaves the cache
 
 
 def emit(graph: ir.Graph, settings: Settings, folder: Path) -> None:
@@ -34,9 +35,12 @@ class Session:
             raise InputError(f"ONNX Runtime cannot load {folder / MODEL}: {error}") from error
 
     def __call__(self, features: np.ndarray) -> Outputs:
+        count = max(1, FEATURES_AT_ONCE * len(features) // features.size)
         try:
-            # One image at a time stays in the processor's cache, which is faster than a batch.
-            rows = [self.session.run(ir.OUTPUT_NAMES, {"features": image[None]}) for image in features]
+            rows = [
+                self.session.run(ir.OUTPUT_NAMES, {"features": features[first : first + count]})
+                for first in range(0, len(features), count)
+            ]
         except Exception as error:
             raise TargetError(f"ONNX Runtime failed: {error}") from error
         classes, boxes, centerness = rows[0] if len(rows) == 1 else map(np.concatenate, zip(*rows, strict=True))
