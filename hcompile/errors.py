@@ -29,7 +29,7 @@ class TargetError(HcompileError):
 @contextmanager
 def reading(what: object, *faults: type[Exception]) -> Iterator[None]:
     """Turn a parser's or the file system's complaint into an error that names `what`."""
-    complaints = (ValueError, EOFError, *faults)
+    complaints: tuple[type[Exception], ...] = (ValueError, EOFError, *faults)
     try:
         yield
     except OSError as error:

@@ -47,7 +47,9 @@ class Parser(argparse.ArgumentParser):
 
     def option(self, name: str, metavar: str | None, help: str, **more: Any) -> None:
         flags = ["-o", name] if name == "--output" else [name]
-        action = self.add_argument(*flags, help=help, **more | ({"metavar": metavar} if metavar else {}))
+        if metavar:
+            more["metavar"] = metavar
+        action = self.add_argument(*flags, help=help, **more)
         self.options[action.dest] = action
 
     def settings(self, *only: str) -> None:
