@@ -46,6 +46,7 @@ int main(int count, char **arguments) {
                 PUT(a, n * HEAD_CLASSES), PUT(b, n * 4), PUT(c, n);
                 free(a), free(b), free(c), free(input);
             }
+            head_close(&runner);
             free(classes), free(boxes), free(centres), free(extremes), free(workspace);
         }
     }

@@ -1,13 +1,16 @@
 """The C target as its users meet it: through load, the command line, CMake and a microcontroller's compiler."""
 
 import json
+import multiprocessing
 import os
 import re
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import psutil
 import pytest
 from random_graphs import random_graph
 from reference import KINDS, extreme_features, integer_head, make_state, mismatches
@@ -78,6 +81,27 @@ def test_load_equals_the_interpreter_and_leaves_the_folder_alone(folder, graph, 
         for count in (1, 3, 20):
             assert mismatches(head(features[:count]), interpreter.run(graph, features[:count])) == 0
     assert files_in(folder) == before
+
+
+def test_threads_end_with_the_head_and_a_forked_process_gets_its_own(folder, graph, features):
+    def threads():
+        return {each.id for each in psutil.Process().threads()}
+
+    before, wanted = threads(), interpreter.run(graph, features)
+    closed, dropped = (c.start(folder, RunOptions(threads=3)) for _ in range(2))
+    assert len(threads() - before) == 4 and mismatches(closed(features), wanted) == 0
+    child = multiprocessing.get_context("fork").Process(
+        target=lambda: sys.exit(any(mismatches(closed(features), wanted) for _ in range(20))), daemon=True
+    )
+    child.start(), child.join(60)
+    assert child.exitcode == 0
+    closed.close(), closed.close()
+    del dropped
+    deadline = time.monotonic() + 10  # the kernel lists a joined thread a moment longer
+    while threads() - before:
+        assert time.monotonic() < deadline
+    with pytest.raises(TargetError, match="closed"):
+        closed(features)
 
 
 def test_the_command_compiles_and_verifies(command, tiny, tmp_path):

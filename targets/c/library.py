@@ -8,6 +8,7 @@ import shlex
 import subprocess
 import tempfile
 import threading
+import weakref
 from collections.abc import Callable
 from pathlib import Path
 
@@ -62,8 +63,10 @@ def build(folder: Path) -> Path:
 _pointer: Callable[..., object] = (ctypes.c_char * 0).from_buffer  # several times faster than an array's own `ctypes`
 
 
-class _State(ctypes.Structure):
-    _fields_ = (("workspace", ctypes.c_void_p), ("threads", ctypes.c_int), ("path", ctypes.c_int))
+def _end_threads(library: ctypes.CDLL, state: object, workspace: object, process: int) -> None:
+    """It takes the workspace to keep that alive. A forked process has none of the threads."""
+    if os.getpid() == process:
+        library.head_close(state)
 
 
 class Library:
@@ -73,16 +76,24 @@ class Library:
             self.library = ctypes.CDLL(str(built))
         except OSError as error:
             raise TargetError(f"cannot load the build of {folder}: {error}; delete it to build again") from error
-        sizes = (ctypes.c_size_t * 8).in_dll(self.library, "head_sizes")
-        version, workspace, most_threads, *shape, self.locations, self.classes = sizes
+        sizes = (ctypes.c_size_t * 9).in_dll(self.library, "head_sizes")
+        version, self.state_size, workspace, most_threads, *shape, self.locations, self.classes = sizes
         if version != FORMAT_VERSION:
             raise InputError(f"{folder / 'head.h'} has format version {version}; this hcompile reads {FORMAT_VERSION}")
         self.shape = tuple(shape)
         self.workspace = np.empty(workspace * min(options.threads or 1, most_threads), np.uint8)
-        self.state, self.busy = ctypes.byref(_State()), threading.Lock()
         pointer, size = ctypes.c_void_p, ctypes.c_size_t
-        self.library.head_init(self.state, pointer(self.workspace.ctypes.data), size(self.workspace.size))
+        self.library.head_init.argtypes = (pointer, pointer, size)
         self.library.head_run.argtypes = (pointer, pointer, size, pointer, pointer, pointer, pointer)
+        self._start_threads()
+
+    def _start_threads(self) -> None:
+        self.state, self.busy = ctypes.create_string_buffer(self.state_size), threading.Lock()
+        if self.library.head_init(self.state, _pointer(self.workspace), self.workspace.size):
+            raise TargetError("the C head cannot start its threads")
+        self.process = os.getpid()
+        self.ending = weakref.finalize(self, _end_threads, self.library, self.state, self.workspace, self.process)
+        self.ending.atexit = False  # a daemon thread may still be in a call
 
     def __call__(self, features: np.ndarray) -> Outputs:
         return self._run(features, None)
@@ -99,9 +110,15 @@ class Library:
         if not features.flags.aligned:
             features = features.copy()
         outputs = np.empty((*size, self.classes), "f4"), np.empty((*size, 4), "f4"), np.empty(size, "f4")
+        if os.getpid() != self.process:
+            self._start_threads()
         with self.busy:
+            if not self.ending.alive:
+                raise TargetError("the C head is closed")
             self.library.head_run(self.state, features.ctypes.data, size[0], *map(_pointer, outputs), extremes)
         return outputs
 
     def close(self) -> None:
-        """No thread outlives a call."""
+        if os.getpid() == self.process:
+            with self.busy:
+                self.ending()
