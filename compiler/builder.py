@@ -58,6 +58,8 @@ class Builder:
         known = self.ranges[x]
         if shift == 0 and low <= known.low.min() and known.high.max() <= high:
             return x
+        if shift == 0 and isinstance(first := self.ops[x], ir.Requantize) and low <= first.high and first.low <= high:
+            return self.requantize(first.inputs[0], first.shift, max(low, first.low), min(high, first.high))
         op = ir.Requantize((x,), int(shift), int(low), int(high))
         reached = infer(op, [known])
         return self.add(replace(op, low=int(reached.low.min()), high=int(reached.high.max())))
@@ -96,7 +98,7 @@ class Builder:
             limit = self.sum_limit if isinstance(op, ir.WEIGHTED_SUMS) else self.value_limit
             if proven.reach >= limit:
                 raise TooWide(
-                    f"{label} ({type(op).__name__}) needs {proven.reach.bit_length() + 1} bits, not {limit.bit_length()}; "
-                    "`hcompile budget` looks for widths that fit"
+                    f"{label} ({type(op).__name__}) needs {proven.reach.bit_length() + 1} bits, "
+                    f"not {limit.bit_length()}; `hcompile budget` looks for widths that fit"
                 )
         return graph

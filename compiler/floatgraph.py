@@ -85,18 +85,24 @@ class FloatGraph:
     def class_count(self) -> int:
         return self(np.zeros((1, self.input.channels, *self.input.grid), np.float32))[0].shape[-1]
 
-    def evaluate(self, features: torch.Tensor, changes: Changes | None = None) -> list[torch.Tensor]:
-        """Every value, as [N, H, W, C]."""
+    def evaluate(
+        self, features: torch.Tensor, changes: Changes | None = None, outputs_only: bool = False
+    ) -> list[torch.Tensor]:
+        """Every value, as [N, H, W, C]. Freeing all but the outputs early halves the time."""
         values: list[torch.Tensor] = []
+        last_use = {x: v for v, op in enumerate(self.ops) for x in op.inputs} | dict.fromkeys(self.output_values)
         for value, op in enumerate(self.ops):
             inputs = [values[source] for source in op.inputs]
             result = apply(op, inputs) if value else features.permute(0, 2, 3, 1).contiguous()
             values.append(changes[value](result, inputs) if changes and value in changes else result)
+            for source in op.inputs:
+                if outputs_only and last_use[source] == value:
+                    values[source] = torch.empty(0)
         return values
 
     def __call__(self, features: np.ndarray, changes: Changes | None = None) -> Outputs:
         with torch.inference_mode():
-            values = self.evaluate(torch.from_numpy(np.require(features, np.float32, "CW")), changes)
+            values = self.evaluate(torch.from_numpy(np.require(features, np.float32, "CW")), changes, outputs_only=True)
             classes, boxes, centerness = (
                 torch.cat([values[band.outputs[role]].flatten(1, 2) for band in self.bands], dim=1).numpy()
                 for role in range(len(ir.OUTPUT_NAMES))
@@ -131,6 +137,8 @@ def apply(op: ir.Op, inputs: Sequence[torch.Tensor]) -> torch.Tensor:
             return F.linear(x, tensor(op.weight), tensor(op.bias))
         case ir.Resample():
             return _resample(op, x)
+        case ir.Sum() if is_difference(op):
+            return x - inputs[1]
         case ir.Sum():
             total = tensor(op.bias)
             for gain, term in zip(tensor(op.gains), inputs, strict=True):
@@ -151,6 +159,10 @@ def apply(op: ir.Op, inputs: Sequence[torch.Tensor]) -> torch.Tensor:
         case ir.Select():
             return x[..., torch.tensor(op.channels)]
     raise TypeError(f"the float graph has no rule for {type(op).__name__}")
+
+
+def is_difference(op: ir.Op) -> bool:
+    return isinstance(op, ir.Sum) and len(op.inputs) == 2 and (op.gains.T == [1, -1]).all() and not op.bias.any()
 
 
 def _resample(op: ir.Resample, x: torch.Tensor) -> torch.Tensor:

@@ -16,7 +16,8 @@ LEAST_EVIDENCE = 3  # weights, beyond the one in each row that sets its step
 
 def fold(graph: FloatGraph, weight_bits: int = 8, keep_shared: bool = False) -> FloatGraph:
     marked = mark_trained_matrices(merge_sums(graph), weight_bits)
-    return merge_sibling_matrices(fold_gains_into_matrices(marked, keep_shared))
+    folded = fold_gains_into_matrices(marked, keep_shared)
+    return folded if keep_shared else merge_sibling_matrices(folded)  # apart, each can take its own width
 
 
 def merge_sums(graph: FloatGraph) -> FloatGraph:

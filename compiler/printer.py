@@ -3,6 +3,7 @@
 import numpy as np
 
 from hcompile.compiler import ir
+from hcompile.compiler.circuit import measure_circuit
 from hcompile.compiler.ranges import LAVA_CONNECTION_BITS, LAVA_NEURON_BITS, Range, prove, signed_bits
 from hcompile.compiler.storage import packed_bits
 from hcompile.terminal import plain
@@ -41,6 +42,7 @@ def summarise(graph: ir.Graph) -> dict[str, str]:
         ),
         "thresholds": f"{sum(op.steps.size for op in graph.ops if isinstance(op, ir.Threshold)):,} listed",
         "widest value": f"{max(proven.bits for proven in ranges)} bits",
+        **({"decision circuit": str(circuit)} if (circuit := measure_circuit(graph)) else {}),
         f"sums past Lava's {LAVA_CONNECTION_BITS} bits": _wider(sums, LAVA_CONNECTION_BITS),
         f"values past Lava's {LAVA_NEURON_BITS} bits": _wider(dict(enumerate(ranges)), LAVA_NEURON_BITS),
     }

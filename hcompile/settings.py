@@ -60,7 +60,7 @@ class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=
     ] = "gptq"
     fine_tune: Annotated[
         Annotated[int, Meta(ge=0, le=1_000_000)] | None,
-        Meta(description="steps of distillation on the calibration data (default: some below 5-bit weights, else 0)"),
+        Meta(description="steps of distillation on the calibration data (default: 600 below 4-bit weights, else 0)"),
     ] = None
     matrices: Annotated[
         Literal["folded", "shared"],

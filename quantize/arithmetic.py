@@ -48,6 +48,15 @@ def _unit_taps(size: int) -> tuple[np.ndarray, np.ndarray]:
     return np.arange(size)[:, None], np.ones((size, 1), np.int64)
 
 
+def difference(graph: Builder, a: Fixed, b: Fixed, round_once: bool) -> Fixed:
+    """Of two values in the same steps. With `round_once`, b's own rounding moves past the subtraction."""
+    rounding = graph.ops[b.value]
+    if not (round_once and isinstance(rounding, ir.Requantize)):
+        return replace(a, value=graph.sum([(1, a.value), (-1, b.value)]))
+    exact = graph.sum([(2**rounding.shift, a.value), (-1, rounding.inputs[0])])
+    return replace(a, value=graph.requantize(exact, rounding.shift))
+
+
 def integer_sum(graph: Builder, terms: Sequence[Fixed], gains: np.ndarray) -> Fixed | None:
     """Without rounding the terms again: where their steps are in whole ratios, or they are a stencil's taps."""
     steps = (gains * np.stack([x.scale for x in terms])).T

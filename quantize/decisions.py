@@ -37,19 +37,35 @@ def with_decisions(head: FloatGraph, settings: Settings) -> FloatGraph:
     return graph.finish(bands)
 
 
-def gated_outputs(graph: Builder, outputs: Sequence[ir.Output], settings: Settings) -> list[ir.Output]:
-    classes, boxes, centerness = outputs
-    scale, threshold = classes.scale.astype(float), settings.decision_threshold
+def from_the_input(head: FloatGraph, op: ir.Resample) -> ir.Resample:
+    """Pooling what is pooled already, as one wider pooling."""
+    inner = head.ops[op.inputs[0]]
+    if not isinstance(inner, ir.Resample) or len(op.row_index) > len(inner.row_index):
+        return op
+    inner, taps = from_the_input(head, inner), []
+    axes = (
+        (op.row_index, op.row_weight, inner.row_index, inner.row_weight),
+        (op.column_index, op.column_weight, inner.column_index, inner.column_weight),
+    )
+    for index, weight, inner_index, inner_weight in axes:
+        taps += [each.reshape(len(index), -1) for each in (inner_index[index], inner_weight[index] * weight[..., None])]
+    return ir.Resample(inner.inputs, *taps)
+
+
+def gated_outputs(graph: Builder, classes: Fixed, outputs: Sequence[ir.Output], settings: Settings) -> list[ir.Output]:
+    """`classes` is the first output before it was scaled, which saves a layer."""
+    _, boxes, centerness = outputs
+    scale, threshold = np.where(classes.scale, classes.scale, 1e-30), settings.decision_threshold
     if settings.decisions == "logit":
         reach = graph.ranges[classes.value].magnitudes + 1
-        least = np.ceil(_logit(threshold) / np.abs(scale)).clip(-reach, reach)
+        least = np.ceil((_logit(threshold) - classes.offset) / np.abs(scale)).clip(-reach, reach)
         margin = graph.sum([(np.sign(scale), classes.value)], -least)
     else:
-        margin = _score_margin(graph, Fixed.plain(classes.value, scale), centerness, threshold)
+        margin = _score_margin(graph, classes, centerness, threshold)
     gates = _heaviside(graph, margin, 0)
     fired = _heaviside(graph, graph.dense(gates, np.ones(len(scale))), 1)
     passed = [output._replace(value=_where(graph, fired, output.value)) for output in (boxes, centerness)]
-    return [ir.Output(gates, np.ones_like(classes.scale)), *passed]
+    return [ir.Output(gates, np.ones(len(scale), np.float32)), *passed]
 
 
 def _score_margin(graph: Builder, classes: Fixed, centerness: ir.Output, threshold: float) -> ir.Value:

@@ -1,6 +1,7 @@
 """Quantization-aware fine-tuning. The float head is the teacher, so no labels are needed."""
 
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,6 +20,7 @@ KEPT_FLOATS = 2**27
 NARROW_BITS = 8  # wider activations are left unrounded here, as it would change nothing
 WEIGHT_RATE, SCALE_RATE, BIAS_RATE = 0.02, 0.002, 0.003  # the first is in steps of the integer grid
 EMPHASIS = {2: 30.0, 3: 10.0}  # by weight width: how much more a sure detection counts than the background
+SURE_SCORE = 0.25
 
 Tensors = dict[ir.Value, torch.Tensor]
 
@@ -49,6 +51,8 @@ def distil(
     optimiser = torch.optim.Adam(groups, eps=1e-12)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, steps)
     emphasis = EMPHASIS.get(min(matrices.bits.values()), 0)
+    # Rows that only make class logits stay as GPTQ left them: tuning them flattens the few high logits that matter.
+    free_rows: list[torch.Tensor] = []
 
     for _, (values, wanted) in zip(trange(steps, desc="fine-tune", disable=not progress), lessons, strict=False):
         weights = {
@@ -62,21 +66,33 @@ def distil(
                 else apply(head.ops[value], inputs)
             )
             values[value] = narrow[value](y, inputs) if value in narrow else y
+        classes, *others = sum(_losses(band.outputs, values, wanted, emphasis) for band in head.bands)  # type: ignore[union-attr]
+        if not free_rows:
+            free_rows = [_rows_reaching(sum(others), layer) for layer in layers]
         optimiser.zero_grad()
-        sum(_loss(band.outputs, values, wanted, emphasis) for band in head.bands).backward()  # type: ignore[union-attr]
+        (classes + sum(others)).backward()
+        for layer, free in zip(layers, free_rows, strict=True):
+            for parameter in layer.parameters():
+                parameter.grad = None if parameter.grad is None else parameter.grad * free
         optimiser.step()
         schedule.step()
     for value, shift in shifts.items():
         matrices.matrix(matrices.leader[value]).biases[value] += shift.detach().numpy()
 
 
-def _loss(outputs: tuple[ir.Value, ...], values: Tensors, wanted: Tensors, emphasis: float) -> torch.Tensor:
-    """Squared error, weighted towards the scores that become detections and the boxes beside them."""
-    scores = wanted[outputs[0]].sigmoid() * wanted[outputs[2]].sigmoid()
-    by_class = 1 + emphasis * (scores / 0.3).square().clamp(max=4)
-    by_location = by_class.amax(-1, keepdim=True)
-    pairs = zip(outputs, (by_class, by_location, by_location), strict=True)
-    return torch.stack([((values[x] - wanted[x]).square() * weight).mean() for x, weight in pairs]).sum()
+def _rows_reaching(loss: Any, layer: torch.nn.Linear) -> torch.Tensor:
+    if not loss.requires_grad:
+        return torch.zeros(len(layer.weight), 1)
+    (gradient,) = torch.autograd.grad(loss, layer.weight, retain_graph=True, materialize_grads=True)
+    return gradient.any(dim=1, keepdim=True).float()
+
+
+def _losses(outputs: tuple[ir.Value, ...], values: Tensors, wanted: Tensors, emphasis: float) -> torch.Tensor:
+    """Squared error. Boxes count most where they become detections; such weights on classes would overfit."""
+    scores = wanted[outputs[0]].amax(-1, keepdim=True).sigmoid() * wanted[outputs[2]].sigmoid()
+    by_location = 1 + emphasis * (scores / SURE_SCORE).square().clamp(max=1)
+    pairs = zip(outputs, (1, by_location, by_location), strict=True)
+    return torch.stack([((values[x] - wanted[x]).square() * weight).mean() for x, weight in pairs])
 
 
 class Lessons:

@@ -6,7 +6,16 @@ import numpy as np
 
 from hcompile.compiler import ir
 from hcompile.compiler.builder import integers
-from hcompile.compiler.floatgraph import Activation, FloatGraph, Maximum, Normalize, Quantize, TrainedDense, worst_error
+from hcompile.compiler.floatgraph import (
+    Activation,
+    FloatGraph,
+    Maximum,
+    Normalize,
+    Quantize,
+    TrainedDense,
+    is_difference,
+    worst_error,
+)
 from hcompile.compiler.host import InputFormat
 from hcompile.compiler.passes import users
 from hcompile.quantize.calibration import Calibration
@@ -17,6 +26,7 @@ TOLERATED_ERROR = 0.03  # in any output, from rounding the input alone
 DIRECT_NORM_BITS = 11  # wider values have squares too large to add up
 ENERGY_HEADROOM = 3
 NORM_TIGHTENING = 0.85
+SPREAD_SENSITIVE_BITS = (3, 4)
 TIED_TAPS = 2
 LEAST_EPS = 1e-9
 
@@ -29,18 +39,20 @@ class InputPlan:
     unit: float | None = None  # if set, each scale's square is a whole number of this unit's squares
 
 
-def plan_input(graph: FloatGraph, calibration: Calibration | None, bits: int | None) -> InputPlan:
+def plan_input(graph: FloatGraph, calibration: Calibration | None, bits: int | None, weight_bits: int) -> InputPlan:
     first, *others = users(graph.ops, graph.output_values)[0]
     if isinstance(first, Quantize) and not others and first.high - first.low <= 2**16:
         return _as_trained(first, graph.input.channels)
     if calibration is None:
         return _scaled_by_image(graph, bits or UNCALIBRATED_WIDTH)
+    # Scales by channel fold into the weights and spread them, which costs these widths more than a wider input does.
+    one_scale = _reads_trained_integers(graph) or (weight_bits in SPREAD_SENSITIVE_BITS and not bits)
     *narrower, widest = (bits,) if bits else CALIBRATED_WIDTHS
     for width in narrower:
-        plan = _calibrated(graph, calibration, width)
+        plan = _calibrated(graph, calibration, width, one_scale)
         if _rounding_error(graph, calibration.images, plan.format) <= TOLERATED_ERROR:
             return plan
-    return _calibrated(graph, calibration, widest)
+    return _calibrated(graph, calibration, widest, one_scale)
 
 
 def tied_values(graph: FloatGraph) -> frozenset[ir.Value]:
@@ -51,7 +63,7 @@ def tied_values(graph: FloatGraph) -> frozenset[ir.Value]:
             continue
         if isinstance(op, ir.Resample) and all(map(_is_short_average, (op.row_weight, op.column_weight))):
             averages.add(value)
-        if isinstance(op, ir.Sum) and len(op.inputs) == 2 and (op.gains.T == [1, -1]).all() and not op.bias.any():
+        if is_difference(op):
             differences.add(value)
     return frozenset(averages | differences)
 
@@ -64,9 +76,8 @@ def _readers(graph: FloatGraph, tied: frozenset[ir.Value]) -> list[ir.Op]:
     return [op for value, op in enumerate(graph.ops) if value not in tied and not tied.isdisjoint(op.inputs)]
 
 
-def _needs_one_scale(graph: FloatGraph, tied: frozenset[ir.Value]) -> bool:
-    """Scales by channel fold into the weights, which trained integers cannot take."""
-    near = set(tied)
+def _reads_trained_integers(graph: FloatGraph) -> bool:
+    near = set(tied_values(graph))
     for value, op in enumerate(graph.ops):
         if isinstance(op, ir.Select | ir.Concat | Normalize) and not near.isdisjoint(op.inputs):
             near.add(value)
@@ -104,7 +115,7 @@ def _scaled_by_image(graph: FloatGraph, bits: int) -> InputPlan:
     return InputPlan(InputFormat(scale, -high, high, -ceiling, ceiling, max_exponent), bits, tied)
 
 
-def _calibrated(graph: FloatGraph, calibration: Calibration, bits: int) -> InputPlan:
+def _calibrated(graph: FloatGraph, calibration: Calibration, bits: int, one_scale: bool) -> InputPlan:
     tied, steps = tied_values(graph), 2**bits - 1
     least, most = calibration.span(0, bits)
     scale = (most - least) / steps
@@ -115,7 +126,7 @@ def _calibrated(graph: FloatGraph, calibration: Calibration, bits: int) -> Input
     scale = np.maximum(scale, np.median(scale[scale > 0]) / 4 if scale.any() else 1) * (2 if bits > 11 else 1)
     norms = [op for op in _readers(graph, tied) if isinstance(op, Normalize)]
     unit = None
-    if _needs_one_scale(graph, tied):
+    if one_scale:
         scale = np.full_like(scale, scale.max())
     if norms and bits > DIRECT_NORM_BITS:
         scale = np.full_like(scale, max(scale.max(), _finest_useful_scale(norms, len(scale), bits)))

@@ -14,6 +14,7 @@ ROUNDING_VARIANCE = 1 / 8  # of a value that was rounded once or twice on its wa
 RESPONSE_BITS = 5  # below the point, in the correction for the mean
 WIDEST = 2**16  # times a gain, this fits
 NARROW = 1023
+ROUGH = 1056  # a 16-bit band less its mean just passes 2^17, which should not cost the rough norm a bit
 GAIN_SHIFT = 12
 
 
@@ -32,7 +33,7 @@ def normalized_narrow(graph: Builder, x: Fixed, unit: float, eps: float, rounded
         mean = graph.requantize(graph.select(sums, [rows]), mean_shift - shift, -root, root)
     else:
         total, dropped = matrix_product(graph, x.value, mean_row[None])
-        root = min(root, int(np.sqrt(graph.value_limit - 1)))
+        root = min(root, int(0.99 * np.sqrt(graph.value_limit)))
         mean = graph.requantize(total, mean_shift - dropped, -root, root)  # times sqrt(channels) / unit
         sums, dropped = matrix_product(graph, x.value, rounded.integers)
         shift, finer = max(shift, dropped), 0
@@ -82,19 +83,19 @@ def normalized_wide(
     def spare(limit: int) -> int:
         return int(shift_to_fit(max(graph.ranges[part].magnitude for part in (centred, extra)), limit))
 
-    if (surplus := spare(WIDEST)) > 1:
+    if spare((ir.SUM_LIMIT >> GAIN_SHIFT) - 1):
         # Too wide for a gain: a location keeps its high bits if any channel needs them, else its low ones.
         rough = energy(*(graph.requantize(part, spare(NARROW + 1)) for part in (centred, extra)))
         edge = np.array([0, max((WIDEST >> spare(NARROW + 1)) - 1, 1) ** 2])
         is_large, is_small = graph.staircase(rough, edge, [0, 1]), graph.staircase(rough, edge, [1, 0])
 
         def chosen(part: ir.Value) -> ir.Value:
-            high, low = graph.requantize(part, surplus), graph.requantize(part, 0, -WIDEST, WIDEST)
+            high, low = graph.requantize(part, spare(WIDEST)), graph.requantize(part, 0, -WIDEST, WIDEST)
             both = graph.sum([(1, graph.product(high, is_large)), (1, graph.product(low, is_small))])
             return graph.requantize(both, 0, -WIDEST, WIDEST)
 
         centred, extra = chosen(centred), chosen(extra)
-    coarse_shift = spare(NARROW + 1)
+    coarse_shift = spare(ROUGH)
     if coarse_shift:
         rough = energy(graph.requantize(centred, coarse_shift), graph.requantize(extra, coarse_shift))
         ends = _geometric(1, graph.ranges[rough].magnitude + 1, 1.2)
@@ -132,7 +133,7 @@ def _divide(
         quotient = graph.product(sums, graph.staircase(variance, starts, np.floor(gains * factor + 0.5)))
     else:
         # Too few bits for one gain, so its whole part and its fraction take a product each.
-        factor, digit = min(bound / 2 / reach, tallest / max(gains.max(), 1e-9)), min(int(np.log2(tallest)), 8)
+        factor, digit = min(bound / 2 / reach, tallest / max(gains.max(), 1e-9)), int(np.clip(np.log2(tallest), 0, 8))
         whole, fraction = np.divmod(np.floor(gains * factor * 2**digit + 0.5), 2**digit)
         limit = int(bound) - 1
         parts = [

@@ -1,7 +1,5 @@
 """Turns a folded float graph into a threshold graph, op by op."""
 
-from dataclasses import replace
-
 import numpy as np
 
 from hcompile.compiler import ir
@@ -9,7 +7,7 @@ from hcompile.compiler.builder import Builder
 from hcompile.compiler.floatgraph import Activation, FloatGraph, Maximum, Normalize, Quantize
 from hcompile.quantize import arithmetic, fixed
 from hcompile.quantize.activations import activate, is_relu
-from hcompile.quantize.decisions import gated_outputs
+from hcompile.quantize.decisions import from_the_input, gated_outputs
 from hcompile.quantize.fixed import Fixed
 from hcompile.quantize.inputs import InputPlan
 from hcompile.quantize.layernorm import normalized_narrow, normalized_wide
@@ -23,6 +21,8 @@ class Lowering:
 
     def __init__(self, source: FloatGraph, plan: InputPlan, matrices: Matrices, settings: Settings) -> None:
         self.source, self.plan, self.matrices, self.settings = source, plan, matrices, settings
+        # The published circuit has three layers: pool, subtract, gate.
+        self.shallow = bool(settings.decisions) and not any(isinstance(op, Normalize) for op in source.ops)
         self.graph = Builder(settings.accumulator_bits)
         self.values = Values(self.graph, source, plan, matrices.calibration, settings.activation_bits)
 
@@ -36,16 +36,15 @@ class Lowering:
                 self.values[value] = self.lower(op, value)
         bands = []
         for band in self.source.bands:
-            outputs = []
+            results, outputs = [], []
             for value in band.outputs:
                 self.graph.label = self.source.labels[value]
                 self.lower_norm(value)
-                outputs.append(
-                    fixed.to_output(self.graph, self.values.settled(self.values[value], ir.OUTPUT_LIMIT // 2))
-                )
+                results.append(self.values.settled(self.values[value], ir.OUTPUT_LIMIT // 2))
+                outputs.append(fixed.to_output(self.graph, results[-1]))
             if self.settings.decisions:
                 self.graph.label += "/decision"
-                outputs = gated_outputs(self.graph, outputs, self.settings)
+                outputs = gated_outputs(self.graph, results[0], outputs, self.settings)
             bands.append(ir.Band(band.reduction, tuple(outputs)))
         return self.graph.finish(bands)
 
@@ -56,12 +55,14 @@ class Lowering:
                 norm = self.source.ops[first]
                 result = self.normalized(norm, value) if isinstance(norm, Normalize) else self.dense(first, value)
                 return result.times(1, op.bias)
+            case ir.Resample() if self.shallow and value in self.plan.tied:
+                op = from_the_input(self.source, op)
+                return arithmetic.resample(graph, op, values[op.inputs[0]], keep_scale=True)
             case ir.Resample():
                 tied = value in self.plan.tied
                 return arithmetic.resample(graph, op, values[first] if tied else values.operand(first), tied)
             case ir.Sum() if value in self.plan.tied:
-                terms = [(gain, values[x].value) for gain, x in zip(op.gains, op.inputs, strict=True)]
-                return replace(values[first], value=graph.sum(terms))
+                return arithmetic.difference(graph, values[first], values[op.inputs[1]], self.shallow)
             case ir.Sum() if len(op.inputs) == 1:
                 return values[first].times(op.gains[0], op.bias)
             case ir.Sum():
@@ -94,7 +95,8 @@ class Lowering:
         raise TypeError(f"there is no lowering for {type(op).__name__}")
 
     def reading(self, x: Fixed, may_centre: bool = False) -> Reading:
-        return Reading(x.scale, self.graph.ranges[x.value].span < 256, may_centre)
+        # Targets split an input that is scaled for each image into two bytes.
+        return Reading(x.scale, self.graph.ranges[x.value].span < 256 or x.by_image, may_centre)
 
     def dense(self, source: ir.Value, value: ir.Value) -> Fixed:
         x = self.values.operand(source, self.matrices.required_steps(value))

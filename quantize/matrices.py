@@ -36,7 +36,7 @@ class Matrix:
 
 
 class Matrices:
-    """Dense ops that share one matrix go by the first of them, their leader. `bits` may be changed between lowerings."""
+    """Dense ops that share one matrix go by the first of them, their leader. `bits` may change between lowerings."""
 
     def __init__(self, graph: FloatGraph, calibration: Calibration | None, settings: Settings) -> None:
         self.calibration, self.method = calibration, settings.rounding

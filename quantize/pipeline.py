@@ -16,7 +16,7 @@ from hcompile.quantize.lowering import Lowering
 from hcompile.quantize.matrices import Matrices
 from hcompile.settings import RoundingCost, Settings
 
-FINE_TUNED_BITS = 4  # at this width and below, fine-tuning is the default
+FINE_TUNED_BITS = 3  # at this width and below, fine-tuning is the default
 FINE_TUNING_STEPS = 600
 BROKEN_SHARE, BROKEN_ERROR = 0.1, 0.1  # of an output's spread, and in its own units
 
@@ -35,7 +35,7 @@ class Quantizer:
         self.images, self.settings = images, settings
         self.head = fold(head, settings.weight_bits, keep_shared=settings.matrices == "shared")
         self.calibration = None if images is None else calibrate(self.head, images)
-        self.plan = plan_input(self.head, self.calibration, settings.activation_bits)
+        self.plan = plan_input(self.head, self.calibration, settings.activation_bits, settings.weight_bits)
         self.matrices = Matrices(self.head, self.calibration, settings)
 
     def lower(self) -> ir.Graph:

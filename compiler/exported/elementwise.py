@@ -10,7 +10,7 @@ import torch
 from hcompile.compiler import ir
 from hcompile.compiler.exported.calls import Operator, Unsupported
 from hcompile.compiler.exported.cells import CHANNEL_MASK, PLACE_MASK, Cells, Group, Tracker, varies
-from hcompile.compiler.floatgraph import Activation, Maximum, Normalize
+from hcompile.compiler.floatgraph import Activation, Maximum, Normalize, is_difference
 
 # Elementwise, but composites that torch does not tag so.
 UNTAGGED = {
@@ -172,10 +172,10 @@ def _as_norm(graph: Tracker, x: ir.Value, factor: ir.Value) -> ir.Value | None:
     if not torch.allclose(factors[1:], gain / (means[1:] + eps).sqrt(), rtol=1e-3, atol=0):
         return None
     centred = graph.ops[x]
-    if isinstance(centred, ir.Sum) and len(centred.inputs) == 2 and not centred.bias.any():
+    if is_difference(centred):
         source, mean = centred.inputs[0], graph.ops[centred.inputs[1]]
         is_mean = isinstance(mean, ir.Dense) and mean.inputs == (source,) and np.allclose(mean.weight, 1 / channels)
-        if is_mean and _is_channel_sum(mean, channels) and (centred.gains.T == [1, -1]).all():
+        if is_mean and _is_channel_sum(mean, channels):
             return graph.sum([(gain, graph.emit(Normalize((source,), eps)))])
     return graph.sum([(gain, graph.emit(Normalize((x,), max(eps, 1e-30), centred=False)))])
 

@@ -1,0 +1,92 @@
+"""The choices of a width for each matrix that trade size against error best."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from hcompile.compiler import interpreter, ir
+from hcompile.compiler.builder import TooWide
+from hcompile.compiler.printer import weight_bytes
+from hcompile.quantize.costs import rounded_weights
+from hcompile.quantize.pipeline import Quantizer
+
+MOST_CHOICES = 12
+MOST_PARTIAL = 400
+HARM = (1, 15, 3)  # to mAP, of a like squared error in classes, boxes and centerness
+
+Bits = dict[ir.Value, int]
+
+
+class Choice(NamedTuple):
+    bits: Bits
+    graph: ir.Graph
+    bytes: int
+    error: float  # root mean square, weighted by HARM, on calibration images
+
+
+class _Estimate(NamedTuple):
+    bytes: float
+    squared_error: float
+    bits: Bits
+
+
+def frontier(quantizer: Quantizer, max_bytes: int | None) -> list[Choice]:
+    """Largest first. It holds the best choice within `max_bytes`, and none that overflows the accumulators."""
+    assert quantizer.calibration is not None
+    matrices, images = quantizer.matrices, quantizer.calibration.images
+    exact, widest = quantizer.head(images), quantizer.settings.weight_bits
+    overflow = None
+
+    def lowered(bits: Bits) -> Choice | None:
+        nonlocal overflow
+        matrices.bits = dict(bits)
+        try:
+            graph = quantizer.lower()
+        except TooWide as error:
+            overflow = error
+            return None
+        return Choice(bits, graph, weight_bytes(graph), _squared_error(exact, interpreter.run(graph, images)) ** 0.5)
+
+    full = lowered(dict.fromkeys(matrices.bits, widest))
+    # The errors of different matrices are nearly independent, so their squares add up.
+    estimates = [_Estimate(0, 0, {})]
+    for leader in list(matrices.bits):
+        options = []
+        for bits in range(2, widest + 1):
+            matrices.bits[leader] = bits
+            with torch.no_grad():
+                error = _squared_error(exact, quantizer.head(images, rounded_weights(matrices, leader)))
+            options.append((np.ceil(matrices.ops[leader].weight.size * bits / 8), error, bits))
+        estimates = _best(
+            [
+                _Estimate(each.bytes + size, each.squared_error + error, each.bits | {leader: bits})
+                for each in estimates
+                for size, error, bits in options
+            ],
+            MOST_PARTIAL,
+        )
+    wanted = _best(estimates, MOST_CHOICES)
+    if max_bytes:
+        fixed_bytes = full.bytes - estimates[-1].bytes if full else 0
+        wanted += [each for each in estimates if each.bytes + max(fixed_bytes, 0) <= max_bytes][-1:]
+    distinct = {tuple(each.bits.values()): each.bits for each in wanted}
+    choices = [choice for bits in distinct.values() if (choice := lowered(bits))]
+    if not choices and overflow:
+        raise TooWide(f"no choice of widths fits: at the narrowest, {str(overflow).partition(';')[0]}")
+    return sorted(choices, key=lambda choice: -choice.bytes)
+
+
+def _best(estimates: list[_Estimate], most: int) -> list[_Estimate]:
+    """Those that nothing smaller beats, smallest first, evenly thinned by size."""
+    kept: list[_Estimate] = []
+    for each in sorted(estimates, key=lambda each: each[:2]):
+        if not kept or each.squared_error < kept[-1].squared_error:
+            kept.append(each)
+    sizes = [each.bytes for each in kept]
+    marks = np.searchsorted(sizes, np.linspace(sizes[0], sizes[-1], most), side="right") - 1
+    return kept if len(kept) <= most else [kept[index] for index in np.unique(marks)]
+
+
+def _squared_error(exact: interpreter.Outputs, found: interpreter.Outputs) -> float:
+    return float(np.average([np.mean((a - b) ** 2) for a, b in zip(exact, found, strict=True)], weights=HARM))

@@ -1,0 +1,31 @@
+"""Imports run one way along the pipeline."""
+
+import ast
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+ORDER = ["compiler", "quantize", "targets", "runtime", "verify", "heads", "api", "demo", "cli", "__main__"]
+
+
+def rank(part):
+    """The package's other modules, such as errors and settings, come before all of these."""
+    return ORDER.index(part) if part in ORDER else -1
+
+
+def imported(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom) and not node.level:
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def test_no_module_imports_from_later_in_the_pipeline():
+    backwards, seen = [], 0
+    for folder in ("hcompile", *ORDER[:6]):
+        for path in (ROOT / folder).rglob("*.py"):
+            own = path.relative_to(ROOT / "hcompile").parts[0].removesuffix(".py") if folder == "hcompile" else folder
+            parts = [name.split(".")[1] for name in imported(path) if name.startswith("hcompile.")]
+            seen += len(parts)
+            backwards += [f"{path} imports {part}" for part in parts if rank(part) > rank(own) and own != "__init__"]
+    assert seen > 300 and not backwards
