@@ -114,7 +114,7 @@ def test_the_taps_of_a_convolution_are_one_gather(low, high, stride):
 
 @pytest.mark.parametrize("bits", [1, 7, 8])
 def test_ties_in_an_uneven_average_of_bytes_round_up(bits):
-    """Every pair of neighbouring bytes, with weights that fall on a half and just to either side of one."""
+    """Every pair of neighbouring bytes for the ties, and enough others to fall just short of one."""
     index, near_half = np.tile([0, 1], (3, 1)), 2 ** (bits - 1) + np.arange(-1, 2)
     rows, columns = (np.stack([share, 2**bits - share], axis=1) for share in (near_half, np.array([0, 1, 2**bits])))
 
@@ -124,7 +124,8 @@ def test_ties_in_an_uneven_average_of_bytes_round_up(bits):
     graph = graph_of(16, (2, 2), -np.arange(16), 255 - np.arange(16), body)
     patterns = (np.arange(16)[:, None] >> np.arange(4) & 1).reshape(16, 2, 2)
     corners = np.arange(255)[:, None, None, None] + patterns - np.arange(16)[:, None, None]
-    assert_exact(graph, corners.astype(np.float32))
+    scattered = np.random.default_rng(bits).integers(128, 240, (20_000, 16, 2, 2))
+    assert_exact(graph, np.concatenate([corners, scattered]).astype(np.float32))
 
 
 def test_a_plain_sum_of_many_wide_channels():
