@@ -27,7 +27,7 @@ class Lowering:
         self.streams: list[Stream] = []
         netlist = self.netlist
         for value, op in enumerate(graph.ops):
-            label = re.sub(r"[^A-Za-z0-9_ .,-]", "?", graph.labels[value])
+            label = re.sub(r"[^A-Za-z0-9_ .,/+-]", "?", graph.labels[value])
             netlist.scope, netlist.comment = f"v{value}", f"%{value} = {type(op).__name__}: {label}"
             self.streams.append(self.lower(op, self.ranges[value]))
         # Through a queue, an output's valid depends on no other port's ready.
