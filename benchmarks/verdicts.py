@@ -85,9 +85,10 @@ def fails_on_map(matches, reference_draws, own_draws):
         return np.nanmean(scoring.average_precisions(matches, weights), axis=(1, 2))
 
     def fails(reference, own):
-        # Once enough of its first resamplings lie above the limit, the interval's upper end does too.
-        before, after = (scoring.resampled_maps(each, 60)[1:] for each in (reference, own))
-        if (after > before * (1 - MAX_DROP)).sum() > scoring.RESAMPLINGS * (1 - scoring.CONFIDENCE) / 2 + 1:
+        # Most trials are far from failing, which a few resamplings show with a wide margin.
+        before, after = (scoring.resampled_maps(each, 100) for each in (reference, own))
+        changes = after / before - 1
+        if changes[0] + 0.65 * scoring.DEVIATIONS_ABOVE * changes[1:].std() > -MAX_DROP:
             return False
         interval = scoring.paired_interval(scoring.resampled_maps(reference), scoring.resampled_maps(own), reference)
         return verdict.map_check("", interval, own.labels.shape[2], MAX_DROP).verdict == "fail"

@@ -1,7 +1,5 @@
 """COCO's figures from a set of matches, and a paired interval for the change in mAP."""
 
-from statistics import NormalDist
-
 import numpy as np
 from scipy import sparse
 
@@ -13,6 +11,8 @@ CONFIDENCE = 0.99
 RESAMPLINGS = 1000
 CELLS_AT_ONCE = 500_000
 UNSEEN_HITS = 3
+# A normal distribution's 99% and 99.9%. The upper end fails a build, and rare classes give mAP heavy tails.
+DEVIATIONS_BELOW, DEVIATIONS_ABOVE = 2.58, 3.29
 
 
 def average_precisions(matches: Matches, weights: np.ndarray, area: int = 0) -> np.ndarray:
@@ -105,6 +105,7 @@ def paired_interval(reference: np.ndarray, other: np.ndarray, matches: Matches) 
     low, high = np.quantile(changes, [(1 - CONFIDENCE) / 2, (1 + CONFIDENCE) / 2])
     # Resampling cannot show a change that these images happen not to hold. So allow for one image or a few hits,
     # and where a few changes of one sign skew the resamplings, for as many of the other sign.
-    spread = NormalDist().inv_cdf((1 + CONFIDENCE) / 2) * changes.std()
-    least = max(1 / matches.labels.shape[2], UNSEEN_HITS / matches.hit[:, 0, 0].sum(), spread)
-    return Interval(float(change), float(min(low, change - least)), float(max(high, change + least)), CONFIDENCE)
+    least = max(1 / matches.labels.shape[2], UNSEEN_HITS / matches.hit[:, 0, 0].sum())
+    low = min(low, change - max(least, DEVIATIONS_BELOW * changes.std()))
+    high = max(high, change + max(least, DEVIATIONS_ABOVE * changes.std()))
+    return Interval(float(change), float(low), float(high), CONFIDENCE)
