@@ -8,8 +8,8 @@ import numpy as np
 from hcompile.runtime.decode import Decoder, placement
 from hcompile.verify.dataset import Sample
 
-REACH = 4.0  # a band takes the boxes whose farthest side is within this many of its strides; the last takes the rest
-RADIUS = 1.5  # in strides, around a box's centre
+REACH = 2.0  # a band takes the boxes whose farthest side is within this many of its strides; the last takes the rest
+RADIUS = 2.5  # in strides, around a box's centre
 HEAT_SPREAD = 1 / 6  # a Gaussian's deviation, as a share of its box's side
 LEAST_HEAT = 0.05
 
@@ -33,11 +33,11 @@ def boxes_in_frame(sample: Sample, category_ids: Sequence[int], decoder: Decoder
     return corners[order].astype(np.float32), np.array([class_of[box.category] for box in boxes], int)[order]
 
 
-def assign_fcos(corners: np.ndarray, classes: np.ndarray, decoder: Decoder, radius: float | None = None) -> Assigned:
+def assign_fcos(corners: np.ndarray, classes: np.ndarray, decoder: Decoder, radius: float = RADIUS) -> Assigned:
     """The smallest box that holds the location near its centre, and whose size suits the location's band."""
     sides = _distances(corners, decoder)
     offsets = np.abs(sides[:2] - sides[2:]) / 2
-    near = offsets.max(axis=0) < (radius or RADIUS) * decoder.strides.T
+    near = offsets.max(axis=0) < radius * decoder.strides.T
     assigned = _choose(
         (sides.min(axis=0) > 0) & near & _suits_band(sides.max(axis=0), decoder), sides, classes, decoder
     )

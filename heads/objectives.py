@@ -15,7 +15,6 @@ from hcompile.runtime.decode import Decoder
 from hcompile.verify.dataset import Sample
 
 FOCAL_ALPHA = 0.25
-BOX_WEIGHT = 1.0
 NOTABLE_SCORE = 0.05
 
 
@@ -49,7 +48,7 @@ class Fcos:
         background = weights @ _focal(class_logits).sum(1) - _focal(own).sum()
         boxes = quality @ giou_loss(box_logs[at], targets[at, 1:5]) / quality.sum().clamp(min=1e-6)
         classes, centerness = self.scoring_losses(background, own, centerness[at], quality)
-        return torch.stack([classes, BOX_WEIGHT * boxes, centerness])
+        return torch.stack([classes, boxes, centerness])
 
     def scoring_losses(self, background: Tensor, own: Tensor, centerness: Tensor, quality: Tensor) -> Tensor:
         classes = (1 - FOCAL_ALPHA) * background + FOCAL_ALPHA * _focal(-own).sum()
@@ -87,7 +86,7 @@ class Imitation:
         classes = weights @ (class_logits.sigmoid() - targets[:, 6:]).square().sum(1)
         boxes = emphasis @ (box_logs - targets[:, 1:5]).square().mean(1)
         centred = emphasis @ (centerness - targets[:, 5]).square() / 4
-        return torch.stack([classes, BOX_WEIGHT * boxes, centred]) / emphasis.sum().clamp(min=1e-6)
+        return torch.stack([classes, boxes, centred]) / emphasis.sum().clamp(min=1e-6)
 
 
 def giou_loss(box_logs: Tensor, wanted_logs: Tensor) -> Tensor:

@@ -13,8 +13,9 @@ from hcompile.errors import InputError, reading
 SEED = 42
 WARM_UP = 0.03
 GRADIENT_LIMIT = 5.0
-LEAST_STEPS = 1000
 DRAWS_AN_IMAGE = 256  # locations, in an epoch of the sampled recipe
+LEAST_IMAGES = 500  # a smaller set is trained for as long as one of this size
+DECAY, DECAY_STEPS = 7.0, 1000  # learning rate x weight decay x steps, for runs of at least this many steps
 
 Count = Annotated[int, Meta(ge=1, le=10**9)]
 
@@ -24,8 +25,8 @@ class Recipe(msgspec.Struct, frozen=True, kw_only=True):
     epochs: Count = 8
     batch: Count | None = None  # whole images a step; if None, `locations` are sampled
     locations: Annotated[int, Meta(ge=8, le=10**7)] = 1024
-    learning_rate: Annotated[float, Meta(gt=0, le=10)] = 5e-3
-    weight_decay: Annotated[float, Meta(ge=0, le=100)] = 0.05
+    learning_rate: Annotated[float, Meta(gt=0, le=10)] = 3e-3
+    weight_decay: Annotated[float, Meta(ge=0, le=100)] | None = None
     seed: Annotated[int, Meta(ge=0, le=2**32)] = SEED
     memory: Count = 2000  # MB
     device: str = "cpu"
@@ -33,7 +34,15 @@ class Recipe(msgspec.Struct, frozen=True, kw_only=True):
     def count_steps(self, images: int) -> int:
         if self.batch:
             return self.steps or self.epochs * math.ceil(images / self.batch)
-        return self.steps or math.ceil(self.epochs * images * DRAWS_AN_IMAGE / self.locations)
+        return self.steps or math.ceil(self.epochs * max(images, LEAST_IMAGES) * DRAWS_AN_IMAGE / self.locations)
+
+    def settled(self, images: int) -> "Recipe":
+        """With its steps and weight decay chosen. A few images need strong decay, and a long run on many does not."""
+        steps = self.count_steps(images)
+        decay = (
+            DECAY / (self.learning_rate * max(steps, DECAY_STEPS)) if self.weight_decay is None else self.weight_decay
+        )
+        return msgspec.structs.replace(self, steps=steps, weight_decay=decay)
 
 
 RECIPES: dict[str, dict[str, Any]] = {

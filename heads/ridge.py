@@ -14,12 +14,11 @@ from hcompile.heads.models import Head
 from hcompile.heads.objectives import Fcos
 from hcompile.terminal import progress_bar
 
-RIDGE = 0.3
+RIDGE = 0.02
 BACKGROUND_DRAWS = 64  # locations an image
 BACKGROUND_WEIGHT = 3.0  # of all the background, against all the positives
 ROWS_AT_ONCE = 4096
 BACKGROUND_LOGIT, CLASS_LOGIT = -5.0, 0.0
-POWER = 1.0
 CENTERNESS_SLOPE = 4.0  # of the logit function at one half
 
 
@@ -105,7 +104,7 @@ def solve(head: Head, positives: Moments, background: Moments, ridge: float) -> 
     weight, bias = solve_ridge(gram + others, cross[:, 5:], ridge)
     # Least squares gives a rare class small outputs, so each class is scaled by its mean output where it is present.
     present = (torch.column_stack([weight, bias]) * cross[:, 5:].T).sum(1) / cross[-1, 5:]
-    gain = (CLASS_LOGIT - BACKGROUND_LOGIT) / present.nan_to_num(1).clamp(min=1e-3) ** POWER
+    gain = (CLASS_LOGIT - BACKGROUND_LOGIT) / present.nan_to_num(1).clamp(min=1e-3)
     placed = solve_ridge(gram, cross[:, :5], ridge)
     layers = {
         "cls": Linear(weight * gain[:, None], bias * gain + BACKGROUND_LOGIT),

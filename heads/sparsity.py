@@ -53,9 +53,7 @@ def by_tuning(head: Head, examples: Examples, recipe: Recipe) -> Ladder:
         while len(rungs) <= number:
             # Adam's mean squared gradient estimates the loss's curvature along each weight.
             curvatures = [optimiser.state[each].get("exp_avg_sq", 1) for each in parameters]
-            _keep_best(
-                weights, [w**2 * c**POWER for w, c in zip(weights, curvatures, strict=True)], budgets[len(rungs)]
-            )
+            _keep_best(weights, [w**2 * c for w, c in zip(weights, curvatures, strict=True)], budgets[len(rungs)])
             masks = [each != 0 for each in weights]
             for step in scheduled(optimiser, recipe, 0, STEPS_A_RUNG):
                 overall = (len(rungs) - 1) * STEPS_A_RUNG + step
@@ -66,9 +64,6 @@ def by_tuning(head: Head, examples: Examples, recipe: Recipe) -> Ladder:
         return rungs[number]
 
     return Ladder(TUNED_RUNGS, rung)
-
-
-POWER = 1
 
 
 def _budget(weights: Sequence[Tensor], height: float) -> int:

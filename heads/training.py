@@ -45,9 +45,8 @@ class Trainer:
     label: str = ""
     losses: dict[str, Losses] = field(default_factory=dict)
 
-    @property
-    def steps(self) -> int:
-        return self.recipe.count_steps(len(self.examples))
+    def __post_init__(self) -> None:
+        self.recipe = self.recipe.settled(len(self.examples))
 
     def train(self, layout: Layout, weight_bits: int | None = None, start: Head | None = None) -> Head:
         head = self.new_head(layout)
@@ -85,7 +84,7 @@ class Trainer:
         self, name: str, head: nn.Module, objective: Fcos, batches: Batches, length: float = 1, rate: float = 1
     ) -> None:
         recipe = msgspec.structs.replace(self.recipe, learning_rate=self.recipe.learning_rate * rate)
-        steps = max(1, round(self.steps * length))
+        steps = max(1, round(recipe.count_steps(len(self.examples)) * length))
         with progress_bar(plain(f"{self.label} {name}".strip()), steps, self.progress) as bar:
             self.losses[name] = descend(name, head, objective, batches, recipe, steps, self.journal, bar)
 

@@ -142,3 +142,9 @@ def test_f1_counts_locations(lesson, sides):
 def test_bad_options_are_refused(options, words, command, lesson, tmp_path):
     assert words in refusal(command("fit", *flags(lesson | options)))
     assert not contents(tmp_path)
+
+
+def test_a_circuit_is_scored_on_its_own_class_among_others(tmp_path):
+    lesson, exam = write_lesson(tmp_path / "a", mixed=False), write_lesson(tmp_path / "b", 16, seed=1, mixed=False)
+    path = hcompile.fit_head(tmp_path / "model.pt", **lesson, circuit="owl", channels=CHANNELS, search="greedy").path
+    assert coco_map(compiled(path), exam) > 0.1  # of the 1/3 that one class in three can reach

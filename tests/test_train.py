@@ -101,7 +101,7 @@ def test_perfect_outputs_decode_to_the_labelled_box(assign, seed):
 
 def test_a_box_goes_to_the_band_of_its_size_and_the_smaller_wins():
     decoder = make_decoder(Settings(grid=(32, 32)), 3)
-    corners = np.array([[240, 240, 272, 272], [236, 236, 276, 276], [0, 0, 512, 512]], np.float32)
+    corners = np.array([[240, 240, 272, 272], [240, 240, 273, 273], [0, 0, 512, 512]], np.float32)
     assigned = assign_fcos(corners, np.arange(3), decoder)
     strides = [set(decoder.strides[assigned.class_index == k, 0].tolist()) for k in range(3)]
     assert strides == [{16}, set(), {64}]
@@ -304,3 +304,11 @@ def test_unusable_features_are_refused(value, words, command, tmp_path):
 def test_bad_options_are_refused(options, words, command, lesson, tmp_path):
     assert words in refusal(command("train", *flags({"steps": 4} | lesson | options)))
     assert not contents(tmp_path)
+
+
+def test_of_a_whole_export_the_training_split_is_learned(tmp_path):
+    for split, count in (("valid", 2), ("train", 3)):
+        lesson = write_lesson(tmp_path / split, count)
+        lesson["annotations"].rename(tmp_path / split / "_annotations.coco.json")
+    trained = hcompile.train_head(output=tmp_path / "a.pt", annotations=tmp_path, features=lesson["features"], steps=1)
+    assert read_checkpoint(trained.path).training["images"] == 3

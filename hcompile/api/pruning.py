@@ -101,8 +101,8 @@ def prune_head(
     curves = {f"{name} images": [trial[1:3] for trial in judge.trials if trial.images == name] for name in halves}
     picture = plot_sparsity(curves, share, nonzero)
     record = {"command": "prune", "method": method, "keep": share, "from": checkpoint.sha256}
-    named = replace(examples, class_names=stated.class_names or examples.class_names)
-    saving.save_head(path, head, named, resolved, record)
+    names, ids = stated.class_names or examples.class_names, stated.category_ids or examples.category_ids
+    saving.save_head(path, head, replace(examples, class_names=names, category_ids=ids), resolved, record)
     saving.save_plot(plot, picture)
     return Pruned(
         path, plot, nonzero, judge.trials, paired_interval(resampled_maps(before), resampled_maps(after), before)

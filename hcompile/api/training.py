@@ -97,7 +97,7 @@ def open_examples(
 
     Of a whole export, `training` chooses between the train and the validation split.
     """
-    dataset, settings = read_dataset(Path(annotations)), parse_settings(given)
+    dataset, settings = read_dataset(Path(annotations), training), parse_settings(given)
     if not given.get("letterbox"):
         settings = parse_settings({**given, "letterbox": open_features(features, settings.grid).letterbox})
     source = open_scored_features(features, None, None, dataset, settings, settings.grid, limit)
@@ -117,7 +117,7 @@ def settings_for(layout: Layout, settings: Settings) -> Settings:
 
 
 def describe_training(command: str, head: str, trainer: Trainer) -> dict[str, Any]:
-    recipe = msgspec.structs.asdict(trainer.recipe) | {"steps": trainer.steps}
+    recipe = msgspec.structs.asdict(trainer.recipe)
     return {"command": command, "head": head, "images": len(trainer.examples), "recipe": recipe}
 
 

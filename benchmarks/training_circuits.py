@@ -1,0 +1,41 @@
+"""F1 of person-against-background threshold units on K channels, on the COCO validation images."""
+
+import tempfile
+from pathlib import Path
+
+import common
+from training_data import PAGE, compiled, labelled, measured_on, start, timed
+
+from hcompile.api.training import open_examples
+from hcompile.heads import circuits
+from hcompile.heads.examples import make_decoder
+from hcompile.heads.recipe import SEED
+from hcompile.heads.saving import save_head
+
+PERSON = 1
+COUNTS = (10, 20, 50, 100)
+
+
+def main(arguments, path):
+    (seen, settings), (unseen, _) = (
+        open_examples(*labelled(arguments, split).values(), None, {}, lambda _: [PERSON]) for split in ("train", "val")
+    )
+    decoder = make_decoder(settings, 1)
+    sides = circuits.Sides(seen, decoder, progress=False)
+    rows = [
+        ["K", "gates, at 85 a channel", "greedy F1", "evolved F1", "evolved and compiled F1", "CPU seconds to evolve"]
+    ]
+    for count in COUNTS:
+        with timed() as clock:
+            evolved = sides.circuit(circuits.choose_by_evolution(sides, count, SEED))
+        greedy = sides.circuit(circuits.choose_greedily(sides, count, SEED))
+        save_head(path, evolved, seen, settings, {})
+        with compiled(arguments, path) as integer:
+            scores = [f"{circuits.score_unit(unit, unseen, decoder).f1:.3f}" for unit in (greedy, evolved, integer)]
+        rows.append([count, f"{circuits.GATES_A_CHANNEL * count:,}", *scores, clock.seconds])
+    common.publish(arguments, PAGE, "circuits", rows, measured_on())
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder:
+        main(start(__doc__), Path(folder, "unit.pt"))
