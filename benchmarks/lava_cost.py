@@ -25,7 +25,7 @@ CODES = {
 
 
 def millions(count):
-    return f"{count / 1e6:,.2f}"
+    return f"{count / 1e6:,.2f}" if count >= 1e5 else f"{count / 1e6:.2g}"
 
 
 def fit_row(head, cost):

@@ -7,7 +7,7 @@ connection carries both its groups whole at every step. So sharing saves process
 from dataclasses import dataclass, field
 
 from hcompile.targets.lava.bundle.network import Layer, Network
-from hcompile.targets.lava.bundle.wiring import blocks_into
+from hcompile.targets.lava.bundle.wiring import blocks_into, sources
 
 # The time of a step, in units of one neuron's message copied into a connection.
 PROCESS_COST = 400_000
@@ -48,8 +48,10 @@ def assign_groups(network: Network) -> None:
 def _first_clusters(network: Network) -> list[Cluster]:
     clusters: dict[object, Cluster] = {}
     homes: dict[Layer, Cluster] = {}
+    heard = {source for layer in network.layers for source in sources(layer) if source.kind != layer.kind}
     for layer in network.layers:
-        traits = layer.name or (layer.kind, layer.one_bit)
+        # The vectorised models copy only the groups that other kinds hear, so large layers that they do not stay out.
+        traits = layer.name or (layer.kind, layer.one_bit, layer in heard or layer.size < SMALL)
         home = homes[layer] = clusters.setdefault(
             traits if layer.name or layer.size < SMALL else layer, Cluster(traits)
         )

@@ -21,7 +21,9 @@ class _AnyPorts(ABCMeta):
     def __getattr__(cls, name: str) -> LavaPyType:
         if not name.startswith(("in_", "out_")):
             raise AttributeError(name)
-        return LavaPyType(PyInPort.VEC_DENSE if name.startswith("in_") else PyOutPort.VEC_DENSE, np.int32)
+        direction, _, group = name.partition("_")
+        port = PyInPort.VEC_DENSE if direction == "in" else PyOutPort.VEC_DENSE
+        return LavaPyType(port, bool if group.startswith("gate") else np.int32)
 
 
 @implements(proc=Population, protocol=LoihiProtocol)
@@ -40,4 +42,6 @@ class VectorisedPopulation(PyLoihiProcessModel, metaclass=_AnyPorts):
             getattr(self, f"out_{group.name}").send(np.concatenate([self.spikes[x].ravel() for x in group.starts]))
         for group in self.heard:
             message = getattr(self, f"in_{group.name}").csp_ports[0].recv()  # the port itself would copy it once more
-            self.spikes |= {layer: x != 0 if layer.one_bit else x for layer, x in group.split(message).items()}
+            self.spikes |= {
+                layer: x.astype(bool, copy=False) if layer.one_bit else x for layer, x in group.split(message).items()
+            }
