@@ -25,15 +25,17 @@ PEERS = ("ORT static", "ORT dynamic", "OpenVINO int8")
 ERROR_IMAGES = 16
 
 
-def measure(arguments, name):
+def measure(arguments, name, known):
     path, calibration = common.checkpoint(arguments, name), common.features(arguments, name, "calib")
     runners, sizes = {"float": peers.start("torch", path, calibration, None)}, {}
     with tempfile.TemporaryDirectory() as scratch:
-        for number, (form, options) in enumerate(OURS.items()):
+        for number, (form, options) in enumerate(each for each in OURS.items() if each[0] not in known):
             options = {"calib": calibration, "activation": "gelu", "grid": calibration.shape[2:], **options}
             artifact = hcompile.compile_head(path, "onnx-int8", Path(scratch, str(number)), **options)
             runners[form], sizes[form] = hcompile.load(artifact.folder, threads=1), weight_bytes(artifact.program.graph)
-        runners |= {peer: peers.start(peer, path, calibration, arguments.cache / name) for peer in PEERS}
+        runners |= {
+            peer: peers.start(peer, path, calibration, arguments.cache / name) for peer in PEERS if peer not in known
+        }
     dataset, decoder = read_dataset(common.annotations(arguments, name, "val")), artifact.program.decoder()
     images = common.features(arguments, name, "val")
     detections, squares = {form: [] for form in runners}, {form: [] for form in runners}
@@ -88,10 +90,11 @@ def main():
     arguments, results = parser.parse_args(), {}
     for name in arguments.heads:
         kept = arguments.cache / name / "accuracy.json"
-        if not kept.exists():
+        results[name] = json.loads(kept.read_text()) if kept.exists() else {}
+        if OURS.keys() - results[name].keys():
             kept.parent.mkdir(parents=True, exist_ok=True)
-            kept.write_text(json.dumps(measure(arguments, name)))
-        results[name] = json.loads(kept.read_text())
+            results[name] |= measure(arguments, name, results[name])
+            kept.write_text(json.dumps(results[name]))
     publish(arguments, results)
 
 

@@ -1,7 +1,10 @@
 """Builds the float graph of a Threshold Prototype, Cofiber Linear or Cofiber Threshold head from its tensors."""
 
+from collections.abc import Callable
+
 import numpy as np
 import torch.nn.functional as F
+from torch import Tensor
 
 from hcompile.compiler import ir
 from hcompile.compiler.floatgraph import (
@@ -18,7 +21,7 @@ from hcompile.compiler.roles import Layer, Roles
 from hcompile.errors import InputError
 from hcompile.settings import Settings
 
-ACTIVATIONS = {"gelu": F.gelu, "relu": F.relu}
+ACTIVATIONS: dict[str, Callable[..., Tensor]] = {"gelu": F.gelu, "relu": F.relu}
 
 
 def build_head(roles: Roles, grid: ir.Grid, settings: Settings) -> FloatGraph:

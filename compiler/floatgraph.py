@@ -14,7 +14,7 @@ from hcompile.compiler.interpreter import Outputs
 from hcompile.compiler.passes import live_ops
 
 # What to put in a value's place, given that value and its op's inputs.
-Changes = Mapping[ir.Value, Callable[[torch.Tensor, list[torch.Tensor]], torch.Tensor]]
+Changes = Mapping[ir.Value, Callable[..., torch.Tensor]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -102,7 +102,9 @@ class FloatGraph:
 
     def __call__(self, features: np.ndarray, changes: Changes | None = None) -> Outputs:
         with torch.inference_mode():
-            values = self.evaluate(torch.from_numpy(np.require(features, np.float32, "CW")), changes, outputs_only=True)
+            values = self.evaluate(
+                torch.from_numpy(np.require(features, np.float32, ["C", "W"])), changes, outputs_only=True
+            )
             classes, boxes, centerness = (
                 torch.cat([values[band.outputs[role]].flatten(1, 2) for band in self.bands], dim=1).numpy()
                 for role in range(len(ir.OUTPUT_NAMES))

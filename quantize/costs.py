@@ -1,7 +1,7 @@
 """What each rounding costs, by making it alone in the float head."""
 
 from collections.abc import Mapping
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -17,7 +17,8 @@ from hcompile.settings import RoundingCost
 MOST_LISTED = 24  # each takes a run of the head
 
 
-class Replaced(NamedTuple):
+@dataclass(frozen=True)
+class Replaced:
     weight: torch.Tensor
     bias: torch.Tensor
 

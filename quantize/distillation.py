@@ -66,7 +66,7 @@ def distil(
                 else apply(head.ops[value], inputs)
             )
             values[value] = narrow[value](y, inputs) if value in narrow else y
-        classes, *others = sum(_losses(band.outputs, values, wanted, emphasis) for band in head.bands)  # type: ignore[union-attr]
+        classes, *others = torch.stack([_losses(band.outputs, values, wanted, emphasis) for band in head.bands]).sum(0)
         if not free_rows:
             free_rows = [_rows_reaching(sum(others), layer) for layer in layers]
         optimiser.zero_grad()
@@ -91,7 +91,7 @@ def _losses(outputs: tuple[ir.Value, ...], values: Tensors, wanted: Tensors, emp
     """Squared error. Boxes count most where they become detections; such weights on classes would overfit."""
     scores = wanted[outputs[0]].amax(-1, keepdim=True).sigmoid() * wanted[outputs[2]].sigmoid()
     by_location = 1 + emphasis * (scores / SURE_SCORE).square().clamp(max=1)
-    pairs = zip(outputs, (1, by_location, by_location), strict=True)
+    pairs = zip(outputs, (torch.ones(1), by_location, by_location), strict=True)
     return torch.stack([((values[x] - wanted[x]).square() * weight).mean() for x, weight in pairs])
 
 

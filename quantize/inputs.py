@@ -47,7 +47,7 @@ def plan_input(graph: FloatGraph, calibration: Calibration | None, bits: int | N
         return _scaled_by_image(graph, bits or UNCALIBRATED_WIDTH)
     # Scales by channel fold into the weights and spread them, which costs these widths more than a wider input does.
     one_scale = _reads_trained_integers(graph) or (weight_bits in SPREAD_SENSITIVE_BITS and not bits)
-    *narrower, widest = (bits,) if bits else CALIBRATED_WIDTHS
+    *narrower, widest = (bits,) if bits else CALIBRATED_WIDTHS[one_scale:]  # 8 bits need scales by channel
     for width in narrower:
         plan = _calibrated(graph, calibration, width, one_scale)
         if _rounding_error(graph, calibration.images, plan.format) <= TOLERATED_ERROR:

@@ -1,9 +1,8 @@
 """The integer form of each float value, and the choice of its width and steps."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -24,14 +23,15 @@ TRUSTED_PROOF = 512  # a wider proven range is mostly pessimism, so the range co
 NOISE_HEADROOM, LEAST_RANGE, LOUDEST = 8, 64, 256
 
 
-class Steps(NamedTuple):
+@dataclass(frozen=True)
+class Steps:
     bits: int
     step: np.ndarray
     low: np.ndarray | int
     high: np.ndarray | int
 
     def __call__(self, y: torch.Tensor, inputs: list[torch.Tensor]) -> torch.Tensor:
-        step, low, high = (torch.tensor(each).float() for each in self[1:])
+        step, low, high = (torch.tensor(each).float() for each in (self.step, self.low, self.high))
         return round_through((y / step).clamp(low, high)) * step
 
 

@@ -97,7 +97,7 @@ def _apply(graph: Tracker, op: Operator, given: Sequence[Operand]) -> ir.Value:
     if op.name == "neg":
         return graph.sum([(-1, values[0])])
     if op.name in ("add", "sub", "rsub") and not (len(values) == 2 and one_curve and values[0] != values[1]):
-        alpha = rest[0] if op.name == "add" else -rest[0]
+        alpha = given[2] if op.name == "add" else -given[2]
         terms = [(alpha, a), (1, b)] if op.name == "rsub" else [(1, a), (alpha, b)]
         bias = sum(gain * np.asarray(x, float) for gain, x in terms if not isinstance(x, Tracked))
         return graph.sum([(gain, x.value) for gain, x in terms if isinstance(x, Tracked)], bias)
