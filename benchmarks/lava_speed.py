@@ -53,7 +53,9 @@ def bare_dense(images=3, locations=1600):
 
 def main():
     parser = common.make_parser(__doc__)
-    parser.add_argument("--heavy", action="store_true", help="add binary box32 on stock models: 7 GB and ten minutes")
+    parser.add_argument(
+        "--heavy", action="store_true", help="add binary box32 on stock models: gigabytes, and many minutes"
+    )
     arguments = parser.parse_args()
     with ProcessPoolExecutor(1) as apart:  # Lava changes the process that imports it
         baseline = apart.submit(bare_dense).result()
