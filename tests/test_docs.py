@@ -118,7 +118,8 @@ def test_the_commands_run(page, stand_ins, command, tmp_path):
 @pytest.mark.parametrize("page", [p for p in PAGES if p.name in WITH_WHOLE_PYTHON_EXAMPLES], ids=lambda p: p.name)
 def test_the_python_examples_run(page, stand_ins, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(stand_ins, tmp_path / "here"))
-    assert (examples := blocks(page, "python"))
+    examples = blocks(page, "python")
+    assert examples
     for example in examples:
         exec(example, {"__name__": "example"})
 
