@@ -57,6 +57,18 @@ def difference(graph: Builder, a: Fixed, b: Fixed, round_once: bool) -> Fixed:
     return replace(a, value=graph.requantize(exact, rounding.shift))
 
 
+def drift(graph: Builder, value: ir.Value) -> float:
+    """How far averages and their differences lie above the truth, in steps, since halves are always rounded up."""
+    match op := graph.ops[value]:
+        case ir.Requantize():
+            return (drift(graph, op.inputs[0]) + (0.5 if op.shift else 0)) / 2**op.shift
+        case ir.Resample():
+            return drift(graph, op.inputs[0]) * op.row_weight.sum(axis=1).mean() * op.column_weight.sum(axis=1).mean()
+        case ir.Sum():
+            return sum(gain[0] * drift(graph, x) for gain, x in zip(op.gains, op.inputs, strict=True))
+    return 0
+
+
 def integer_sum(graph: Builder, terms: Sequence[Fixed], gains: np.ndarray) -> Fixed | None:
     """Without rounding the terms again: where their steps are in whole ratios, or they are a stencil's taps."""
     steps = (gains * np.stack([x.scale for x in terms])).T

@@ -7,9 +7,7 @@ import numpy as np
 from hcompile.compiler import ir
 from hcompile.compiler.builder import integers
 from hcompile.compiler.floatgraph import (
-    Activation,
     FloatGraph,
-    Maximum,
     Normalize,
     Quantize,
     TrainedDense,
@@ -25,8 +23,10 @@ UNCALIBRATED_WIDTH = 16
 TOLERATED_ERROR = 0.03  # in any output, from rounding the input alone
 DIRECT_NORM_BITS = 11  # wider values have squares too large to add up
 ENERGY_HEADROOM = 3
-NORM_TIGHTENING = 0.85
+TRIMMING = 0.6  # what a squared step of rounding costs, against a squared clip
+TRIMMING_SAMPLES = 4000
 SPREAD_SENSITIVE_BITS = (3, 4)
+HIDDEN_FINEST = 2.0**-12  # features then reach 4096: hidden values have to span that whole range at once
 TIED_TAPS = 2
 LEAST_EPS = 1e-9
 
@@ -104,35 +104,43 @@ def _scaled_by_image(graph: FloatGraph, bits: int) -> InputPlan:
     if len(norms) == len(readers):
         finest, max_exponent = _finest_useful_scale(norms, channels, bits), 40
     else:
-        # The weights say how large a feature has to be to matter: one step moves an output by about 0.003.
-        gains = [np.linalg.norm(op.weight, axis=1).max() if isinstance(op, ir.Dense) else 1 for op in readers]
-        finest, max_exponent = 0.003 / max(*gains, 1e-9), 9 + UNCALIBRATED_WIDTH - bits
-        if any(isinstance(op, Activation | Normalize | Maximum | ir.Product) for op in graph.ops):
-            finest /= 16  # hidden values have to span the whole range at once, so it is narrower
+        finest, max_exponent = HIDDEN_FINEST, 9 + UNCALIBRATED_WIDTH - bits
+        if all(_is_last_step(op, tied) for value, op in enumerate(graph.ops) if value not in tied):
+            # The weights say how large a feature has to be to matter: one step moves an output by about 0.003.
+            gains = [np.linalg.norm(op.weight, axis=1).max() if isinstance(op, ir.Dense) else 1 for op in readers]
+            finest = 0.003 / max(*gains, 1e-9)
     scale = np.full(channels, 2 ** np.ceil(np.log2(finest)), np.float32)
     high = np.full(channels, 2 ** (bits - 1) - 1)
     ceiling = np.ldexp(scale * high.astype(np.float32), max_exponent)
     return InputPlan(InputFormat(scale, -high, high, -ceiling, ceiling, max_exponent), bits, tied)
 
 
+def _is_last_step(op: ir.Op, tied: frozenset[ir.Value]) -> bool:
+    """Whether it is part of one matrix from the input to the outputs, with no hidden value to hold."""
+    is_gain = isinstance(op, ir.Sum) and len(op.inputs) == 1
+    return is_gain or isinstance(op, ir.Select) or (isinstance(op, ir.Dense) and op.inputs[0] in tied)
+
+
 def _calibrated(graph: FloatGraph, calibration: Calibration, bits: int, one_scale: bool) -> InputPlan:
     tied, steps = tied_values(graph), 2**bits - 1
-    least, most = calibration.span(0, bits)
-    scale = (most - least) / steps
-    for value in tied:
-        if isinstance(graph.ops[value], ir.Sum):
-            scale = np.maximum(scale, np.abs(calibration.span(value, bits)).max(axis=0) / (steps / 2))
+    norms = [op for op in _readers(graph, tied) if isinstance(op, Normalize)]
+    spans = {x: calibration.span(x, bits) for x in tied if not isinstance(graph.ops[x], ir.Resample)}
+    if norms and bits == 8 and len(calibration.samples[0]) >= TRIMMING_SAMPLES:
+        # A norm magnifies rounding where its input is flat, and barely sees a clipped peak: finer steps win.
+        excess = TRIMMING * (spans[0][1] - spans[0][0]) / steps**2
+        spans = {x: calibration.trimmed_span(x, excess) for x in spans}
+    least, most = spans.pop(0)
+    scale = np.max(
+        [(most - least) / steps, *(np.abs(span).max(axis=0) / (steps / 2) for span in spans.values())], axis=0
+    )
     # A channel that was all but still in calibration may not stay so.
     scale = np.maximum(scale, np.median(scale[scale > 0]) / 4 if scale.any() else 1) * (2 if bits > 11 else 1)
-    norms = [op for op in _readers(graph, tied) if isinstance(op, Normalize)]
     unit = None
     if one_scale:
         scale = np.full_like(scale, scale.max())
     if norms and bits > DIRECT_NORM_BITS:
         scale = np.full_like(scale, max(scale.max(), _finest_useful_scale(norms, len(scale), bits)))
     elif norms:
-        # A norm magnifies rounding where its input is flat, and barely sees a clipped peak: finer steps win.
-        scale *= NORM_TIGHTENING if bits == 8 else 1
         # Whole weights make the sum of squares exact; as many as keep that sum within float32.
         energy = ENERGY_HEADROOM * max(calibration.peak_energy[norm.inputs[0]] for norm in norms)
         typical = np.sqrt(np.mean(scale**2))

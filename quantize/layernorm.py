@@ -24,7 +24,7 @@ def normalized_narrow(graph: Builder, x: Fixed, unit: float, eps: float, rounded
     counts = integers((x.scale / unit) ** 2)
     mean_shift = int(np.log2(MEAN_WEIGHT / np.sqrt(counts.max() / channels) / MEAN_MARGIN - 1))
     mean_row = _diffused(np.sqrt(counts / channels) * 2**mean_shift * MEAN_MARGIN)
-    shift, root = _spare_bits(rounded.integers), int(np.sqrt(ceiling))
+    shift, root = max(_spare_bits(rounded.integers) - 1, 0), int(np.sqrt(ceiling))
     roomy = graph.sum_limit == ir.SUM_LIMIT
 
     if rounded.centred and roomy and np.abs(rounded.integers).max() >= MEAN_WEIGHT and shift <= mean_shift:

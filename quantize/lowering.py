@@ -102,7 +102,13 @@ class Lowering:
         x = self.values.operand(source, self.matrices.required_steps(value))
         rounded = self.matrices.rounded(value, self.reading(x))
         sums, dropped = fixed.matrix_product(self.graph, x.value, rounded.integers)
-        return Fixed(sums, rounded.scale * 2**dropped, rounded.bias, x.by_image)
+        bias = rounded.bias - self.drift(source) * rounded.integers.sum(axis=1) * rounded.scale
+        return Fixed(sums, rounded.scale * 2**dropped, bias, x.by_image)
+
+    def drift(self, source: ir.Value) -> float:
+        """It is worth correcting only where steps are coarse."""
+        coarse = source in self.plan.tied and self.plan.bits <= 8 and not self.values[source].by_image
+        return arithmetic.drift(self.graph, self.values[source].value) if coarse else 0
 
     def lower_norm(self, value: ir.Value) -> None:
         if isinstance(norm := self.source.ops[value], Normalize) and value not in self.values:

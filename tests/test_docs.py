@@ -109,6 +109,8 @@ def test_the_commands_run(page, stand_ins, command, tmp_path):
     if page.name == "nir.md":
         save_head("prototype", "model.pt")
     for arguments in commands(page):
+        if arguments[0] in ("train", "fit"):
+            Path("model.pt").unlink(missing_ok=True)  # neither replaces a checkpoint that it did not write
         if arguments[0] == "prune":
             shutil.copyfile(stand_ins / "model.pt", "model.pt")  # the labels are this head's
         status, output, complaint = command(*arguments)
