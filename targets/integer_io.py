@@ -65,7 +65,7 @@ class Host:
 
 def require_extra(extra: str, *libraries: str) -> None:
     if missing := [name for name in libraries if not importlib.util.find_spec(name)]:
-        raise InputError(f"the {extra} target needs {' and '.join(missing)}: pip install 'hcompile[{extra}]'")
+        raise InputError(f"the {extra} target needs {' and '.join(missing)}: pip install {' '.join(missing)}")
 
 
 def reachable_steps(op: ir.Threshold, x: Range) -> tuple[np.ndarray, np.ndarray]:

@@ -101,7 +101,7 @@ def test_emitting_twice_gives_the_same_bytes(tmp_path):
 def test_a_missing_library_is_named(tiny, command, monkeypatch):
     monkeypatch.setitem(sys.modules, "nir", None)
     status, _, error = command(tiny / "onnx", "--target", "nir")
-    assert (status, "pip install 'hcompile[nir]'" in error) == (2, True)
+    assert (status, "pip install nir" in error) == (2, True)
 
 
 def test_a_damaged_file_is_named(tmp_path):

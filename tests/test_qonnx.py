@@ -114,7 +114,7 @@ def test_emitting_twice_gives_the_same_bytes_and_needs_no_qonnx(tiny, command, t
         assert command(tiny / "onnx", "--target", "qonnx", "-o", name)[0] == 0
     assert contents(tmp_path / "a") == contents(tmp_path / "b")
     status, _, error = command("verify", "a", "--features", tiny / "features.npy", "--limit", 1)
-    assert (status, "pip install 'hcompile[qonnx]'" in error) == (2, True)
+    assert (status, "pip install qonnx" in error) == (2, True)
 
 
 @pytest.mark.parametrize("name", ["model.onnx", "host.npz"])
