@@ -8,7 +8,7 @@ from training_data import AQUARIUM, COCO, PAGE, labelled, start
 import hcompile
 
 SETS = {"COCO": COCO, "aquarium": AQUARIUM}
-STEPS = 400
+IMAGES, STEPS = 300, 300
 
 if __name__ == "__main__":
     arguments = start(__doc__)
@@ -18,7 +18,7 @@ if __name__ == "__main__":
         for name in ("annotations", "features")
     }
     with tempfile.TemporaryDirectory() as folder:
-        ranking = hcompile.run_arena(None, folder, **data, steps=STEPS, progress=True)
+        ranking = hcompile.run_arena(None, folder, **data, limit=IMAGES, steps=STEPS, progress=True)
     names = dict(zip(map(str, data["annotations"]), SETS, strict=True))
     rows = [[names.get(cell, cell) for cell in row] for row in ranking.table()]
-    common.publish(arguments, PAGE, "arena", rows, f"{STEPS} steps each.")
+    common.publish(arguments, PAGE, "arena", rows, f"{STEPS} steps each, on {IMAGES} training images of each set.")

@@ -57,8 +57,8 @@ def make_optimiser(head: nn.Module, recipe: Recipe) -> torch.optim.AdamW:
     """Only matrices and kernels decay: a bias holds the size of a typical box, or the rarity of a class."""
     decaying = [each for name, each in head.named_parameters() if each.ndim > 1 and "weight" in name]
     others = [each for each in head.parameters() if all(each is not other for other in decaying)]
-    groups = [{"params": decaying, "weight_decay": recipe.weight_decay}, {"params": others, "weight_decay": 0}]
-    return torch.optim.AdamW(groups, recipe.learning_rate, fused=True)
+    groups: list[dict[str, Any]] = [{"params": decaying, "weight_decay": recipe.weight_decay}, {"params": others}]
+    return torch.optim.AdamW(groups, recipe.learning_rate, weight_decay=0, fused=True)
 
 
 def take_step(optimiser: torch.optim.Optimizer, objective: Objective, batch: Batch) -> list[float]:

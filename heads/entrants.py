@@ -51,7 +51,8 @@ def make_own(own: Own, examples: Examples, settings: Settings, seed: int) -> tup
     image = examples.image(0).contiguous()
     with torch.no_grad():
         outputs, values = module.cpu().eval()(image), graph.evaluate(image)
-    bands = [(band.reduction, *values[band.outputs[0]].shape[1:3]) for band in graph.bands]
+    firsts = [(band.reduction, values[band.outputs[0]]) for band in graph.bands]
+    bands = [(reduction, first.shape[1], first.shape[2]) for reduction, first in firsts]
     decoder = Decoder(msgspec.structs.asdict(settings), bands)
     shapes = [(1, len(decoder.centres), *width) for width in ((classes,), (4,), ())]
     if not isinstance(outputs, tuple | list) or [getattr(each, "shape", None) for each in outputs] != shapes:

@@ -83,7 +83,9 @@ class Imitation:
     def losses(self, outputs: Outputs, targets: Tensor, weights: Tensor) -> Tensor:
         class_logits, box_logs, centerness = outputs
         emphasis = weights * targets[:, 0] ** 2
-        classes = weights @ (class_logits.sigmoid() - targets[:, 6:]).square().sum(1)
+        classes = (
+            weights @ F.binary_cross_entropy_with_logits(class_logits, targets[:, 6:], reduction="none").sum(1) / 4
+        )
         boxes = emphasis @ (box_logs - targets[:, 1:5]).square().mean(1)
         centred = emphasis @ (centerness - targets[:, 5]).square() / 4
         return torch.stack([classes, boxes, centred]) / emphasis.sum().clamp(min=1e-6)

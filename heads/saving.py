@@ -92,8 +92,8 @@ def _standard(roles: Roles, settings: Settings) -> tuple[Layout, dict[str, np.nd
         state["scale_params"] = scales
     else:
         state |= {name: state[name] * scales[0] for name in state if name.startswith(("reg_out", "reg_w", "reg_b"))}
-    widths = (len(layer.weight) if layer else None for layer in (project, hidden))
-    return Layout(bands, bool(roles.norms), *widths), state
+    bottleneck, units = (len(layer.weight) if layer else None for layer in (project, hidden))
+    return Layout(bands, bool(roles.norms), bottleneck, units), state
 
 
 def _command_of(path: Path) -> object:

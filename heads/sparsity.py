@@ -17,6 +17,7 @@ from hcompile.heads.recipe import Recipe
 LAST_SHARE = 0.02  # of the weights, left on the top rung
 MAGNITUDE_RUNGS, TUNED_RUNGS = 127, 31
 STEPS_A_RUNG = 80
+SPARED_SHARE = 0.02  # tuning leaves a smaller matrix whole: centerness costs little, and ranks every detection
 TUNING = {"learning_rate": 2e-3, "weight_decay": 0, "epochs": 1}
 
 
@@ -35,30 +36,28 @@ def by_magnitude(head: Head, names: Sequence[str]) -> Ladder:
     def rung(number: int) -> Head:
         sparse = copy.deepcopy(head)
         weights = [sparse.get_parameter(name).data for name in names]
-        _keep_best(weights, [each.abs() for each in weights], _budget(weights, number / MAGNITUDE_RUNGS))
+        _keep_largest(weights, _budget(weights, number / MAGNITUDE_RUNGS))
         return sparse
 
     return Ladder(MAGNITUDE_RUNGS, rung)
 
 
 def by_tuning(head: Head, examples: Examples, recipe: Recipe) -> Ladder:
-    """Each rung drops the weights that matter least, then tunes the rest until the head again acts as it first did."""
+    """Each rung drops the smallest weights, then tunes the rest until the head again acts as it first did."""
     objective, student, rungs = Imitation(head), copy.deepcopy(head), [head]
     batches, optimiser = SampledLocations(head, examples, objective, recipe), make_optimiser(student, recipe)
-    parameters = list(student.matrices().values())
-    weights = [each.data for each in parameters]
+    matrices = [each.data for each in student.matrices().values()]
+    weights = [each for each in matrices if each.numel() >= SPARED_SHARE * sum(map(torch.numel, matrices))]
     budgets = [_budget(weights, number / TUNED_RUNGS) for number in range(TUNED_RUNGS + 1)]
 
     def rung(number: int) -> Head:
         while len(rungs) <= number:
-            # Adam's mean squared gradient estimates the loss's curvature along each weight.
-            curvatures = [optimiser.state[each].get("exp_avg_sq", 1) for each in parameters]
-            _keep_best(weights, [w**2 * c for w, c in zip(weights, curvatures, strict=True)], budgets[len(rungs)])
-            masks = [each != 0 for each in weights]
+            _keep_largest(weights, budgets[len(rungs)])
+            masks = [each != 0 for each in matrices]
             for step in scheduled(optimiser, recipe, 0, STEPS_A_RUNG):
                 overall = (len(rungs) - 1) * STEPS_A_RUNG + step
                 take_step(optimiser, objective, batches(student, overall, TUNED_RUNGS * STEPS_A_RUNG))
-                for each, mask in zip(weights, masks, strict=True):
+                for each, mask in zip(matrices, masks, strict=True):
                     each.mul_(mask)
             rungs.append(copy.deepcopy(student))
         return rungs[number]
@@ -70,9 +69,9 @@ def _budget(weights: Sequence[Tensor], height: float) -> int:
     return round(sum(int(each.count_nonzero()) for each in weights) * LAST_SHARE**height)
 
 
-def _keep_best(weights: Sequence[Tensor], merits: Sequence[Tensor], count: int) -> None:
-    merit = torch.cat([merit.masked_fill(each == 0, -1).flatten() for each, merit in zip(weights, merits, strict=True)])
-    dropped = torch.ones_like(merit, dtype=torch.bool)
-    dropped[merit.argsort(descending=True, stable=True)[:count]] = False
+def _keep_largest(weights: Sequence[Tensor], count: int) -> None:
+    sizes = torch.cat([each.abs().flatten() for each in weights])
+    dropped = torch.ones_like(sizes, dtype=torch.bool)
+    dropped[sizes.argsort(descending=True, stable=True)[:count]] = False
     for each, own in zip(weights, dropped.split([each.numel() for each in weights]), strict=True):
         each.masked_fill_(own.view_as(each), 0)

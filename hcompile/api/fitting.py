@@ -73,7 +73,7 @@ def fit_head(
     saving.check_output(path, "fit")
     if circuit is not None:
         count = min(20, examples.channels) if channels is None else channels
-        return _fit_circuit(path, examples, resolved, count, search or "evolve", seed, progress)
+        return _fit_circuit(path, examples, resolved, count, search or "greedy", seed, progress)
 
     layout, ridge = _layout(head or "prototype", neighbours or ()), RIDGE if ridge is None else ridge
     if not 0 < ridge < 1e6:

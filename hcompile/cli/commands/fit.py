@@ -14,7 +14,7 @@ def add_options(parser: Parser) -> None:
     parser.option("--ridge", "X", "the penalty, as a share of the inputs' mean variance", type=float)
     parser.option("--circuit", "CLASS", "fit a threshold unit for this class alone, on a few channels")
     parser.option("--channels", "K", "how many channels the circuit reads (default: 20)", type=int)
-    parser.option("--search", "greedy|evolve", "how the circuit's channels are chosen (default: evolve)")
+    parser.option("--search", "greedy|evolve", "how the circuit's channels are chosen (default: greedy)")
     parser.settings("grid", "stride", "letterbox")
 
 
