@@ -9,9 +9,10 @@ from hcompile.compiler import ir
 from hcompile.compiler.builder import UNBOUNDED, Builder
 from hcompile.compiler.ranges import Range
 
-GAIN_BITS = 11
+GAIN_BITS, WORKING_BITS = 11, 12
 CHEAP_BITS = 2  # an operand too wide for its sum can lose this many without harm
 MOST_RUNS = 16
+OUTPUT_STEP = 2.0**-8
 SHARED_SHIFT_SPREAD = 4  # channels whose ideal shifts lie this close share one
 
 
@@ -96,9 +97,10 @@ def rescale(graph: Builder, terms: Sequence[Fixed], target: np.ndarray, low: int
     limit = max(-low, high, 1)
     bias = sum(term.offset for term in terms) / target
     shifted, worst = [], np.abs(bias)
+    finer = max(1, WORKING_BITS - limit.bit_length())  # bits below the target's step that stay until the end
     for term in terms:
         ratio = np.abs(term.scale / target)
-        spare = np.floor(-np.log2(np.maximum(ratio, 2.0**-40))) - 1  # one bit finer than the target stays
+        spare = np.floor(-np.log2(np.maximum(ratio, 2.0**-40))) - finer
         window = (limit + np.abs(bias)) * 1.01 * target if len(terms) == 1 else None
         x = shift_channels(graph, term, np.maximum(spare, 0).astype(np.int64), at_least=False, window=window)
         shifted.append((x.scale / target, x.value))
@@ -137,5 +139,10 @@ def to_output(graph: Builder, x: Fixed) -> ir.Output:
     if (silent := x.scale == 0).any():
         x = replace(x, value=graph.sum([(~silent, x.value)]), scale=np.where(silent, 1e-30, x.scale))
     magnitude = graph.ranges[x.value].magnitudes + (np.abs(x.offset) + 1e-20) / np.abs(x.scale)
-    x = shift_channels(graph, x, shift_to_fit(magnitude, min(ir.OUTPUT_LIMIT, graph.sum_limit) - 4), at_least=True)
-    return ir.Output(graph.sum([(1, x.value)], x.offset / x.scale), x.scale.astype(np.float32))
+    limit = min(ir.OUTPUT_LIMIT, graph.sum_limit) - 4
+    x = shift_channels(graph, x, shift_to_fit(magnitude, limit), at_least=True)
+    # Narrow weights on narrow activations leave steps too coarse for a bias.
+    room = np.floor(np.log2(np.maximum(limit / (magnitude + 1), 1)))
+    gain = 2 ** np.minimum(shift_to_fit(np.abs(x.scale), OUTPUT_STEP), room)
+    scale = x.scale / gain
+    return ir.Output(graph.sum([(gain, x.value)], x.offset / scale), scale.astype(np.float32))
