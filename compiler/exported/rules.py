@@ -166,11 +166,10 @@ class Rules:
         return self.conv2d(*first, groups)  # type: ignore[call-arg]
 
     def max_pool(self, x: Cells, kernel: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: bool) -> Cells:
-        window: Any = [spatial.pair(each) for each in (kernel, stride or kernel, padding, dilation)]
-        shape = F.max_pool2d(torch.zeros(1, 1, *x.shape[2:]), *window, ceil_mode).shape[2:]
-        return self.graph.as_maps(
-            spatial.max_pool(self.graph, self.graph.from_maps(x), spatial.windows(shape, *window))
-        )
+        size, step, before, gap = (spatial.pair(each) for each in (kernel, stride or kernel, padding, dilation))
+        shape = F.max_pool2d(torch.zeros(1, 1, *x.shape[2:]), size, step, before, gap, ceil_mode).shape[2:]
+        taps = spatial.windows(shape, size, step, before, gap)
+        return self.graph.as_maps(spatial.max_pool(self.graph, self.graph.from_maps(x), taps))
 
     def batch_norm(
         self, x: Cells, weight: Any, bias: Any, mean: Any, variance: Any, training: bool, *rest: Any

@@ -30,7 +30,7 @@ class Session:
         # Idle threads otherwise spin on, and slow whatever the caller does between runs.
         tuning.add_session_config_entry("session.force_spinning_stop", "1")
         try:
-            self.session = onnxruntime.InferenceSession(folder / MODEL, tuning, ["CPUExecutionProvider"])
+            self.session = onnxruntime.InferenceSession((folder / MODEL).read_bytes(), tuning, ["CPUExecutionProvider"])
         except Exception as error:  # its errors share no base class
             raise InputError(f"ONNX Runtime cannot load {folder / MODEL}: {error}") from error
 
