@@ -53,7 +53,8 @@ def normalized_narrow(graph: Builder, x: Fixed, unit: float, eps: float, rounded
     )
     largest = np.linalg.norm(rounded.integers / np.sqrt(counts), axis=1).max() / 2**shift
     noise, floor = (each / 2**coarser for each in (ROUNDING_VARIANCE * counts.sum(), channels * eps / unit**2))
-    result, step = _divide(graph, sums, variance, largest * 2 ** (coarser / 2), noise, floor)
+    split = not roomy or graph.ranges[x.value].span > 255
+    result, step = _divide(graph, sums, variance, largest * 2 ** (coarser / 2), noise, floor, split)
     scale = rounded.scale * 2 ** (shift - coarser / 2) * step * np.sqrt(channels) / unit
     return Fixed(graph.select(result, np.arange(rows)), scale, rounded.bias)
 
@@ -116,7 +117,7 @@ def normalized_wide(
 
 
 def _divide(
-    graph: Builder, sums: ir.Value, variance: ir.Value, largest: float, noise: float, eps: float
+    graph: Builder, sums: ir.Value, variance: ir.Value, largest: float, noise: float, eps: float, split: bool = False
 ) -> tuple[ir.Value, float]:
     """sums / sqrt(variance + eps), and the size of one step of it. No sum exceeds `largest` * sqrt(variance)."""
     ends = _geometric(max(noise, 1), max(graph.ranges[variance].high[0], noise, 1) + 1, LEVEL_SPACING)
@@ -128,11 +129,11 @@ def _divide(
     reach = max(largest * (gains * np.sqrt(ends)).max(), 1e-9) * 1.05
     bound = min(ir.OUTPUT_LIMIT, graph.sum_limit) / 2
     tallest = 0.99 * graph.value_limit / max(graph.ranges[sums].magnitude, 64)  # gain, for the product to fit
-    if graph.sum_limit == ir.SUM_LIMIT:
+    if not split:
         factor = min(bound / reach, tallest / max(gains.max(), 1e-9))
         quotient = graph.product(sums, graph.staircase(variance, starts, np.floor(gains * factor + 0.5)))
     else:
-        # Too few bits for one gain, so its whole part and its fraction take a product each.
+        # The sums leave too few bits for one gain, so its whole part and its fraction take a product each.
         factor, digit = min(bound / 2 / reach, tallest / max(gains.max(), 1e-9)), int(np.clip(np.log2(tallest), 0, 8))
         whole, fraction = np.divmod(np.floor(gains * factor * 2**digit + 0.5), 2**digit)
         limit = int(bound) - 1

@@ -41,6 +41,17 @@ def test_the_integer_head_follows_the_float_head(kind, calibration):
     assert error(make_state(kind), calibration) < (0.01 if calibration is None else 0.04)
 
 
+@pytest.mark.parametrize("bits", [9, 10, 11, 12])
+def test_loud_locations_keep_their_precision_at_every_input_width(bits):
+    state = make_state("linear", channels=384)
+    state["cls_weight"] *= 4
+    features = features_like_a_backbone(6, channels=384)
+    found = interpreter.run(integer_head(state, features, activation_bits=bits), features)[0]
+    wanted = forward(state, features)[0]
+    gains = (found * wanted).sum(axis=2) / (wanted * wanted).sum(axis=2)
+    assert np.sqrt(np.mean((gains - 1) ** 2)) < 0.005
+
+
 @pytest.mark.parametrize("calibrated", [True, False])
 @pytest.mark.parametrize("grid", [(37, 37), (5, 11)])
 def test_odd_grids(grid, calibrated):
