@@ -130,7 +130,8 @@ class SetRun:
             notes.append(f"Scored {scored} of {len(self.dataset.samples)} annotated images.")
         if capped := sum(len(each.detections) == cap for each in measured.by_head[FLOAT]):
             notes.append(f"The float head reached the cap of {cap} detections in {capped} of {scored} images.")
-        return notes
+        runtimes = [_runtime(name, self.gate.options) for name in measured.by_head if name in TARGET_OF]
+        return [*notes, f"The targets ran on: {'; '.join(runtimes)}."] if runtimes else notes
 
     def _key(self, names: list[str]) -> str:
         """The first image's features stand for the backbone."""
