@@ -24,6 +24,8 @@ from hcompile.compiler.head import read_head
 from hcompile.compiler.printer import stored_weights, weight_bytes
 from hcompile.compiler.ranges import prove
 from hcompile.quantize.pipeline import Quantizer
+from hcompile.verify.report import Interval
+from hcompile.verify.tradeoff import Point, expected_drops
 
 CALIBRATION, FEATURES = features_like_a_backbone(12, seed=1), features_like_a_backbone(4, seed=2)
 either_way = pytest.mark.parametrize("calibration", [CALIBRATION, None], ids=["calibrated", "uncalibrated"])
@@ -257,3 +259,13 @@ def test_the_logit_circuit_of_a_head_without_a_norm_has_the_published_depth():
     circuit = measure_circuit(integer_head(make_state("prototype"), CALIBRATION, decisions="logit"))
     assert circuit.gates == GRID[0] * GRID[1] * 6 and 40 < circuit.fan_in <= CHANNELS
     assert measure_circuit(integer_head(make_state("prototype"), CALIBRATION)) is None
+
+
+def test_a_budget_sees_through_noise_but_not_past_a_proven_loss():
+    measured = [(0.01, -0.02, 0.04), (0.02, 0.01, 0.07), (0.03, -0.14, -0.01), (0.2, -0.3, -0.1)]
+    points = [
+        Point(bytes=0, bits={}, error=error, interval=Interval(change, 2 * change - high, high, 0.99))
+        for error, change, high in measured
+    ]
+    drops = expected_drops(points)
+    assert drops[0] == 0 < drops[1] < 0.05 and drops[2] == 0.14 and drops[3] >= 0.3

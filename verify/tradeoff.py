@@ -27,11 +27,16 @@ class Tradeoff(Struct, kw_only=True):
 
 
 def expected_drops(points: list[Point]) -> np.ndarray:
-    """Each point's own mAP is too noisy to choose by, so one curve goes through them all: drop = k * error^2."""
-    measured = [(point.error**2, point.interval) for point in points if point.interval]
-    squares, drops, widths = np.array([(x, -y.change, y.high - y.low) for x, y in measured]).reshape(-1, 3).T
-    slope = (squares * drops / widths**2).sum() / max((squares**2 / widths**2).sum(), 1e-30)
-    return max(slope, 0) * np.array([point.error for point in points]) ** 2
+    """One point's mAP is too noisy to choose by, so one line fits the drop to the error that narrowing adds.
+
+    A point whose own interval shows a loss keeps its own figure, if that is worse.
+    """
+    intervals = [point.interval or Interval(0, -np.inf, np.inf, 0) for point in points]
+    change, low, high = np.array([(each.change, each.low, each.high) for each in intervals]).T
+    squares = np.array([point.error for point in points]) ** 2
+    added, weights = np.sqrt(squares - squares.min()), 1 / (high - low) ** 2
+    slope = (weights * added * -change).sum() / max((weights * added**2).sum(), 1e-30)
+    return np.maximum(max(slope, 0) * added, np.where(high < 0, -change, 0))
 
 
 def tradeoff_table(tradeoff: Tradeoff) -> Table:
@@ -55,10 +60,10 @@ def plot_tradeoff(tradeoff: Tradeoff) -> Figure:
     if labelled:
         change, low, high = 100 * np.array([(each.change, each.low, each.high) for each in intervals]).T
         panels[1].errorbar(sizes, change, [change - low, high - change], fmt="o", markersize=4, label="99% interval")
-        panels[1].plot(sizes, -100 * expected_drops(points), label="fitted")
+        panels[1].plot(sizes, -100 * expected_drops(points), label="expected")
         panels[1].set(ylabel="mAP change %")
     for panel in panels:
         panel.axvline(sizes[tradeoff.chosen], color="grey", linewidth=0.8, label="chosen")
     panels[-1].set(xlabel="packed weights, kB")
-    panels[-1].legend()
+    panels[-1].legend(loc="lower right" if labelled else "upper right")
     return figure
