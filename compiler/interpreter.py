@@ -1,12 +1,20 @@
 """The reference interpreter. It defines what a graph means, and every target equals it exactly."""
 
 from collections.abc import Sequence
+from typing import Protocol
 
 import numpy as np
 
 from hcompile.compiler import host, ir
 
 Outputs = tuple[np.ndarray, np.ndarray, np.ndarray]
+
+
+class Images(Protocol):
+    """Features [N, C, H, W], or anything that hands them over an image at a time."""
+
+    def __len__(self) -> int: ...
+    def __getitem__(self, index: int, /) -> np.ndarray: ...
 
 
 def run(graph: ir.Graph, features: np.ndarray) -> Outputs:

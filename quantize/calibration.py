@@ -1,7 +1,6 @@
 """What the float head's values look like on calibration features."""
 
 from dataclasses import dataclass
-from typing import Protocol
 
 import numpy as np
 import torch
@@ -9,6 +8,7 @@ from brevitas.core.stats import NegativeMinOrZero, NegativePercentileOrZero
 
 from hcompile.compiler import ir
 from hcompile.compiler.floatgraph import FloatGraph
+from hcompile.compiler.interpreter import Images
 from hcompile.errors import InputError
 
 SAMPLED_LOCATIONS = 12_000
@@ -16,13 +16,6 @@ SAMPLED_FLOATS = 2**27  # of all values together
 SAMPLED_IMAGES = 4
 LOSSLESS_BITS = 8
 TAIL, LEAST_KEPT = 128, 0.6
-
-
-class Images(Protocol):
-    """Features by position, each [C, H, W]."""
-
-    def __len__(self) -> int: ...
-    def __getitem__(self, index: int, /) -> np.ndarray: ...
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from tqdm import trange
 
 from hcompile.compiler import ir
 from hcompile.compiler.floatgraph import FloatGraph, apply
-from hcompile.quantize.calibration import Images
+from hcompile.compiler.interpreter import Images
 from hcompile.quantize.costs import input_steps, rounded_weights
 from hcompile.quantize.inputs import InputPlan
 from hcompile.quantize.matrices import Matrices

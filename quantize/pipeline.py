@@ -7,8 +7,9 @@ import numpy as np
 from hcompile.compiler import interpreter, ir
 from hcompile.compiler.floatgraph import FloatGraph
 from hcompile.compiler.fold import fold
+from hcompile.compiler.interpreter import Images
 from hcompile.errors import InputError
-from hcompile.quantize.calibration import Images, calibrate, noise
+from hcompile.quantize.calibration import calibrate, noise
 from hcompile.quantize.costs import rounding_costs
 from hcompile.quantize.distillation import distil
 from hcompile.quantize.inputs import plan_input

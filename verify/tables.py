@@ -2,7 +2,7 @@
 
 import math
 
-from hcompile.verify.report import HeadResult, Report, SetReport
+from hcompile.verify.report import HeadResult, Interval, Report, SetReport
 
 Table = list[list[str]]  # the first row holds the headings
 
@@ -11,8 +11,7 @@ def percentage(value: float | None, digits: int = 2) -> str:
     return "-" if value is None or value < 0 else f"{100 * value:.{digits}f}"
 
 
-def change(result: HeadResult) -> str:
-    found = result.interval
+def change(found: Interval | None) -> str:
     return f"{found.change:+.1%} ({found.low:+.1%}, {found.high:+.1%})" if found else "-"
 
 
@@ -25,7 +24,7 @@ def accuracy_table(report: SetReport) -> Table:
             if point
             else ["-"] * 3
         )
-        figures = [percentage(result.mAP), percentage((result.coco or {}).get("AP50")), change(result)]
+        figures = [percentage(result.mAP), percentage((result.coco or {}).get("AP50")), change(result.interval)]
         rows.append([name, *figures, *at_point, str(report.mismatches.get(name, "-"))])
     return rows
 

@@ -4,8 +4,8 @@ import numpy as np
 from matplotlib.figure import Figure
 from msgspec import Struct
 
+from hcompile.verify import tables
 from hcompile.verify.report import Interval, SetReport, Verdict
-from hcompile.verify.tables import Table
 
 FORMAT_VERSION = 1
 
@@ -39,13 +39,19 @@ def expected_drops(points: list[Point]) -> np.ndarray:
     return np.maximum(max(slope, 0) * added, np.where(high < 0, -change, 0))
 
 
-def tradeoff_table(tradeoff: Tradeoff) -> Table:
+def tradeoff_table(tradeoff: Tradeoff) -> tables.Table:
     rows = [["", "bytes", "weight bits", "error", "mAP change (99%)"]]
     for number, point in enumerate(tradeoff.points):
-        found = point.interval
-        change = f"{found.change:+.1%} ({found.low:+.1%}, {found.high:+.1%})" if found else "-"
         bits = " ".join(map(str, point.bits.values()))
-        rows.append(["chosen" * (number == tradeoff.chosen), f"{point.bytes:,}", bits, f"{point.error:.4f}", change])
+        rows.append(
+            [
+                "chosen" * (number == tradeoff.chosen),
+                f"{point.bytes:,}",
+                bits,
+                f"{point.error:.4f}",
+                tables.change(point.interval),
+            ]
+        )
     return rows
 
 

@@ -21,6 +21,7 @@ from hcompile.heads.sparsity import TUNING, by_magnitude, by_tuning, count_nonze
 from hcompile.runtime.sources import FeaturesLike, fingerprint, open_features
 from hcompile.settings import parse_settings, parse_share
 from hcompile.terminal import progress_bar
+from hcompile.verify import tables
 from hcompile.verify.dataset import unlabelled_rows
 from hcompile.verify.report import Interval
 from hcompile.verify.scoring import paired_interval, resampled_maps
@@ -40,7 +41,7 @@ class Pruned:
     def table(self) -> Table:
         maps = {(trial.nonzero, trial.images): percentage(trial.mAP) for trial in self.trials}
         found = self.interval
-        change = f"{found.change:+.1%} ({found.low:+.1%}, {found.high:+.1%})" if found else "-"
+        change = tables.change(found)
         rows = [["head", "nonzero", "search mAP %", "confirmation mAP %", "change there (99%)"]]
         for name, nonzero, last in (("before", self.trials[0].nonzero, "-"), ("after", self.nonzero, change)):
             rows.append([name, f"{nonzero:,}", maps[nonzero, SEARCH], maps[nonzero, CONFIRMATION], last])

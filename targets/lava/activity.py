@@ -1,22 +1,15 @@
 """What a network does on real features, by NeuroBench's definitions."""
 
 from dataclasses import dataclass
-from typing import Protocol
 
 import numpy as np
 
 from hcompile.compiler import ir
+from hcompile.compiler.interpreter import Images
 from hcompile.targets.lava.building import build_network
 from hcompile.targets.lava.bundle.network import Network
 from hcompile.targets.lava.bundle.wiring import blocks_into
 from hcompile.targets.lava.playback import play
-
-
-class Images(Protocol):
-    """Features [N, C, H, W], or anything that hands them over an image at a time."""
-
-    def __len__(self) -> int: ...
-    def __getitem__(self, index: int, /) -> np.ndarray: ...
 
 
 @dataclass(frozen=True)

@@ -4,11 +4,12 @@ from dataclasses import dataclass
 from functools import cache
 
 from hcompile.compiler import ir
+from hcompile.compiler.interpreter import Images
 from hcompile.compiler.printer import LAVA_NEURON_BITS
 from hcompile.compiler.ranges import prove
 from hcompile.settings import Settings
 from hcompile.targets.lava import loihi
-from hcompile.targets.lava.activity import Activity, Images, measure
+from hcompile.targets.lava.activity import Activity, measure
 from hcompile.targets.lava.binary import BinaryMapper
 from hcompile.targets.lava.building import GradedLink, build_network, graded_links
 from hcompile.targets.lava.loihi import Layout, lay_out
