@@ -26,6 +26,11 @@ class InputFormat(NamedTuple):
         """An image takes one exponent more for each of these that its largest magnitude exceeds."""
         return np.ldexp((self.scale * self.high.astype(np.float32)).min(), np.arange(self.max_exponent))
 
+    def has_exact_reciprocals(self) -> bool:
+        """Whether every divisor is a power of two whose reciprocal float32 holds, so that a product gives the same."""
+        mantissas, exponents = np.frexp(self.scale)
+        return bool((mantissas == 0.5).all() and exponents.min() > -120 and exponents.max() + self.max_exponent < 120)
+
     def quantize(self, features: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Float features [N, C, H, W] to int32 features [N, H, W, C] and int32 exponents [N]."""
         features = np.asarray(features, np.float32)

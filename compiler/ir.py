@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from hcompile.compiler.host import InputFormat
 
@@ -91,6 +92,10 @@ class Threshold(Op):
         """y, by the number of thresholds reached."""
         return self.base + np.concatenate([[0], np.cumsum(self.steps)]).astype(np.int64)
 
+    def reached(self, x: ArrayLike) -> np.ndarray:
+        """How many thresholds x reaches."""
+        return np.searchsorted(self.thresholds, np.asarray(x), side="right")
+
 
 @dataclass(frozen=True, eq=False)
 class Requantize(Op):
@@ -104,6 +109,9 @@ class Requantize(Op):
     def half(self) -> int:
         return (1 << self.shift) >> 1
 
+    def unclipped(self, x: np.ndarray) -> np.ndarray:
+        return (x + self.half) >> self.shift
+
 
 @dataclass(frozen=True, eq=False)
 class Product(Op):
@@ -115,6 +123,10 @@ class Select(Op):
     """y[k] = x[channels[k]]"""
 
     channels: np.ndarray
+
+    @property
+    def is_slice(self) -> bool:
+        return bool((np.diff(self.channels) == 1).all())
 
 
 @dataclass(frozen=True, eq=False)
@@ -160,6 +172,10 @@ class Graph:
         return InputFormat(first.scale, first.low, first.high, first.floor, first.ceiling, max_exponent)
 
     @property
+    def class_count(self) -> int:
+        return len(self.bands[0].outputs[0].scale)
+
+    @property
     def output_values(self) -> list[Value]:
         return [output.value for band in self.bands for output in band.outputs]
 
@@ -173,3 +189,8 @@ def tap_matrix(index: np.ndarray, weight: np.ndarray, size: int) -> np.ndarray:
     matrix = np.zeros((len(index), size), weight.dtype)
     np.add.at(matrix, (np.arange(len(index))[:, None], index), weight)
     return matrix
+
+
+def largest_pair(weight: np.ndarray) -> int:
+    """The largest sum of two neighbouring weights of one sign in a Dense, to hold against BYTE_PAIR_LIMIT."""
+    return int(np.add.reduceat(np.stack([weight, -weight]).clip(0), np.arange(0, weight.shape[1], 2), axis=2).max())

@@ -5,7 +5,7 @@ import numpy as np
 from hcompile.compiler import ir
 from hcompile.compiler.circuit import measure_circuit
 from hcompile.compiler.ranges import LAVA_CONNECTION_BITS, LAVA_NEURON_BITS, Range, prove, signed_bits
-from hcompile.compiler.storage import packed_bits
+from hcompile.compiler.storage import stored_weights, weight_bytes
 from hcompile.terminal import plain
 
 
@@ -46,17 +46,6 @@ def summarise(graph: ir.Graph) -> dict[str, str]:
         f"sums past Lava's {LAVA_CONNECTION_BITS} bits": _wider(sums, LAVA_CONNECTION_BITS),
         f"values past Lava's {LAVA_NEURON_BITS} bits": _wider(dict(enumerate(ranges)), LAVA_NEURON_BITS),
     }
-
-
-def stored_weights(graph: ir.Graph) -> list[np.ndarray]:
-    """A matrix that several ops share is stored once."""
-    return list(
-        {(op.weight.shape, op.weight.tobytes()): op.weight for op in graph.ops if isinstance(op, ir.Dense)}.values()
-    )
-
-
-def weight_bytes(graph: ir.Graph) -> int:
-    return sum((weight.size * packed_bits(weight) + 7) // 8 for weight in stored_weights(graph))
 
 
 def describe_input(graph: ir.Graph) -> str:

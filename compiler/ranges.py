@@ -56,6 +56,11 @@ def signed_bits(low: int, high: int) -> int:
     return max(max(high, 0).bit_length(), max(-low - 1, 0).bit_length()) + 1
 
 
+def exact_type(magnitude: float) -> np.dtype:
+    """The narrower float type that holds every integer up to `magnitude`."""
+    return np.dtype(np.float32 if magnitude <= ir.FLOAT32_LIMIT else np.float64)
+
+
 def prove(graph: ir.Graph) -> list[Range]:
     _require(bool(graph.ops) and isinstance(graph.ops[0], ir.Features), "the first op must be the features")
     _require(sum(isinstance(op, ir.Features) for op in graph.ops) == 1, "there must be one Features op")
@@ -72,7 +77,7 @@ def prove(graph: ir.Graph) -> list[Range]:
         except InvalidGraph as error:
             raise InvalidGraph(f"%{value} ({type(op).__name__}, {graph.labels[value]}): {error}") from None
     _require(all(0 <= value < len(ranges) for value in graph.output_values), "an output is not a value")
-    classes = len(graph.bands[0].outputs[0].scale) if graph.bands[0].outputs else 0
+    classes = graph.class_count if graph.bands[0].outputs else 0
     for band in graph.bands:
         outputs = [ranges[output.value] for output in band.outputs]
         _require([out.channels for out in outputs] == [classes, 4, 1], "a band needs classes, 4 boxes, 1 centerness")
@@ -82,6 +87,18 @@ def prove(graph: ir.Graph) -> list[Range]:
             _require(output.scale.shape == (proven.channels,), "an output needs one scale a channel")
             _require(bool(np.isfinite(output.scale).all() and output.scale.all()), "an output scale is 0 or not finite")
     return ranges
+
+
+def band_layout(graph: ir.Graph) -> list[tuple[float, int, int]]:
+    """Each band's reduction, rows and columns."""
+    ranges = prove(graph)
+    return [(band.reduction, *(ranges[band.outputs[0].value].grid or (1, 1))) for band in graph.bands]
+
+
+def reachable_steps(op: ir.Threshold, x: Range) -> tuple[np.ndarray, np.ndarray]:
+    """The thresholds that x can lie on both sides of, and the level for each count of them reached."""
+    first, last = op.reached([x.low.min(), x.high.max()])
+    return op.thresholds[first:last], op.levels[first : last + 1]
 
 
 def infer(op: ir.Op, inputs: Sequence[Range]) -> Range:
@@ -124,9 +141,7 @@ def infer(op: ir.Op, inputs: Sequence[Range]) -> Range:
         case ir.Requantize():
             _require(0 <= op.shift < 30 and op.low <= op.high, "bad shift or limits")
             _require(max(-op.low, op.high) < ir.SUM_LIMIT, "its limits reach 2^30")
-            low, high = (
-                np.clip((end + op.half) >> op.shift, op.low, op.high) for end in (inputs[0].low, inputs[0].high)
-            )
+            low, high = (np.clip(op.unclipped(end), op.low, op.high) for end in (inputs[0].low, inputs[0].high))
             reach = inputs[0].magnitude + op.half
         case ir.Product():
             widths = {x.channels for x in inputs}
@@ -180,7 +195,7 @@ def _threshold_bounds(op: ir.Threshold, x: Range) -> tuple[np.ndarray, np.ndarra
     _require(bool((np.diff(op.thresholds) > 0).all()), "thresholds must rise")
     _require(np.abs(op.thresholds).max() < ir.SUM_LIMIT and abs(op.base) < ir.SUM_LIMIT, "a constant reaches 2^30")
     levels = op.levels
-    first, last = (np.searchsorted(op.thresholds, end, side="right") for end in (x.low, x.high))
+    first, last = op.reached(x.low), op.reached(x.high)
     reachable = [levels[start : stop + 1] for start, stop in zip(first, last, strict=True)]
     low, high = np.array([each.min() for each in reachable]), np.array([each.max() for each in reachable])
     return low, high, abs(op.base) + float(np.abs(op.steps).sum(dtype=float))

@@ -48,6 +48,17 @@ def packed_bits(values: np.ndarray) -> int:
     return max(1, (int(values.max()) - int(values.min())).bit_length())
 
 
+def stored_weights(graph: ir.Graph) -> list[np.ndarray]:
+    """A matrix that several ops share is stored once."""
+    return list(
+        {(op.weight.shape, op.weight.tobytes()): op.weight for op in graph.ops if isinstance(op, ir.Dense)}.values()
+    )
+
+
+def weight_bytes(graph: ir.Graph) -> int:
+    return sum((weight.size * packed_bits(weight) + 7) // 8 for weight in stored_weights(graph))
+
+
 def to_bytes(graph: ir.Graph) -> bytes:
     arrays = [each for op in graph.ops for each in vars(op).values() if isinstance(each, np.ndarray)]
     _check_size(len(graph.ops), sum(each.size for each in arrays))

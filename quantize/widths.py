@@ -7,7 +7,7 @@ import torch
 
 from hcompile.compiler import interpreter, ir
 from hcompile.compiler.builder import TooWide
-from hcompile.compiler.printer import weight_bytes
+from hcompile.compiler.storage import weight_bytes
 from hcompile.quantize.costs import rounded_weights
 from hcompile.quantize.pipeline import Quantizer
 

@@ -10,7 +10,7 @@ import msgspec
 from hcompile import __version__
 from hcompile.compiler import ir, storage
 from hcompile.compiler.host import InputFormat
-from hcompile.compiler.ranges import prove
+from hcompile.compiler.ranges import band_layout
 from hcompile.errors import InputError
 from hcompile.files import check_replaceable, files_in, read_versioned, replacing_folder, sha256, write_json
 from hcompile.runtime import decode
@@ -53,7 +53,7 @@ class Program:
 
     @property
     def class_count(self) -> int:
-        return len(self.graph.bands[0].outputs[0].scale)
+        return self.graph.class_count
 
     @property
     def class_names(self) -> list[str]:
@@ -61,11 +61,6 @@ class Program:
 
     def decoder(self) -> decode.Decoder:
         return decode.Decoder(msgspec.structs.asdict(self.manifest.settings), self.manifest.bands)
-
-
-def band_layout(graph: ir.Graph) -> list[tuple[float, int, int]]:
-    ranges = prove(graph)
-    return [(band.reduction, *(ranges[band.outputs[0].value].grid or (1, 1))) for band in graph.bands]
 
 
 def check_output(folder: Path) -> None:

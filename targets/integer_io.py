@@ -10,7 +10,7 @@ import numpy as np
 
 from hcompile.compiler import host, ir
 from hcompile.compiler.interpreter import Outputs
-from hcompile.compiler.ranges import Range, prove
+from hcompile.compiler.ranges import band_layout
 from hcompile.errors import InputError, reading
 
 FORMAT_VERSION = 1
@@ -27,11 +27,10 @@ def named_outputs(graph: ir.Graph) -> dict[str, ir.Output]:
 
 
 def write_host(graph: ir.Graph, folder: Path) -> None:
-    ranges = prove(graph)
     shutil.copyfile(host.__file__, folder / "host.py")
     arrays = {
         "format_version": FORMAT_VERSION,
-        "grids": [ranges[band.outputs[0].value].grid for band in graph.bands],
+        "grids": [grid for _, *grid in band_layout(graph)],
         **graph.input_format._asdict(),
         **{name: output.scale for name, output in named_outputs(graph).items()},
     }
@@ -66,9 +65,3 @@ class Host:
 def require_extra(extra: str, *libraries: str) -> None:
     if missing := [name for name in libraries if not importlib.util.find_spec(name)]:
         raise InputError(f"the {extra} target needs {' and '.join(missing)}: pip install {' '.join(missing)}")
-
-
-def reachable_steps(op: ir.Threshold, x: Range) -> tuple[np.ndarray, np.ndarray]:
-    """The thresholds that x can lie on both sides of, and the level for each count of them reached."""
-    first, last = np.searchsorted(op.thresholds, [x.low.min(), x.high.max()], side="right")
-    return op.thresholds[first:last], op.levels[first : last + 1]

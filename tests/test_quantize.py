@@ -21,8 +21,8 @@ import hcompile
 from hcompile.compiler import interpreter, ir, storage
 from hcompile.compiler.circuit import measure_circuit
 from hcompile.compiler.head import read_head
-from hcompile.compiler.printer import stored_weights, weight_bytes
 from hcompile.compiler.ranges import prove
+from hcompile.compiler.storage import stored_weights, weight_bytes
 from hcompile.quantize.pipeline import Quantizer
 from hcompile.verify.report import Interval
 from hcompile.verify.tradeoff import Point, expected_drops

@@ -10,16 +10,9 @@ from typing import TYPE_CHECKING, Any, Union
 import msgspec
 
 from hcompile.compiler import ir
+from hcompile.compiler.ranges import band_layout
 from hcompile.errors import InputError, prefixed
-from hcompile.runtime.artifact import (
-    Manifest,
-    Program,
-    altered_files,
-    band_layout,
-    check_output,
-    read_artifact,
-    write_artifact,
-)
+from hcompile.runtime.artifact import Manifest, Program, altered_files, check_output, read_artifact, write_artifact
 from hcompile.runtime.backbone import BackboneLike
 from hcompile.runtime.sources import Features, FeaturesLike, fingerprint, from_images, is_image_folder, open_features
 from hcompile.settings import DEFAULT_GRID, EMITTING, Origin, Settings, parse_settings

@@ -13,7 +13,7 @@ from torch import nn
 from hcompile.api.compiling import StrPath, compile_head
 from hcompile.api.training import count_parameters, describe_training, open_examples, settings_for, split_options
 from hcompile.api.verifying import OneOrEach, each_set
-from hcompile.compiler.printer import weight_bytes
+from hcompile.compiler.storage import weight_bytes
 from hcompile.errors import InputError, prefixed
 from hcompile.files import check_replaceable, replacing_folder, write_json
 from hcompile.heads.entrants import Own, find_entrant, make_own

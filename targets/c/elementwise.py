@@ -117,9 +117,9 @@ class Loop:
                 x, proven = self.read(op.inputs[0], first), self.plan.ranges[op.inputs[0]]
                 if op.shift:
                     x = self.apply("shift", self.apply("add", x, self.splat(op.half)), op.shift)
-                if (proven.low[part].min() + op.half) >> op.shift < op.low:
+                if op.unclipped(proven.low[part]).min() < op.low:
                     x = self.apply("max", x, self.splat(op.low))
-                if (proven.high[part].max() + op.half) >> op.shift > op.high:
+                if op.unclipped(proven.high[part]).max() > op.high:
                     x = self.apply("min", x, self.splat(op.high))
                 return x
             case ir.Product():
@@ -139,7 +139,7 @@ class Loop:
         below, last = int(op.thresholds[0]) - 1, int(op.thresholds[-1])
         if self.isa.lanes > 1 and last - below < LONGEST_LOOKUP:
             within = self.apply("min", self.apply("max", x, self.splat(below)), self.splat(last))
-            levels = op.levels[np.searchsorted(op.thresholds, np.arange(below, last + 1), side="right")]
+            levels = op.levels[op.reached(np.arange(below, last + 1))]
             return lookup(levels, self.apply("sub", within, self.splat(below)))
         # Bisection without branches. Level k begins above entry k, and the level sought is among `left` from `index`.
         starts, left = np.concatenate([[0], op.thresholds - 1]), len(op.levels)

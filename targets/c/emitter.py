@@ -6,6 +6,7 @@ import jinja2
 import numpy as np
 
 from hcompile.compiler import host, ir
+from hcompile.compiler.ranges import band_layout
 from hcompile.targets.c import floats
 from hcompile.targets.c.dense import Products
 from hcompile.targets.c.elementwise import emit_elementwise
@@ -38,13 +39,13 @@ def sources(graph: ir.Graph) -> dict[str, str]:
         "least": np.clip(form.floor - margin, -largest, largest).astype(np.float32),
         "most": np.clip(form.ceiling + margin, -largest, largest).astype(np.float32),
         "exponent_limits": exponent_limits,
-        "multiplies": floats.multiplies(plan),
+        "multiplies": form.has_exact_reciprocals(),
         "input": first,
         "element": ELEMENTS[first.bits],
         "extreme_words": floats.extreme_words(plan),
-        "bands": [(band.reduction, *(plan.ranges[band.outputs[0].value].grid or ())) for band in graph.bands],
+        "bands": band_layout(graph),
         "scales": [np.concatenate([output.scale for output in band.outputs]) for band in graph.bands],
-        "classes": len(graph.bands[0].outputs[0].scale),
+        "classes": graph.class_count,
         "locations": sum(stage.locations for stage in plan.stages if stage.band is not None),
         "stages": plan.stages,
         "jobs": jobs,

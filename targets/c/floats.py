@@ -23,13 +23,6 @@ def extreme_words(plan: Plan) -> int:
     return round_up(-(-plan.ranges[0].channels * plan.buffers[0].bits // 32), QUAD)
 
 
-def multiplies(plan: Plan) -> bool:
-    """Whether every divisor is a power of two whose reciprocal float32 holds, so that a product gives the same."""
-    form = plan.graph.input_format
-    mantissas, exponents = np.frexp(form.scale)
-    return bool((mantissas == 0.5).all() and exponents.min() > -120 and exponents.max() + form.max_exponent < 120)
-
-
 class _Quantizer:
     """From channel planes to a tile. Channels are packed into words, location by location, and the words transposed.
 
@@ -42,7 +35,9 @@ class _Quantizer:
         self.buffer, self.form, self.words = plan.buffers[0], plan.graph.input_format, extreme_words(plan)
         self.per_word, self.element = 32 // self.buffer.bits, ELEMENTS[self.buffer.bits]
         self.padded = np.minimum(np.arange(self.words * self.per_word), len(self.form.scale) - 1)
-        scales, self.scaling = (1 / self.form.scale, "mul") if multiplies(plan) else (self.form.scale, "div")
+        scales, self.scaling = (
+            (1 / self.form.scale, "mul") if self.form.has_exact_reciprocals() else (self.form.scale, "div")
+        )
         self.limits = tables.floats(np.stack([scales, self.form.low, self.form.high], axis=1)[self.padded])
 
     def emit(self) -> None:

@@ -136,8 +136,7 @@ class Plan:
 
 
 def is_shuffle(op: ir.Op) -> bool:
-    """A Select that is no slice."""
-    return isinstance(op, ir.Select) and bool((np.diff(op.channels) != 1).any())
+    return isinstance(op, ir.Select) and not op.is_slice
 
 
 def round_up(count: int, unit: int) -> int:
@@ -145,8 +144,7 @@ def round_up(count: int, unit: int) -> int:
 
 
 def _operand_bits(weight: np.ndarray) -> int:
-    pairs = np.add.reduceat(np.stack([weight, -weight]).clip(0), np.arange(0, weight.shape[1], 2), axis=2)
-    if weight.max() < 128 and pairs.max() <= ir.BYTE_PAIR_LIMIT:
+    if weight.max() < 128 and ir.largest_pair(weight) <= ir.BYTE_PAIR_LIMIT:
         return 8
     return 16 if np.abs(weight).max() < 2**15 else 32
 

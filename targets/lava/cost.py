@@ -5,8 +5,7 @@ from functools import cache
 
 from hcompile.compiler import ir
 from hcompile.compiler.interpreter import Images
-from hcompile.compiler.printer import LAVA_NEURON_BITS
-from hcompile.compiler.ranges import prove
+from hcompile.compiler.ranges import LAVA_NEURON_BITS, prove
 from hcompile.settings import Settings
 from hcompile.targets.lava import loihi
 from hcompile.targets.lava.activity import Activity, measure

@@ -167,7 +167,7 @@ class Mapper:
         x = self.unshifted(op.inputs[0], Price.COSTLY if op.steps.size <= self.direct_gates else Price.STORED).drive
         signs = np.where(op.thresholds > 0, 1, -1)[:, None]
         gates = self.netlist.neurons("gate", 1, gate_drive(x, signs, op.thresholds[:, None]))
-        at_zero = int(op.levels[np.searchsorted(op.thresholds, 0, side="right")])
+        at_zero = int(op.levels[op.reached(0)])
         price = Price.CHEAP if op.steps.size == 1 else Price.COSTLY
         return Form(plus(mixed(gates, "wires", signs.T * op.steps), at_zero), price)
 
@@ -178,7 +178,7 @@ class Mapper:
             x = self.unshifted(op.inputs[0])
         if op.shift:
             x = Form(plus(x.drive, op.half << x.shift), max(x.price, Price.CHEAP), x.shift + op.shift)
-        least, most = ((int(end) + op.half) >> op.shift for end in (source.low.min(), source.high.max()))
+        least, most = int(op.unclipped(source.low).min()), int(op.unclipped(source.high).max())
         if op.low <= least and most <= op.high:
             return x
         return Form(self.store(value, x, least, most), Price.STORED)

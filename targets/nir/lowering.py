@@ -7,9 +7,8 @@ import nir
 import numpy as np
 
 from hcompile.compiler import ir
-from hcompile.compiler.ranges import prove
+from hcompile.compiler.ranges import prove, reachable_steps
 from hcompile.errors import InputError, prefixed
-from hcompile.targets.integer_io import reachable_steps
 from hcompile.targets.nir import rearranging
 from hcompile.targets.nir.network import Network, Node
 from hcompile.terminal import plain

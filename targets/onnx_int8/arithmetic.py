@@ -5,9 +5,9 @@ from dataclasses import replace
 import numpy as np
 
 from hcompile.compiler import ir
-from hcompile.compiler.ranges import Range
+from hcompile.compiler.ranges import Range, exact_type
 from hcompile.targets.onnx_int8 import bytewise
-from hcompile.targets.onnx_int8.carriers import Carrier, Wanted, exact_type, rebased, restepped
+from hcompile.targets.onnx_int8.carriers import Carrier, Wanted, rebased, restepped
 from hcompile.targets.onnx_int8.nodes import F32, F64, I32, U8, Nodes, ints
 from hcompile.targets.onnx_int8.rounding import byte_planes
 

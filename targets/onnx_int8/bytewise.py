@@ -14,8 +14,7 @@ MOST_PHASES = 2
 
 def matrix_product(nodes: Nodes, x: str, weight: np.ndarray, zero: int = 128, largest: int = 255) -> str:
     """weight @ (x - zero) in int32, for int8 weights and bytes up to `largest`."""
-    pairs = np.pad(weight, ((0, 0), (0, weight.shape[1] % 2))).reshape(len(weight), -1, 2)
-    if max(pairs.clip(0).sum(axis=2).max(), (-pairs).clip(0).sum(axis=2).max()) * largest <= ir.BYTE_PAIR_LIMIT * 255:
+    if ir.largest_pair(weight) * largest <= ir.BYTE_PAIR_LIMIT * 255:
         return nodes("MatMulInteger", x, weight.T.astype(np.int8), np.uint8(zero))
     # uint8 times uint8 takes twice as long, but cannot saturate.
     return nodes("MatMulInteger", x, (weight.T + 128).astype(np.uint8), np.uint8(zero), np.uint8(128))

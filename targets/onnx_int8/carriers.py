@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hcompile.compiler import ir
-from hcompile.compiler.ranges import Range
+from hcompile.compiler.ranges import Range, exact_type
 from hcompile.targets.onnx_int8.nodes import F32, F64, ONE, U8, Nodes
 
 FINEST_STEP = 2.0**-32  # so that no product of two tensors overflows
@@ -44,10 +44,6 @@ class Wanted(NamedTuple):
     def exact_type(self, reach: float, added: float | None = None) -> np.dtype:
         """`added` bounds all but one term, or all the negative ones. Then rounding past 2^24 stays past the window."""
         return exact_type(reach if added is None else min(reach, self.window + added))
-
-
-def exact_type(magnitude: float) -> np.dtype:
-    return F32 if magnitude <= ir.FLOAT32_LIMIT else F64
 
 
 def fits_float32(values: np.ndarray) -> bool:

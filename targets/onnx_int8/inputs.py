@@ -28,8 +28,7 @@ def features(nodes: Nodes, form: InputFormat, known: Range) -> Carrier:
             x = nodes("Clip", x, np.uint8(0), np.uint8(steps[0]))
         return Carrier.of(x, U8, known, form.low)
     # Multiplying takes half the time of dividing, and gives the same by a power of two.
-    mantissas, exponents = np.frexp(form.scale)
-    sign = -1 if (mantissas == 0.5).all() and np.abs(exponents).max() + form.max_exponent < 120 else 1
+    sign = -1 if form.has_exact_reciprocals() else 1
     scale = nodes.by_channel(form.scale**sign, F32)
     if form.max_exponent:
         powers = np.ldexp(np.float32(1), sign * np.arange(form.max_exponent + 1))

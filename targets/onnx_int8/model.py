@@ -9,9 +9,9 @@ from onnx import TensorProto, helper
 
 from hcompile.compiler import ir
 from hcompile.compiler.passes import users
-from hcompile.compiler.ranges import Range, prove
+from hcompile.compiler.ranges import Range, exact_type, prove
 from hcompile.targets.onnx_int8 import arithmetic, bytewise, inputs, rounding, spatial
-from hcompile.targets.onnx_int8.carriers import Carrier, Wanted, exact_type, fits_float32, real, rebased, restepped
+from hcompile.targets.onnx_int8.carriers import Carrier, Wanted, fits_float32, real, rebased, restepped
 from hcompile.targets.onnx_int8.nodes import F32, Nodes, ints
 from hcompile.targets.onnx_int8.staircase import look_up, sum_of_staircases
 
@@ -21,7 +21,7 @@ OPSET, IR_VERSION = 13, 7
 def build_model(graph: ir.Graph) -> onnx.ModelProto:
     emitter = Emitter(graph)
     locations = sum(emitter.ranges[band.outputs[0].value].locations for band in graph.bands)
-    shapes: list[list[int]] = [[locations, len(graph.bands[0].outputs[0].scale)], [locations, 4], [locations]]
+    shapes: list[list[int]] = [[locations, graph.class_count], [locations, 4], [locations]]
     features = graph.features
     nodes, constants = emitter.nodes.needed_for(ir.OUTPUT_NAMES)
     body = helper.make_graph(
@@ -109,7 +109,7 @@ class Emitter:
         channels = op.channels
         parts = [each.channels for each in self.readers[op.inputs[0]] if isinstance(each, ir.Select)]
         cuts = sorted({0, x.range.channels, *(int(end) for part in parts for end in (part[0], part[-1] + 1))})
-        if (np.diff(channels) != 1).any():
+        if not op.is_slice:
             name = self.nodes("Gather", x.name, channels, axis=3)
         elif len(parts) > 1 and cuts[(place := cuts.index(channels[0])) + 1] == channels[-1] + 1:
             name = self.nodes.add("Split", x.name, np.diff(cuts), axis=3, outputs=len(cuts) - 1)[place]

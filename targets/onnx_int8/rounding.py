@@ -5,8 +5,8 @@ from dataclasses import replace
 import numpy as np
 
 from hcompile.compiler import ir
-from hcompile.compiler.ranges import Range
-from hcompile.targets.onnx_int8.carriers import Carrier, Wanted, exact_type, real, rebased
+from hcompile.compiler.ranges import Range, exact_type
+from hcompile.targets.onnx_int8.carriers import Carrier, Wanted, real, rebased
 from hcompile.targets.onnx_int8.nodes import F32, F64, LIFT, ONE, U8, ZERO, Nodes
 
 FEWEST_BYTE_CHANNELS = 16
@@ -23,7 +23,7 @@ def requantize(nodes: Nodes, op: ir.Requantize, x: Carrier, result: Range) -> Ca
     half, step = 0.5 if op.shift else 0, 2.0**op.shift
     matters = min(x.range.magnitude, wanted_by(op).window)
     low, high = int(result.low.min()), int(result.high.max())
-    unclipped_low, unclipped_high = ((end + op.half) >> op.shift for end in (x.range.low, x.range.high))
+    unclipped_low, unclipped_high = op.unclipped(x.range.low), op.unclipped(x.range.high)
 
     if result.span < 256 and result.channels >= FEWEST_BYTE_CHANNELS and matters + 256 * step < HALVES_LIMIT:
         base = result.low if np.ptp(result.high - result.low) == 0 or high - low > 255 else np.full(1, low)

@@ -6,8 +6,8 @@ from dataclasses import replace
 import numpy as np
 
 from hcompile.compiler import ir
-from hcompile.compiler.ranges import Range
-from hcompile.targets.onnx_int8.carriers import Carrier, Wanted, exact_type, rebased
+from hcompile.compiler.ranges import Range, exact_type
+from hcompile.targets.onnx_int8.carriers import Carrier, Wanted, rebased
 from hcompile.targets.onnx_int8.nodes import F32, U8, Nodes, ints
 
 

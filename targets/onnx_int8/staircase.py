@@ -5,8 +5,8 @@ from dataclasses import replace
 import numpy as np
 
 from hcompile.compiler import interpreter, ir
-from hcompile.compiler.ranges import Range
-from hcompile.targets.onnx_int8.carriers import Carrier, exact_type, real
+from hcompile.compiler.ranges import Range, exact_type
+from hcompile.targets.onnx_int8.carriers import Carrier, real
 from hcompile.targets.onnx_int8.nodes import F32, I32, Nodes, ints
 
 LARGEST_TABLE = 2**13
@@ -23,7 +23,7 @@ def look_up(nodes: Nodes, op: ir.Threshold, x: Carrier, result: Range) -> Carrie
         flat = nodes("Clip", flat, dtype.type(low), dtype.type(high))
     levels = op.levels.clip(result.low.min(), result.high.max()).astype(exact_type(result.magnitude))
     if high - low < LARGEST_TABLE:
-        table = levels[np.searchsorted(op.thresholds, np.arange(low, high + 1), side="right")]
+        table = levels[op.reached(np.arange(low, high + 1))]
         start = 0 if low <= 0 <= high else low  # a negative index counts from the end, which saves a subtraction
         found = _take(nodes, np.roll(table, low - start), nodes.cast(nodes.affine(flat, dtype, bias=-start), I32))
     else:

@@ -8,9 +8,9 @@ import onnx
 from onnx import helper
 
 from hcompile.compiler import ir
-from hcompile.compiler.ranges import prove
-from hcompile.targets.integer_io import named_outputs, reachable_steps
-from hcompile.targets.qonnx.tensors import DOMAIN, F32, I64, Tensor, Tensors, container_for
+from hcompile.compiler.ranges import exact_type, prove, reachable_steps
+from hcompile.targets.integer_io import named_outputs
+from hcompile.targets.qonnx.tensors import DOMAIN, F32, I64, Tensor, Tensors
 
 OPSET, IR_VERSION = 13, 7
 MOST_STEPS = 511  # a Requantize with more is found digit by digit
@@ -66,7 +66,7 @@ class Emitter:
                 return self.requantize(x, op, value)
             case ir.Product():
                 return tensors.multiply(x, inputs[1], bounds)
-            case ir.Select() if (np.diff(op.channels) == 1).all():
+            case ir.Select() if op.is_slice:
                 limits = [tensors.constant([each], I64) for each in (op.channels[0], op.channels[-1] + 1, 3)]
                 return tensors.node("Slice", [x, *limits], bounds, shape)
             case ir.Select():
@@ -83,15 +83,15 @@ class Emitter:
         if isinstance(op, ir.Requantize):
             # Rounding keeps order, so an input past float32's integers still passes every threshold within them.
             low, high = int(result.low.min()), int(result.high.max())
-            return container_for(max(op.half - (low << op.shift), high << op.shift, (high - low) << op.shift))
+            return exact_type(max(op.half - (low << op.shift), high << op.shift, (high - low) << op.shift))
         if isinstance(op, ir.Threshold):
-            return container_for(operands)
+            return exact_type(operands)
         only_grows = isinstance(op, ir.Product) or (
             isinstance(op, ir.Dense) and min(op.weight.min(), op.bias.min(), sources[0].low.min()) >= 0
         )
         if only_grows and self.is_clipped_in_float32(value):
-            return container_for(operands)
-        return container_for(max(operands, result.reach))
+            return exact_type(operands)
+        return exact_type(max(operands, result.reach))
 
     def is_clipped_in_float32(self, value: ir.Value) -> bool:
         return all(
@@ -114,7 +114,7 @@ class Emitter:
         return self.tensors.node("MatMul", inputs, bounds, (*x.shape[:-1], len(matrix)), layout=list(layout))
 
     def threshold(self, x: Tensor, thresholds: np.ndarray, levels: np.ndarray, value: ir.Value) -> Tensor:
-        tensors, container = self.tensors, container_for(self.ranges[value].reach)
+        tensors, container = self.tensors, exact_type(self.ranges[value].reach)
         if not thresholds.size:
             return tensors.affine(tensors.cast(tensors.affine(x, 0), container), bias=levels[0])
         count, steps = tensors.count_reached(x, thresholds), np.diff(levels)

@@ -8,12 +8,11 @@ import onnx
 from numpy.typing import ArrayLike
 from onnx import helper, numpy_helper
 
-from hcompile.compiler import ir
 from hcompile.compiler.ranges import signed_bits
 
 DOMAIN = "qonnx.custom_op.general"
 NHWC = ["N", "H", "W", "C"]
-F32, F64, I64 = np.dtype(np.float32), np.dtype(np.float64), np.dtype(np.int64)
+F32, I64 = np.dtype(np.float32), np.dtype(np.int64)
 
 Bounds = tuple[np.ndarray, np.ndarray]
 
@@ -33,10 +32,6 @@ class Tensor:
         if low < 0:
             return f"INT{max(signed_bits(low, high), 2)}"
         return f"UINT{high.bit_length()}" if high > 1 else "BINARY"
-
-
-def container_for(magnitude: int) -> np.dtype:
-    return F32 if magnitude <= ir.FLOAT32_LIMIT else F64
 
 
 class Tensors:

@@ -7,8 +7,8 @@ from functools import partial
 import numpy as np
 
 from hcompile.compiler import ir
-from hcompile.compiler.ranges import Range, prove
-from hcompile.targets.integer_io import named_outputs, reachable_steps
+from hcompile.compiler.ranges import Range, prove, reachable_steps
+from hcompile.targets.integer_io import named_outputs
 from hcompile.targets.verilog.netlist import Netlist, Stream, Unit, bits_of
 from hcompile.targets.verilog.schedule import Schedule, Source, window
 
@@ -72,7 +72,7 @@ class Lowering:
                 return add("square", [x], {}, bits=bits)
             case ir.Product():
                 return self.pair(x, inputs[1], bits, multiply=True)
-            case ir.Select() if (np.diff(op.channels) == 1).all():
+            case ir.Select() if op.is_slice:
                 ends = {"CHANNELS": x.channels, "FIRST": int(op.channels[0]), "LAST": int(op.channels[-1])}
                 return add("slice", [x], ends, bits=bits, channels=result.channels)
             case ir.Select():
