@@ -6,7 +6,7 @@ import numpy as np
 from common import annotations, features_path, make_parser
 
 import hcompile
-from hcompile.files import replacing_file
+from hcompile.outputs import replacing_file
 from hcompile.runtime.sources import open_features
 from hcompile.verify.labels import read_dataset
 

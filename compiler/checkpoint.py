@@ -13,7 +13,8 @@ from hcompile.compiler.exported.archive import is_archive, read_archive
 from hcompile.compiler.exported.calls import Exported, Listing
 from hcompile.compiler.tensorfile import load_safely
 from hcompile.errors import InputError, reading
-from hcompile.files import replacing_file, sha256
+from hcompile.files import sha256
+from hcompile.outputs import replacing_file
 
 FORMAT_VERSION = 1
 RECORD_KEY = "hcompile"

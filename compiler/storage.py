@@ -13,7 +13,7 @@ from safetensors import SafetensorError, safe_open
 
 from hcompile.compiler import ir
 from hcompile.compiler.ranges import InvalidGraph, prove
-from hcompile.errors import InputError, reading
+from hcompile.errors import check_version, reading
 
 FORMAT_VERSION = 1
 FLOAT_FIELDS = ("scale", "floor", "ceiling")
@@ -99,8 +99,7 @@ def load_graph(path: Path) -> ir.Graph:
     faults = (SafetensorError, msgspec.MsgspecError, TypeError, OverflowError, InvalidGraph)
     with reading(f"the graph {path}", *faults), safe_open(path, "numpy") as file:
         fields = msgspec.json.decode((file.metadata() or {}).get("hcompile", "{}"), type=dict)
-        if (version := fields.get("format_version")) != FORMAT_VERSION:
-            raise InputError(f"{path} has format version {version}; this hcompile reads {FORMAT_VERSION}")
+        check_version(path, fields.get("format_version"), FORMAT_VERSION)
         header = msgspec.convert(fields, _Header)
         described = [_typed_fields(op) for op in header.ops]
         arrays = [each for op in described for each in op.values() if isinstance(each, _Array)]

@@ -11,7 +11,7 @@ from torch import nn
 
 from hcompile.compiler.exported.archive import read_archive
 from hcompile.compiler.exported.calls import Exported
-from hcompile.errors import InputError
+from hcompile.errors import InputError, blaming
 
 
 def trace(module: nn.Module, shape: Sequence[int]) -> Exported:
@@ -22,14 +22,14 @@ def trace(module: nn.Module, shape: Sequence[int]) -> Exported:
     quiet = logging.root.manager.disable
     try:
         logging.disable()
-        with warnings.catch_warnings():
+        with (
+            blaming(InputError, f"torch.export cannot trace {name} on features of {list(shape)}"),
+            warnings.catch_warnings(),
+        ):
             warnings.simplefilter("ignore")
             program = torch.export.export(head, (example,), strict=False)
             program.example_inputs = None
             torch.export.save(program, archive)
-    except Exception as error:  # the user's forward can raise anything
-        cause = str(error).strip().partition("\n")[0]
-        raise InputError(f"torch.export cannot trace {name} on features of {list(shape)}: {cause}") from error
     finally:
         logging.disable(quiet)
     return read_archive(archive, name)

@@ -13,7 +13,8 @@ import torch
 import hcompile
 from hcompile.compiler.floatgraph import FloatGraph
 from hcompile.compiler.head import read_head
-from hcompile.files import check_replaceable, replacing_folder, write_array, write_json
+from hcompile.files import write_array, write_json
+from hcompile.outputs import check_replaceable, replacing_folder
 from hcompile.runtime.decode import Decoder
 from hcompile.terminal import say
 from hcompile.verify.render import render_text

@@ -1,5 +1,6 @@
 """The errors that the command line reports as one message, without a traceback."""
 
+import importlib.util
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -62,3 +63,25 @@ def prefixed(what: object) -> Iterator[None]:
         yield
     except InputError as error:
         raise type(error)(f"{what}: {error}") from error
+
+
+@contextmanager
+def blaming(kind: type[HcompileError], what: str) -> Iterator[None]:
+    """For a call into a library whose errors share no base class."""
+    try:
+        yield
+    except HcompileError:
+        raise
+    except Exception as error:
+        raise kind(f"{what}: {next(iter(str(error).strip().splitlines()), type(error).__name__)}") from error
+
+
+def check_version(what: object, found: object, version: int) -> None:
+    if found != version:
+        raise InputError(f"{what} has format version {found}; this hcompile reads {version}")
+
+
+def require(purpose: str, *libraries: str) -> None:
+    """Name the optional libraries that are missing."""
+    if missing := [name for name in libraries if not importlib.util.find_spec(name)]:
+        raise InputError(f"{purpose} needs {' and '.join(missing)}: pip install {' '.join(missing)}")

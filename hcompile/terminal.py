@@ -1,8 +1,10 @@
 """Printing tables and users' text."""
 
 import sys
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 
 def plain(text: object) -> str:
@@ -26,8 +28,15 @@ def complain(text: object) -> None:
     print(f"hcompile: {plain(text)}", file=sys.stderr)
 
 
-def progress_bar(label: str, images: int, wanted: bool) -> Any:
+def progress_bar(label: str, total: int | None, wanted: bool, unit: str = "image") -> Any:
     """Only in a terminal, and gone when it closes, so that an error is the one message left."""
     from tqdm import tqdm
 
-    return tqdm(desc=label, total=images, unit="image", leave=False, disable=None if wanted else True)
+    return tqdm(desc=plain(label), total=total, unit=unit, leave=False, disable=None if wanted else True)
+
+
+def counted(label: str, items: Collection[T], wanted: bool, unit: str = "image") -> Iterator[T]:
+    with progress_bar(label, len(items), wanted, unit) as bar:
+        for item in items:
+            yield item
+            bar.update()

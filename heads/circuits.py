@@ -11,8 +11,9 @@ from hcompile.errors import InputError
 from hcompile.heads.assignment import assign_fcos, boxes_in_frame
 from hcompile.heads.examples import Examples
 from hcompile.heads.models import Outputs, as_rows
-from hcompile.heads.ridge import Linear, Moments, centerness_logits, one_pass, penalised, solve_ridge, spread
+from hcompile.heads.ridge import Linear, Moments, centerness_logits, penalised, solve_ridge, spread
 from hcompile.runtime.decode import Decoder
+from hcompile.terminal import counted
 
 GATES_A_CHANNEL = 85  # the published way of counting
 RIDGE = 1e-3
@@ -48,7 +49,7 @@ class Sides:
 
     def __init__(self, examples: Examples, decoder: Decoder, progress: bool) -> None:
         inside, outside = Moments(examples.channels, 5), Moments(examples.channels, 0)
-        for index in one_pass(examples, progress):
+        for index in counted("fit", range(len(examples)), progress):
             rows, (targets, holds) = as_rows(examples.image(index))[0], _targets(examples, index, decoder)
             inside.add(rows[holds], targets[holds])
             outside.add(rows[~holds], targets[~holds, :0])

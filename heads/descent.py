@@ -11,10 +11,10 @@ from tqdm import tqdm
 
 from hcompile.compiler.tensorfile import load_safely
 from hcompile.errors import InputError
-from hcompile.files import replacing_file
 from hcompile.heads.batches import Batch, Batches
 from hcompile.heads.objectives import Objective
 from hcompile.heads.recipe import GRADIENT_LIMIT, Recipe, learning_rate
+from hcompile.outputs import replacing_file
 
 FORMAT_VERSION = 1
 SAVE_SECONDS = 5
@@ -91,7 +91,7 @@ def descend(
 ) -> Losses:
     optimiser = make_optimiser(head.train(), recipe)
     losses = journal.restore(phase, head, optimiser)
-    bar.unit, bar.initial = "step", len(losses)
+    bar.initial = len(losses)
     bar.update(len(losses))
     for step in scheduled(optimiser, recipe, len(losses), steps):
         losses.append(take_step(optimiser, objective, batches(head, step, steps)))

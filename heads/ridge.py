@@ -1,6 +1,5 @@
 """A head in closed form: one pass gathers X'X and X'Y, and ridge regression solves for each output."""
 
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +11,7 @@ from hcompile.errors import InputError
 from hcompile.heads.examples import Examples, make_decoder
 from hcompile.heads.models import Head
 from hcompile.heads.objectives import Fcos
-from hcompile.terminal import progress_bar
+from hcompile.terminal import counted
 
 RIDGE = 0.02
 BACKGROUND_DRAWS = 64  # locations an image
@@ -69,20 +68,13 @@ def centerness_logits(fitted: Linear) -> Linear:
     return Linear(fitted.weight * CENTERNESS_SLOPE, (fitted.bias - 0.5) * CENTERNESS_SLOPE)
 
 
-def one_pass(examples: Examples, progress: bool) -> Iterator[int]:
-    with progress_bar("fit", len(examples), progress) as bar:
-        for index in range(len(examples)):
-            yield index
-            bar.update()
-
-
 @torch.no_grad()
 def gather(head: Head, examples: Examples, seed: int, progress: bool) -> tuple[Moments, Moments]:
     """Over the positive locations, each weighted by its centerness, and over a sample of the background."""
     objective = Fcos(examples.category_ids, make_decoder(head.settings, head.layout.bands))
     width, random = head.cls_weight.shape[1], np.random.default_rng(seed)
     positives, background = Moments(width, 5 + head.classes), Moments(width, 0)
-    for index in one_pass(examples, progress):
+    for index in counted("fit", range(len(examples)), progress):
         rows = torch.cat(head.inputs(examples.image(index)), 1)[0]
         targets, holds = objective.targets(examples.rows[index][0], None)
         found = targets[holds]

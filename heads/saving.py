@@ -16,10 +16,10 @@ from hcompile.compiler.cofiber import count_bands
 from hcompile.compiler.roles import Roles, assign_roles
 from hcompile.compiler.tracing import trace
 from hcompile.errors import InputError, prefixed, reading
-from hcompile.files import replacing_file
 from hcompile.heads.examples import Examples
 from hcompile.heads.models import Head, Layout, make_head
 from hcompile.heads.plots import SOFTWARE
+from hcompile.outputs import replacing_file
 from hcompile.settings import Settings
 
 SUFFIXES = (".pt", ".pth")

@@ -17,7 +17,7 @@ from hcompile.heads.objectives import Fcos, Heatmap
 from hcompile.heads.recipe import Recipe
 from hcompile.runtime.decode import Decoder
 from hcompile.settings import Settings
-from hcompile.terminal import plain, progress_bar
+from hcompile.terminal import progress_bar
 
 START_SHARE = 0.25  # of the steps, added to train the box32 that a bottleneck starts from
 START_SPARSITY = 0.4
@@ -85,7 +85,7 @@ class Trainer:
     ) -> None:
         recipe = msgspec.structs.replace(self.recipe, learning_rate=self.recipe.learning_rate * rate)
         steps = max(1, round(recipe.count_steps(len(self.examples)) * length))
-        with progress_bar(plain(f"{self.label} {name}".strip()), steps, self.progress) as bar:
+        with progress_bar(f"{self.label} {name}".strip(), steps, self.progress, "step") as bar:
             self.losses[name] = descend(name, head, objective, batches, recipe, steps, self.journal, bar)
 
     def pruned_box32(self, objective: Fcos, batches: Batches) -> Head:

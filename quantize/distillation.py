@@ -5,15 +5,14 @@ from typing import Any
 
 import numpy as np
 import torch
-from tqdm import trange
 
 from hcompile.compiler import ir
 from hcompile.compiler.floatgraph import FloatGraph, apply
 from hcompile.compiler.interpreter import Images
-from hcompile.quantize.costs import input_steps, rounded_weights
 from hcompile.quantize.inputs import InputPlan
 from hcompile.quantize.matrices import Matrices
-from hcompile.quantize.values import Steps
+from hcompile.quantize.values import Steps, input_steps
+from hcompile.terminal import counted
 
 LOCATIONS_A_STEP = 1024  # in each band
 KEPT_FLOATS = 2**27
@@ -54,10 +53,8 @@ def distil(
     # Rows that only make class logits stay as GPTQ left them: tuning them flattens the few high logits that matter.
     free_rows: list[torch.Tensor] = []
 
-    for _, (values, wanted) in zip(trange(steps, desc="fine-tune", disable=not progress), lessons, strict=False):
-        weights = {
-            member: each for leader in matrices.bits for member, each in rounded_weights(matrices, leader).items()
-        }
+    for _, (values, wanted) in zip(counted("fine-tune", range(steps), progress, "step"), lessons, strict=False):
+        weights = {member: each for leader in matrices.bits for member, each in matrices.in_float_graph(leader).items()}
         for value in sorted(tuned):
             inputs = [values[source] for source in head.ops[value].inputs]
             y = (

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 
 from hcompile.compiler import ir
 from hcompile.compiler.floatgraph import FloatGraph, TrainedDense
@@ -33,6 +34,17 @@ class Matrix:
     centred: bool
     factors: dict[ir.Value, np.ndarray]
     biases: dict[ir.Value, np.ndarray]  # added to the float head's
+
+
+@dataclass(frozen=True)
+class Replaced:
+    """A Dense with other weights, as a change to the float graph."""
+
+    weight: torch.Tensor
+    bias: torch.Tensor
+
+    def __call__(self, y: torch.Tensor, inputs: list[torch.Tensor]) -> torch.Tensor:
+        return F.linear(inputs[0], self.weight, self.bias)
 
 
 class Matrices:
@@ -77,6 +89,18 @@ class Matrices:
         if key not in self._made:
             self._made[key] = self._round(*key)
         return self._made[key]
+
+    def in_float_graph(self, leader: ir.Value) -> dict[ir.Value, Replaced]:
+        """The rounded weights of each member. Gradients reach the Brevitas layer."""
+        matrix = self.matrix(leader)
+        weight = matrix.layer.quant_weight().value / torch.tensor(matrix.reading.steps).float()
+        return {
+            member: Replaced(
+                weight * torch.tensor(factors).float()[:, None],
+                torch.tensor(self.ops[member].bias + matrix.biases[member]).float(),
+            )
+            for member, factors in matrix.factors.items()
+        }
 
     def _round(self, leader: ir.Value, bits: int) -> Matrix:
         reading, members = self.readings[leader], self.members(leader)

@@ -35,6 +35,16 @@ class Steps:
         return round_through((y / step).clamp(low, high)) * step
 
 
+def input_steps(graph: FloatGraph, plan: InputPlan, images: np.ndarray) -> dict[ir.Value, Steps]:
+    form = plan.format
+    step = np.ldexp(form.scale, form.quantize(images)[1][:, None, None, None]) if form.max_exponent else form.scale
+    half = 2 ** (plan.bits + bool(form.max_exponent) - 1)
+    return {
+        value: Steps(plan.bits, step, *((-half, half - 1) if isinstance(graph.ops[value], ir.Sum) else form[1:3]))
+        for value in plan.tied
+    }
+
+
 class Values(dict[ir.Value, Fixed]):
     def __init__(
         self, graph: Builder, source: FloatGraph, plan: InputPlan, calibration: Calibration | None, bits: int | None

@@ -8,7 +8,6 @@ import torch
 from hcompile.compiler import interpreter, ir
 from hcompile.compiler.builder import TooWide
 from hcompile.compiler.storage import weight_bytes
-from hcompile.quantize.costs import rounded_weights
 from hcompile.quantize.pipeline import Quantizer
 
 MOST_CHOICES = 12
@@ -56,7 +55,7 @@ def frontier(quantizer: Quantizer, max_bytes: int | None) -> list[Choice]:
         for bits in range(2, widest + 1):
             matrices.bits[leader] = bits
             with torch.no_grad():
-                error = _squared_error(exact, quantizer.head(images, rounded_weights(matrices, leader)))
+                error = _squared_error(exact, quantizer.head(images, matrices.in_float_graph(leader)))
             options.append((np.ceil(matrices.ops[leader].weight.size * bits / 8), error, bits))
         estimates = _best(
             [

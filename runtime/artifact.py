@@ -12,7 +12,8 @@ from hcompile.compiler import ir, storage
 from hcompile.compiler.host import InputFormat
 from hcompile.compiler.ranges import band_layout
 from hcompile.errors import InputError
-from hcompile.files import check_replaceable, files_in, read_versioned, replacing_folder, sha256, write_json
+from hcompile.files import read_versioned, sha256, write_json
+from hcompile.outputs import check_replaceable, files_in, replacing_folder
 from hcompile.runtime import decode
 from hcompile.settings import Origin, RoundingCost, Settings
 from hcompile.targets import get_target

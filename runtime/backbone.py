@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image
 
 from hcompile.compiler import ir
-from hcompile.errors import InputError
+from hcompile.errors import InputError, blaming, require
 from hcompile.runtime.images import letterboxed
 
 DEFAULT_PATCH = 16
@@ -73,17 +73,13 @@ def open_backbone(backbone: BackboneLike) -> Backbone:
 
 
 def _pretrained(name: str) -> Any:
-    try:
-        import transformers
-    except ImportError as error:
-        raise InputError("a backbone by name needs transformers: pip install transformers") from error
+    require("a backbone by name", "transformers")
+    import transformers
+
     transformers.logging.disable_progress_bar()
     transformers.logging.set_verbosity_error()
-    try:
+    with blaming(InputError, f"cannot load the backbone {name}"):
         model, loading = transformers.AutoModel.from_pretrained(name, trust_remote_code=False, output_loading_info=True)
-    except Exception as error:  # the hub's errors share no base class
-        cause = str(error).strip().partition("\n")[0]
-        raise InputError(f"cannot load the backbone {name}: {cause}") from error
     # The library fills in random numbers for these. Patch features use neither a pooler nor a mask token.
     if missing := sorted(key for key in loading["missing_keys"] if "pooler" not in key and "mask_token" not in key):
         raise InputError(f"the backbone {name} has no weights for {missing[0]}")

@@ -9,7 +9,8 @@ import numpy as np
 from msgspec import Meta
 
 from hcompile.errors import InputError
-from hcompile.files import DRAFTS, files_in, read_versioned
+from hcompile.files import read_versioned
+from hcompile.outputs import DRAFTS, files_in
 from hcompile.settings import Side
 
 FORMAT_VERSION = 1

@@ -9,12 +9,13 @@ from PIL import Image
 
 from hcompile.compiler import ir
 from hcompile.errors import writing
-from hcompile.files import DRAFTS, replacing_file, sha256, sole_writer, write_array, write_json
+from hcompile.files import sha256, write_array, write_json
+from hcompile.outputs import DRAFTS, replacing_file, sole_writer
 from hcompile.runtime import shards
 from hcompile.runtime.backbone import Backbone
 from hcompile.runtime.cache import INDEX, Index, Row, check_cache_output, check_resumable, row_path
 from hcompile.runtime.sources import Features
-from hcompile.terminal import progress_bar
+from hcompile.terminal import counted
 
 PROBE_VALUES = 64
 
@@ -42,11 +43,9 @@ def fill_cache(images: Features, backbone: str, folder: Path, progress: bool) ->
             leftover.unlink()
         shards.gather(None)  # the others wait until the folder is ready
         wanted = [position for position in shards.mine(distinct) if not paths[position].exists()]
-        with progress_bar("features", len(wanted), progress and shards.is_first()) as bar:
-            for position in wanted:
-                with replacing_file(paths[position]) as draft:
-                    write_array(draft, images[position])
-                bar.update()
+        for position in counted("features", wanted, progress and shards.is_first()):
+            with replacing_file(paths[position]) as draft:
+                write_array(draft, images[position])
         computed = sum(shards.gather(len(wanted)))
         if shards.is_first():
             _write_index(folder, index)  # only now, so that an earlier cache stays whole while it grows

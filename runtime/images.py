@@ -12,7 +12,7 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont, ImageOps
 
 from hcompile.errors import InputError, reading
-from hcompile.files import LISTING
+from hcompile.outputs import LISTING
 from hcompile.runtime.decode import placement
 
 SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif", ".ppm", ".pgm"}

@@ -1,6 +1,5 @@
 """What the targets share whose model takes and gives integers, and leaves the scaling on both sides to a host."""
 
-import importlib.util
 import shutil
 import zipfile
 from collections.abc import Mapping
@@ -11,7 +10,7 @@ import numpy as np
 from hcompile.compiler import host, ir
 from hcompile.compiler.interpreter import Outputs
 from hcompile.compiler.ranges import band_layout
-from hcompile.errors import InputError, reading
+from hcompile.errors import check_version, reading
 
 FORMAT_VERSION = 1
 CONSTANTS = "host.npz"
@@ -43,8 +42,7 @@ class Host:
     def __init__(self, folder: Path) -> None:
         path = folder / CONSTANTS
         with reading(path, KeyError, zipfile.BadZipFile), np.load(path) as arrays:
-            if (found := arrays["format_version"]) != FORMAT_VERSION:
-                raise InputError(f"{path} has format version {found}; this hcompile reads {FORMAT_VERSION}")
+            check_version(path, arrays["format_version"], FORMAT_VERSION)
             self.input_format = host.InputFormat(*(arrays[field] for field in host.InputFormat._fields))
             self.grids = [tuple(grid) for grid in arrays["grids"].tolist()]
             self.names = [[f"{role}_{band}" for band in range(len(self.grids))] for role in ir.OUTPUT_NAMES]
@@ -60,8 +58,3 @@ class Host:
         # Through int32, since a float that carries 0 may be -0.
         shaped = {name: integers[name].astype(np.int32).reshape(-1, *shape) for name, shape in self.shapes.items()}
         return host.dequantize([[shaped[name] for name in names] for names in self.names], self.scales)
-
-
-def require_extra(extra: str, *libraries: str) -> None:
-    if missing := [name for name in libraries if not importlib.util.find_spec(name)]:
-        raise InputError(f"the {extra} target needs {' and '.join(missing)}: pip install {' '.join(missing)}")

@@ -29,7 +29,7 @@ from hcompile.cli.commands import SUMMARIES
 from hcompile.cli.config import configured
 from hcompile.compiler import interpreter, storage
 from hcompile.compiler.printer import format_graph
-from hcompile.files import check_replaceable
+from hcompile.outputs import check_replaceable
 from hcompile.runtime.artifact import altered_files, read_artifact
 from hcompile.runtime.sources import open_features
 from hcompile.verify.labels import read_dataset

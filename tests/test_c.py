@@ -19,7 +19,7 @@ from test_c_paths import call, need
 import hcompile
 from hcompile.compiler import interpreter
 from hcompile.errors import InputError, RangeError, TargetError
-from hcompile.files import files_in
+from hcompile.outputs import files_in
 from hcompile.runtime.artifact import read_artifact
 from hcompile.targets import c
 from hcompile.targets.base import RunOptions

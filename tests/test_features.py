@@ -142,7 +142,7 @@ def save(path, array, save=extraction.write_array, saved=[]):
 extraction.write_array = save
 hcompile.extract_features(sys.argv[1], torch.nn.AvgPool2d(16), sys.argv[2], grid="4x6")
 """
-    monkeypatch.setattr("hcompile.files.PATIENCE", 0.1)
+    monkeypatch.setattr("hcompile.outputs.PATIENCE", 0.1)
     with python(script, images, tmp_path / "cache") as process:
         assert process.stdout.readline() == "ready\n"
         with pytest.raises(InputError, match="another run"):

@@ -7,12 +7,13 @@ import pytest
 from faults import contents, full_disk, python, refused_cheaply
 
 from hcompile import InputError, files
-from hcompile.files import read_json, replacing_file, replacing_folder, write_json
+from hcompile.files import read_json, write_json
+from hcompile.outputs import replacing_file, replacing_folder
 
 STALLED_WRITER = """
 import sys
 from pathlib import Path
-from hcompile.files import replacing_folder
+from hcompile.outputs import replacing_folder
 
 def stall():
     print("ready", flush=True)

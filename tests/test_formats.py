@@ -11,7 +11,8 @@ from reference import forward, make_state, mismatches
 import hcompile
 from hcompile.compiler import interpreter
 from hcompile.compiler.head import read_head
-from hcompile.files import check_replaceable, read_versioned
+from hcompile.files import read_versioned
+from hcompile.outputs import check_replaceable
 from hcompile.runtime.artifact import read_artifact
 from hcompile.runtime.sources import open_features
 from hcompile.targets.integer_io import Host

@@ -12,7 +12,8 @@ from PIL import Image
 from reference import CHANNELS, CLASSES, GRID, errors, features_like_a_backbone, forward, make_state
 
 import hcompile
-from hcompile.files import files_in, sha256
+from hcompile.files import sha256
+from hcompile.outputs import files_in
 from hcompile.targets import onnx_int8
 from hcompile.verify.measurement import BATCH
 

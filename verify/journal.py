@@ -5,7 +5,7 @@ from pathlib import Path
 
 import msgspec
 
-from hcompile.files import replacing_file
+from hcompile.outputs import replacing_file
 from hcompile.verify.comparison import Observation
 
 FORMAT_VERSION = 1

@@ -7,13 +7,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import jinja2
 import msgspec
 import numpy as np
 
 from hcompile import __version__
 from hcompile.errors import InputError
 from hcompile.runtime.images import class_colour, open_image
+from hcompile.templates import renderer
 from hcompile.terminal import plain
 from hcompile.verify import tables, verdict
 from hcompile.verify.comparison import FLOAT, have_counterparts
@@ -34,22 +34,15 @@ class Drawn(NamedTuple):
 
 
 def render_page(report: Report, evidence: Sequence[Evidence]) -> str:
-    environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(Path(__file__).parent),
-        autoescape=True,
-        trim_blocks=True,
-        lstrip_blocks=True,
-        undefined=jinja2.StrictUndefined,
-    )
-    environment.filters |= {"plain": plain, "of": _percent_of, "fields": msgspec.structs.asdict}
-    return environment.get_template("report.html.jinja").render(
-        report=report,
-        sets=[(each.report, _distinct_heads(each.report), _worst_images(each)) for each in evidence],
-        tables=tables,
-        verdict=verdict,
-        colour=class_colour,
-        version=__version__,
-    )
+    values = {
+        "report": report,
+        "sets": [(each.report, _distinct_heads(each.report), _worst_images(each)) for each in evidence],
+        "tables": tables,
+        "verdict": verdict,
+        "colour": class_colour,
+        "version": __version__,
+    }
+    return renderer(__file__, plain=plain, of=_percent_of, fields=msgspec.structs.asdict)("report.html", values)
 
 
 def _percent_of(value: float, whole: float) -> str:

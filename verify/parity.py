@@ -13,7 +13,8 @@ import torch
 from hcompile import __version__
 from hcompile.compiler import storage
 from hcompile.errors import HcompileError, InputError, prefixed
-from hcompile.files import files_in, sha256
+from hcompile.files import sha256
+from hcompile.outputs import files_in
 from hcompile.runtime.loader import check_shape
 from hcompile.runtime.sources import fingerprint
 from hcompile.targets import get_target

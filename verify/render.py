@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from xml.etree import ElementTree
 
-from hcompile.files import check_replaceable, replacing_folder, write_json
+from hcompile.files import write_json
+from hcompile.outputs import check_replaceable, replacing_folder
 from hcompile.terminal import format_table, plain
 from hcompile.verify.page import render_page
 from hcompile.verify.parity import Evidence

@@ -5,12 +5,12 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
-from tqdm import tqdm
 
 from hcompile.api.compiling import Artifact, ModelLike, StrPath, output_folder, prepare
 from hcompile.api.data import open_scored_features
 from hcompile.errors import HcompileError, InputError, prefixed
-from hcompile.files import check_replaceable, replacing_folder, write_json
+from hcompile.files import write_json
+from hcompile.outputs import check_replaceable, replacing_folder
 from hcompile.quantize.decisions import with_decisions
 from hcompile.quantize.pipeline import Quantized, Quantizer
 from hcompile.quantize.widths import frontier
@@ -19,6 +19,7 @@ from hcompile.runtime.backbone import BackboneLike
 from hcompile.runtime.sources import FeaturesLike
 from hcompile.settings import parse_share
 from hcompile.targets.base import RunOptions
+from hcompile.terminal import counted
 from hcompile.verify.columns import Subject
 from hcompile.verify.dataset import unlabelled_rows
 from hcompile.verify.labels import read_dataset
@@ -99,7 +100,7 @@ def compile_within(
             f"{job.origin.path} takes {choices[-1].bytes:,} bytes at its smallest, more than {max_bytes:,}"
         )
     points = []
-    for choice in tqdm(choices, desc="budget", unit="head", disable=not progress):
+    for choice in counted("budget", choices, progress, "head"):
         bits = {quantizer.head.labels[leader]: width for leader, width in choice.bits.items()}
         points.append(Point(bytes=choice.bytes, bits=bits, error=choice.error))
         if searched:

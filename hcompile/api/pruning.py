@@ -95,7 +95,7 @@ def prune_head(
     lessons = (
         halves[SEARCH] if tune_features is None else _apart(tune_features, halves[CONFIRMATION], resolved.letterbox)
     )
-    with progress_bar("prune", 0, progress) as bar:
+    with progress_bar("prune", None, progress) as bar:
         judge = Judge(halves, share, bar)
         head = _prune(head, method, judge, lessons, recipe)
     nonzero, before, after = count_nonzero(head), judge.originals[CONFIRMATION], judge.accepted[CONFIRMATION]

@@ -15,7 +15,7 @@ from hcompile.api.training import count_parameters, describe_training, open_exam
 from hcompile.api.verifying import OneOrEach, each_set
 from hcompile.compiler.storage import weight_bytes
 from hcompile.errors import InputError, prefixed
-from hcompile.files import check_replaceable, replacing_folder, write_json
+from hcompile.files import write_json
 from hcompile.heads.entrants import Own, find_entrant, make_own
 from hcompile.heads.evaluation import evaluate, mean_precision
 from hcompile.heads.examples import HELD_OUT, Examples, make_decoder
@@ -24,6 +24,7 @@ from hcompile.heads.ranking import Entry, Ranking
 from hcompile.heads.recipe import Recipe
 from hcompile.heads.saving import save_head
 from hcompile.heads.training import Trainer
+from hcompile.outputs import check_replaceable, replacing_folder
 from hcompile.runtime.decode import Decoder
 from hcompile.runtime.loader import load
 from hcompile.runtime.sources import FeaturesLike

@@ -7,12 +7,13 @@ from typing import Any
 from hcompile.api.compiling import StrPath
 from hcompile.api.data import open_scored_features
 from hcompile.errors import InputError, prefixed
-from hcompile.files import check_replaceable, replacing_folder, write_json
+from hcompile.files import write_json
+from hcompile.outputs import check_replaceable, replacing_folder
 from hcompile.runtime.backbone import BackboneLike
 from hcompile.runtime.images import draw_boxes, open_image
 from hcompile.runtime.loader import load
 from hcompile.runtime.sources import FeaturesLike
-from hcompile.terminal import progress_bar
+from hcompile.terminal import counted
 from hcompile.verify.dataset import coco_results, unlabelled_rows
 from hcompile.verify.labels import read_dataset
 
@@ -55,8 +56,7 @@ def run_head(
             category_ids, class_names = dataset.classes_for(program)
         draft = stack.enter_context(replacing_folder(Path(output), KIND)) if output else None
         pictures = _picture_names([sample.name for sample, _ in rows])
-        bar = stack.enter_context(progress_bar("run", len(rows), progress))
-        for (sample, row), picture_name in zip(rows, pictures, strict=True):
+        for (sample, row), picture_name in zip(counted("run", rows, progress), pictures, strict=True):
             image = source[row]
             with prefixed(source.label):
                 (detections,) = head.detect(image[None], [sample.size], [sample.name])
@@ -66,7 +66,6 @@ def run_head(
                 picture = open_image(source.folder / sample.name, sample.size).resize(sample.size)
                 draw_boxes(picture, detections[detections[:, 4] >= draw_threshold], class_names)
                 picture.save(draft / picture_name, quality=90)
-            bar.update()
         if draft:
             write_json(draft / "results.json", results)
     return results

@@ -1,8 +1,5 @@
 """Puts a graph's C files together."""
 
-from importlib.resources import files
-
-import jinja2
 import numpy as np
 
 from hcompile.compiler import host, ir
@@ -14,6 +11,7 @@ from hcompile.targets.c.isa import ISAS, Isa
 from hcompile.targets.c.plan import FEATURE_TILE, Plan
 from hcompile.targets.c.schedule import SHARES, schedule
 from hcompile.targets.c.source import ELEMENTS, Lines, Tables, address, listed
+from hcompile.templates import renderer
 
 TEMPLATES = ("head.h", "head.c", "head_primitives.inc", "example.c", "CMakeLists.txt", "README.md")
 
@@ -28,10 +26,6 @@ def sources(graph: ir.Graph) -> dict[str, str]:
     largest = np.finfo(np.float32).max
     with np.errstate(over="ignore"):
         exponent_limits = form.exponent_limits().astype(np.float32).view(np.int32)
-    environment = jinja2.Environment(
-        undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True, keep_trailing_newline=True
-    )
-    environment.filters |= {"listed": listed}
     facts = {
         "paths": [isa.name for isa in ISAS],
         "grid": graph.features.grid,
@@ -53,8 +47,8 @@ def sources(graph: ir.Graph) -> dict[str, str]:
         "shares": SHARES,
         "feature_tile": FEATURE_TILE,
     }
-    for name in TEMPLATES:
-        texts[name] = environment.from_string((files(__package__) / f"{name}.jinja").read_text()).render(facts)
+    render = renderer(__file__, listed=listed)
+    texts |= {name: render(name, facts) for name in TEMPLATES}
     return texts | {"head_tables.inc": f"/* Weights and other constants. Part of head.c. */\n{tables.text()}"}
 
 

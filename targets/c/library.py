@@ -16,8 +16,8 @@ import numpy as np
 from platformdirs import user_cache_path
 
 from hcompile.compiler.interpreter import Outputs
-from hcompile.errors import InputError, TargetError, reading
-from hcompile.files import lock, replacing_file
+from hcompile.errors import InputError, TargetError, check_version, reading
+from hcompile.outputs import lock, replacing_file
 from hcompile.targets.base import RunOptions
 
 FORMAT_VERSION = 1
@@ -78,8 +78,7 @@ class Library:
             raise TargetError(f"cannot load the build of {folder}: {error}; delete it to build again") from error
         sizes = (ctypes.c_size_t * 9).in_dll(self.library, "head_sizes")
         version, self.state_size, workspace, most_threads, *shape, self.locations, self.classes = sizes
-        if version != FORMAT_VERSION:
-            raise InputError(f"{folder / 'head.h'} has format version {version}; this hcompile reads {FORMAT_VERSION}")
+        check_version(folder / "head.h", version, FORMAT_VERSION)
         self.shape = tuple(shape)
         self.workspace = np.empty(workspace * min(options.threads or 1, most_threads), np.uint8)
         pointer, size = ctypes.c_void_p, ctypes.c_size_t

@@ -4,15 +4,16 @@ from importlib.metadata import version
 from pathlib import Path
 
 from hcompile.compiler import ir
+from hcompile.errors import require
 from hcompile.settings import Settings
 from hcompile.targets.base import Runner, RunOptions
-from hcompile.targets.integer_io import require_extra, write_host
+from hcompile.targets.integer_io import write_host
 
 MODEL = "head.nir"
 
 
 def emit(graph: ir.Graph, settings: Settings, folder: Path) -> None:
-    require_extra("nir", "nir")
+    require("the nir target", "nir")
     import nir
 
     from hcompile.targets.nir.lowering import build_graph
@@ -22,12 +23,12 @@ def emit(graph: ir.Graph, settings: Settings, folder: Path) -> None:
 
 
 def start(folder: Path, options: RunOptions) -> Runner:
-    require_extra("nir", "nir", "nirtorch")
+    require("the nir target", "nir", "nirtorch")
     from hcompile.targets.nir.consumer import Consumer
 
     return Consumer(folder / MODEL)
 
 
 def runtime(options: RunOptions) -> str:
-    require_extra("nir", "nir", "nirtorch")
+    require("the nir target", "nir", "nirtorch")
     return f"NIRTorch {version('nirtorch')}, simulated"

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from hcompile.compiler.interpreter import Outputs
-from hcompile.errors import InputError, TargetError
+from hcompile.errors import InputError, TargetError, blaming
 from hcompile.targets.integer_io import Host
 
 
@@ -33,7 +33,7 @@ class Scale(torch.nn.Module):
 class Consumer:
     def __init__(self, path: Path) -> None:
         self.host = Host(path.parent)
-        try:
+        with blaming(InputError, f"NIRTorch cannot load {path}"):
             graph = nir.read(path)
             (self.input_shape,) = (shape.tolist() for shape in graph.input_type.values())
             with torch.random.fork_rng(devices=[]):  # its layers draw initial weights
@@ -41,19 +41,14 @@ class Consumer:
                 self.module = nirtorch.nir_to_torch(
                     graph, {nir.Threshold: Threshold, nir.Scale: Scale}, dtype=torch.float64
                 )
-        except Exception as error:  # their errors share no base class
-            raise InputError(f"NIRTorch cannot load {path}: {error}") from error
 
     def __call__(self, features: np.ndarray) -> Outputs:
         integers, exponents = self.host.input_format.quantize(features)
         planes = integers.transpose(0, 3, 1, 2).astype(np.float64)
         if self.host.input_format.max_exponent:
             planes = np.concatenate([planes, np.zeros_like(planes[:, :1]) + exponents[:, None, None, None]], axis=1)
-        try:
-            with torch.no_grad():
-                rows = [self.module(torch.from_numpy(image).reshape(1, *self.input_shape))[0] for image in planes]
-        except Exception as error:
-            raise TargetError(f"NIRTorch failed: {error}") from error
+        with blaming(TargetError, "NIRTorch failed"), torch.no_grad():
+            rows = [self.module(torch.from_numpy(image).reshape(1, *self.input_shape))[0] for image in planes]
         outputs = torch.cat(rows).flatten(2).transpose(1, 2).numpy()
         bands = np.split(outputs, np.cumsum([rows * columns for rows, columns in self.host.grids])[:-1], axis=1)
         parts = [part for band in bands for part in np.split(band, [-5, -1], axis=2)]

@@ -6,7 +6,7 @@ import numpy as np
 
 from hcompile.compiler import ir
 from hcompile.compiler.interpreter import Outputs
-from hcompile.errors import InputError, TargetError
+from hcompile.errors import InputError, TargetError, blaming
 from hcompile.settings import Settings
 from hcompile.targets.base import RunOptions
 
@@ -29,20 +29,16 @@ class Session:
         tuning.log_severity_level = 4
         # Idle threads otherwise spin on, and slow whatever the caller does between runs.
         tuning.add_session_config_entry("session.force_spinning_stop", "1")
-        try:
+        with blaming(InputError, f"ONNX Runtime cannot load {folder / MODEL}"):
             self.session = onnxruntime.InferenceSession((folder / MODEL).read_bytes(), tuning, ["CPUExecutionProvider"])
-        except Exception as error:  # its errors share no base class
-            raise InputError(f"ONNX Runtime cannot load {folder / MODEL}: {error}") from error
 
     def __call__(self, features: np.ndarray) -> Outputs:
         count = max(1, FEATURES_AT_ONCE * len(features) // features.size)
-        try:
+        with blaming(TargetError, "ONNX Runtime failed"):
             rows = [
                 self.session.run(ir.OUTPUT_NAMES, {"features": features[first : first + count]})
                 for first in range(0, len(features), count)
             ]
-        except Exception as error:
-            raise TargetError(f"ONNX Runtime failed: {error}") from error
         classes, boxes, centerness = rows[0] if len(rows) == 1 else map(np.concatenate, zip(*rows, strict=True))
         return classes, boxes, centerness
 

@@ -7,10 +7,10 @@ import numpy as np
 
 from hcompile.compiler import ir
 from hcompile.compiler.interpreter import Outputs
-from hcompile.errors import InputError, TargetError
+from hcompile.errors import InputError, TargetError, blaming, require
 from hcompile.settings import Settings
 from hcompile.targets.base import RunOptions
-from hcompile.targets.integer_io import Host, require_extra, write_host
+from hcompile.targets.integer_io import Host, write_host
 
 MODEL = "model.onnx"
 
@@ -24,27 +24,23 @@ def emit(graph: ir.Graph, settings: Settings, folder: Path) -> None:
 
 class Execution:
     def __init__(self, folder: Path, options: RunOptions) -> None:
-        require_extra("qonnx", "qonnx")
+        require("the qonnx target", "qonnx")
         from qonnx.core.modelwrapper import ModelWrapper
 
         self.host = Host(folder)
-        try:
+        with blaming(InputError, f"qonnx cannot load {folder / MODEL}"):
             self.model = ModelWrapper((folder / MODEL).read_bytes())
-        except Exception as error:  # its errors share no base class
-            raise InputError(f"qonnx cannot load {folder / MODEL}: {error}") from error
 
     def __call__(self, features: np.ndarray) -> Outputs:
         from qonnx.core.onnx_exec import execute_onnx
 
         integers, exponents = (each.astype(np.float32) for each in self.host.input_format.quantize(features))
-        try:
+        with blaming(TargetError, "qonnx failed"):
             rows = [
                 execute_onnx(self.model, {"features": image[None], "exponent": exponent.reshape(1, 1, 1, 1)})
                 for image, exponent in zip(integers, exponents, strict=True)
             ]
             return self.host.dequantize({name: np.stack([row[name] for row in rows]) for name in rows[0]})
-        except Exception as error:
-            raise TargetError(f"qonnx failed: {error}") from error
 
     def close(self) -> None:
         self.model = None
@@ -54,5 +50,5 @@ start = Execution
 
 
 def runtime(options: RunOptions) -> str:
-    require_extra("qonnx", "qonnx")
+    require("the qonnx target", "qonnx")
     return f"qonnx {version('qonnx')}, simulated node by node"

@@ -8,24 +8,15 @@ from hcompile.targets.base import Runner, RunOptions
 from hcompile.targets.integer_io import write_host
 from hcompile.targets.verilog.lowering import build_netlist
 from hcompile.targets.verilog.simulation import SOURCES, Simulation, call, verilator
+from hcompile.templates import renderer
 
 
 def emit(graph: ir.Graph, settings: Settings, folder: Path) -> None:
-    import jinja2
-
-    netlist = build_netlist(graph)
-    templates = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(Path(__file__).parent),
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        keep_trailing_newline=True,
-    )
+    netlist, render = build_netlist(graph), renderer(__file__)
     readers = netlist.readers()
     patience = 4 * sum(stream.words + 1 for stream in readers)  # enough if only one word moves at a time
     fields = vars(netlist) | {"readers": readers, "patience": patience}
-    files = {
-        name: templates.get_template(f"{name}.jinja").render(fields) for name in (*SOURCES, "cells.ys")
-    } | netlist.roms
+    files = {name: render(name, fields) for name in (*SOURCES, "cells.ys")} | netlist.roms
     (folder / "rom").mkdir()
     for name, text in files.items():
         (folder / name).write_bytes(text.encode())
