@@ -6,7 +6,7 @@ from pathlib import Path
 import common
 from training_data import PAGE, compiled, labelled, measured_on, start, timed
 
-from hcompile.api.training import open_examples
+from hcompile.api.examples import open_examples
 from hcompile.heads import circuits
 from hcompile.heads.examples import make_decoder
 from hcompile.heads.recipe import SEED

@@ -8,7 +8,7 @@ import common
 import torch
 
 import hcompile
-from hcompile.api.training import open_examples
+from hcompile.api.examples import open_examples
 from hcompile.compiler.checkpoint import read_checkpoint
 from hcompile.compiler.head import read_head
 from hcompile.heads.evaluation import evaluate

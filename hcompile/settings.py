@@ -121,3 +121,11 @@ def parse_settings(given: Mapping[str, Any], source: str = "settings") -> Settin
         return msgspec.convert(values, Settings, strict=False)
     except msgspec.ValidationError as error:
         raise InputError(f"{source}: {str(error).replace('$.', '')}") from error
+
+
+def describe_settings(settings: Settings) -> str:
+    stated = {name: value for name, value in msgspec.structs.asdict(settings).items() if value is not None}
+    if not settings.decisions:
+        del stated["decision_threshold"]
+    stated["grid"] = "x".join(map(str, stated["grid"]))
+    return ", ".join(f"{name.replace('_', '-')} {value}" for name, value in stated.items())

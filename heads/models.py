@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+import msgspec
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -58,6 +59,16 @@ def find_layout(name: str) -> Layout:
     if name not in LAYOUTS:
         raise InputError(f"there is no head {name!r}; choose from {', '.join(LAYOUTS)}, or any dimN")
     return LAYOUTS[name]
+
+
+def settings_for(layout: Layout, settings: Settings) -> Settings:
+    if settings.bands not in (None, layout.bands):
+        raise InputError(f"this head has {layout.bands} bands, not {settings.bands}")
+    return msgspec.structs.replace(settings, activation=(settings.activation or "gelu") if layout.hidden else None)
+
+
+def count_parameters(module: nn.Module) -> int:
+    return sum(each.numel() for each in module.parameters())
 
 
 def make_head(layout: Layout, channels: int, classes: int, settings: Settings) -> "Head":

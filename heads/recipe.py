@@ -73,3 +73,10 @@ def learning_rate(recipe: Recipe, step: int, steps: int) -> float:
     warm = math.ceil(WARM_UP * steps)
     share = (step + 1) / warm if step < warm else (1 + math.cos(math.pi * (step - warm) / (steps - warm))) / 2
     return recipe.learning_rate * share
+
+
+def split_options(options: Mapping[str, Any]) -> tuple[Recipe, dict[str, Any]]:
+    """The recipe, and the settings that were given."""
+    rest = {name: value for name, value in options.items() if value is not None}
+    own = {name: rest.pop(name, None) for name in Recipe.__struct_fields__}
+    return parse_recipe(rest.pop("recipe", "sampled"), own), rest

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
+from typing import Any
 
 import msgspec
 import torch
@@ -67,6 +68,15 @@ class Trainer:
         with seeded(self.recipe.seed):
             self.phase("train", module.to(self.recipe.device), *self.lessons(module, decoder))
         return module.cpu()
+
+    def record(self, command: str, head: str) -> dict[str, Any]:
+        """For the checkpoint."""
+        return {
+            "command": command,
+            "head": head,
+            "images": len(self.examples),
+            "recipe": msgspec.structs.asdict(self.recipe),
+        }
 
     def new_head(self, layout: Layout) -> Head:
         with seeded(self.recipe.seed):

@@ -15,6 +15,12 @@ MANIFEST = Path(__file__).with_name("manifest.json")
 NMS_BLOCK = 192
 
 
+def frame_of(settings: Mapping[str, Any]) -> tuple[int, int]:
+    """The width and height, in the pixels that the head's boxes count."""
+    rows, columns = settings["grid"]
+    return columns * settings["stride"], rows * settings["stride"]
+
+
 def placement(width: int, height: int, frame: tuple[int, int], letterbox: str) -> tuple[float, float, float]:
     """How an image lies in a frame (width, height): its scale, and its left and top edges."""
     scale = min(frame[0] / width, frame[1] / height)
@@ -44,8 +50,7 @@ class Decoder:
 
     def __init__(self, settings: Mapping[str, Any], bands: Sequence[tuple[float, int, int]]) -> None:
         self.settings = settings
-        rows, columns = settings["grid"]
-        self.frame = (columns * settings["stride"], rows * settings["stride"])
+        self.frame = frame_of(settings)
         strides = [np.full((h * w, 1), settings["stride"] * reduction, np.float32) for reduction, h, w in bands]
         self.strides = np.concatenate(strides)
         cells = np.concatenate([np.indices((h, w), np.float32).reshape(2, -1).T[:, ::-1] for _, h, w in bands])

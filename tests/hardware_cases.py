@@ -8,7 +8,7 @@ import modules
 import numpy as np
 from reference import extreme_features, features_like_a_backbone, integer_head, make_state, mismatches
 
-from hcompile.api.compiling import build_program
+from hcompile.api.programs import build_program
 from hcompile.compiler import interpreter, ir
 from hcompile.compiler.builder import Builder
 from hcompile.settings import Settings

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from faults import contents, full_disk, python, refused_cheaply
 
-from hcompile import InputError, files
+from hcompile import InputError
 from hcompile.files import read_json, write_json
 from hcompile.outputs import replacing_file, replacing_folder
 
@@ -106,7 +106,7 @@ def test_the_next_run_clears_up_after_a_killed_one(tmp_path, earlier, moment):
 
 
 def test_a_second_run_gives_up_and_the_first_finishes(tmp_path, earlier, monkeypatch):
-    monkeypatch.setattr(files, "PATIENCE", 0.1)
+    monkeypatch.setattr(outputs, "PATIENCE", 0.1)
     with python(STALLED_WRITER, tmp_path / "out", "while writing") as process:
         assert process.stdout.readline() == "ready\n"
         with pytest.raises(InputError, match="another run is writing"):

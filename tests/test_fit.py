@@ -8,7 +8,7 @@ from faults import contents, refusal
 from lessons import CHANNELS, GRID, coco_map, compiled, flags, write_lesson
 
 import hcompile
-from hcompile.api.training import open_examples
+from hcompile.api.examples import open_examples
 from hcompile.compiler import ir
 from hcompile.heads import circuits, ridge
 from hcompile.heads.examples import make_decoder

@@ -9,7 +9,7 @@ from faults import contents, edited_json, refusal
 from lessons import CHANNELS, GRID, NAMES, coco_map, compiled, flags, write_lesson
 
 import hcompile
-from hcompile.api.training import open_examples
+from hcompile.api.examples import open_examples
 from hcompile.compiler import ir
 from hcompile.compiler.checkpoint import read_checkpoint
 from hcompile.heads import batches, descent

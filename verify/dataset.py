@@ -48,6 +48,9 @@ class Dataset:
     def sizes(self) -> dict[str, Size]:
         return {sample.name: sample.size for sample in self.samples}
 
+    def names_of(self, ids: Sequence[int]) -> list[str]:
+        return [self.categories.get(id_, f"class {id_}") for id_ in ids]
+
     def category_ids(self, class_count: int, class_names: Sequence[str] | None = None) -> list[int]:
         """The category of each of a head's classes: by name if one side has all the other's, else by order."""
         used = {box.category for sample in self.samples for box in sample.boxes}
@@ -93,7 +96,7 @@ class Dataset:
         """The category and the name of each of a compiled head's classes."""
         own = program.manifest.class_names
         ids = self.category_ids(program.class_count, own)
-        return ids, own or [self.categories.get(id_, f"class {id_}") for id_ in ids]
+        return ids, own or self.names_of(ids)
 
     def rows_in(self, features: Features) -> list[tuple[Sample, int]]:
         """The samples that have features, and where."""
@@ -117,6 +120,11 @@ class Dataset:
                     "make the features with --annotations"
                 )
         return pairs
+
+
+def rows_of(features: Features, dataset: Dataset | None, frame: Size) -> list[tuple[Sample, int]]:
+    """Each image to score, and its row of the features. Images of unknown size fill the `frame`."""
+    return dataset.rows_in(features) if dataset else unlabelled_rows(features, frame)
 
 
 def unlabelled_rows(features: Features, frame: Size) -> list[tuple[Sample, int]]:

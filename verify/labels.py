@@ -62,7 +62,7 @@ def read_class_names(path: Path, class_count: int) -> tuple[list[str], list[int]
     if isinstance(content, dict) or path.is_dir():
         dataset = _as_dataset(content, path) if is_json else read_dataset(path)
         ids = dataset.category_ids(class_count)
-        return [dataset.categories.get(id_, f"class {id_}") for id_ in ids], ids
+        return dataset.names_of(ids), ids
     with reading(f"{path} as a list of class names", msgspec.ValidationError):
         names = msgspec.convert(content if is_json else list(read_names(path).values()), list[ClassName | int])
     if len(names) != class_count:

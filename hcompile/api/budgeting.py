@@ -6,23 +6,24 @@ from typing import Any
 
 import msgspec
 
-from hcompile.api.compiling import Artifact, ModelLike, StrPath, output_folder, prepare
-from hcompile.api.data import open_scored_features
+from hcompile.api.compiling import Artifact, output_folder
+from hcompile.api.data import open_labels, open_scored_features
+from hcompile.api.programs import ModelLike, prepare
 from hcompile.errors import HcompileError, InputError, prefixed
-from hcompile.files import write_json
+from hcompile.files import StrPath, write_json
 from hcompile.outputs import check_replaceable, replacing_folder
 from hcompile.quantize.decisions import with_decisions
 from hcompile.quantize.pipeline import Quantized, Quantizer
 from hcompile.quantize.widths import frontier
 from hcompile.runtime.artifact import Program, write_artifact
 from hcompile.runtime.backbone import BackboneLike
+from hcompile.runtime.decode import frame_of
 from hcompile.runtime.sources import FeaturesLike
 from hcompile.settings import parse_share
 from hcompile.targets.base import RunOptions
 from hcompile.terminal import counted
 from hcompile.verify.columns import Subject
-from hcompile.verify.dataset import unlabelled_rows
-from hcompile.verify.labels import read_dataset
+from hcompile.verify.dataset import rows_of
 from hcompile.verify.measurement import ImageSet
 from hcompile.verify.parity import Gate, SetRun
 from hcompile.verify.report import SetReport
@@ -66,31 +67,24 @@ def compile_within(
     allowed = 1.0 if max_drop is None else parse_share(max_drop, "--max-drop")
     folder = output_folder(model, target, output)
     if report:
-        if Path(report).resolve().is_relative_to(folder.resolve()) or folder.resolve().is_relative_to(
-            Path(report).resolve()
-        ):
+        places = Path(report).resolve(), folder.resolve()
+        if any(inner.is_relative_to(outer) for inner, outer in (places, places[::-1])):
             raise InputError(f"the report {report} and the output {folder} must be separate folders")
         check_replaceable(Path(report), KIND)
     # A norm on its own, as sharing needs, takes wide accumulators.
     sharing = {} if settings.get("accumulator_bits") or settings.get("matrices") else {"matrices": "shared"}
     job = prepare(model, settings | sharing, calib=calib, backbone=backbone, classes=classes)
-    dataset = read_dataset(Path(annotations)) if annotations else None
+    dataset = open_labels(annotations)
     source = open_scored_features(features, images, backbone, dataset, job.settings, job.settings.grid, limit)
-    rows = (dataset.rows_in(source) if dataset else unlabelled_rows(source, (1, 1)))[:limit]
+    rows = rows_of(source, dataset, frame_of(msgspec.structs.asdict(job.settings)))[:limit]
     searched, held_out = (rows[::2], rows[1::2]) if dataset else ([], rows)
     if not held_out:
         raise InputError("a budget needs two labelled images or more: half to search on, and half to verify on")
     float_head = with_decisions(job.head, job.settings)
 
     def verify(program: Program, name: str, own_rows: list[Any]) -> SetReport:
-        if not dataset:
-            own_rows = unlabelled_rows(source, program.decoder().frame)[:limit]
-        gate = Gate([COLUMN], allowed, RunOptions())
-        return (
-            SetRun(name, Subject(program, float_head), ImageSet(source, own_rows), dataset, gate)
-            .run(None, False)
-            .report
-        )
+        subject, gate = Subject(program, float_head), Gate([COLUMN], allowed, RunOptions())
+        return SetRun(name, subject, ImageSet(source, own_rows), dataset, gate).run(None, progress=False).report
 
     with prefixed(job.label):
         quantizer = Quantizer(job.head, job.images, job.settings)

@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from hcompile.api.compiling import ModelLike, build_program, compiled_folder, open_data, reopen
+from hcompile.api.data import open_data, stored_grid
+from hcompile.api.programs import ModelLike, compiled_folder, open_program
 from hcompile.errors import InputError
 from hcompile.runtime.backbone import BackboneLike
 from hcompile.runtime.loader import checked_features
-from hcompile.runtime.sources import FeaturesLike, is_image_folder, open_features
-from hcompile.settings import parse_settings
+from hcompile.runtime.sources import FeaturesLike
 from hcompile.targets.lava.cost import Cost, count_cost
 from hcompile.terminal import progress_bar
 
@@ -30,13 +30,8 @@ def cost_head(
     for name, given in (("limit", limit), ("chips", chips)):
         if given < 1:
             raise InputError(f"--{name} must be at least 1, not {given}")
-    if source := compiled_folder(model):
-        program = reopen(source, settings, calib=calib)
-    else:
-        grid = parse_settings(settings).grid
-        if features is not None and not is_image_folder(features):
-            grid = open_features(features, grid).grid
-        program, _ = build_program(model, settings, calib=calib, backbone=backbone, grid=grid, progress=progress)
+    grid = None if compiled_folder(model) else stored_grid(features, settings)
+    program = open_program(model, settings, calib=calib, backbone=backbone, grid=grid, progress=progress)
     graph, chosen = program.graph, program.manifest.settings
     if features is None:
         return count_cost(graph, chosen, chips=chips)

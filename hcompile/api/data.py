@@ -1,15 +1,21 @@
-"""The features that a head is run or scored on."""
+"""Features and labels as the user names them."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
+from typing import Any, TypeAlias, TypeVar
 
-from hcompile.api.compiling import StrPath
 from hcompile.compiler import ir
 from hcompile.errors import InputError
+from hcompile.files import StrPath
 from hcompile.runtime.backbone import BackboneLike
-from hcompile.runtime.sources import Features, FeaturesLike, from_images, open_features
-from hcompile.settings import DEFAULT_GRID, Settings
+from hcompile.runtime.sources import Features, FeaturesLike, from_images, is_image_folder, open_features
+from hcompile.settings import DEFAULT_GRID, Settings, parse_settings
 from hcompile.verify.dataset import Dataset
+from hcompile.verify.labels import read_dataset
+
+T = TypeVar("T")
+OneOrEach: TypeAlias = T | list[T] | None
 
 
 def open_scored_features(
@@ -35,3 +41,34 @@ def open_scored_features(
         raise InputError("give --features, or --images and --backbone")
     grid = grid or settings.grid or DEFAULT_GRID
     return from_images(folder, backbone, grid, settings.letterbox, dataset.sizes if dataset else None, limit)
+
+
+def open_data(
+    source: FeaturesLike, backbone: BackboneLike | None, settings: Settings, grid: ir.Grid | None
+) -> Features:
+    """Stored features, or a folder of images. `grid` is one that they must have; else the settings' is a default."""
+    if is_image_folder(source):
+        return from_images(Path(str(source)), backbone, grid or settings.grid or DEFAULT_GRID, settings.letterbox)
+    features = open_features(source, grid)
+    features.check_letterbox(settings.letterbox)
+    return features
+
+
+def stored_grid(source: FeaturesLike | None, given: Mapping[str, Any]) -> ir.Grid | None:
+    """The grid to compile for, if stored features decide it."""
+    return None if source is None or is_image_folder(source) else open_features(source, parse_settings(given).grid).grid
+
+
+def open_labels(annotations: StrPath | None) -> Dataset | None:
+    return read_dataset(Path(annotations)) if annotations else None
+
+
+def each_set(**options: Any) -> list[dict[str, Any]]:
+    """Options by set, where each is a list with a value for every set, or one value for all."""
+    lists = {name: value if isinstance(value, list) else [value] for name, value in options.items()}
+    count = max(map(len, lists.values()))
+    if odd := next((name for name, values in lists.items() if len(values) not in (1, count)), None):
+        raise InputError(
+            f"there are {count} sets, but {len(lists[odd])} values for {odd}; give one, or one for each set"
+        )
+    return [{name: values[k % len(values)] for name, values in lists.items()} for k in range(count)]

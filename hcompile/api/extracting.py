@@ -2,12 +2,11 @@
 
 from pathlib import Path
 
-from hcompile.api.compiling import StrPath
-from hcompile.api.data import open_scored_features
+from hcompile.api.data import open_labels, open_scored_features
+from hcompile.files import StrPath
 from hcompile.runtime.backbone import BackboneLike, backbone_name
 from hcompile.runtime.extraction import fill_cache
 from hcompile.settings import parse_settings
-from hcompile.verify.labels import read_dataset
 
 
 def extract_features(
@@ -23,6 +22,6 @@ def extract_features(
 ) -> int:
     """Cache the features of a folder's images, or of those in `annotations`. Returns how many had to be computed."""
     settings = parse_settings({"grid": grid, "letterbox": letterbox})
-    dataset = read_dataset(Path(annotations)) if annotations else None
+    dataset = open_labels(annotations)
     source = open_scored_features(None, images, backbone, dataset, settings, None, limit)
     return fill_cache(source, backbone_name(backbone), Path(output), progress)

@@ -8,12 +8,12 @@ from typing import Any
 
 import msgspec
 
-from hcompile.api.compiling import StrPath
-from hcompile.api.training import count_parameters, open_examples
+from hcompile.api.examples import open_examples
 from hcompile.errors import InputError
+from hcompile.files import StrPath
 from hcompile.heads import circuits, saving
 from hcompile.heads.examples import HELD_OUT, Examples, labelled_categories, make_decoder
-from hcompile.heads.models import LAYOUTS, NEIGHBOURS, Layout, make_head
+from hcompile.heads.models import LAYOUTS, NEIGHBOURS, Layout, count_parameters, make_head
 from hcompile.heads.recipe import parse_recipe
 from hcompile.heads.ridge import RIDGE, gather, solve
 from hcompile.runtime.sources import FeaturesLike
@@ -111,7 +111,8 @@ def _layout(head: str, neighbours: str | Sequence[str]) -> Layout:
 
 
 def _category_named(name: str, dataset: Dataset) -> list[int]:
-    known = {dataset.categories.get(id_, f"class {id_}"): id_ for id_ in labelled_categories(dataset)}
+    ids = labelled_categories(dataset)
+    known = dict(zip(dataset.names_of(ids), ids, strict=True))
     if name not in known:
         listed = ", ".join(list(known)[:8]) + (", ..." if len(known) > 8 else "")
         raise InputError(f"{dataset.path} has no class {name!r}; it has {listed}")

@@ -2,10 +2,11 @@
 
 from typing import Any
 
-from hcompile.api.compiling import ModelLike, build_program, compiled_folder, describe_settings, reopen
+from hcompile.api.programs import ModelLike, open_program
 from hcompile.compiler.printer import format_graph, summarise
 from hcompile.runtime.backbone import BackboneLike
 from hcompile.runtime.sources import FeaturesLike
+from hcompile.settings import describe_settings
 from hcompile.terminal import plain
 
 
@@ -13,10 +14,7 @@ def inspect_head(
     model: ModelLike, *, calib: FeaturesLike | None = None, backbone: BackboneLike | None = None, **settings: Any
 ) -> str:
     """The ops, widths, proven ranges and sizes of a checkpoint's integer head, or of a compiled folder's."""
-    if source := compiled_folder(model):
-        program = reopen(source, settings, calib=calib)
-    else:
-        program, _ = build_program(model, settings, calib=calib, backbone=backbone)
+    program = open_program(model, settings, calib=calib, backbone=backbone)
     manifest = program.manifest
     facts = {
         "checkpoint": f"{manifest.checkpoint.parameters:,} parameters ({manifest.checkpoint.nonzero:,} nonzero)",

@@ -6,11 +6,11 @@ from typing import Any
 
 import msgspec
 
-from hcompile.api.compiling import StrPath
-from hcompile.api.training import open_examples
+from hcompile.api.examples import open_examples
 from hcompile.compiler.checkpoint import read_checkpoint
 from hcompile.compiler.head import read_head
 from hcompile.errors import InputError
+from hcompile.files import StrPath
 from hcompile.heads import saving
 from hcompile.heads.bisection import CONFIRMATION, SEARCH, Judge, Trial, climb
 from hcompile.heads.examples import Examples

@@ -10,18 +10,18 @@ import msgspec
 import numpy as np
 from torch import nn
 
-from hcompile.api.compiling import StrPath, compile_head
-from hcompile.api.training import count_parameters, describe_training, open_examples, settings_for, split_options
-from hcompile.api.verifying import OneOrEach, each_set
+from hcompile.api.compiling import compile_head
+from hcompile.api.data import OneOrEach, each_set
+from hcompile.api.examples import open_examples
 from hcompile.compiler.storage import weight_bytes
 from hcompile.errors import InputError, prefixed
-from hcompile.files import write_json
+from hcompile.files import StrPath, write_json
 from hcompile.heads.entrants import Own, find_entrant, make_own
 from hcompile.heads.evaluation import evaluate, mean_precision
 from hcompile.heads.examples import HELD_OUT, Examples, make_decoder
-from hcompile.heads.models import LAYOUTS, Layout
+from hcompile.heads.models import LAYOUTS, Layout, count_parameters, settings_for
 from hcompile.heads.ranking import Entry, Ranking
-from hcompile.heads.recipe import Recipe
+from hcompile.heads.recipe import Recipe, split_options
 from hcompile.heads.saving import save_head
 from hcompile.heads.training import Trainer
 from hcompile.outputs import check_replaceable, replacing_folder
@@ -145,7 +145,7 @@ def _train(
         trainer.train(head, ground.weight_bits) if isinstance(head, Layout) else trainer.train_module(head, decoder)
     )
     folder.mkdir(parents=True)
-    save_head(folder / "model.pt", module, ground.training, settings, describe_training("arena", name, trainer))
+    save_head(folder / "model.pt", module, ground.training, settings, trainer.record("arena", name))
     return module
 
 

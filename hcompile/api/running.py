@@ -4,18 +4,16 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from hcompile.api.compiling import StrPath
-from hcompile.api.data import open_scored_features
+from hcompile.api.data import open_labels, open_scored_features
 from hcompile.errors import InputError, prefixed
-from hcompile.files import write_json
+from hcompile.files import StrPath, write_json
 from hcompile.outputs import check_replaceable, replacing_folder
 from hcompile.runtime.backbone import BackboneLike
 from hcompile.runtime.images import draw_boxes, open_image
 from hcompile.runtime.loader import load
 from hcompile.runtime.sources import FeaturesLike
 from hcompile.terminal import counted
-from hcompile.verify.dataset import coco_results, unlabelled_rows
-from hcompile.verify.labels import read_dataset
+from hcompile.verify.dataset import coco_results, rows_of
 
 KIND = "detections"
 
@@ -42,7 +40,7 @@ def run_head(
         raise InputError(f"--draw-threshold must be from 0 to 1, not {draw_threshold}")
     if output:
         check_replaceable(Path(output), KIND)
-    dataset = read_dataset(Path(annotations)) if annotations else None
+    dataset = open_labels(annotations)
     results: list[dict[str, Any]] = []
     with ExitStack() as stack:
         head = stack.enter_context(load(folder))
@@ -50,7 +48,7 @@ def run_head(
         source = open_scored_features(
             features, images, backbone, dataset, manifest.settings, manifest.settings.grid, limit
         )
-        rows = (dataset.rows_in(source) if dataset else unlabelled_rows(source, head.decoder.frame))[:limit]
+        rows = rows_of(source, dataset, head.decoder.frame)[:limit]
         category_ids, class_names = manifest.category_ids or list(range(program.class_count)), program.class_names
         if dataset:
             category_ids, class_names = dataset.classes_for(program)

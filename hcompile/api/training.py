@@ -2,31 +2,22 @@
 
 import glob
 import hashlib
-from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import msgspec
-from torch import nn
-
-from hcompile.api.compiling import StrPath
-from hcompile.api.data import open_scored_features
+from hcompile.api.examples import open_examples
 from hcompile.compiler.checkpoint import read_checkpoint
 from hcompile.errors import InputError
-from hcompile.files import sha256
+from hcompile.files import StrPath, sha256
 from hcompile.heads import saving
 from hcompile.heads.descent import Journal
-from hcompile.heads.examples import Examples, check_labels, labelled_categories
-from hcompile.heads.models import Layout, find_layout
+from hcompile.heads.examples import Examples
+from hcompile.heads.models import count_parameters, find_layout, settings_for
 from hcompile.heads.plots import plot_losses
-from hcompile.heads.recipe import Recipe, parse_recipe
+from hcompile.heads.recipe import split_options
 from hcompile.heads.training import Trainer
-from hcompile.runtime.sources import FeaturesLike, fingerprint, open_features
-from hcompile.settings import Settings, parse_settings
-from hcompile.terminal import complain
-from hcompile.verify.dataset import Dataset
-from hcompile.verify.labels import read_dataset
+from hcompile.runtime.sources import FeaturesLike, fingerprint
 
 
 @dataclass(frozen=True)
@@ -70,59 +61,12 @@ def train_head(
 
     picture = plot_losses(trainer.losses)
     saving.check_output(path, "train", plot)
-    saving.save_head(path, module, examples, settings, describe_training("train", head, trainer))
+    saving.save_head(path, module, examples, settings, trainer.record("train", head))
     saving.save_plot(plot, picture)
     for finished in path.parent.glob(f"{glob.escape(path.name)}.{'[0-9a-f]' * len(run)}.resume"):
         finished.unlink()
     losses = [sum(step) for phase in trainer.losses.values() for step in phase]
     return Trained(path, plot, count_parameters(module), examples.class_names, losses)
-
-
-def split_options(options: Mapping[str, Any]) -> tuple[Recipe, dict[str, Any]]:
-    """The recipe, and the settings that were given."""
-    rest = {name: value for name, value in options.items() if value is not None}
-    own = {name: rest.pop(name, None) for name in Recipe.__struct_fields__}
-    return parse_recipe(rest.pop("recipe", "sampled"), own), rest
-
-
-def open_examples(
-    annotations: StrPath,
-    features: FeaturesLike,
-    limit: int | None,
-    given: Mapping[str, Any],
-    categories: Callable[[Dataset], list[int]] = labelled_categories,
-    training: bool = True,
-) -> tuple[Examples, Settings]:
-    """The settings take their grid from the features, and their letterbox too if a cache records it.
-
-    Of a whole export, `training` chooses between the train and the validation split.
-    """
-    dataset, settings = read_dataset(Path(annotations), training), parse_settings(given)
-    if not given.get("letterbox"):
-        settings = parse_settings({**given, "letterbox": open_features(features, settings.grid).letterbox})
-    source = open_scored_features(features, None, None, dataset, settings, settings.grid, limit)
-    rows = dataset.rows_in(source)
-    for note in check_labels(dataset, [sample for sample, _ in rows], limit):
-        complain(note)
-    ids = categories(dataset)
-    names = [dataset.categories.get(id_, f"class {id_}") for id_ in ids]
-    examples = Examples(source, rows[:limit], ids, names, len(source[rows[0][1]]))
-    return examples, msgspec.structs.replace(settings, grid=source.grid)
-
-
-def settings_for(layout: Layout, settings: Settings) -> Settings:
-    if settings.bands not in (None, layout.bands):
-        raise InputError(f"this head has {layout.bands} bands, not {settings.bands}")
-    return msgspec.structs.replace(settings, activation=(settings.activation or "gelu") if layout.hidden else None)
-
-
-def describe_training(command: str, head: str, trainer: Trainer) -> dict[str, Any]:
-    recipe = msgspec.structs.asdict(trainer.recipe)
-    return {"command": command, "head": head, "images": len(trainer.examples), "recipe": recipe}
-
-
-def count_parameters(module: nn.Module) -> int:
-    return sum(each.numel() for each in module.parameters())
 
 
 def _name_of_run(examples: Examples, *choices: object) -> str:

@@ -4,6 +4,7 @@ from typing import Any
 import hcompile
 from hcompile.cli.options import CLASSES_HELP, Parser, model_or_default
 from hcompile.errors import InputError
+from hcompile.settings import describe_settings
 from hcompile.targets import TARGETS
 from hcompile.terminal import format_table, say
 
@@ -25,7 +26,6 @@ def run(model: str | None = None, target: str = "onnx-int8", report: str = "budg
         raise InputError("give --calib, the features to round the weights on")
     result = hcompile.compile_within(model_or_default(model), target, report=report, progress=True, **options)
 
-    from hcompile.api.compiling import describe_settings
     from hcompile.compiler.printer import summarise
     from hcompile.verify.tables import set_tables
     from hcompile.verify.tradeoff import tradeoff_table

@@ -3,6 +3,7 @@ from typing import Any
 import hcompile
 from hcompile.cli.options import CLASSES_HELP, MODEL_HELP, Parser, model_or_default
 from hcompile.errors import InputError
+from hcompile.settings import describe_settings
 from hcompile.targets import TARGETS
 from hcompile.terminal import say
 
@@ -21,7 +22,6 @@ def run(target: str | None = None, model: str | None = None, **options: Any) -> 
         raise InputError(f"choose a --target ({', '.join(TARGETS)}) or a command (see hcompile --help)")
     artifact = hcompile.compile_head(model_or_default(model), target, progress=True, **options)
 
-    from hcompile.api.compiling import describe_settings
     from hcompile.compiler.printer import describe_input
 
     program, manifest = artifact.program, artifact.program.manifest

@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Any
 import hcompile
 from hcompile.cli.options import CLASSES_HELP, MODEL_HELP, Parser, model_or_default
 from hcompile.runtime import shards
+from hcompile.settings import describe_settings
 from hcompile.targets import TARGETS, get_target
 from hcompile.terminal import say
 
@@ -42,7 +43,6 @@ def run(model: list[str] | str | None = None, output: str = "parity", target: st
 
 
 def _show(report: "Report", output: str) -> None:
-    from hcompile.api.compiling import describe_settings
     from hcompile.verify.render import render_text
 
     for assumed in dict.fromkeys(describe_settings(each.settings) for each in report.sets):
