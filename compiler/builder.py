@@ -99,6 +99,6 @@ class Builder:
             if proven.reach >= limit:
                 raise TooWide(
                     f"{label} ({type(op).__name__}) needs {proven.reach.bit_length() + 1} bits, "
-                    f"not {limit.bit_length()}; `hcompile budget` looks for widths that fit"
+                    f"not {limit.bit_length()}; `hcompile budget --calib DATA` looks for widths that fit"
                 )
         return graph

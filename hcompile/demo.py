@@ -32,6 +32,8 @@ def run_demo(output: Path | None) -> int:
         check_replaceable(output, KIND)
     say("The head is Cofiber Threshold box32, trained on COCO with DINOv2-small features.")
     say("No backbone is downloaded: the demo makes up its own labelled scenes, so their mAP says nothing about COCO.")
+    if lava := os.environ.get("HCOMPILE_LAVA"):
+        os.environ["HCOMPILE_LAVA"] = str(Path(lava).resolve())  # the demo works in another folder
     with ExitStack() as stack:
         folder = stack.enter_context(replacing_folder(output, KIND) if output else tempfile.TemporaryDirectory())
         # The folder moves or goes when it is done, so what is in it must name its files by relative paths.

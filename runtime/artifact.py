@@ -60,6 +60,9 @@ class Program:
     def class_names(self) -> list[str]:
         return self.manifest.class_names or [f"class {index}" for index in range(self.class_count)]
 
+    def with_manifest(self, **changes: object) -> "Program":
+        return Program(self.graph, msgspec.structs.replace(self.manifest, **changes))
+
     def decoder(self) -> decode.Decoder:
         return decode.Decoder(msgspec.structs.asdict(self.manifest.settings), self.manifest.bands)
 
@@ -74,14 +77,10 @@ def write_artifact(program: Program, target: str, folder: Path) -> Program:
         (draft / GRAPH).write_bytes(storage.to_bytes(program.graph))
         shutil.copyfile(decode.__file__, draft / "decode.py")
         write_json(draft / CLASSES, program.class_names)
-        manifest = msgspec.structs.replace(
-            program.manifest,
-            hcompile_version=__version__,
-            target=target,
-            files={name: sha256(draft / name) for name in files_in(draft)},
-        )
-        write_json(draft / MANIFEST, manifest)
-    return Program(program.graph, manifest)
+        files = {name: sha256(draft / name) for name in files_in(draft)}
+        program = program.with_manifest(hcompile_version=__version__, target=target, files=files)
+        write_json(draft / MANIFEST, program.manifest)
+    return program
 
 
 def read_artifact(folder: Path) -> Program:

@@ -57,6 +57,7 @@ def test_heads_are_ranked_by_what_their_compiled_forms_score(lesson, tmp_path):
     for entry in ranking.entries:
         assert entry.integer_mAP == pytest.approx(coco_map(tmp_path / "arena" / entry.folder / "onnx-int8", exam))
         assert entry.float_mAP == pytest.approx(entry.integer_mAP, abs=0.03) and entry.images == 12
+    assert {json.loads(x.read_text())["checkpoint"]["path"] for x in tmp_path.rglob("manifest.json")} == {"model.pt"}
     prototype = ranking.entries[1]
     assert (prototype.parameters, prototype.bytes) == (8 * CHANNELS + 8, 8 * CHANNELS)
     assert 0.5 < prototype.synaptic_operations / (8 * CHANNELS * GRID[0] * GRID[1]) < 1.5

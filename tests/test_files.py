@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from faults import contents, full_disk, python, refused_cheaply
 
-from hcompile import InputError
+from hcompile import InputError, outputs
 from hcompile.files import read_json, write_json
 from hcompile.outputs import replacing_file, replacing_folder
 

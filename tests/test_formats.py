@@ -3,6 +3,7 @@
 import json
 
 import fuzz
+import msgspec
 import numpy as np
 import pytest
 from fuzz import SAMPLES
@@ -12,12 +13,14 @@ import hcompile
 from hcompile.compiler import interpreter
 from hcompile.compiler.head import read_head
 from hcompile.files import read_versioned
+from hcompile.heads.ranking import Ranking
 from hcompile.outputs import check_replaceable
 from hcompile.runtime.artifact import read_artifact
 from hcompile.runtime.sources import open_features
 from hcompile.targets.integer_io import Host
 from hcompile.targets.lava.bundle import network
 from hcompile.verify.report import FORMAT_VERSION, Report
+from hcompile.verify.tradeoff import Tradeoff
 
 FEATURES = np.linspace(-1, 1, 48, dtype=np.float32).reshape(1, 3, 4, 4)
 
@@ -47,6 +50,12 @@ def test_a_version_1_checkpoint_keeps_its_record():
 def test_a_version_1_report_still_opens():
     report = read_versioned(SAMPLES / "report.json", Report, FORMAT_VERSION)
     assert (report.images, report.mismatches) == (1, {"onnx": 0})
+
+
+def test_version_1_budgets_and_rankings_open_whole():
+    for name, kind in (("budget.json", Tradeoff), ("arena.json", Ranking)):
+        opened = read_versioned(SAMPLES / name, kind, 1)
+        assert json.loads(msgspec.json.encode(opened)) == json.loads((SAMPLES / name).read_text())
 
 
 def test_the_version_1_files_of_other_targets_quantize_as_their_graph_does():

@@ -31,8 +31,8 @@ def option_table(actions):
 
 def command_block(command):
     parser = make_parser(command)
-    parts = [option_table(action for name, action in parser.options.items() if name not in Settings.__struct_fields__)]
-    if settings := [name for name in Settings.__struct_fields__ if name in parser.options]:
+    parts = [option_table(action for name, action in parser.options.items() if name not in parser.setting_names)]
+    if settings := parser.setting_names:
         listed = ", ".join(f"`{parser.options[name].option_strings[0]}`" for name in settings)
         parts.append(f"[Settings](#settings): {'all' if len(settings) == len(Settings.__struct_fields__) else listed}.")
     return "\n\n".join([*parts, parser.epilog or ""]).strip()

@@ -42,8 +42,7 @@ def reopen(folder: Path, given: Mapping[str, Any], **fixed: object) -> Program:
     """A compiled folder, whose settings can be repeated but not changed, bar those that only concern emitting."""
     program, wanted = read_artifact(folder), parse_settings(given)
     emitting = {name: getattr(wanted, name) for name in EMITTING if given.get(name) is not None}
-    settings = msgspec.structs.replace(program.manifest.settings, **emitting)
-    program = Program(program.graph, msgspec.structs.replace(program.manifest, settings=settings))
+    program = program.with_manifest(settings=msgspec.structs.replace(program.manifest.settings, **emitting))
     changed = [name for name, value in fixed.items() if value is not None]
     changed += [
         name

@@ -10,9 +10,9 @@ import msgspec
 import numpy as np
 from torch import nn
 
-from hcompile.api.compiling import compile_head
 from hcompile.api.data import OneOrEach, each_set
 from hcompile.api.examples import open_examples
+from hcompile.api.programs import build_program
 from hcompile.compiler.storage import weight_bytes
 from hcompile.errors import InputError, prefixed
 from hcompile.files import StrPath, write_json
@@ -25,6 +25,7 @@ from hcompile.heads.recipe import Recipe, split_options
 from hcompile.heads.saving import save_head
 from hcompile.heads.training import Trainer
 from hcompile.outputs import check_replaceable, replacing_folder
+from hcompile.runtime.artifact import write_artifact
 from hcompile.runtime.decode import Decoder
 from hcompile.runtime.loader import load
 from hcompile.runtime.sources import FeaturesLike
@@ -33,7 +34,7 @@ from hcompile.targets.lava.activity import synaptic_operations
 from hcompile.verify.render import markdown_table
 from hcompile.verify.scoring import operating_point
 
-KIND = "arena"
+KIND, TARGET = "arena", "onnx-int8"
 CALIBRATION_IMAGES, COSTED_IMAGES = 48, 2
 
 
@@ -150,9 +151,10 @@ def _train(
 
 
 def _measure(name: str, module: nn.Module, decoder: Decoder, ground: Ground, draft: Path, place: str) -> Entry:
-    calibration = _spread(ground.training, CALIBRATION_IMAGES)
-    artifact = compile_head(draft / place / "model.pt", "onnx-int8", draft / place / "onnx-int8", calib=calibration)
-    with load(artifact.folder) as compiled:
+    program, _ = build_program(draft / place / "model.pt", {}, calib=_spread(ground.training, CALIBRATION_IMAGES))
+    origin = msgspec.structs.replace(program.manifest.checkpoint, path="model.pt")  # beside it, wherever they move
+    write_artifact(program.with_manifest(checkpoint=origin), TARGET, draft / place / TARGET)
+    with load(draft / place / TARGET) as compiled:
         matches = evaluate(compiled, ground.scored, decoder)
     point = operating_point(matches)
     return Entry(
@@ -161,12 +163,12 @@ def _measure(name: str, module: nn.Module, decoder: Decoder, ground: Ground, dra
         folder=place,
         images=len(ground.scored),
         parameters=count_parameters(module),
-        bytes=weight_bytes(artifact.program.graph),
+        bytes=weight_bytes(program.graph),
         precision=point.precision,
         recall=point.recall,
         float_mAP=mean_precision(evaluate(module, ground.scored, decoder)),
         integer_mAP=mean_precision(matches),
-        synaptic_operations=synaptic_operations(artifact.program.graph, _spread(ground.scored, COSTED_IMAGES)),
+        synaptic_operations=synaptic_operations(program.graph, _spread(ground.scored, COSTED_IMAGES)),
     )
 
 

@@ -1,6 +1,7 @@
 """The command line: a thin layer over the Python API."""
 
 import io
+import logging
 import os
 import signal
 import sys
@@ -57,4 +58,5 @@ def main() -> NoReturn:
             signal.signal(stop, signal.default_int_handler)  # so that drafts are removed
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a class name need not fit the terminal's encoding
+    logging.getLogger("torch.utils.cpp_extension").disabled = True  # Brevitas imports it, and it asks for CUDA aloud
     sys.exit(run(sys.argv[1:]))

@@ -44,6 +44,7 @@ class Parser(argparse.ArgumentParser):
             allow_abbrev=False,
         )
         self.options: dict[str, argparse.Action] = {}
+        self.setting_names: list[str] = []  # of the options, those that are fields of Settings
 
     def option(self, name: str, metavar: str | None, help: str, **more: Any) -> None:
         flags = ["-o", name] if name == "--output" else [name]
@@ -64,6 +65,7 @@ class Parser(argparse.ArgumentParser):
                 default = "" if field.default is None else f" (default: {field.default})"
                 help_text = (field.type.extra_json_schema or {})["description"] + default
                 self.option(f"--{field.name.replace('_', '-')}", metavar, help_text)
+                self.setting_names.append(field.name)
 
     def head(self, **each: Any) -> None:
         self.option("--calib", "DATA", f"calibration data: {DATA_HELP}, or images with --backbone", **each)

@@ -41,8 +41,9 @@ class Cost:
             smallest = min(self.layouts, key=lambda each: each.cores)
             reasons.append(f"in its smallest layout, of {smallest.steps:,} steps, {smallest.objection(self.chips)}")
         if self.too_wide:
-            values = " ".join(f"%{value}" for value in self.too_wide)
-            reasons.append(f"{values} can pass the {LAVA_NEURON_BITS} bits of Lava's neurons (see hcompile budget)")
+            values, bits = " ".join(f"%{value}" for value in self.too_wide), LAVA_NEURON_BITS
+            remedy = f"compile the checkpoint with --calib and --accumulator-bits {bits}"
+            reasons.append(f"{values} can pass the {bits} bits of Lava's neurons; {remedy}")
         return reasons
 
     @property
