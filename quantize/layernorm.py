@@ -128,7 +128,9 @@ def _divide(
     gains[0] = gains[1] if eps > noise else 0
     reach = max(largest * (gains * np.sqrt(ends)).max(), 1e-9) * 1.05
     bound = min(ir.OUTPUT_LIMIT, graph.sum_limit) / 2
-    tallest = 0.99 * graph.value_limit / max(graph.ranges[sums].magnitude, 64)  # gain, for the product to fit
+    # Clipping adds the bound to the product, which a narrow accumulator must hold too.
+    room = graph.value_limit - (bound if graph.sum_limit < ir.SUM_LIMIT else 0)
+    tallest = 0.99 * room / max(graph.ranges[sums].magnitude, 64)  # gain, for the product to fit
     if not split:
         factor = min(bound / reach, tallest / max(gains.max(), 1e-9))
         quotient = graph.product(sums, graph.staircase(variance, starts, np.floor(gains * factor + 0.5)))

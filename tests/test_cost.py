@@ -1,8 +1,11 @@
+import itertools
+
 import numpy as np
 import pytest
 import torch
 from lava_parts import built_parts, connections, neurons
-from reference import features_like_a_backbone, integer_head, make_state
+from reference import extreme_features, features_like_a_backbone, integer_head, make_state
+from test_lava_mapping import finish, start
 
 import hcompile
 from hcompile.compiler import ir
@@ -13,6 +16,7 @@ from hcompile.targets.lava.building import build_network
 from hcompile.targets.lava.bundle.network import load
 from hcompile.targets.lava.bundle.streams import Streams
 from hcompile.targets.lava.cost import count_cost
+from hcompile.targets.lava.playback import play
 
 
 def emitted_parts(graph, settings, folder):
@@ -154,6 +158,22 @@ def test_a_head_that_does_not_fit_is_told_why():
     assert not cost.fits and "MiB of synapses" in str(cost) and "there are 128" in str(cost)
     many_channels = integer_head(make_state("prototype", 4800, 1), None, (1, 1))
     assert "a core holds 65,536" in str(count_cost(many_channels, Settings(spikes="binary")))
+
+
+@pytest.mark.parametrize("spikes", ["graded", "binary"])
+def test_a_head_compiled_for_24_bits_has_no_wider_neuron(spikes):
+    features = features_like_a_backbone(4, grid=(4, 4))
+    narrow, usual = (integer_head(make_state("box32"), features, (4, 4), accumulator_bits=bits) for bits in (24, None))
+    assert count_cost(narrow, Settings(spikes=spikes)).too_wide == [] != count_cost(usual, Settings()).too_wide
+    network = build_network(narrow, spikes)
+    steps = itertools.islice(play(network, [*features, *extreme_features(narrow)]), 14 + network.latency)
+    assert 2**20 < max(np.abs(sent.astype(np.int64)).max() for step in steps for sent in step.values()) <= 2**23
+
+
+def test_a_clip_whose_neurons_pass_24_bits_does_not_fit():
+    graph = start(-127, 127, 1)
+    clipped = graph.requantize(graph.sum([(2**16, 0)]), 0, -(2**22), 2**22)
+    assert count_cost(finish(graph, clipped), Settings()).too_wide == [clipped]
 
 
 def test_the_command(command, tiny):

@@ -129,6 +129,56 @@ def test_the_readme_example_runs_on_stock_processes_and_runs_no_script_beside_it
     assert not list(tmp_path.rglob("*.ran"))
 
 
+BEHIND_A_CONNECTION = """
+import numpy as np
+from model_lava.process import VECTORISED_MODELS, Head
+from lava.magma.core.run_conditions import RunSteps
+from lava.magma.core.run_configs import Loihi2SimCfg
+from lava.proc.io import sink, source
+from lava.proc.sparse.process import Sparse
+from scipy import sparse
+
+features, head = np.load("features.npy"), Head(delay=1)
+steps = len(features) * head.streams.steps + head.streams.latency + 1
+messages = head.streams.encode(features)["features"]
+half, rest = messages // 2, messages - messages // 2
+
+connection = Sparse(weights=sparse.identity(half.shape[1], dtype=int, format="csr"), num_message_bits=24)
+source.RingBuffer(data=half.T).s_out.connect(connection.s_in)
+connection.a_out.connect(head.features)
+channels_first = np.roll(rest, 1, axis=0).reshape(len(rest), -1, features.shape[1]).T
+source.RingBuffer(data=channels_first.copy()).s_out.transpose((1, 0)).flatten().connect(head.features)
+sinks = {port.name: sink.RingBuffer(shape=port.shape, buffer=steps) for port in head.out_ports}
+for port in head.out_ports:
+    port.connect(sinks[port.name].a_in)
+
+try:
+    head.run(RunSteps(steps), Loihi2SimCfg())
+except ValueError as error:
+    print(error)
+head.run(RunSteps(steps), Loihi2SimCfg(select_tag="fixed_pt", exception_proc_model_map=MODELS))
+np.savez("outputs", *head.streams.decode({name: each.data.get().T[1:] for name, each in sinks.items()}))
+head.stop()
+"""
+
+
+@pytest.mark.parametrize("models", ["None", "VECTORISED_MODELS"])
+def test_a_head_takes_late_transposed_input_from_two_senders(models, tiny, tmp_path):
+    streamed = hcompile.compile_head(tiny / "onnx", "lava", tmp_path / "model_lava", time_steps=4)
+    np.save(tmp_path / "features.npy", np.load(tiny / "features.npy")[:2])
+    done = python(BEHIND_A_CONNECTION.replace("=MODELS", f"={models}"), tmp_path)
+    assert done.returncode == 0 and "fixed_pt" in done.stdout, done.stderr
+    assert saved_outputs_are_exact(streamed, tmp_path)
+
+
+def test_an_older_lava_is_named(folder, tmp_path, monkeypatch):
+    (tmp_path / "site/lava_nc-0.9.0.dist-info").mkdir(parents=True)
+    (tmp_path / "site/lava_nc-0.9.0.dist-info/METADATA").write_text("Name: lava-nc\nVersion: 0.9.0\n")
+    monkeypatch.syspath_prepend(tmp_path / "site")
+    with pytest.raises(hcompile.TargetError, match=r"0\.9\.0 is installed"):
+        hcompile.load(folder)
+
+
 def test_the_script_runs_even_from_a_folder_named_lava(emitted, folder, tmp_path):
     folder.rename(tmp_path / "lava")
     subprocess.run(

@@ -11,6 +11,7 @@ from hcompile.targets.lava import loihi
 from hcompile.targets.lava.activity import Activity, measure
 from hcompile.targets.lava.binary import BinaryMapper
 from hcompile.targets.lava.building import GradedLink, build_network, graded_links
+from hcompile.targets.lava.bundle.network import Network
 from hcompile.targets.lava.loihi import Layout, lay_out
 from hcompile.terminal import format_table
 
@@ -126,12 +127,18 @@ def count_cost(graph: ir.Graph, settings: Settings, features: Images | None = No
         chips=chips,
         emitted=emitted,
         layouts=[layout(steps) for steps in sorted(shown)],
-        too_wide=[value for value, proven in enumerate(prove(graph)) if proven.bits > LAVA_NEURON_BITS],
+        too_wide=_too_wide(graph, network),
         graded_links=links,
         all_binary=lay_out(BinaryMapper(graph, network.strips, widest_product=64).run()) if links else None,
         activity=None if features is None else measure(network, features),
         names=[f"%{value} {type(op).__name__}" for value, op in enumerate(graph.ops)],
     )
+
+
+def _too_wide(graph: ir.Graph, network: Network) -> list[ir.Value]:
+    """The values that are, and those with neurons that are: a clip holds its value's distance from one end."""
+    values = {value for value, proven in enumerate(prove(graph)) if proven.bits > LAVA_NEURON_BITS}
+    return sorted(values | {x.value for x in network.layers if x.magnitude > 2 ** (LAVA_NEURON_BITS - 1)})
 
 
 def _divisors(number: int) -> list[int]:

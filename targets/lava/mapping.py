@@ -9,7 +9,7 @@ from scipy import sparse
 
 from hcompile.compiler import ir
 from hcompile.compiler.passes import users
-from hcompile.compiler.ranges import Range, prove
+from hcompile.compiler.ranges import LAVA_NEURON_BITS, Range, prove
 from hcompile.targets.lava.bundle.network import Drive, Input, Network, Probe, Readout, Strips
 from hcompile.targets.lava.lanes import Lanes, find_lanes
 from hcompile.targets.lava.netlist import Netlist, identity, mixed, plus, ready_at, scaled, spikes_of, spread, total
@@ -37,6 +37,9 @@ class Mapper:
     def __init__(self, graph: ir.Graph, strips: Strips) -> None:
         self.graph, self.ranges, self.netlist = graph, prove(graph), Netlist(strips)
         self.readers = users(graph.ops, graph.output_values)
+        # A sum whose shift is put off is wider than its value. It must not spoil a graph that fits Lava's neurons.
+        fits = max(proven.bits for proven in self.ranges) <= LAVA_NEURON_BITS
+        self.widest_sum = 2 ** (LAVA_NEURON_BITS - 1) if fits else ir.SUM_LIMIT
         self.forms: list[Form] = []
         self.inputs: list[Input] = []
 
@@ -152,7 +155,7 @@ class Mapper:
         for gains, x in zip(op.gains, op.inputs, strict=True):
             form = self.forms[x]
             once = form.drive.shape == shape and np.abs(gains).max() <= 1
-            fits = max(result.reach + 1, 2) << form.shift < ir.SUM_LIMIT
+            fits = max(result.reach + 1, 2) << form.shift < self.widest_sum
             if form.shift and once and fits and not shift and gains.min() == gains.max() != 0:
                 shift, sign = form.shift, int(gains[0])
                 shifted.append(plus(scaled(form.drive, sign), 2**shift - 1 if sign < 0 else 0))
@@ -174,7 +177,7 @@ class Mapper:
     def requantize(self, op: ir.Requantize, value: ir.Value) -> Form:
         """Shifts add up: ((d >> s) + half) >> t = (d + (half << s)) >> (s + t)."""
         source, x = self.ranges[op.inputs[0]], self.forms[op.inputs[0]]
-        if (source.magnitude + op.half + 1) << x.shift >= ir.SUM_LIMIT:
+        if (source.magnitude + op.half + 1) << x.shift >= self.widest_sum:
             x = self.unshifted(op.inputs[0])
         if op.shift:
             x = Form(plus(x.drive, op.half << x.shift), max(x.price, Price.CHEAP), x.shift + op.shift)

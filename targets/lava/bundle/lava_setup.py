@@ -4,6 +4,7 @@ import dataclasses
 import importlib
 import importlib.metadata
 import multiprocessing
+import operator
 import os
 import subprocess
 import sys
@@ -17,7 +18,9 @@ REQUIREMENT = "lava-nc==0.10.0 --hash=sha256:d646723e888a72868dac77d31beee3eef1f
 
 def find_lava() -> Path | None:
     """The folder that holds Lava, fetched on first use; None if this Python has Lava installed."""
-    if any(importlib.metadata.distributions(name="lava-nc")):
+    if installed := next(iter(importlib.metadata.distributions(name="lava-nc")), None):
+        if [int(number) for number in installed.version.split(".")[:2]] < [0, 10]:
+            raise ImportError(f"this head needs lava-nc 0.10.0, and {installed.version} is installed; uninstall it")
         return None
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "hcompile"
     folder = Path(os.environ.get("HCOMPILE_LAVA") or cache / "lava-nc-0.10.0")
@@ -51,8 +54,15 @@ def _fetch(folder: Path) -> None:
 
 def prepare_lava() -> None:
     """Call before anything else imports Lava."""
-    if "lava.magma.runtime.runtime" in sys.modules:
-        return
+    if "lava.magma.runtime.runtime" not in sys.modules:
+        _import_lava()
+    # Its flatten and reshape ports call np.reshape(newshape=...), which numpy 2.4 refuses.
+    port = importlib.import_module("lava.magma.core.process.ports.ports").ReshapePort
+    port.get_transform_func_fwd = lambda self: operator.methodcaller("reshape", self.shape)
+    port.get_transform_func_bwd = lambda self: operator.methodcaller("reshape", self.old_shape)
+
+
+def _import_lava() -> None:
     if multiprocessing.get_start_method(allow_none=True) not in (None, "fork"):
         raise ImportError(
             "Lava needs the fork start method; run this head through its Simulator, which has its own process"

@@ -27,19 +27,26 @@ VECTORISED_MODELS = {Population: VectorisedPopulation}  # for a run configuratio
 
 
 class Head(AbstractProcess):
-    """Run with `Loihi2SimCfg(select_tag="fixed_pt")`. Images follow each other from the first time step on.
+    """Run with `Loihi2SimCfg(select_tag="fixed_pt")`. Images follow each other with no gap.
+
+    `delay` is the number of time steps that pass before the first image comes.
 
     In-ports: `features`, and `exponent` if the head was compiled without calibration.
     Out-ports: `class_logits`, `box_logs`, `centerness_logits`.
     `streams` encodes and decodes their messages.
     """
 
-    def __init__(self, streams: Streams | None = None, **options: Any) -> None:
+    def __init__(self, streams: Streams | None = None, delay: int = 0, **options: Any) -> None:
         super().__init__(**options)
-        self.streams = streams or Streams()
+        self.streams, self.delay = streams or Streams(), delay
         self.homes = group_layers(self.streams.network)
         for group in dict.fromkeys(home for layer, home in self.homes.items() if layer.name):
             setattr(self, group.name, (InPort if group.kind == "port" else OutPort)(shape=(group.size,)))
+
+    def run(self, condition: Any, run_cfg: Any = None, compile_config: Any = None) -> None:
+        if getattr(run_cfg, "select_tag", "fixed_pt") != "fixed_pt":  # Lava would hang
+            raise ValueError('the head needs fixed-point models: use Loihi2SimCfg(select_tag="fixed_pt")')
+        super().run(condition, run_cfg, compile_config)
 
 
 @implements(proc=Head, protocol=LoihiProtocol)
@@ -53,7 +60,9 @@ class HeadModel(AbstractSubProcessModel):
             if group.kind == "port":
                 senders[group] = getattr(head, group.name)
             elif group.kind == "clock":
-                patterns = [np.roll(np.asarray(layer.pattern), layer.latency, axis=0) for layer in group.starts]
+                patterns = [
+                    np.roll(np.asarray(layer.pattern), layer.latency + head.delay, axis=0) for layer in group.starts
+                ]
                 setattr(self, group.name, RingBuffer(data=np.concatenate(patterns, axis=1).T))
                 senders[group] = getattr(self, group.name).s_out
         for population in populations.values():

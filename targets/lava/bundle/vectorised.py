@@ -41,7 +41,9 @@ class VectorisedPopulation(PyLoihiProcessModel, metaclass=_AnyPorts):
         for group in self.sent:
             getattr(self, f"out_{group.name}").send(np.concatenate([self.spikes[x].ravel() for x in group.starts]))
         for group in self.heard:
-            message = getattr(self, f"in_{group.name}").csp_ports[0].recv()  # the port itself would copy it once more
+            port = getattr(self, f"in_{group.name}")
+            # A port adds up its senders and applies their transforms. Inside the head, that would be a needless copy.
+            message = port.recv() if group.kind == "port" else port.csp_ports[0].recv()
             self.spikes |= {
                 layer: x.astype(bool, copy=False) if layer.one_bit else x for layer, x in group.split(message).items()
             }
