@@ -70,6 +70,11 @@ class Resample(Op):
     column_index: np.ndarray
     column_weight: np.ndarray
 
+    @property
+    def is_copy(self) -> bool:
+        """Whether each output is one location of the input, or zero."""
+        return all(x.shape[1] == 1 and np.isin(x, (0, 1)).all() for x in (self.row_weight, self.column_weight))
+
 
 @dataclass(frozen=True, eq=False)
 class Sum(Op):

@@ -16,7 +16,7 @@ from hcompile.errors import InputError, blaming
 
 def trace(module: nn.Module, shape: Sequence[int]) -> Exported:
     """`shape` is one image's [C, H, W]. The module itself is left as it is."""
-    name, example = type(module).__name__, torch.zeros(1, *shape)
+    name, example = type(module).__name__, torch.randn(1, *shape, generator=torch.Generator().manual_seed(0))
     head = plain_copy(module, example)
     archive = io.BytesIO()
     quiet = logging.root.manager.disable

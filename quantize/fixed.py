@@ -42,7 +42,9 @@ def shift_to_fit(magnitude: np.ndarray | float, limit: float) -> np.ndarray:
 
 
 def shift(graph: Builder, x: Fixed, bits: int) -> Fixed:
-    return replace(x, value=graph.requantize(x.value, bits), scale=x.scale * 2.0**bits)
+    """To steps that are coarser by so many bits, or finer if that is negative."""
+    value = graph.requantize(x.value, bits) if bits >= 0 else graph.sum([(2**-bits, x.value)])
+    return replace(x, value=value, scale=x.scale * 2.0**bits)
 
 
 def spread(graph: Builder, x: Fixed, channels: int) -> Fixed:

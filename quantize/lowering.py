@@ -58,9 +58,11 @@ class Lowering:
             case ir.Resample() if self.shallow and value in self.plan.tied:
                 op = from_the_input(self.source, op)
                 return arithmetic.resample(graph, op, values[op.inputs[0]], keep_scale=True)
+            case ir.Resample() if value in self.plan.tied:
+                return arithmetic.resample(graph, op, values[first], keep_scale=True)
             case ir.Resample():
-                tied = value in self.plan.tied
-                return arithmetic.resample(graph, op, values[first] if tied else values.operand(first), tied)
+                x = values.operand(first)
+                return arithmetic.resample(graph, op, x if op.is_copy else values.refined(x), keep_scale=False)
             case ir.Sum() if value in self.plan.tied:
                 return arithmetic.difference(graph, values[first], values[op.inputs[1]], self.shallow)
             case ir.Sum() if len(op.inputs) == 1:
@@ -80,7 +82,7 @@ class Lowering:
                 x, channels = values[first], op.channels
                 return Fixed(graph.select(x.value, channels), x.scale[channels], x.offset[channels], x.by_image)
             case ir.Concat():
-                parts = values.operands(op.inputs)
+                parts = values.balanced(op.inputs)
                 scale = np.concatenate([x.scale for x in parts])
                 return Fixed(graph.concat([x.value for x in parts]), scale, np.zeros_like(scale), parts[0].by_image)
             case Quantize():
@@ -91,7 +93,8 @@ class Lowering:
             case Activation() if is_relu(op.function):
                 return values.narrowed(value, [values[first]], rectified=True)
             case Activation():
-                return activate(graph, values.settled(values.operand(first, 1, by_image=False)), op.function)
+                x = values.settled(values.operand(first, 1, by_image=False))
+                return activate(graph, values.refined(x), op.function)
         raise TypeError(f"there is no lowering for {type(op).__name__}")
 
     def reading(self, x: Fixed, may_centre: bool = False) -> Reading:
@@ -125,6 +128,6 @@ class Lowering:
             rounded = self.matrices.rounded(dense, self.reading(x, may_centre=True))
             ceiling = ir.SUM_LIMIT // 2 if roomy else ir.FLOAT32_LIMIT
             return normalized_narrow(self.graph, x, plan.unit, norm.eps, rounded, ceiling)
-        x = self.values.operand(source, 1)
+        x = self.values.refined(self.values.operand(source, 1))
         matrix = self.matrices.rounded(dense, Reading(np.ones_like(x.scale), bytes=False)) if dense else None
         return normalized_wide(self.graph, x, norm.eps, matrix, self.values.exponent, norm.centred)

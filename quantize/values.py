@@ -15,6 +15,7 @@ from hcompile.quantize.calibration import Calibration, calibrate, noise
 from hcompile.quantize.fixed import Fixed
 from hcompile.quantize.inputs import InputPlan
 
+COARSE_BITS, HIDDEN_BITS = 7, 12
 HIDDEN_HEADROOM = 1.5  # where there are bits to spare
 # Without calibration data:
 FINE_STEP = 2.0**-9
@@ -50,7 +51,7 @@ class Values(dict[ir.Value, Fixed]):
         self, graph: Builder, source: FloatGraph, plan: InputPlan, calibration: Calibration | None, bits: int | None
     ) -> None:
         self.graph, self.source, self.plan, self.calibration = graph, source, plan, calibration
-        self.bits = bits or (None if calibration is None else 12 if plan.bits <= 8 else 16)
+        self.bits = bits or (None if calibration is None else HIDDEN_BITS if plan.bits <= 8 else 16)
         self.roundings: dict[ir.Value, Steps] = {}
         self._operands: dict[tuple[ir.Value, bytes | None, bool], Fixed] = {}
         form = plan.format
@@ -85,6 +86,12 @@ class Values(dict[ir.Value, Fixed]):
                 self._operands[key] = self.narrowed(source, [x if by_image else self.settled(x)], shape)
         return self._operands[key]
 
+    def refined(self, x: Fixed) -> Fixed:
+        """For arithmetic that rounds to its operand's steps. A head trained with few bits did not round again there."""
+        bits = self.graph.ranges[x.value].span.bit_length()
+        spare = min(self.bits or HIDDEN_BITS, HIDDEN_BITS) - bits
+        return fixed.shift(self.graph, x, -spare) if bits <= COARSE_BITS and spare > 0 else x
+
     def operands(self, sources: Sequence[ir.Value]) -> list[Fixed]:
         """Either all are in the image's scale, or none is."""
         each = [self.operand(source) for source in sources]
@@ -94,14 +101,26 @@ class Values(dict[ir.Value, Fixed]):
             else [self.operand(x, by_image=False) if y.by_image else y for x, y in zip(sources, each, strict=True)]
         )
 
+    def balanced(self, sources: Sequence[ir.Value]) -> list[Fixed]:
+        """For one matrix to read. Steps fold into its weights, so a coarse part would leave the others' few levels."""
+        each = self.operands(sources)
+        bits = np.array([self.graph.ranges[x.value].span.bit_length() for x in each])
+        spare = bits.max() - bits
+        if self.calibration is None:  # widths then say little of what a value usually is, so the steps are made alike
+            steps = np.log2([np.median(x.scale) for x in each])
+            common = max(steps.min(), -np.inf if each[0].by_image else min((steps - spare).max(), np.log2(FINE_STEP)))
+            spare = np.minimum(spare, steps - common).astype(int)
+        return [fixed.shift(self.graph, x, -more) if abs(more) > 1 else x for x, more in zip(each, spare, strict=True)]
+
     def comparable(self, sources: Sequence[ir.Value]) -> list[Fixed]:
         """All in the same steps."""
         each = self.operands(sources)
         width = max(len(x.scale) for x in each)
         each = [fixed.spread(self.graph, x, width) for x in each]
-        coarsest = np.max([x.scale for x in each], axis=0)
-        if all(np.array_equal(x.scale, coarsest) for x in each):
+        if all(np.array_equal(x.scale, each[0].scale) for x in each):
             return each
+        each = list(map(self.refined, each))
+        coarsest = np.max([x.scale for x in each], axis=0)
         bound = max(self.graph.ranges[x.value].magnitude for x in each)
         return [replace(fixed.rescale(self.graph, [x], coarsest, -bound, bound), by_image=x.by_image) for x in each]
 
@@ -111,7 +130,9 @@ class Values(dict[ir.Value, Fixed]):
         """The sum of `terms`, which is the float graph's `value`, in its width. If `rectified`, its ReLU is."""
         graph, x = self.graph, terms[0]
         plain = len(terms) == 1 and not x.offset.any()
-        if plain and _in_steps_of(x, shape) and graph.ranges[x.value].span < 2 ** (self.bits or (FEWEST_BITS + 1)):
+        joined = isinstance(self.source.ops[value], ir.Concat)  # of values that have their widths already
+        fits = graph.ranges[x.value].span < 2 ** (self.bits or (MOST_BITS if joined else FEWEST_BITS) + 1)
+        if plain and fits and _in_steps_of(x, shape):
             return replace(x, value=graph.requantize(x.value, 0, 0)) if rectified else x
         by_image = plain and x.by_image  # its range then follows each image, and the proof is close enough
         terms = terms if by_image else [self.settled(each) for each in terms]

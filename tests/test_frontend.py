@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from brevitas import nn as qnn
 from brevitas.graph.calibrate import calibration_mode
-from brevitas.quant import Int8ActPerTensorFloat, Int32Bias
+from brevitas.quant import Int8AccumulatorAwareWeightQuant, Int8ActPerTensorFloat, Int32Bias
 from modules import (
     BLOCKS,
     CenterNet,
@@ -70,6 +70,23 @@ def assert_follows(head):
 @pytest.mark.parametrize("block", BLOCKS)
 def test_each_block_follows_torch(block, width):
     assert_follows(ready(Chain, [block], width))
+
+
+@pytest.mark.parametrize("block", BLOCKS)
+def test_a_trained_rounding_is_not_repeated_after_the_next_block(block):
+    head = ready(Chain, [block], CHANNELS)
+    head.stem = Step(lambda x: torch.fake_quantize_per_tensor_affine(x, 0.75, 0, -4, 3))
+    assert_follows(head)
+
+
+@pytest.mark.parametrize("function", [torch.relu, lambda x: 5 * F.normalize(x, dim=1)], ids=["relu", "norm"])
+def test_a_matrix_reads_joined_values_of_unlike_widths_equally_well(function):
+    head, half = ready(Chain, [], CHANNELS), CHANNELS // 2
+    head.blocks = Step(lambda x, conv: torch.cat([x[:, :half], function(conv(x))], 1), nn.Conv2d(CHANNELS, half, 1))
+    graph, settings = read_head(head, SMALL).on_grid(None)
+    for calibration in (CALIBRATION, None):
+        found = interpreter.run(quantize(graph, calibration, settings).graph, FEATURES)
+        assert max(relative_errors(found, expected(head, FEATURES))) < 0.025
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -253,6 +270,59 @@ def test_a_brevitas_head_keeps_its_integers(calibration, tmp_path):
     assert np.array_equal(first, head.first.quant_weight().int().permute(0, 2, 3, 1).flatten(1))
     assert np.array_equal(last, head.last.quant_weight().int())
     assert max(errors(hcompile.load(tmp_path / "out")(FEATURES), expected(head, FEATURES))) < 0.005
+
+
+class Rectifying(qnn.QuantConv2d):
+    def forward(self, x):
+        return super().forward(x).clamp(max=50)
+
+
+class TwoScales(nn.Module):
+    """One layer, whose bias is rounded otherwise at each call."""
+
+    def __init__(self):
+        super().__init__()
+        self.fine, self.coarse = (qnn.QuantIdentity(return_quant_tensor=True) for _ in range(2))
+        self.conv = qnn.QuantConv2d(12, 12, 1, bias_quant=Int32Bias, weight_bit_width=3)
+
+    def forward(self, x):
+        return self.conv(self.fine(x)) + self.conv(self.coarse(x * 30)) / 30
+
+
+def hooked():
+    layer = qnn.QuantConv2d(12, 12, 1)
+    layer.register_forward_hook(lambda _, __, result: result * 2)
+    return layer
+
+
+def calibrated_around(make):
+    head = ready(Chain, [])
+    head.blocks = make()
+    with torch.no_grad(), calibration_mode(head):
+        head(torch.tensor(CALIBRATION))
+    return head.eval()
+
+
+@pytest.mark.parametrize("make", [lambda: Rectifying(12, 12, 1), hooked, TwoScales], ids=["subclass", "hook", "bias"])
+def test_what_a_plain_layer_cannot_do_is_refused_by_name(make):
+    with pytest.raises(hcompile.InputError, match="cannot compile blocks"):
+        read_head(calibrated_around(make), SMALL).on_grid(None)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        qnn.QuantSigmoid,
+        qnn.QuantTanh,
+        lambda: qnn.QuantConv2d(
+            12, 12, 1, input_quant=Int8ActPerTensorFloat, weight_quant=Int8AccumulatorAwareWeightQuant
+        ),
+    ],
+    ids=["sigmoid", "tanh", "accumulator-aware"],
+)
+def test_other_brevitas_layers_keep_their_function(make):
+    head = calibrated_around(make)
+    assert max(errors(read_head(head, SMALL).on_grid(None)[0](FEATURES), expected(head, FEATURES))) < 1e-3
 
 
 def test_a_missing_activation_scale_is_named(tmp_path):

@@ -101,7 +101,7 @@ class Emitter:
                 return arithmetic.sum_of_squares(nodes, matrix, given[0], result, wanted)
             case ir.Sum() as total, _ if one_source:
                 return sum_of_staircases(nodes, total, feeders, given, result)
-            case ir.Concat(), _ if one_source and all(map(spatial.is_copy, feeders)):
+            case ir.Concat(), _ if one_source and all(isinstance(x, ir.Resample) and x.is_copy for x in feeders):
                 return spatial.copies(nodes, cast(list[ir.Resample], feeders), given[0], result)
         return None
 

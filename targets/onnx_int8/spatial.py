@@ -11,13 +11,6 @@ from hcompile.targets.onnx_int8.carriers import Carrier, Wanted, rebased
 from hcompile.targets.onnx_int8.nodes import F32, U8, Nodes, ints
 
 
-def is_copy(op: ir.Op) -> bool:
-    """Whether each output is one location of the input, or zero."""
-    return isinstance(op, ir.Resample) and all(
-        weight.shape[1] == 1 and np.isin(weight, (0, 1)).all() for weight in (op.row_weight, op.column_weight)
-    )
-
-
 def copies(nodes: Nodes, ops: Sequence[ir.Resample], x: Carrier, result: Range) -> Carrier:
     """The channels of several copying ops side by side, as the taps of a convolution are, from one Gather."""
     locations, channels = x.range.locations, x.range.channels
@@ -40,7 +33,7 @@ def copies(nodes: Nodes, ops: Sequence[ir.Resample], x: Carrier, result: Range) 
 
 
 def resample(nodes: Nodes, op: ir.Resample, x: Carrier, result: Range, wanted: Wanted) -> Carrier:
-    if is_copy(op):
+    if op.is_copy:
         return copies(nodes, [op], x, result)
     totals = np.outer(op.row_weight.sum(axis=1), op.column_weight.sum(axis=1))
     is_average = min(op.row_weight.min(), op.column_weight.min()) >= 0 and not np.ptp(totals)
