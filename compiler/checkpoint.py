@@ -46,6 +46,8 @@ class _Record(msgspec.Struct):
 
 
 def read_checkpoint(path: Path) -> Checkpoint:
+    if path.suffix.lower() == ".onnx":
+        raise InputError(f"{path} is an ONNX model; name a checkpoint, or the whole folder that hcompile wrote")
     if path.suffix.lower() == ".pt2" or is_archive(path):
         program = read_archive(path, path)
         return Checkpoint(path, sha256(path), _to_arrays(program.tensors, path), program=program)

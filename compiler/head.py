@@ -40,6 +40,8 @@ def read_head(model: str | PathLike[str] | torch.nn.Module, given: Mapping[str, 
     settings = parse_settings(given)
     if isinstance(model, torch.nn.Module):
         return _from_module(model, settings)
+    if not isinstance(model, str | PathLike):
+        raise InputError(f"a model is a path or an nn.Module, not a {type(model).__name__}; save a state dict first")
     path = Path(model)
     checkpoint = read_checkpoint(path)
     recorded, program = checkpoint.settings, checkpoint.program

@@ -20,6 +20,7 @@ HINTS = {
 }
 BOX_SCALE_WORDS = {"scale", "scales", "param", "params", "weight", "reg", "box", "bbox", "band", "level"}
 MAX_MATRICES = 5
+OTHER_HEADS = "save another architecture with torch.export, as a .pt2 file"
 
 
 class Layer(NamedTuple):
@@ -47,7 +48,7 @@ def assign_roles(tensors: dict[str, np.ndarray]) -> Roles:
     tensors = {name: _without_unit_kernel(tensor) for name, tensor in _without_prefix(tensors).items()}
     for name, tensor in tensors.items():
         if tensor.ndim > 2 or not tensor.size:
-            raise InputError(f"tensor {name}, of shape {list(tensor.shape)}, has no place in a known head")
+            raise InputError(f"tensor {name} {list(tensor.shape)} has no place in a known head; {OTHER_HEADS}")
     weights = {name: tensor for name, tensor in tensors.items() if not _is_bias(name)}
     biases = {_stem(name): name for name in tensors if _is_bias(name)}
     vectors = [name for name, tensor in weights.items() if tensor.squeeze().ndim < 2]
@@ -104,7 +105,8 @@ def _assign_matrices(shapes: dict[str, tuple[int, ...]]) -> dict[str, str]:
     if not fits:
         missing = [role for role in ("classes", "boxes", "centerness") if not any(_hinted(n, role) for n in shapes)]
         cause = f"it has no weights for {missing[0]}" if len(missing) == 1 else "it is not a head that hcompile knows"
-        raise InputError(f"{cause}: expected class [K, C], box [4, C] and centerness [1, C] weights, found {listed}")
+        expected = "class [K, C], box [4, C] and centerness [1, C] weights"
+        raise InputError(f"{cause}: expected {expected}, found {listed}; {OTHER_HEADS}")
     best = [assigned for support, assigned in fits if support == max(support for support, _ in fits)]
     if len(best) > 1:
         unclear = sorted(name for role, name in best[0].items() if best[1].get(role) != name)

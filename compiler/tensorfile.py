@@ -12,7 +12,7 @@ import torch
 from hcompile.errors import InputError, reading
 
 FREE_BYTES, MOST_EXPANSION = 256 << 20, 20  # an archive may unpack to the first, plus the second times its size
-WAY_OUT = "save the weights alone, with torch.save(head.state_dict(), path)"
+WAY_OUT = "save the weights alone, with torch.save(head.state_dict(), path), or export the head with torch.export"
 
 # Plain data that training scripts save beside the weights. None is needed, so none is rebuilt: numpy's own
 # constructors can be made to follow raw pointers.

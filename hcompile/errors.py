@@ -1,7 +1,8 @@
 """The errors that the command line reports as one message, without a traceback."""
 
+import difflib
 import importlib.util
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 
@@ -85,3 +86,7 @@ def require(purpose: str, *libraries: str) -> None:
     """Name the optional libraries that are missing."""
     if missing := [name for name in libraries if not importlib.util.find_spec(name)]:
         raise InputError(f"{purpose} needs {' and '.join(missing)}: pip install {' '.join(missing)}")
+
+
+def did_you_mean(word: str, known: Iterable[str]) -> str:
+    return "".join(f"; did you mean {close}?" for close in difflib.get_close_matches(word, sorted(known), 1))

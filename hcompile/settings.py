@@ -2,17 +2,20 @@
 
 import re
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
 
 import msgspec
 from msgspec import Meta
 
-from hcompile.errors import InputError
+from hcompile.errors import InputError, did_you_mean
 
 MAX_GRID_SIDE = 512
 DEFAULT_GRID = (40, 40)
 EMITTING = ("spikes", "time_steps")  # these leave the integers alone, so a compiled folder can change them
+ASSUMED = ("grid", "activation", "stride", "letterbox", "box_units", "norm_eps")
+DECODING = ("score_threshold", "max_candidates", "nms_iou", "max_detections")
 
+T = TypeVar("T", bound=msgspec.Struct)
 Side = Annotated[int, Meta(ge=1, le=MAX_GRID_SIDE)]
 
 
@@ -108,24 +111,49 @@ def parse_share(value: float | str, name: str) -> float:
     return share
 
 
-def parse_settings(given: Mapping[str, Any], source: str = "settings") -> Settings:
+def parse_settings(given: Mapping[str, Any], source: str = "") -> Settings:
     """Check and convert settings that may be typed as text. None stands for a setting left out."""
     values = {name: value for name, value in given.items() if value is not None}
     grid = values.get("grid")
     if isinstance(grid, int | str):
         sides = re.fullmatch(r"\s*(\d+)\s*(?:[xX]\s*(\d+)\s*)?", str(grid))
         if not sides:
-            raise InputError(f"{source}: grid must look like 32 or 32x48, not {grid!r}")
+            raise InputError(f"{source and source + ': '}--grid must look like 32 or 32x48, not {grid!r}")
         values["grid"] = (sides[1], sides[2] or sides[1])
-    try:
-        return msgspec.convert(values, Settings, strict=False)
-    except msgspec.ValidationError as error:
-        raise InputError(f"{source}: {str(error).replace('$.', '')}") from error
+    return convert_options(values, Settings, source)
 
 
-def describe_settings(settings: Settings) -> str:
+def convert_options(values: Mapping[str, Any], kind: type[T], source: str = "") -> T:
+    """A fault is named as the command line spells its option."""
+    fields, where = {field.name: field.type for field in msgspec.structs.fields(kind)}, source and f"{source}: "
+    for name, value in values.items():
+        if name not in fields:
+            raise InputError(f"{where}there is no option {name}{did_you_mean(str(name), fields)}")
+        try:
+            msgspec.convert(value, fields[name], strict=False)
+        except msgspec.ValidationError as error:
+            choices = " or ".join(choices_of(fields[name]))
+            wanted = f"choose {choices}" if choices else str(error).partition(" - at")[0].replace("`", "").lower()
+            raise InputError(f"{where}--{name.replace('_', '-')} cannot be {value!r}; {wanted}") from error
+    return msgspec.convert(values, kind, strict=False)
+
+
+def choices_of(hint: Any) -> list[str]:
+    inner = get_args(hint)
+    return list(inner) if get_origin(hint) is Literal else [choice for each in inner for choice in choices_of(each)]
+
+
+def describe_settings(settings: Settings) -> list[str]:
+    """Lines that say what was taken for granted about the head and its decoding, and which other options were set."""
     stated = {name: value for name, value in msgspec.structs.asdict(settings).items() if value is not None}
-    if not settings.decisions:
-        del stated["decision_threshold"]
     stated["grid"] = "x".join(map(str, stated["grid"]))
-    return ", ".join(f"{name.replace('_', '-')} {value}" for name, value in stated.items())
+    unusual = [name for name, value in stated.items() if value != getattr(Settings(), name) and name != "channels"]
+    groups = {
+        "assumed": ASSUMED,
+        "decoding": DECODING,
+        "options": [name for name in unusual if name not in ASSUMED + DECODING],
+    }
+    lines = {
+        title: [f"{x.replace('_', '-')} {stated[x]}" for x in names if x in stated] for title, names in groups.items()
+    }
+    return [f"{title}: {', '.join(parts)}" for title, parts in lines.items() if parts]

@@ -20,8 +20,8 @@ def format_table(rows: Sequence[Sequence[str]]) -> str:
     )
 
 
-def say(text: object) -> None:
-    print(plain(text), flush=True)
+def say(*lines: object) -> None:
+    print(*map(plain, lines), sep="\n", flush=True)
 
 
 def complain(text: object) -> None:

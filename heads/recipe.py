@@ -9,6 +9,7 @@ import torch
 from msgspec import Meta
 
 from hcompile.errors import InputError, reading
+from hcompile.settings import convert_options
 
 SEED = 42
 WARM_UP = 0.03
@@ -59,10 +60,7 @@ def parse_recipe(name: str, given: Mapping[str, Any]) -> Recipe:
     fields = {"device": "cuda" if torch.cuda.is_available() else "cpu"} | RECIPES[name] | stated
     if "batch" in fields and "locations" in fields:
         raise InputError("a step takes either whole images (--batch, or the published recipe) or --locations")
-    try:
-        recipe = msgspec.convert(fields, Recipe, strict=False)
-    except msgspec.ValidationError as error:
-        raise InputError(str(error).replace("$.", "")) from error
+    recipe = convert_options(fields, Recipe)
     with reading(f"from the device {recipe.device}", RuntimeError, AssertionError, ImportError):
         torch.zeros(1, device=recipe.device).item()
     return recipe

@@ -2,10 +2,12 @@
 
 import inspect
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 from PIL import Image
 
 from hcompile.compiler import ir
@@ -14,6 +16,7 @@ from hcompile.runtime.images import letterboxed
 
 DEFAULT_PATCH = 16
 MOST_EXTRA_TOKENS = 16  # class and register tokens
+IMAGENET = ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
 
 # A callable takes normalised images, a torch tensor [N, 3, height, width]. It returns features [N, C, H, W], or
 # tokens [N, L, C] that end with the patches'. Its attribute `patch_size`, if any, gives the pixels of a patch.
@@ -24,6 +27,7 @@ BackboneLike = str | Callable[[Any], Any]
 class Backbone:
     function: Callable[[Any], Any]
     patch_size: int
+    mean_and_deviation: ArrayLike = IMAGENET
 
     def features(self, image: Image.Image, grid: ir.Grid, letterbox: str) -> np.ndarray:
         """float16 [C, H, W]."""
@@ -31,8 +35,9 @@ class Backbone:
 
         rows, columns = grid
         pixels = letterboxed(image, (columns * self.patch_size, rows * self.patch_size), letterbox)
-        with torch.inference_mode():
-            output = self.function(torch.from_numpy(pixels)[None])
+        mean, deviation = np.asarray(self.mean_and_deviation, np.float32).reshape(2, -1, 1, 1)
+        with torch.inference_mode(), blaming(InputError, f"the backbone fails on a {rows}x{columns} grid"):
+            output = self.function(torch.from_numpy((pixels - mean) / deviation)[None])
         output = getattr(output, "last_hidden_state", output)
         if not isinstance(output, torch.Tensor | np.ndarray) or output.ndim not in (3, 4):
             found = list(output.shape) if hasattr(output, "shape") else f"a {type(output).__name__}"
@@ -59,17 +64,40 @@ def open_backbone(backbone: BackboneLike) -> Backbone:
     import torch
 
     model: Any = backbone if callable(backbone) else _pretrained(backbone)
-    model = getattr(model, "vision_model", model)
+    is_hugging_face = type(model).__module__.startswith("transformers.")
+    statistics = _statistics(model.name_or_path) if is_hugging_face and model.name_or_path else IMAGENET
+    model = getattr(model, "vision_model", model) if is_hugging_face else model
     patch_size = getattr(model, "patch_size", None) or getattr(getattr(model, "config", None), "patch_size", None)
     if not callable(backbone) and not isinstance(patch_size, int):
         raise InputError(f"{backbone} is not a vision transformer: it has no patch size")
+    patch = patch_size or DEFAULT_PATCH
     if not isinstance(model, torch.nn.Module):
-        return Backbone(model, patch_size or DEFAULT_PATCH)
+        return Backbone(model, patch)
     model.eval()  # or dropout would be on, and batch norm would learn from these images
-    resizes = "interpolate_pos_encoding" in inspect.signature(model.forward).parameters
-    options = {"interpolate_pos_encoding": True} if resizes else {}
-    like = next(model.parameters(), torch.empty(0))
-    return Backbone(lambda pixels: model(pixels.to(like), **options), patch_size or DEFAULT_PATCH)
+    takes, like = inspect.signature(model.forward).parameters, next(model.parameters(), torch.empty(0))
+
+    def run(pixels: torch.Tensor) -> Any:
+        options: dict[str, Any] = {"interpolate_pos_encoding": True} if "interpolate_pos_encoding" in takes else {}
+        if is_hugging_face and "noise" in takes:  # a masked autoencoder sorts its patches by this
+            options["noise"] = torch.arange(pixels[0, 0].numel() // patch**2, device=like.device)[None].float()
+        return model(pixels.to(like), **options)
+
+    return Backbone(run, patch, statistics)
+
+
+def _statistics(name: str) -> ArrayLike:
+    """What the model's own image processor normalises with, if it has one."""
+    from transformers import ImageProcessingMixin
+
+    with suppress(OSError):
+        found, _ = ImageProcessingMixin.get_image_processor_dict(name)
+        if not found.get("do_normalize", True):
+            return 0, 1
+        return [
+            np.broadcast_to(found.get(key) or usual, 3)
+            for key, usual in zip(("image_mean", "image_std"), IMAGENET, strict=True)
+        ]
+    return IMAGENET
 
 
 def _pretrained(name: str) -> Any:
@@ -83,4 +111,6 @@ def _pretrained(name: str) -> Any:
     # The library fills in random numbers for these. Patch features use neither a pooler nor a mask token.
     if missing := sorted(key for key in loading["missing_keys"] if "pooler" not in key and "mask_token" not in key):
         raise InputError(f"the backbone {name} has no weights for {missing[0]}")
+    if hasattr(model.config, "mask_ratio"):
+        model.config.mask_ratio = 0.0
     return model.float()

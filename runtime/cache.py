@@ -1,6 +1,7 @@
 """The feature cache: an index, and one float16 .npy [C, H, W] an image, so that any interruption costs one image."""
 
 import hashlib
+import os
 from pathlib import Path
 from typing import Annotated
 
@@ -9,7 +10,7 @@ import numpy as np
 from msgspec import Meta
 
 from hcompile.errors import InputError
-from hcompile.files import read_versioned
+from hcompile.files import read_versioned, sha256
 from hcompile.outputs import DRAFTS, files_in
 from hcompile.settings import Side
 
@@ -55,9 +56,25 @@ def check_cache_output(folder: Path) -> None:
         raise InputError(f"the output folder {folder} holds {others[0]} and is not a feature cache; choose another")
 
 
-def check_resumable(folder: Path, wanted: Index) -> None:
-    """A name does not identify a backbone: every lambda has the same one, and a folder's weights can change."""
+def resumed(folder: Path, wanted: Index) -> Index:
+    """`wanted`, followed by the cache's other images that are still as they were."""
     found = read_index(folder)
+    _check_same_features(folder, found, wanted)
+    names, contents = {row.name for row in wanted.images}, {row.sha256 for row in wanted.images}
+    if found.folder != wanted.folder and not contents.issuperset(row.sha256 for row in found.images):
+        earlier = os.path.normpath(folder / found.folder)
+        raise InputError(f"the cache {folder} holds the images of {earlier}; choose another folder with -o")
+
+    def is_unchanged(row: Row) -> bool:
+        image = folder / wanted.folder / row.name
+        return row_path(folder, row).exists() and image.is_file() and sha256(image) == row.sha256
+
+    others = [row for row in found.images if row.name not in names and is_unchanged(row)]
+    return msgspec.structs.replace(wanted, images=wanted.images + others)
+
+
+def _check_same_features(folder: Path, found: Index, wanted: Index) -> None:
+    """A name does not identify a backbone: every lambda has the same one, and a folder's weights can change."""
     for setting in ("grid", "letterbox"):
         if getattr(found, setting) != getattr(wanted, setting):
             raise InputError(

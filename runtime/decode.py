@@ -65,6 +65,8 @@ class Decoder:
         self, class_logits: np.ndarray, box_logs: np.ndarray, centerness_logits: np.ndarray, width: int, height: int
     ) -> np.ndarray:
         """One image's rows of x1, y1, x2, y2, score and class index, best first."""
+        if class_logits.shape[:-1] != self.centres.shape[:1]:
+            raise ValueError(f"give one image's outputs, [{len(self.centres)}, K], not {list(class_logits.shape)}")
         return self.from_scores(self.scores(class_logits, centerness_logits), box_logs, width, height)
 
     def scores(self, class_logits: np.ndarray, centerness_logits: np.ndarray) -> np.ndarray:

@@ -13,7 +13,7 @@ from hcompile.files import sha256, write_array, write_json
 from hcompile.outputs import DRAFTS, replacing_file, sole_writer
 from hcompile.runtime import shards
 from hcompile.runtime.backbone import Backbone
-from hcompile.runtime.cache import INDEX, Index, Row, check_cache_output, check_resumable, row_path
+from hcompile.runtime.cache import INDEX, Index, Row, check_cache_output, resumed, row_path
 from hcompile.runtime.sources import Features
 from hcompile.terminal import counted
 
@@ -36,7 +36,7 @@ def fill_cache(images: Features, backbone: str, folder: Path, progress: bool) ->
     distinct = list({path: position for position, path in enumerate(paths)}.values())
     with writing(folder), sole_writer(folder) if shards.is_first() else nullcontext():
         if (folder / INDEX).exists():
-            check_resumable(folder, index)
+            index = resumed(folder, index)
         elif shards.is_first():
             _write_index(folder, index)
         for leftover in folder.glob(DRAFTS) if shards.is_first() else ():

@@ -18,7 +18,6 @@ from hcompile.runtime.decode import placement
 SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif", ".ppm", ".pgm"}
 # Pillow goes by content, not by suffix, and hands some other formats to outside programs.
 FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP")
-MEAN, DEVIATION = np.array([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]], np.float32)
 EXIF_ORIENTATION = 0x0112
 
 Size = tuple[int, int]  # width, height
@@ -79,13 +78,12 @@ def open_image(path: Path, labelled_size: Size | None = None) -> Image.Image:
 
 
 def letterboxed(image: Image.Image, frame: Size, letterbox: str) -> np.ndarray:
-    """A backbone's input [3, H, W]."""
+    """[3, H, W], from 0 to 1."""
     scale, left, top = placement(*image.size, frame, letterbox)
     size = (max(1, round(image.width * scale)), max(1, round(image.height * scale)))
     canvas = Image.new("RGB", frame)
     canvas.paste(image.resize(size, Image.Resampling.BILINEAR), (round(left), round(top)))
-    planes = np.asarray(canvas).transpose(2, 0, 1).astype(np.float32, order="C")
-    return (planes / 255 - MEAN[:, None, None]) / DEVIATION[:, None, None]
+    return np.asarray(canvas).transpose(2, 0, 1).astype(np.float32, order="C") / 255
 
 
 def class_colour(index: int) -> str:

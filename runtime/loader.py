@@ -26,9 +26,12 @@ class CompiledHead:
         self.class_names = self.program.class_names
         self.decoder = self.program.decoder()
         self._runner = get_target(self.program.manifest.target).start(folder, options)
+        self._closed = False
 
     def __call__(self, features: ArrayLike, names: Sequence[str] | None = None) -> Outputs:
         """Features [N, C, H, W] to class logits [N, L, K], box logs [N, L, 4] and centerness logits [N, L]."""
+        if self._closed:
+            raise InputError("this head is closed; load it again")
         batch = _float_features(self.program, features)
         # A runner that finds each channel's extremes as it reads them saves a pass as long as its own.
         if len(batch) and (with_extremes := getattr(self._runner, "with_extremes", None)):
@@ -53,6 +56,7 @@ class CompiledHead:
         return [self.decoder(classes[k], boxes[k], centerness[k], *size) for k, size in enumerate(sizes)]
 
     def close(self) -> None:
+        self._closed = True
         self._runner.close()
 
     def __enter__(self) -> "CompiledHead":

@@ -74,7 +74,8 @@ def open_features(source: FeaturesLike, grid: ir.Grid | None) -> Features:
     if not features.count:
         raise InputError(f"{features.label} holds no images")
     if grid and features.grid != grid:
-        raise InputError(f"{features.label} has a {features.grid[0]}x{features.grid[1]} grid, not {grid[0]}x{grid[1]}")
+        own = "x".join(map(str, features.grid))
+        raise InputError(f"{features.label} has a {own} grid, not {grid[0]}x{grid[1]}; its head needs --grid {own}")
     return features
 
 

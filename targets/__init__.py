@@ -19,7 +19,12 @@ TARGETS = {
 }
 
 
-def get_target(name: str) -> "Target":
+def column_of(name: str) -> str:
     if name not in TARGETS:
         raise InputError(f"there is no target {name!r}; choose from {', '.join(TARGETS)}")
+    return TARGETS[name]
+
+
+def get_target(name: str) -> "Target":
+    column_of(name)  # refuses an unknown name
     return cast("Target", importlib.import_module(f"{__name__}.{name.replace('-', '_')}"))

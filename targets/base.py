@@ -13,7 +13,10 @@ from hcompile.settings import Settings
 
 
 class Runner(Protocol):
-    """An emitted folder in its own runtime. It takes float32 features [N, C, H, W], with N > 0, and checks nothing."""
+    """An emitted folder in its own runtime. It takes float32 features [N, C, H, W], with N > 0, and checks nothing.
+
+    It may have `with_extremes(features)` too, which adds each channel's least and greatest feature to the outputs.
+    """
 
     def __call__(self, features: np.ndarray, /) -> Outputs: ...
     def close(self) -> None: ...

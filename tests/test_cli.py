@@ -48,12 +48,17 @@ def test_two_processes_compile_to_identical_bytes(project):
         ("--target onnx-int8 -o onnx", "--activation"),
         ("missing.pt {}", "missing.pt"),
         ("cut.pt {}", "truncated"),
-        ("resnet.pt {}", "conv1.weight"),
+        ("resnet.pt {}", "conv1.weight [8, 3, 7, 7] has no place in a known head; save another architecture with"),
         ("{} --grid 9", "8x12 grid, not 9x9"),
         ("{} --grid 100000", "grid"),
         ("{} --grid 3,3", "32x48"),
-        ("{} --weight-bits 99", "weight_bits"),
-        ("{} --nms-iou nan", "nms_iou"),
+        ("{} --weight-bits 99", "--weight-bits cannot be '99'; expected int <= 8"),
+        ("{} --nms-iou nan", "--nms-iou"),
+        ("{} --letterbox centre", "choose top-left or center"),
+        ("{} --decision-threshold 0.5", "needs --decisions"),
+        ("--target onnx-int8 --activation gelu --rounding qronos", "needs --calib"),
+        ("verify onnx/model.onnx --features features.npy", "the whole folder"),
+        ("run onnx --features features.npy --images mine", "needs --annotations"),
         ("{} --calib narrow.npy", "48 channels"),
         ("{} --calib empty.npy", "no images"),
         ("{} --calib nan.npy", "NaN"),
@@ -92,6 +97,20 @@ def test_bad_input_gives_status_2_and_one_message_and_touches_nothing(project, c
     before = contents(project)
     assert cause in refusal(command(*line.format(" ".join([*COMPILE, "-o", "onnx"])).split()))
     assert contents(project) == before
+
+
+def test_the_api_takes_a_list_of_names_and_names_other_mistakes(project):
+    made = hcompile.compile_head("model.pt", "onnx-int8", "listed", activation="gelu", grid=4, classes=list("abcdef"))
+    assert made.program.manifest.settings.rounding == "nearest" and len(repr(made)) < 100
+    with hcompile.load("listed") as head:
+        assert head.class_names == list("abcdef")
+    for mistake, cause in [
+        (lambda: head(np.zeros((1, 48, 4, 4))), "closed"),
+        (lambda: hcompile.compile_head(make_state("box32"), "c"), "not a dict"),
+        (lambda: hcompile.compile_head("model.pt", "c", weight_bit=4), "did you mean weight_bits"),
+    ]:
+        with pytest.raises(hcompile.InputError, match=cause):
+            mistake()
 
 
 def test_a_full_disk_leaves_the_earlier_head(project, command):

@@ -62,6 +62,13 @@ def test_what_is_typed_wins_and_hcompile_toml_comes_before_pyproject(received):
     assert (options["grid"], options["model"], "stride" in options) == ("5", "other.pt", False)
 
 
+def test_another_model_or_target_does_not_replace_the_files_output(received):
+    Path("hcompile.toml").write_text(TEXT.replace("TABLE", "verify"))
+    Path("built").mkdir()
+    assert received("compile", "héad.pt", "--target", "lava")["output"] == "built"
+    assert not any("output" in received("compile", *typed) for typed in (["--target", "c"], ["other.pt"], ["built"]))
+
+
 def test_typed_images_are_not_passed_over_for_configured_features(received):
     Path("hcompile.toml").write_text(TEXT.replace("TABLE", "verify"))
     assert "features" not in received("run", "--images", "new")

@@ -1,6 +1,7 @@
 import json
 import shutil
 import signal
+from collections import OrderedDict
 
 import numpy as np
 import pytest
@@ -70,6 +71,30 @@ def test_a_model_in_a_folder_by_name_or_as_an_object(images, tmp_path, command):
     assert not (tmp_path / "features").exists()
 
 
+@pytest.mark.parametrize("family", ["ViT", "ViTMAE"])
+def test_a_named_model_gets_its_own_normalisation_and_all_its_patches_in_order(family, images, tmp_path):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 8}
+    config = getattr(transformers, f"{family}Config")(image_size=64, patch_size=16, **sizes)
+    model = getattr(transformers, f"{family}Model")(config).eval()
+    model.save_pretrained(tmp_path / "model")
+    (tmp_path / "model/preprocessor_config.json").write_text('{"image_mean": [0.5, 0.4, 0.3], "image_std": 0.5}')
+    extract(square := write_images(tmp_path / "square", ["a.png"], (64, 64)), str(tmp_path / "model"), grid=4)
+
+    config.mask_ratio = 0.0
+    pixels = (np.asarray(Image.open(square / "a.png")) / 255 - [0.5, 0.4, 0.3]) / 0.5
+    with torch.no_grad():
+        result = model(torch.tensor(pixels).float().permute(2, 0, 1)[None])
+    tokens = result.last_hidden_state[0, 1:][result.ids_restore[0] if family == "ViTMAE" else ...]
+    np.testing.assert_allclose(stacked(tmp_path / "cache")[0].reshape(8, 16).T, tokens, atol=3e-3)
+
+
+def test_a_wrapper_keeps_its_own_forward(images):
+    wrapper = torch.nn.Sequential(OrderedDict(vision_model=torch.nn.AvgPool2d(16), after=torch.nn.Hardtanh(6, 7)))
+    extract(images, wrapper)
+    assert (stacked(images.parent / "cache") == 6).all()
+
+
 @pytest.mark.parametrize("extra", [0, 1, 5])
 def test_tokens_after_class_and_register_tokens(images, extra):
     grids = patch_backbone()
@@ -85,6 +110,7 @@ def test_tokens_after_class_and_register_tokens(images, extra):
         (lambda x: x.mean(dim=(2, 3)), r"not \[1, 3\]"),
         (lambda x: F.avg_pool2d(x, 14).flatten(2).transpose(1, 2), "patch_size"),
         (lambda x: F.avg_pool2d(x, 16) * 1e9, "beyond float16"),
+        (lambda x: x.view(5), "the backbone fails on a 7x7 grid: shape"),
     ],
 )
 def test_a_backbone_that_does_not_fit_leaves_no_cache(images, tmp_path, backbone, message):
@@ -112,6 +138,16 @@ def test_features_of_two_kinds_never_share_a_cache(images, tmp_path, seed, optio
     with pytest.raises(InputError, match=message):
         extract(images, patch_backbone(seed), **options)
     assert contents(tmp_path) == before
+
+
+def test_a_cache_loses_no_image_to_a_smaller_run_or_to_another_folder(images, tmp_path):
+    extract(images, patch_backbone())
+    before = contents(tmp_path / "cache")
+    assert extract(images, patch_backbone(), limit=2) == 0
+    with pytest.raises(InputError, match=r"holds the images of .*images; choose another"):
+        extract(write_images(tmp_path / "others", ["a.png"], (50, 40)), patch_backbone())
+    assert contents(tmp_path / "cache") == before
+    assert extract(images.rename(tmp_path / "moved"), patch_backbone()) == 0
 
 
 def test_someone_elses_folder_is_no_cache(images, tmp_path):

@@ -244,6 +244,22 @@ def test_a_damaged_archive_is_named(tmp_path, command):
     assert status == 2 and "head.pt2 as a torch.export archive" in said
 
 
+@pytest.mark.parametrize(
+    ("ending", "named"),
+    [
+        (lambda classes, boxes, centerness: (classes, (boxes * 0.9).exp() * 16, centerness), "box_logs end in an exp"),
+        (lambda classes, boxes, centerness: (classes, boxes.relu(), centerness), "box_logs end in an exp"),
+        (lambda classes, boxes, centerness: (classes, F.softplus(boxes), centerness), "box_logs end in an exp"),
+        (lambda classes, boxes, centerness: (classes, boxes, centerness.sigmoid()), "centerness_logits end in a sig"),
+        (lambda classes, boxes, ctr: (classes.sigmoid() * ctr.sigmoid(), boxes, ctr), "class_logits end in a sigmoid"),
+    ],
+)
+def test_outputs_that_are_decoded_already_are_refused(ending, named):
+    head = Step(lambda x, conv: ending(*conv(x).split([CLASSES, 4, 1], dim=1)), nn.Conv2d(CHANNELS, CLASSES + 5, 1))
+    with pytest.raises(hcompile.InputError, match=named):
+        read_head(head, SMALL).on_grid(None)
+
+
 class Quantized(nn.Module):
     def __init__(self):
         super().__init__()

@@ -38,7 +38,7 @@ def assert_round_trip(path, size, letterbox="top-left"):
     """Finds the box in a backbone's input of 14-pixel patches, and decodes it as a perfect head's output."""
     image = open_image(path)
     assert image.size == image_size(path) == size
-    red = (letterboxed(image, (14 * 48, 14 * 32), letterbox)[0] * 0.229 + 0.485) * 255
+    red = letterboxed(image, (14 * 48, 14 * 32), letterbox)[0] * 255
     rows, columns = np.nonzero(red > 100)
     assert abs(np.median(red[rows, columns]) - 200) < 3
     corners = np.array([columns.min(), rows.min(), columns.max() + 1, rows.max() + 1]) * 16 / 14

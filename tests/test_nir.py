@@ -1,4 +1,6 @@
+import re
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -96,6 +98,18 @@ def test_emitting_twice_gives_the_same_bytes(tmp_path):
         (tmp_path / name).mkdir()
         target.emit(graph, Settings(), tmp_path / name)
     assert contents(tmp_path / "a") == contents(tmp_path / "b")
+
+
+@pytest.mark.parametrize(("kind", "calibrated"), [("prototype", False), ("cofiber_linear", True)])
+def test_the_manuals_example_gives_the_interpreters_integers(kind, calibrated, tmp_path, monkeypatch):
+    graph, features = small_head(kind, calibrated)
+    target.emit(graph, Settings(), tmp_path)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    page = (Path(__file__).parents[1] / "docs/nir.md").read_text()
+    exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], names := {"features": features[:1]})
+    wanted = interpreter.evaluate(graph, features[:1])[graph.output_values[0]].reshape(-1, graph.class_count)
+    assert np.array_equal(names["outputs"][0].detach().flatten(1).T[: len(wanted), : graph.class_count], wanted)
 
 
 def test_a_missing_library_is_named(tiny, command, monkeypatch):

@@ -26,6 +26,7 @@ from hcompile.targets.qonnx.model import MOST_STEPS, build_model, digits
 pytest.importorskip("qonnx", reason="the qonnx extra is not installed")
 from qonnx.core.modelwrapper import ModelWrapper
 from qonnx.core.onnx_exec import execute_onnx
+from qonnx.transformation.infer_datatypes import InferDataTypes
 from qonnx.util.cleanup import cleanup_model
 
 # qonnx checks each tensor against its annotation, but only warns.
@@ -44,6 +45,15 @@ def test_random_graphs_are_exact(seed, tmp_path):
 def test_heads_are_exact(kind, calibrated, tmp_path):
     graph, features = small_head(kind, calibrated)
     assert_exact(run(target, graph, features[[0, 2]], tmp_path), graph, features[[0, 2]])
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_the_datatype_that_qonnx_infers_for_a_concat_holds_all_its_parts(seed):
+    ours = ModelWrapper(build_model(random_graph(seed)))
+    inferred = ours.transform(InferDataTypes())
+    for node in ours.get_nodes_by_op_type("Concat"):
+        declared, found = (model.get_tensor_datatype(node.output[0]) for model in (ours, inferred))
+        assert found.min() <= declared.min() and declared.max() <= found.max(), node.name
 
 
 def test_a_trained_head_is_exact_on_a_real_image(command, shared):

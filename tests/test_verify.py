@@ -58,6 +58,21 @@ def test_figures_equal_those_of_separate_tools(tiny, data):
     assert found.positive_decisions == (ours & theirs).sum() / found.positive_count
 
 
+def test_labelled_categories_that_the_head_lacks_are_left_out_and_counted(tiny, data, tmp_path):
+    names = [f"kind {k}" for k in range(6)]
+    options = {"activation": "gelu", "classes": names, "heads": "onnx-int8", "features": data["features"]}
+    truth = json.loads(data["annotations"].read_text())
+    truth["categories"].append({"id": 99, "name": "other"})
+    truth["annotations"].append({"image_id": 0, "category_id": 99, "bbox": [1, 1, 9, 9]})
+    (tmp_path / "more.json").write_text(json.dumps(truth))
+    more, usual = (
+        hcompile.verify_head(tiny / "model.pt", annotations=labels, **options)
+        for labels in (tmp_path / "more.json", data["annotations"])
+    )
+    assert more.heads["onnx"].mAP == usual.heads["onnx"].mAP
+    assert ["labelled categories" in " ".join(each.sets[0].notes) for each in (more, usual)] == [True, False]
+
+
 def test_enough_evidence_passes_and_too_little_fails_only_if_strict(command, tiny, data):
     assert command("verify", tiny / "onnx", *flags(data), "--strict")[0] == 1
     status, printed, _ = command("verify", tiny / "onnx", *flags(data), "--strict", "--max-drop", "30%")

@@ -40,6 +40,7 @@ class Subject:
 
 def parse_columns(wanted: str | Sequence[str] | None) -> list[str] | None:
     names = [name.strip() for name in wanted.split(",")] if isinstance(wanted, str) else list(wanted or ())
+    names = [TARGETS.get(name, name) for name in names]  # a target's name stands for its column
     if unknown := [name for name in names if name not in COLUMNS]:
         raise InputError(f"there is no head {unknown[0]!r}; choose from {', '.join(COLUMNS)}")
     return names or None

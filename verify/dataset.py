@@ -59,7 +59,7 @@ class Dataset:
         covered = len(by_name) == class_count or (used or set(listed)) <= set(by_name.values())
         if by_name and covered and not in_order:
             return [by_name.get(k, -1 - k) for k in range(class_count)]
-        ids = self._ids_by_order(class_count, used)
+        ids = self._ids_by_order(class_count, used, bool(class_names))
         # Where some names are shared, they must bear the order out.
         for k, id_ in by_name.items():
             if class_names and ids[k] != id_:
@@ -77,7 +77,7 @@ class Dataset:
         counts = Counter(own)
         return {k: ids[name] for k, name in enumerate(own) if name in ids and counts[name] == 1}
 
-    def _ids_by_order(self, class_count: int, used: set[int]) -> list[int]:
+    def _ids_by_order(self, class_count: int, used: set[int], named: bool) -> list[int]:
         ids, names = list(self.categories), list(self.categories.values())
         if not self.lists_categories:
             if max(ids, default=0) >= class_count:
@@ -87,9 +87,10 @@ class Dataset:
             return ids
         if len(ids) == class_count + 1 and ids[0] == 0 and 0 not in used:  # Roboflow's parent of all categories
             return ids[1:]
+        advice = "their names differ too, so these labels seem to be for another head"
         raise InputError(
-            f"the head has {class_count} classes, but {self.path} has {len(ids)} categories "
-            f"({', '.join(names[:3])}, ...); give the head's own class names with --classes to match them by name"
+            f"the head has {class_count} classes, but {self.path} has {len(ids)} categories ({', '.join(names[:3])}, "
+            f"...); {advice if named else 'compile it with its own class names, by --classes, to match them by name'}"
         )
 
     def classes_for(self, program: Program) -> tuple[list[int], list[str]]:

@@ -129,6 +129,12 @@ class SetRun:
         notes, scored, cap = [], len(self.images.rows), self.subject.program.manifest.settings.max_detections
         if self.dataset and scored < len(self.dataset.samples):
             notes.append(f"Scored {scored} of {len(self.dataset.samples)} annotated images.")
+        labelled = {box.category for sample in self.images.samples for box in sample.boxes}
+        if unknown := labelled - set(self.category_ids):
+            count = len(labelled - unknown)
+            notes.append(
+                f"mAP is over the {count} of {len(labelled)} labelled categories that the head has a class for."
+            )
         if capped := sum(len(each.detections) == cap for each in measured.by_head[FLOAT]):
             notes.append(f"The float head reached the cap of {cap} detections in {capped} of {scored} images.")
         runtimes = [_runtime(name, self.gate.options) for name in measured.by_head if name in TARGET_OF]

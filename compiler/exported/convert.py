@@ -12,7 +12,7 @@ from hcompile.compiler.exported.archive import MAX_ELEMENTS
 from hcompile.compiler.exported.calls import Exported, Unsupported, replay
 from hcompile.compiler.exported.cells import CHANNEL_MASK, IMAGE, SIDE_MASK, Cells, Tracker, varies
 from hcompile.compiler.exported.rules import Rules
-from hcompile.compiler.floatgraph import FloatBand, FloatGraph, Input
+from hcompile.compiler.floatgraph import Activation, FloatBand, FloatGraph, Input, Maximum
 from hcompile.errors import InputError
 from hcompile.settings import Settings
 
@@ -42,6 +42,9 @@ def convert(exported: Exported, grid: ir.Grid, settings: Settings) -> FloatGraph
             parts = [_as_locations(graph, outputs[leaf][1], width) for leaf in leaves]
         except Unsupported as error:
             raise InputError(f"cannot use its {name}: {error}") from error
+        if any(_is_decoded(graph, value, width == 4) for values, _ in parts for value in values):
+            last = "an exp, a ReLU or the like" if width == 4 else "a sigmoid"
+            raise InputError(f"its {name} end in {last}, and the decoder applies its own; return them before it")
         by_role.append([value for values, _ in parts for value in values])
         orders.append([(leaf, order) for leaf, (_, order) in zip(leaves, parts, strict=True)])
     grids = [[graph.grids[value] for value in values] for values in by_role]
@@ -104,6 +107,19 @@ def _as_locations(graph: Tracker, cells: Any, width: int | None) -> tuple[list[i
     if not in_order or not all(np.array_equal(group.places, each) for group, each in zip(groups, places, strict=True)):
         raise Unsupported("its locations must run band by band, row by row")
     return [group.values[0] for group in groups], order
+
+
+def _is_decoded(graph: Tracker, value: ir.Value, boxes: bool) -> bool:
+    """Whether it holds probabilities, or for boxes distances. All heads would decode those alike, and pass parity."""
+    match op := graph.ops[value]:
+        case Activation():
+            low, middle, high = op.function(torch.tensor([-50.0, 0.0, 50.0], dtype=torch.float64)).tolist()
+            return 0 <= low < 0.01 and (high > 10 * max(middle, 1) if boxes else 0 < middle < high <= 1)
+        case ir.Sum() if len(op.inputs) > 1 or op.bias.any() or op.gains.min() <= 0:
+            return False
+        case ir.Sum() | ir.Select() | ir.Concat() | ir.Resample() | ir.Product() | Maximum():
+            return all(_is_decoded(graph, source, boxes) for source in op.inputs)
+    return False
 
 
 def _reductions(grid: ir.Grid, bands: list[ir.Grid]) -> list[float]:

@@ -1,6 +1,7 @@
 """Compiling under a limit on mAP drop, size or accumulator width."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -35,7 +36,7 @@ COLUMN = "onnx"  # the quickest way to the integer head's outputs
 
 @dataclass(frozen=True)
 class Budgeted(Artifact):
-    tradeoff: Tradeoff
+    tradeoff: Tradeoff = field(repr=False)
 
 
 def compile_within(
@@ -50,7 +51,7 @@ def compile_within(
     images: StrPath | None = None,
     annotations: StrPath | None = None,
     backbone: BackboneLike | None = None,
-    classes: StrPath | None = None,
+    classes: StrPath | Sequence[str] | None = None,
     limit: int | None = None,
     report: StrPath | None = None,
     progress: bool = False,

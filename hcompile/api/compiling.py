@@ -1,7 +1,8 @@
 """From a checkpoint to an emitted folder."""
 
 import re
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,7 @@ from hcompile.targets import get_target
 @dataclass(frozen=True)
 class Artifact:
     folder: Path
-    program: Program
+    program: Program = field(repr=False)
 
 
 def compile_head(
@@ -28,7 +29,7 @@ def compile_head(
     *,
     calib: FeaturesLike | None = None,
     backbone: BackboneLike | None = None,
-    classes: StrPath | None = None,
+    classes: StrPath | Sequence[str] | None = None,
     progress: bool = False,
     **settings: Any,
 ) -> Artifact:

@@ -19,6 +19,6 @@ def inspect_head(
     facts = {
         "checkpoint": f"{manifest.checkpoint.parameters:,} parameters ({manifest.checkpoint.nonzero:,} nonzero)",
         **summarise(program.graph),
-        "settings": describe_settings(manifest.settings),
     }
-    return "\n".join([format_graph(program.graph), "", *(plain(f"{name}: {fact}") for name, fact in facts.items())])
+    lines = [*(f"{name}: {fact}" for name, fact in facts.items()), *describe_settings(manifest.settings)]
+    return "\n".join([format_graph(program.graph), "", *map(plain, lines)])

@@ -1,6 +1,6 @@
 """From a model as the user names it to an integer head. torch is imported only if there is quantizing to do."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
@@ -91,7 +91,7 @@ def prepare(
     *,
     calib: FeaturesLike | None = None,
     backbone: BackboneLike | None = None,
-    classes: StrPath | None = None,
+    classes: StrPath | Sequence[str] | None = None,
     grid: ir.Grid | None = None,
 ) -> Job:
     """`grid` is that of the features that the head is about to meet."""
@@ -102,9 +102,17 @@ def prepare(
     grid = parse_settings(given).grid or grid
     images = None if calib is None else open_data(calib, backbone, head.settings, grid)
     float_head, settings = head.on_grid(images.grid, len(images[0])) if images else head.on_grid(grid)
+    if given.get("decision_threshold") is not None and not settings.decisions:
+        raise InputError("--decision-threshold needs --decisions")
+    if images is None:
+        if given.get("rounding") not in (None, "nearest"):
+            raise InputError(f"--rounding {settings.rounding} needs --calib, the features to correct the error on")
+        settings = msgspec.structs.replace(settings, rounding="nearest")
     names, ids, count = head.class_names, head.category_ids, float_head.class_count
-    if classes is not None:
+    if isinstance(classes, str | PathLike):
         names, ids = read_class_names(Path(classes), count)
+    elif classes is not None:
+        names, ids = list(map(str, classes)), None
     if listed := next((each for each in (names, ids) if each and len(each) != count), None):
         raise InputError(f"{head.origin.path} has {count} classes, but names {len(listed)}")
     if images and (channels := len(images[0])) != float_head.input.channels:

@@ -49,6 +49,9 @@ def run_head(
             features, images, backbone, dataset, manifest.settings, manifest.settings.grid, limit
         )
         rows = rows_of(source, dataset, head.decoder.frame)[:limit]
+        if images and not any(source.folder and (source.folder / sample.name).is_file() for sample, _ in rows):
+            advice = "" if source.names or dataset else "; a plain array needs --annotations to name them"
+            raise InputError(f"none of the images of {source.label} is in {images}{advice}")
         category_ids, class_names = manifest.category_ids or list(range(program.class_count)), program.class_names
         if dataset:
             category_ids, class_names = dataset.classes_for(program)

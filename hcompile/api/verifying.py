@@ -16,6 +16,7 @@ from hcompile.runtime import shards
 from hcompile.runtime.backbone import BackboneLike
 from hcompile.runtime.sources import FeaturesLike
 from hcompile.settings import parse_share
+from hcompile.targets import column_of
 from hcompile.targets.base import RunOptions
 from hcompile.verify import journal, render
 from hcompile.verify.columns import parse_columns
@@ -39,6 +40,7 @@ def verify_head(
     classes: OneOrEach[StrPath] = None,
     expect_map: OneOrEach[float | str] = None,
     heads: str | Sequence[str] | None = None,
+    target: str | None = None,
     limit: int | None = None,
     max_drop: float | str = "1%",
     baseline: StrPath | None = None,
@@ -62,7 +64,11 @@ def verify_head(
         expect_map=expect_map,
     )
     options = RunOptions(max(1, torch.get_num_threads() // 2), stock_models)  # the float head runs beside a target
-    gate = Gate(parse_columns(heads), parse_share(max_drop, "--max-drop"), options)
+    gate = Gate(
+        parse_columns(heads or (target and ["integer", column_of(target)])),
+        parse_share(max_drop, "--max-drop"),
+        options,
+    )
     folder = Path(output) if output else None
     if folder:
         _check_output(folder, [given["model"] for given in sets])

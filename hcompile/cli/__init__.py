@@ -7,12 +7,12 @@ import signal
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from hcompile.cli.commands import SUMMARIES
-from hcompile.cli.config import configured
-from hcompile.cli.options import did_you_mean, get_command, make_parser
-from hcompile.errors import HcompileError, InputError
+from hcompile.cli.config import with_configured
+from hcompile.cli.options import get_command, make_parser
+from hcompile.errors import HcompileError, InputError, did_you_mean
 from hcompile.terminal import complain
 
 
@@ -23,7 +23,7 @@ def run(arguments: Sequence[str]) -> int:
         if arguments and not named and arguments[0].isalpha() and not Path(arguments[0]).exists():
             raise InputError(f"{arguments[0]} is neither a command nor a file{did_you_mean(arguments[0], SUMMARIES)}")
         typed = vars(make_parser(command).parse_intermixed_args(arguments[named:]))
-        return get_command(command).run(**_merged(configured(command), typed))
+        return get_command(command).run(**with_configured(command, typed))
     except HcompileError as error:
         complain(error)
         return error.exit_status
@@ -39,17 +39,6 @@ def run(arguments: Sequence[str]) -> int:
     except KeyboardInterrupt:
         complain("interrupted")
         return 128 + signal.SIGINT
-
-
-def _merged(config: dict[str, Any], typed: dict[str, Any]) -> dict[str, Any]:
-    typed = {name: value for name, value in typed.items() if value != []}
-    models = typed.get("model", [])
-    if any(Path(model).is_dir() for model in (models if isinstance(models, list) else [models])):
-        # The file's calibration data and class names went into that folder when it was compiled.
-        config = {name: value for name, value in config.items() if name not in ("calib", "classes")}
-    if "images" in typed and "backbone" in config | typed:
-        config.pop("features", None)  # or stored features of other images would stand in for these
-    return config | typed
 
 
 def main() -> NoReturn:

@@ -7,8 +7,8 @@ from typing import Annotated, Any
 import msgspec
 
 from hcompile.cli.commands import SUMMARIES
-from hcompile.cli.options import did_you_mean, make_parser
-from hcompile.errors import InputError, reading
+from hcompile.cli.options import make_parser
+from hcompile.errors import InputError, did_you_mean, reading
 
 COMPILE_ONLY = ("output", "target")
 MAX_DOTS = 1000  # in one line
@@ -16,6 +16,22 @@ MAX_DOTS = 1000  # in one line
 Text = Annotated[str, msgspec.Meta(pattern=r"^[^\x00]*$")]
 # Text on the command line, but more naturally lists in a file.
 LISTS: dict[str, Any] = {"grid": Text | int | tuple[int, int], "heads": Text | list[Text]}
+
+
+def with_configured(command: str, typed: dict[str, Any]) -> dict[str, Any]:
+    config = configured(command)
+    typed = {name: value for name, value in typed.items() if value != []}
+    models = typed.get("model", [])
+    is_compiled = any(Path(model).is_dir() for model in (models if isinstance(models, list) else [models]))
+    if is_compiled:
+        # The file's calibration data and class names went into that folder when it was compiled.
+        config = {name: value for name, value in config.items() if name not in ("calib", "classes")}
+    differs = any(name in config and typed.get(name, config[name]) != config[name] for name in ("model", "target"))
+    if command == "compile" and (is_compiled or differs):
+        config.pop("output", None)  # that folder is for the file's own model and target
+    if "images" in typed and "backbone" in config | typed:
+        config.pop("features", None)  # or stored features of other images would stand in for these
+    return config | typed
 
 
 def configured(command: str) -> dict[str, Any]:

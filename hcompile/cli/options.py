@@ -1,18 +1,16 @@
 """The parser, and the options that several commands share."""
 
 import argparse
-import difflib
 import importlib
-from collections.abc import Iterable
 from pathlib import Path
 from types import ModuleType
-from typing import Any, NoReturn
+from typing import Any, NoReturn, get_args
 
-import msgspec.inspect
+import msgspec
 
 from hcompile.cli.commands import SUMMARIES
 from hcompile.errors import InputError
-from hcompile.settings import Settings
+from hcompile.settings import Settings, choices_of
 
 DEFAULT_MODEL = "model.pt"
 BACKBONE_HELP = "a Hugging Face model or a folder that holds one"
@@ -20,12 +18,7 @@ CLASSES_HELP = "class names: an annotation file, or one name a line"
 MODEL_HELP = "a checkpoint or a compiled folder (default: the one in hcompile.toml, else model.pt)"
 DATA_HELP = "a feature cache, or a .npy file [N, C, H, W]"
 LABELS_HELP = "COCO JSON, a Roboflow export's folder, or a YOLO folder or data.yaml"
-METAVARS: dict[type, str] = {
-    msgspec.inspect.IntType: "N",
-    msgspec.inspect.FloatType: "X",
-    msgspec.inspect.StrType: "LIST",
-    msgspec.inspect.TupleType: "HxW",
-}
+METAVARS = {"grid": "HxW", "outputs": "LIST"}  # other settings are choices or numbers
 
 
 class Parser(argparse.ArgumentParser):
@@ -54,17 +47,12 @@ class Parser(argparse.ArgumentParser):
         self.options[action.dest] = action
 
     def settings(self, *only: str) -> None:
-        described = msgspec.inspect.type_info(Settings)
-        assert isinstance(described, msgspec.inspect.StructType)
-        for field in described.fields:
+        for field in msgspec.structs.fields(Settings):
             if field.name in only or not only:
-                assert isinstance(field.type, msgspec.inspect.Metadata)
-                kind = getattr(field.type.type, "types", [field.type.type])[0]
-                kind = kind.type if isinstance(kind, msgspec.inspect.Metadata) else kind
-                metavar = "|".join(getattr(kind, "values", ())) or METAVARS.get(type(kind), "VALUE")
+                kind, *_, meta = get_args(field.type)
+                metavar = "|".join(choices_of(kind)) or METAVARS.get(field.name, "X" if kind is float else "N")
                 default = "" if field.default is None else f" (default: {field.default})"
-                help_text = (field.type.extra_json_schema or {})["description"] + default
-                self.option(f"--{field.name.replace('_', '-')}", metavar, help_text)
+                self.option(f"--{field.name.replace('_', '-')}", metavar, meta.description + default)
                 self.setting_names.append(field.name)
 
     def head(self, **each: Any) -> None:
@@ -80,10 +68,6 @@ class Parser(argparse.ArgumentParser):
 
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message} (see {self.prog} --help)")
-
-
-def did_you_mean(word: str, known: Iterable[str]) -> str:
-    return "".join(f"; did you mean {close}?" for close in difflib.get_close_matches(word, sorted(known), 1))
 
 
 def get_command(name: str) -> ModuleType:

@@ -63,7 +63,7 @@ def sum_of_squares(nodes: Nodes, op: ir.Dense, x: Carrier, result: Range, wanted
     if size == locations:
         total = body(nodes, x.name)
     else:
-        total = nodes.for_each(nodes("Reshape", x.name, ints(-1, 1, 1, size, channels)), x.dtype, body)
+        total = nodes.for_each(nodes("Reshape", x.name, ints(-1, 1, 1, size, channels)), x.dtype, body, [1, size])
     return Carrier.of(nodes("Reshape", total, ints(-1, *x.grid, 1)), F32, result, op.bias, wanted.step)
 
 

@@ -60,13 +60,14 @@ class Nodes:
         # The optimiser would make an Add the start of a matrix product's sum, where it need not be exact.
         return self("Sub", x, self.by_channel(-bias, dtype, columns)) if np.any(bias) else x
 
-    def for_each(self, x: str, dtype: np.dtype, body: Callable[["Nodes", str], str]) -> str:
-        """`body` on each slice along the first axis of x, with the results stacked."""
+    def for_each(self, x: str, dtype: np.dtype, body: Callable[["Nodes", str], str], shape: list[int]) -> str:
+        """`body` on each slice along the first axis of x. Its float32 results, each of `shape`, are stacked."""
         inner = Nodes()
         inner.constants, inner.scope = self.constants, f"{self.scope}_slice_{len(self.nodes)}"
         result = body(inner, inner.scope)
         given = helper.make_tensor_value_info(inner.scope, helper.np_dtype_to_tensor_dtype(dtype), None)
-        graph = helper.make_graph(inner.nodes, inner.scope, [given], [helper.make_empty_tensor_value_info(result)])
+        made = helper.make_tensor_value_info(result, TensorProto.FLOAT, shape)
+        graph = helper.make_graph(inner.nodes, inner.scope, [given], [made])
         return self("Scan", x, body=graph, num_scan_inputs=1)
 
     def needed_for(self, outputs: Iterable[str]) -> tuple[list[NodeProto], list[TensorProto]]:

@@ -72,7 +72,9 @@ class Emitter:
             case ir.Select():
                 return tensors.node("Gather", [x, tensors.constant(op.channels, I64)], bounds, shape, axis=3)
             case ir.Concat():
-                return tensors.node("Concat", inputs, bounds, shape, axis=3)
+                if any(other.datatype != x.datatype for other in inputs):
+                    x = tensors.widened(x)  # qonnx infers a Concat's datatype from its first input alone
+                return tensors.node("Concat", [x, *inputs[1:]], bounds, shape, axis=3)
         raise TypeError(f"there is no QONNX rule for {type(op).__name__}")
 
     def container(self, value: ir.Value) -> np.dtype:

@@ -46,11 +46,11 @@ class Tensors:
         self.graph.node.append(helper.make_node("Identity", [self.cast(x, F32).name], [name], name))
         self._declare(Tensor(name, x.shape, F32, x.bounds), self.graph.output, NHWC)
 
-    def constant(self, values: ArrayLike, container: np.dtype) -> Tensor:
+    def constant(self, values: ArrayLike, container: np.dtype, bounds: Bounds | None = None) -> Tensor:
         """Never shared between nodes, since FINN's transformations rewrite constants in place."""
         array, name = np.asarray(values), f"{self.scope}_constant_{len(self.graph.initializer)}"
         self.graph.initializer.append(numpy_helper.from_array(array.astype(container), name))
-        return self._declare(Tensor(name, array.shape, container, (array, array)), self.graph.value_info)
+        return self._declare(Tensor(name, array.shape, container, bounds or (array, array)), self.graph.value_info)
 
     def node(
         self,
@@ -93,6 +93,10 @@ class Tensors:
         if np.any(np.not_equal(gain, 1)) or np.size(gain) > x.shape[-1]:
             x = self.multiply(x, self.constant(gain, x.container))
         return self.add(x, self.constant(bias, x.container)) if np.any(bias) else x
+
+    def widened(self, x: Tensor) -> Tensor:
+        """The same values, which qonnx takes for INT32 once a signed 1 has multiplied them."""
+        return self.multiply(x, self.constant(1, x.container, bounds=(np.array(-1), np.array(1))), x.bounds)
 
     def count_reached(self, x: Tensor, thresholds: np.ndarray, base: int = 0) -> Tensor:
         bounds = np.array([base]), np.array([base + len(thresholds)])

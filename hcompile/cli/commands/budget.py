@@ -31,7 +31,7 @@ def run(model: str | None = None, target: str = "onnx-int8", report: str = "budg
     from hcompile.verify.tradeoff import tradeoff_table
 
     tradeoff, held_out = result.tradeoff, result.tradeoff.held_out
-    say(f"assumed: {describe_settings(result.program.manifest.settings)}")
+    say(*describe_settings(result.program.manifest.settings))
     say(f"matrices: {', '.join(tradeoff.points[0].bits)}")
     print(f"\n{format_table(tradeoff_table(tradeoff))}\n")
     say(f"On {held_out.images} images that the search did not use:")

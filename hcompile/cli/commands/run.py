@@ -19,5 +19,6 @@ def run(folder: str | None = None, output: str = "detections", **options: Any) -
     if folder is None:
         raise InputError("name a compiled folder (see hcompile run --help)")
     results = hcompile.run_head(folder, output, progress=True, **options)
-    say(f"Wrote {len(results)} detections to {Path(output, 'results.json')}")
+    pictures = len(list(Path(output).glob("*.jpg")))
+    say(f"Wrote {len(results)} detections to {Path(output, 'results.json')}, and {pictures or 'no'} pictures beside it")
     return 0

@@ -5,7 +5,7 @@ import hcompile
 from hcompile.cli.options import CLASSES_HELP, MODEL_HELP, Parser, model_or_default
 from hcompile.runtime import shards
 from hcompile.settings import describe_settings
-from hcompile.targets import TARGETS, get_target
+from hcompile.targets import TARGETS
 from hcompile.terminal import say
 
 if TYPE_CHECKING:
@@ -30,10 +30,7 @@ def add_options(parser: Parser) -> None:
     parser.head(**each)
 
 
-def run(model: list[str] | str | None = None, output: str = "parity", target: str | None = None, **options: Any) -> int:
-    if target:
-        get_target(target)
-        options.setdefault("heads", ["integer", TARGETS[target]])
+def run(model: list[str] | str | None = None, output: str = "parity", **options: Any) -> int:
     models: Any = model or model_or_default(None)
     with shards.sharing():
         report = hcompile.verify_head(models, output, progress=True, **options)
@@ -45,7 +42,6 @@ def run(model: list[str] | str | None = None, output: str = "parity", target: st
 def _show(report: "Report", output: str) -> None:
     from hcompile.verify.render import render_text
 
-    for assumed in dict.fromkeys(describe_settings(each.settings) for each in report.sets):
-        say(f"assumed: {assumed}")
+    say(*dict.fromkeys(line for each in report.sets for line in describe_settings(each.settings)))
     print(f"\n{render_text(report)}")
     say(f"reports: {Path(output, 'report.html')}, with report.json, junit.xml and summary.md beside it")
