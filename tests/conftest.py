@@ -4,6 +4,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from lessons import write_lesson
 from reference import features_like_a_backbone, make_state
 
 import hcompile
@@ -45,3 +46,8 @@ def tiny(tmp_path_factory):
         folder / "model.pt", "onnx-int8", folder / "onnx", calib=folder / "calib.npy", activation="gelu"
     )
     return folder
+
+
+@pytest.fixture(scope="module")
+def lesson(tmp_path_factory):
+    return write_lesson(tmp_path_factory.mktemp("lesson"))

@@ -55,10 +55,6 @@ def verified_mismatches(command, shared, head, column):
     return json.loads(Path("report/report.json").read_text())["mismatches"]
 
 
-def contents(folder):
-    return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
-
-
 def integer_input(channels, grid, most):
     graph, ones = Builder(), np.ones(channels, np.float32)
     limits = np.full(channels, most)

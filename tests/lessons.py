@@ -1,12 +1,9 @@
 """Made-up labelled features that a head can learn from, and a scorer that shares no code with training."""
 
-import contextlib
-import io
 import json
 
 import numpy as np
-from pycocotools.coco import COCO
-from pycocotools.cocoeval import COCOeval
+from parity_cases import coco_evaluation
 
 import hcompile
 
@@ -48,21 +45,10 @@ def write_lesson(folder, images=40, seed=0, mixed=True):
     return {"annotations": folder / "labels.json", "features": folder / "features.npy"}
 
 
-def flags(options):
-    return [part for name, value in options.items() for part in (f"--{name.replace('_', '-')}", value)]
-
-
 def compiled(checkpoint, **options):
     return hcompile.compile_head(checkpoint, "onnx-int8", checkpoint.with_suffix(""), **options).folder
 
 
 def coco_map(folder, lesson):
     """A compiled head's mAP, by pycocotools."""
-    results = hcompile.run_head(folder, **lesson)
-    with contextlib.redirect_stdout(io.StringIO()):
-        truth = COCO(str(lesson["annotations"]))
-        evaluation = COCOeval(truth, truth.loadRes(results), "bbox")
-        evaluation.evaluate()
-        evaluation.accumulate()
-        evaluation.summarize()
-    return evaluation.stats[0]
+    return coco_evaluation(json.loads(lesson["annotations"].read_text()), hcompile.run_head(folder, **lesson)).stats[0]

@@ -3,7 +3,8 @@ import json
 import pytest
 import torch
 from faults import contents, edited_json, refusal
-from lessons import CHANNELS, GRID, coco_map, flags, write_lesson
+from lessons import CHANNELS, GRID, coco_map, write_lesson
+from parity_cases import flags
 from torch import nn
 
 import hcompile
@@ -37,11 +38,6 @@ class Pointwise(nn.Module):
     def forward(self, features):
         joint = self.linear(features.flatten(2).transpose(1, 2))
         return joint[..., 5:], joint[..., 1:5], joint[..., 0]
-
-
-@pytest.fixture(scope="module")
-def lesson(tmp_path_factory):
-    return write_lesson(tmp_path_factory.mktemp("lesson"))
 
 
 def test_heads_are_ranked_by_what_their_compiled_forms_score(lesson, tmp_path):

@@ -99,7 +99,8 @@ def test_bad_input_gives_status_2_and_one_message_and_touches_nothing(project, c
     assert contents(project) == before
 
 
-def test_the_api_takes_a_list_of_names_and_names_other_mistakes(project):
+def test_the_api_takes_a_list_of_names_and_names_other_mistakes(project, monkeypatch):
+    monkeypatch.chdir(project)
     made = hcompile.compile_head("model.pt", "onnx-int8", "listed", activation="gelu", grid=4, classes=list("abcdef"))
     assert made.program.manifest.settings.rounding == "nearest" and len(repr(made)) < 100
     with hcompile.load("listed") as head:

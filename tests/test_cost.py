@@ -3,9 +3,10 @@ import itertools
 import numpy as np
 import pytest
 import torch
+from hardware_cases import as_class_logits
 from lava_parts import built_parts, connections, neurons
 from reference import extreme_features, features_like_a_backbone, integer_head, make_state
-from test_lava_mapping import finish, start
+from test_lava_mapping import start
 
 import hcompile
 from hcompile.compiler import ir
@@ -173,7 +174,7 @@ def test_a_head_compiled_for_24_bits_has_no_wider_neuron(spikes):
 def test_a_clip_whose_neurons_pass_24_bits_does_not_fit():
     graph = start(-127, 127, 1)
     clipped = graph.requantize(graph.sum([(2**16, 0)]), 0, -(2**22), 2**22)
-    assert count_cost(finish(graph, clipped), Settings()).too_wide == [clipped]
+    assert count_cost(as_class_logits(graph, clipped), Settings()).too_wide == [clipped]
 
 
 def test_the_command(command, tiny):

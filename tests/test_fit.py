@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 import torch
 from faults import contents, refusal
-from lessons import CHANNELS, GRID, coco_map, compiled, flags, write_lesson
+from lessons import CHANNELS, GRID, coco_map, compiled, write_lesson
+from parity_cases import flags
 
 import hcompile
 from hcompile.api.examples import open_examples
@@ -14,11 +15,6 @@ from hcompile.heads import circuits, ridge
 from hcompile.heads.examples import make_decoder
 from hcompile.heads.models import Layout, make_head
 from hcompile.settings import Settings
-
-
-@pytest.fixture(scope="module")
-def lesson(tmp_path_factory):
-    return write_lesson(tmp_path_factory.mktemp("lesson"))
 
 
 @pytest.fixture(scope="module")

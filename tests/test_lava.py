@@ -11,9 +11,10 @@ from pathlib import Path
 import numpy as np
 import psutil
 import pytest
+from hardware_cases import as_class_logits
 from random_graphs import random_graph
 from reference import extreme_features, features_like_a_backbone, integer_head, make_state, mismatches
-from test_lava_mapping import finish, start
+from test_lava_mapping import start
 
 import hcompile
 from hcompile.compiler import interpreter, ir
@@ -66,7 +67,7 @@ def test_weights_biases_and_thresholds_at_their_edges(spikes, tmp_path):
             (graph.add(ir.Dense((0,), weight[3:], np.array([threshold]))),), 0, np.array([threshold]), np.array([1])
         )
     )
-    graph = finish(graph, graph.concat([graph.add(ir.Dense((0,), weight, bias)), gate]))
+    graph = as_class_logits(graph, graph.concat([graph.add(ir.Dense((0,), weight, bias)), gate]))
     features = np.concatenate([np.eye(3), -np.eye(3), np.zeros((1, 3))]).astype(np.float32)
     lava.emit(graph, Settings(spikes=spikes), tmp_path)
     with closing(lava.start(tmp_path, RunOptions(stock_models=True))) as head:
@@ -79,7 +80,9 @@ def test_a_head_that_hears_none_of_its_inputs(stock_models, tmp_path):
     graph = start(-9, 9, 2, (2, 2))
     graph.add(ir.Exponent((), 3))
     constant = graph.add(ir.Dense((0,), np.zeros((3, 2), np.int64), np.arange(3)))
-    assert_exact(finish(graph, graph.product(constant, constant)), np.ones((4, 2, 2, 2)), tmp_path, stock_models)
+    assert_exact(
+        as_class_logits(graph, graph.product(constant, constant)), np.ones((4, 2, 2, 2)), tmp_path, stock_models
+    )
 
 
 def test_probes_show_the_graphs_values(tmp_path):

@@ -4,6 +4,7 @@ import time
 
 import numpy as np
 import pytest
+from hardware_cases import as_class_logits
 from random_graphs import random_graph
 from reference import extreme_features, features_like_a_backbone, integer_head, make_state
 
@@ -28,13 +29,6 @@ def start(low, high, channels=1, grid=(1, 1)):
     return graph
 
 
-def finish(graph, value):
-    """Its channels are the classes."""
-    roles = (value, graph.select(value, [0] * 4), graph.select(value, [0]))
-    outputs = tuple(ir.Output(role, np.ones(graph.ranges[role].channels, np.float32)) for role in roles)
-    return graph.finish([ir.Band(1, outputs)])
-
-
 def convolution_and_max_pool():
     random, graph = np.random.default_rng(0), start(-128, 127, 3, (6, 5))
     x = 0
@@ -46,7 +40,7 @@ def convolution_and_max_pool():
             shifted.append(graph.add(ir.Resample((x,), *taps)))
         x = graph.requantize(graph.dense(graph.concat(shifted), random.integers(-127, 128, (3, 27))), 9, -20, 100)
     excess = graph.requantize(graph.sum([(1, shifted[0]), (-1, x)]), 0, 0, 255)
-    return finish(graph, graph.dense(graph.sum([(1, x), (1, excess)]), random.integers(-127, 128, (2, 3))))
+    return as_class_logits(graph, graph.dense(graph.sum([(1, x), (1, excess)]), random.integers(-127, 128, (2, 3))))
 
 
 def assert_every_value_is_exact(graph, network, features):
@@ -121,7 +115,7 @@ def test_the_all_binary_form_whose_cost_is_quoted_is_exact():
 def test_gates_spell_and_clip_every_number(code, low, high):
     graph = start(-640, 640, 1, (32, 40))
     clipped = graph.requantize(0, 1, low, high)
-    graph = finish(graph, graph.dense(clipped, np.array([[1], [-127]])))
+    graph = as_class_logits(graph, graph.dense(clipped, np.array([[1], [-127]])))
     network = BinaryMapper(graph, make_strips(graph, 1), code, code).run()
     assert not graded_links(network)
     assert_every_value_is_exact(graph, network, np.arange(-640, 640).reshape(1, 1, 32, 40))
@@ -132,7 +126,7 @@ def test_gates_spell_and_clip_every_number(code, low, high):
 def test_clipping_sums_near_the_limit(spikes, limits):
     graph = start(-(2**16), 2**16, 1, (1, 9))
     clipped = graph.requantize(graph.sum([(2**14 - 1, 0)]), 7, *limits)
-    graph = finish(graph, graph.dense(clipped, np.array([[1], [-1]])))
+    graph = as_class_logits(graph, graph.dense(clipped, np.array([[1], [-1]])))
     features = np.array([-65536, -32770, -32769, -1, 0, 1, 32769, 32770, 65536]).reshape(1, 1, 1, 9)
     assert_every_value_is_exact(graph, build_network(graph, spikes), features)
 

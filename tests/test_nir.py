@@ -5,11 +5,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from faults import contents
 from hardware_cases import (
     PROBES,
     as_class_logits,
     assert_exact,
-    contents,
     decision_circuit,
     integer_input,
     run,

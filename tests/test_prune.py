@@ -5,7 +5,8 @@ import pytest
 import reference
 import torch
 from faults import contents, refusal
-from lessons import CHANNELS, NAMES, coco_map, compiled, flags, write_lesson
+from lessons import CHANNELS, NAMES, coco_map, compiled, write_lesson
+from parity_cases import flags
 
 import hcompile
 from hcompile.api import pruning

@@ -4,10 +4,10 @@ import sys
 import numpy as np
 import onnx
 import pytest
+from faults import contents
 from hardware_cases import (
     PROBES,
     assert_exact,
-    contents,
     convolutional_head,
     decision_circuit,
     run,

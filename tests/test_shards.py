@@ -7,6 +7,7 @@ import sys
 
 import pytest
 import torch
+from faults import contents
 from parity_cases import edited_copy, flags, write_set
 from reference import CHANNELS
 from scenery import write_images
@@ -19,10 +20,6 @@ def torchrun(*arguments):
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", *meeting, "-m", "hcompile"]
     variables = os.environ | {"GLOO_SOCKET_IFNAME": socket.if_indextoname(1), "HF_HUB_OFFLINE": "1"}
     return subprocess.run([*launcher, *map(str, arguments)], env=variables, capture_output=True, text=True, timeout=400)
-
-
-def contents(folder):
-    return {each.name: each.read_bytes() for each in folder.iterdir()}
 
 
 def test_the_merged_report_equals_one_process_s(command, tiny, tmp_path):

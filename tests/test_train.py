@@ -6,7 +6,8 @@ import reference
 import torch
 import torch.nn.functional as F
 from faults import contents, edited_json, refusal
-from lessons import CHANNELS, GRID, NAMES, coco_map, compiled, flags, write_lesson
+from lessons import CHANNELS, GRID, NAMES, coco_map, compiled, write_lesson
+from parity_cases import flags
 
 import hcompile
 from hcompile.api.examples import open_examples
@@ -25,11 +26,6 @@ from hcompile.verify.dataset import Box, Sample
 
 QUICK = {"steps": 150, "locations": 256, "learning_rate": 0.03, "weight_decay": 0.01}
 SETTINGS = Settings(grid=GRID, activation="gelu")
-
-
-@pytest.fixture(scope="module")
-def lesson(tmp_path_factory):
-    return write_lesson(tmp_path_factory.mktemp("lesson"))
 
 
 @pytest.fixture(scope="module")
@@ -291,13 +287,13 @@ def test_unusable_features_are_refused(value, words, command, tmp_path):
         ({"head": "box33"}, "choose from prototype"),
         ({"head": "dim99"}, "wider than"),
         ({"steps": 0}, "steps"),
-        ({"learning_rate": "nan"}, "learning_rate"),
+        ({"learning_rate": "nan"}, "--learning-rate"),
         ({"batch": 2, "locations": 64}, "either"),
         ({"recipe": "other"}, "sampled, published"),
         ({"device": "abacus"}, "abacus"),
         ({"grid": 8}, "16x20"),
         ({"start": "model.pt"}, "bottleneck"),
-        ({"weight_bits": 1}, "weight_bits"),
+        ({"weight_bits": 1}, "--weight-bits"),
         ({"output": "model.onnx"}, ".pt"),
     ],
 )

@@ -59,7 +59,7 @@ def test_figures_equal_those_of_separate_tools(tiny, data):
 
 
 def test_labelled_categories_that_the_head_lacks_are_left_out_and_counted(tiny, data, tmp_path):
-    names = [f"kind {k}" for k in range(6)]
+    names = tuple(f"kind {k}" for k in range(6))  # a list would give a value for each set
     options = {"activation": "gelu", "classes": names, "heads": "onnx-int8", "features": data["features"]}
     truth = json.loads(data["annotations"].read_text())
     truth["categories"].append({"id": 99, "name": "other"})

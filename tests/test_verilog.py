@@ -6,7 +6,9 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from hardware_cases import PROBES, assert_exact, contents, convolutional_head, decision_circuit, small_head
+from faults import contents
+from hardware_cases import PROBES, assert_exact, convolutional_head, decision_circuit, small_head
+from parity_cases import needs
 from random_graphs import random_graph
 from reference import KINDS, extreme_features
 
@@ -15,10 +17,6 @@ from hcompile.settings import Settings
 from hcompile.targets import verilog as target
 from hcompile.targets.verilog import lowering
 from hcompile.targets.verilog.simulation import SOURCES, Simulation, call
-
-
-def needs(program):
-    return pytest.mark.skipif(not shutil.which(program), reason=f"{program} is not installed")
 
 
 def icarus(folder, work):
