@@ -6,7 +6,7 @@ from dataclasses import fields, replace
 import numpy as np
 
 from hcompile.compiler import ir
-from hcompile.compiler.floatgraph import FloatBand, FloatBuilder, FloatGraph, Normalize, TrainedDense
+from hcompile.compiler.floatgraph import FloatBand, FloatBuilder, FloatGraph, Normalize, TrainedDense, is_difference
 from hcompile.compiler.passes import users
 
 Rule = Callable[[FloatBuilder, ir.Op, ir.Value], ir.Value | None]
@@ -31,10 +31,9 @@ def merge_sums(graph: FloatGraph) -> FloatGraph:
         bias = op.bias
         for gain, x, old in zip(op.gains, op.inputs, graph.ops[value].inputs, strict=True):
             inner, parts = new.ops[x], [(gain, x)]
-            # A lone gain costs nothing where it is, and a plain difference of averages keeps the input's bytes.
-            if isinstance(inner, ir.Sum) and (
-                len(inner.inputs) == 1 or (len(readers[old]) == 1 and len(op.inputs) > 1)
-            ):
+            # A plain difference of averages keeps the input's bytes, and a lone gain costs nothing after it.
+            is_kept = len(readers[old]) > 1 or (len(op.inputs) == 1 and is_difference(inner))
+            if isinstance(inner, ir.Sum) and (len(inner.inputs) == 1 or not is_kept):
                 parts, bias = list(zip(gain * inner.gains, inner.inputs, strict=True)), bias + gain * inner.bias
             for part_gain, part in parts:
                 terms[part] = terms.get(part, 0) + part_gain

@@ -19,6 +19,7 @@ HINTS = {
     "project": r"proj|bottleneck|reduc|down",
 }
 BOX_SCALE_WORDS = {"scale", "scales", "param", "params", "weight", "reg", "box", "bbox", "band", "level"}
+OTHER_NORMS = r"group|instance|batch|rms"
 MAX_MATRICES = 5
 OTHER_HEADS = "save another architecture with torch.export, as a .pt2 file"
 
@@ -56,13 +57,24 @@ def assign_roles(tensors: dict[str, np.ndarray]) -> Roles:
     norms = _in_order([name for name in vectors if _is_norm(name)])
     if branch := next((n for n in norms if any(_hinted(n, role) for role in HINTS)), None):
         raise InputError(f"the norm {branch} is named for one branch or layer, but a known head has one norm a band")
+    if other := next((n for n in norms if any(re.match(OTHER_NORMS, word) for word in _words(n))), None):
+        raise InputError(f"the norm {other} is not named as a LayerNorm, which a known head has; {OTHER_HEADS}")
     others = {name: weights[name] for name in sorted(weights.keys() - {*scales, *norms})}
     matrices = {name: np.atleast_2d(t) for name, t in others.items() if t.ndim == 2 or _hinted(name, "centerness")}
     assigned = _assign_matrices({name: matrix.shape for name, matrix in matrices.items()})
-    if (trunk := assigned.get("project")) and _stem(trunk) in biases and not _hinted(trunk, "project"):
+    trunk = assigned.get("project", "")
+    if re.search(r"\.\d+$", _stem(trunk)):
+        raise InputError(
+            f"tensor {trunk} is one layer of a sequence, so an activation may follow it; "
+            f"if none does, name it project.weight; {OTHER_HEADS}"
+        )
+    if trunk and _stem(trunk) in biases and not _hinted(trunk, "project"):
         raise InputError(
             f"tensor {trunk} has a bias, so an activation may follow it; if none does, put proj in its name"
         )
+
+    if (hidden := assigned.get("hidden")) and not _hinted(hidden, "boxes") and len(set(matrices[hidden].shape)) == 1:
+        raise InputError(f"tensor {hidden} may serve every output; if it serves the boxes alone, put reg in its name")
 
     used = set(scales)
 

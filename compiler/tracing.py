@@ -5,6 +5,8 @@ import io
 import logging
 import warnings
 from collections.abc import Sequence
+from dataclasses import is_dataclass
+from typing import Any
 
 import torch
 from torch import nn
@@ -18,6 +20,7 @@ def trace(module: nn.Module, shape: Sequence[int]) -> Exported:
     """`shape` is one image's [C, H, W]. The module itself is left as it is."""
     name, example = type(module).__name__, torch.randn(1, *shape, generator=torch.Generator().manual_seed(0))
     head = plain_copy(module, example)
+    head.register_forward_hook(lambda _, __, outputs: _as_plain_container(outputs))
     archive = io.BytesIO()
     quiet = logging.root.manager.disable
     try:
@@ -33,6 +36,11 @@ def trace(module: nn.Module, shape: Sequence[int]) -> Exported:
     finally:
         logging.disable(quiet)
     return read_archive(archive, name)
+
+
+def _as_plain_container(outputs: Any) -> Any:
+    """torch.export saves no class that it was not told of."""
+    return vars(outputs) if is_dataclass(outputs) else outputs._asdict() if hasattr(outputs, "_asdict") else outputs
 
 
 def plain_copy(module: nn.Module, example: torch.Tensor) -> nn.Module:

@@ -52,7 +52,7 @@ class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=
     weight_bits: Annotated[int, Meta(ge=2, le=8, description="2 (ternary) to 8")] = 8
     activation_bits: Annotated[
         Annotated[int, Meta(ge=2, le=16)] | None,
-        Meta(description="2 to 16 (default: chosen from the calibration data, else 16)"),
+        Meta(description="2 to 16 (default: chosen from the calibration data, else 16 and wider inside)"),
     ] = None
     accumulator_bits: Annotated[
         Annotated[int, Meta(ge=16, le=31)] | None,

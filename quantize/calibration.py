@@ -18,6 +18,10 @@ LOSSLESS_BITS = 8
 TAIL, LEAST_KEPT = 128, 0.6
 
 
+class Overflow(InputError):
+    pass
+
+
 @dataclass(frozen=True)
 class Calibration:
     """Lists run over the float graph's values."""
@@ -72,7 +76,7 @@ def calibrate(graph: FloatGraph, images: Images) -> Calibration:
             energy[value] = max(energy[value], float(torch.linalg.vector_norm(x, dim=1).max()) ** 2)
             samples[value].append(x[np.random.default_rng(index).permutation(len(x))[:per_image]])
     if not all(np.isfinite(energy)):
-        raise InputError("the float head overflows on the calibration data")
+        raise Overflow("the float head overflows on the calibration data")
     if not energy[0]:
         raise InputError("the calibration features are all zero")
     chosen = np.unique(np.linspace(0, len(images) - 1, SAMPLED_IMAGES).astype(int))

@@ -110,9 +110,13 @@ def rescale(graph: Builder, terms: Sequence[Fixed], target: np.ndarray, low: int
     room = int(np.log2(graph.sum_limit / (worst.max() + limit))) - 1
     precision = max(0, min(max(23 - limit.bit_length(), GAIN_BITS), room))
     products = [(gain * 2**precision, x) for gain, x in shifted]
-    if precision < GAIN_BITS:  # a second digit of each gain
-        rest = graph.sum([((gain - np.rint(gain)) * 2**precision, x) for gain, x in products])
-        products.append((np.ones(1), graph.requantize(rest, precision)))
+    # Further digits of each gain. What is left of one is below a half, so the operands alone limit their width.
+    widest = max(1, int(np.log2(graph.sum_limit / sum(graph.ranges[x].magnitude + 1 for _, x in shifted))))
+    left, below = list(products), 0
+    while precision + below < GAIN_BITS:
+        digit = min(max(precision, GAIN_BITS + 2 - precision - below), widest)
+        left, below = [((gain - np.rint(gain)) * 2**digit, x) for gain, x in left], below + digit
+        products.append((np.ones(1), graph.requantize(graph.sum(left), below)))
     return Fixed.plain(graph.requantize(graph.sum(products, bias * 2**precision), precision, low, high), target)
 
 

@@ -1,12 +1,17 @@
 """Turns a folded float graph into a threshold graph, op by op."""
 
+from dataclasses import replace
+from functools import cached_property
+
 import numpy as np
 
 from hcompile.compiler import ir
 from hcompile.compiler.builder import Builder
 from hcompile.compiler.floatgraph import Activation, FloatGraph, Maximum, Normalize, Quantize
+from hcompile.compiler.interpreter import Outputs
 from hcompile.quantize import arithmetic, fixed
-from hcompile.quantize.activations import activate, is_relu
+from hcompile.quantize.activations import activate, fineness, is_relu
+from hcompile.quantize.calibration import noise
 from hcompile.quantize.decisions import from_the_input, gated_outputs
 from hcompile.quantize.fixed import Fixed
 from hcompile.quantize.inputs import InputPlan
@@ -94,8 +99,13 @@ class Lowering:
                 return values.narrowed(value, [values[first]], rectified=True)
             case Activation():
                 x = values.settled(values.operand(first, 1, by_image=False))
-                return activate(graph, values.refined(x), op.function)
+                return activate(graph, values.refined(x), op.function, fineness(self.source, value, *self.probed))
         raise TypeError(f"there is no lowering for {type(op).__name__}")
+
+    @cached_property
+    def probed(self) -> tuple[np.ndarray, Outputs]:
+        probe = self.matrices.calibration.images[:1] if self.matrices.calibration else noise(self.source)
+        return probe, self.source(probe)
 
     def reading(self, x: Fixed, may_centre: bool = False) -> Reading:
         # Targets split an input that is scaled for each image into two bytes.
@@ -103,7 +113,12 @@ class Lowering:
 
     def dense(self, source: ir.Value, value: ir.Value) -> Fixed:
         x = self.values.operand(source, self.matrices.required_steps(value))
-        rounded = self.matrices.rounded(value, self.reading(x))
+        gains = np.ones_like(x.scale)
+        if source not in self.plan.tied and not (self.settings.activation_bits or self.settings.accumulator_bits):
+            room = self.graph.value_limit / 4 / (self.graph.ranges[x.value].magnitudes + 1)
+            gains = self.matrices.levelling(value, x.scale, room)
+            x = replace(x, value=self.graph.sum([(gains, x.value)]), scale=x.scale / gains)
+        rounded = self.matrices.rounded(value, self.reading(x)._replace(gains=gains))
         sums, dropped = fixed.matrix_product(self.graph, x.value, rounded.integers)
         bias = rounded.bias - self.drift(source) * rounded.integers.sum(axis=1) * rounded.scale
         return Fixed(sums, rounded.scale * 2**dropped, bias, x.by_image)

@@ -14,6 +14,7 @@ from hcompile.quantize.weights import BoundedLinear, Rounded, integers_and_steps
 from hcompile.settings import Settings
 
 SPARSE_SHARE = 0.05
+TOWERING = 4  # times its rows' medians
 CENTRING_BITS = 7  # fewer cannot hold a row's sum near zero
 
 
@@ -23,6 +24,7 @@ class Reading(NamedTuple):
     steps: np.ndarray  # one a channel
     bytes: bool
     may_centre: bool = False  # the input is a norm's, which has no mean, so the rows need none either
+    gains: np.ndarray | int = 1  # each channel was multiplied by this, and `steps` allow for it
 
 
 @dataclass
@@ -70,7 +72,20 @@ class Matrices:
         if value not in self.leader:
             return np.ones(self.ops[value].weight.shape[1])
         reading = self.readings.get(self.leader[value])
-        return reading and reading.steps
+        return reading and reading.steps * reading.gains
+
+    def levelling(self, value: ir.Value, steps: np.ndarray, room: np.ndarray) -> np.ndarray:
+        """A gain for each channel. A column that towers over the rest would otherwise take each row's levels.
+
+        Batch norm makes such a column of a channel that training left dead.
+        """
+        if value not in self.leader or len(self.members(self.leader[value])) > 1:
+            return np.ones_like(steps)
+        if value in self.readings:
+            return self.readings[value].gains * np.ones_like(steps)
+        sizes = np.ma.masked_equal(np.abs(self.ops[value].weight * steps), 0)
+        heights = (sizes / np.ma.median(sizes, axis=1, keepdims=True)).mean(axis=0).filled(1)
+        return 2 ** np.floor(np.log2(np.where(heights > TOWERING, np.minimum(heights, room), 1).clip(1)))
 
     def rounded(self, value: ir.Value, reading: Reading) -> Rounded:
         op = self.ops[value]

@@ -15,10 +15,12 @@ from hcompile.quantize.distillation import distil
 from hcompile.quantize.inputs import plan_input
 from hcompile.quantize.lowering import Lowering
 from hcompile.quantize.matrices import Matrices
+from hcompile.quantize.values import HIDDEN_BITS
 from hcompile.settings import RoundingCost, Settings
 
 FINE_TUNED_BITS = 3  # at this width and below, fine-tuning is the default
 FINE_TUNING_STEPS = 600
+LOUDNESSES = (1, 4)  # of noise; backbones' features have a deviation of about 2
 BROKEN_SHARE, BROKEN_ERROR = 0.1, 0.1  # of an output's spread, and in its own units
 
 
@@ -53,19 +55,26 @@ class Quantizer:
             distil(self.head, self.plan, self.matrices, self.hidden, self.images, steps, progress)
             graph = self.lower()
         probe = self.calibration.images[:2] if self.calibration else noise(self.head)
-        chosen = settings.activation_bits or settings.accumulator_bits or settings.decisions
-        if not chosen and min(self.matrices.bits.values(), default=8) == 8:
-            self._refuse_if_broken(graph, probe)
+        if not (settings.accumulator_bits or settings.decisions or self._is_narrow_by_choice()):
+            for loudness in (1,) if self.calibration else LOUDNESSES:
+                self._refuse_if_broken(graph, probe * loudness)
         return Quantized(graph, rounding_costs(self.head, self.plan, self.matrices, self.hidden, probe))
 
+    def _is_narrow_by_choice(self) -> bool:
+        """Without calibration a hidden value spends its bits on a range that nobody chose."""
+        return (self.settings.activation_bits or HIDDEN_BITS) < HIDDEN_BITS and bool(
+            self.calibration or not self.hidden
+        )
+
     def _refuse_if_broken(self, graph: ir.Graph, probe: np.ndarray) -> None:
-        """The default widths are hcompile's choice, so a head that they cannot hold is not handed over."""
-        for name, exact, found in zip(ir.OUTPUT_NAMES, self.head(probe), interpreter.run(graph, probe), strict=True):
+        """Narrow weights cost what the user chose to pay. A head with any other large error is not handed over."""
+        narrow = [leader for leader, bits in self.matrices.bits.items() if bits < 8]
+        wanted = self.head(probe, {k: v for leader in narrow for k, v in self.matrices.in_float_graph(leader).items()})
+        for name, exact, found in zip(ir.OUTPUT_NAMES, wanted, interpreter.run(graph, probe), strict=True):
             error = np.sqrt(np.mean((found - exact) ** 2))
             if not error <= max(BROKEN_SHARE * exact.std(), BROKEN_ERROR):
-                remedy = (
-                    "try --activation-bits 16" if self.calibration else "give --calib, so that its ranges are known"
-                )
+                remedy = "no width holds it" if self.settings.activation_bits == 16 else "try --activation-bits 16"
+                remedy = remedy if self.calibration else "give --calib, so that its ranges are known"
                 raise InputError(f"in integers its {name} would be off by {error:.2g}; {remedy}")
 
 

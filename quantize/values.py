@@ -10,8 +10,9 @@ import torch
 from hcompile.compiler import ir
 from hcompile.compiler.builder import UNBOUNDED, Builder
 from hcompile.compiler.floatgraph import FloatGraph, round_through
+from hcompile.errors import InputError
 from hcompile.quantize import fixed
-from hcompile.quantize.calibration import Calibration, calibrate, noise
+from hcompile.quantize.calibration import Calibration, Overflow, calibrate, noise
 from hcompile.quantize.fixed import Fixed
 from hcompile.quantize.inputs import InputPlan
 
@@ -168,7 +169,10 @@ class Values(dict[ir.Value, Fixed]):
 
     @cached_property
     def _loud(self) -> Calibration:
-        return calibrate(self.source, noise(self.source) * min(self.plan.format.ceiling.max() / 16, LOUDEST))
+        try:
+            return calibrate(self.source, noise(self.source) * min(self.plan.format.ceiling.max() / 16, LOUDEST))
+        except Overflow:
+            raise InputError("it overflows on large features; give --calib, so that its ranges are known") from None
 
 
 def _in_steps_of(x: Fixed, shape: np.ndarray | None) -> bool:

@@ -202,6 +202,35 @@ BLOCKS = {
 }
 
 
+def _ramp(x):
+    return torch.linspace(0.5, 1.5, x.shape[1])[:, None, None]
+
+
+def _centred_first(x):
+    variance, mean = torch.var_mean(x, 1, keepdim=True)
+    return (x - mean) * (variance + 1e-5).rsqrt()
+
+
+# Other ways to write the same things.
+SPELLINGS = {
+    "gain before the division": lambda x: 3 * _ramp(x) * x / (x.pow(2).sum(1, keepdim=True).sqrt() + 1e-10),
+    "gain before rms": lambda x: _ramp(x) * x * (x.pow(2).mean(1, keepdim=True) + 1e-6).rsqrt(),
+    "var": lambda x: (x - x.mean(1, keepdim=True)) / (x.var(1, keepdim=True, unbiased=False) + 1e-5).sqrt(),
+    "std": lambda x: (x - x.mean(1, keepdim=True)) / (x.std(1, keepdim=True) + 1e-6),
+    "var_mean": _centred_first,
+    "linalg.norm": lambda x: torch.divide(x, torch.linalg.norm(x, dim=1, keepdim=True)) * 3,
+    "glu": lambda x: F.glu(torch.cat([x, x.flip(1)], 1), 1),
+    "mean of tokens": lambda x: x + 3 * tokens([x]).mean(1)[..., None, None],
+    "mean, channels last": lambda x: x + x.permute(0, 2, 3, 1).sum((1, 2))[..., None, None] / 30,
+    "addcmul": lambda x: torch.addcmul(x.flip(1), x, _ramp(x), value=0.5),
+    "lerp": lambda x: torch.lerp(x, x.flip(1), 0.3),
+    "masked_fill": lambda x: x.masked_fill(x < 0.5, 0.5),
+    "constant bounds": lambda x: torch.minimum(_ramp(x), torch.maximum(x, -_ramp(x))),
+    "einsum": lambda x: torch.einsum("...c,kc->...k", x.movedim(1, 3), torch.eye(x.shape[1]).flip(0)).movedim(3, 1),
+    "tensor_split": lambda x: torch.cat(x.tensor_split([3], 1)[::-1], 1),
+}
+
+
 class Chain(nn.Module):
     def __init__(self, names, width=12):
         super().__init__()

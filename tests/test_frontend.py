@@ -1,4 +1,5 @@
 import collections
+import dataclasses
 import json
 import zipfile
 from contextlib import closing
@@ -12,6 +13,7 @@ from brevitas.graph.calibrate import calibration_mode
 from brevitas.quant import Int8AccumulatorAwareWeightQuant, Int8ActPerTensorFloat, Int32Bias
 from modules import (
     BLOCKS,
+    SPELLINGS,
     CenterNet,
     Chain,
     Cofiber,
@@ -42,7 +44,7 @@ from hcompile.compiler import interpreter, ir
 from hcompile.compiler.checkpoint import write_checkpoint
 from hcompile.compiler.head import read_head
 from hcompile.compiler.tracing import trace
-from hcompile.quantize.pipeline import quantize
+from hcompile.quantize.pipeline import Quantizer, quantize
 from hcompile.settings import Settings
 from hcompile.targets import get_target
 from hcompile.targets.base import RunOptions
@@ -87,6 +89,93 @@ def test_a_matrix_reads_joined_values_of_unlike_widths_equally_well(function):
     for calibration in (CALIBRATION, None):
         found = interpreter.run(quantize(graph, calibration, settings).graph, FEATURES)
         assert max(relative_errors(found, expected(head, FEATURES))) < 0.025
+
+
+@pytest.mark.parametrize("spelling", SPELLINGS)
+def test_each_spelling_follows_torch(spelling):
+    head = ready(Chain, [])
+    head.blocks = Step(SPELLINGS[spelling])
+    assert_follows(head)
+
+
+def test_a_mean_of_more_tokens_than_a_value_has_strands():
+    head, features = (
+        Step(lambda x, predict: predict([SPELLINGS["mean of tokens"](x)]), ready(Predict, 4)),
+        torch.randn(1, 4, 20, 18),
+    )
+    graph, _ = read_head(head, {"grid": (20, 18), "channels": 4}).on_grid(None)
+    assert max(errors(graph(features.numpy()), expected(head, features.numpy()))) < 1e-5
+
+
+def with_trained_statistics(*layers, dead=0):
+    """Batch norms that have seen the features, and so magnify whatever is small."""
+    head = ready(Chain, [])
+    head.blocks.extend(layers)
+    with torch.no_grad():
+        head.stem.bias[:dead] = -30
+        head.train()(torch.tensor(CALIBRATION))
+    return head.eval()
+
+
+def batch_norm():
+    return nn.BatchNorm2d(12, momentum=None)
+
+
+@pytest.mark.parametrize(
+    "layers",
+    [lambda: (Step(lambda x: x / 15), nn.GELU(), batch_norm()), lambda: (Step(lambda x: 30 * (x / 30).tanh()),)],
+    ids=["by a norm", "by a gain"],
+)
+def test_an_activations_steps_stay_small_where_they_are_magnified(layers):
+    assert_follows(with_trained_statistics(*layers()))
+
+
+@pytest.mark.parametrize("between", [nn.Identity, lambda: nn.Conv2d(12, 12, 3, padding=1, groups=12)])
+def test_dead_channels_before_a_batch_norm_cost_the_others_nothing(between):
+    head = with_trained_statistics(nn.ReLU(), between(), batch_norm(), dead=3)
+    graph, settings = read_head(head, SMALL).on_grid(None)
+    quantizer = Quantizer(graph, CALIBRATION, settings)
+    for _ in range(2):  # fine-tuning and budgets lower a head again
+        assert max(relative_errors(interpreter.run(quantizer.lower(), FEATURES), expected(head, FEATURES))) < 0.04
+
+
+@pytest.mark.parametrize("options", [{"activation_bits": 8}, {"activation_bits": 8, "weight_bits": 4}])
+def test_narrow_hidden_values_need_calibration(options):
+    graph, settings = read_head(ready(SlimFcos), SMALL | options).on_grid(None)
+    with pytest.raises(hcompile.InputError, match=r"off by .*give --calib"):
+        quantize(graph, None, settings)
+    quantize(graph, CALIBRATION, settings)
+
+
+def test_a_stride_of_three_is_not_taken_for_four():
+    head = Step(lambda x, predict: predict([F.avg_pool2d(x, 3)]), ready(Predict, CHANNELS))
+    graph, _ = read_head(head, SMALL | {"grid": 10}).on_grid(None)
+    assert [band.reduction for band in graph.bands] == [3]
+
+
+def test_a_level_may_be_one_location_wide():
+    head = Step(lambda x, predict: predict([x, F.avg_pool2d(x, 2)]), ready(Predict, CHANNELS))
+    features = features_like_a_backbone(1, grid=(6, 2))
+    graph, _ = read_head(head, SMALL | {"grid": (6, 2)}).on_grid(None)
+    assert max(errors(graph(features), expected(head, features))) < 1e-5
+
+
+@pytest.mark.parametrize(
+    "pack",
+    [
+        collections.namedtuple("Outputs", ir.OUTPUT_NAMES),
+        dataclasses.make_dataclass("Outputs", ir.OUTPUT_NAMES),
+        lambda *three: {
+            "aux": [dict(zip(ir.OUTPUT_NAMES, three, strict=True))],
+            **dict(zip(ir.OUTPUT_NAMES, three, strict=True)),
+        },
+    ],
+    ids=["named tuple", "dataclass", "with auxiliary outputs"],
+)
+def test_outputs_in_other_containers(pack):
+    predict = ready(Predict, CHANNELS)
+    graph, _ = read_head(Step(lambda x, p: pack(*p([x])), predict), SMALL).on_grid(None)
+    assert max(errors(graph(FEATURES), expected(Step(lambda x, p: p([x]), predict), FEATURES))) < 1e-5
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -244,20 +333,31 @@ def test_a_damaged_archive_is_named(tmp_path, command):
     assert status == 2 and "head.pt2 as a torch.export archive" in said
 
 
+def ending_in(ending):
+    head = Step(lambda x, conv: ending(*conv(x).split([CLASSES, 4, 1], dim=1)), nn.Conv2d(CHANNELS, CLASSES + 5, 1))
+    return read_head(head, SMALL).on_grid(None)[0]
+
+
 @pytest.mark.parametrize(
     ("ending", "named"),
     [
-        (lambda classes, boxes, centerness: (classes, (boxes * 0.9).exp() * 16, centerness), "box_logs end in an exp"),
-        (lambda classes, boxes, centerness: (classes, boxes.relu(), centerness), "box_logs end in an exp"),
-        (lambda classes, boxes, centerness: (classes, F.softplus(boxes), centerness), "box_logs end in an exp"),
-        (lambda classes, boxes, centerness: (classes, boxes, centerness.sigmoid()), "centerness_logits end in a sig"),
-        (lambda classes, boxes, ctr: (classes.sigmoid() * ctr.sigmoid(), boxes, ctr), "class_logits end in a sigmoid"),
+        (lambda classes, boxes, ctr: (classes, (boxes * 0.9).exp() * 16, ctr), "box_logs"),
+        (lambda classes, boxes, ctr: (classes, boxes.clamp(-4, 8).exp(), ctr), "box_logs"),
+        (lambda classes, boxes, ctr: (classes, boxes.relu() + 1e-3, ctr), "box_logs"),
+        (lambda classes, boxes, ctr: (classes, F.softplus(boxes), ctr), "box_logs"),
+        (lambda classes, boxes, ctr: (classes, boxes.sigmoid() * 640, ctr), "box_logs"),
+        (lambda classes, boxes, ctr: (classes, boxes, ctr.sigmoid()), "centerness_logits"),
+        (lambda classes, boxes, ctr: ((classes.sigmoid() * ctr.sigmoid()).sqrt(), boxes, ctr), "class_logits"),
     ],
 )
 def test_outputs_that_are_decoded_already_are_refused(ending, named):
-    head = Step(lambda x, conv: ending(*conv(x).split([CLASSES, 4, 1], dim=1)), nn.Conv2d(CHANNELS, CLASSES + 5, 1))
-    with pytest.raises(hcompile.InputError, match=named):
-        read_head(head, SMALL).on_grid(None)
+    with pytest.raises(hcompile.InputError, match=f"{named} end in"):
+        ending_in(ending)
+
+
+def test_logarithms_may_be_clamped():
+    boxes = ending_in(lambda classes, boxes, ctr: (classes.relu(), boxes.clamp(0, 12), ctr))(FEATURES)[1]
+    assert boxes.min() == 0
 
 
 class Quantized(nn.Module):

@@ -19,10 +19,12 @@ from reference import (
 
 import hcompile
 from hcompile.compiler import interpreter, ir, storage
+from hcompile.compiler.builder import Builder
 from hcompile.compiler.circuit import measure_circuit
 from hcompile.compiler.head import read_head
 from hcompile.compiler.ranges import prove
 from hcompile.compiler.storage import stored_weights, weight_bytes
+from hcompile.quantize.fixed import Fixed, rescale
 from hcompile.quantize.pipeline import Quantizer
 from hcompile.verify.report import Interval
 from hcompile.verify.tradeoff import Point, expected_drops
@@ -269,3 +271,19 @@ def test_a_budget_sees_through_noise_but_not_past_a_proven_loss():
     ]
     drops = expected_drops(points)
     assert drops[0] == 0 < drops[1] < 0.05 and drops[2] == 0.14 and drops[3] >= 0.3
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_rescaling_keeps_its_gains_however_wide_the_values(seed):
+    random, graph, limit = np.random.default_rng(seed), Builder(), 2**21
+    ones = np.ones(4, np.float32)
+    graph.add(
+        ir.Features((), (1, 1), ones, *(np.full(4, end) for end in (-(2**15), 2**15 - 1)), -ones * 2**15, ones * 2**15)
+    )
+    terms = [Fixed.plain(graph.sum([(2**6, 0)]), random.uniform(-60, 60, 4)) for _ in range(3)]
+    result = rescale(graph, terms, np.ones(4), -limit, limit)
+    output = ir.Output(result.value, ones)
+    head = graph.finish([ir.Band(1, (output, output, ir.Output(graph.select(result.value, [0]), ones[:1])))])
+    features = random.integers(-100, 100, (20, 4, 1, 1)).astype(np.float32)
+    wanted = features[..., 0, 0] * 2**6 * sum(term.scale for term in terms)
+    assert np.abs(interpreter.run(head, features)[0][:, 0] - wanted).max() < 10

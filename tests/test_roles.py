@@ -103,3 +103,18 @@ def test_a_shared_layer_that_may_have_had_an_activation_is_refused():
     state = renamed(arrays("dim20") | {"project.bias": np.ones(20)}, {"project": "fc1"})
     with pytest.raises(InputError, match=r"fc1\.weight has a bias"):
         assign_roles(state)
+
+
+@pytest.mark.parametrize(
+    ("renames", "words"),
+    [({"project": "proj.0"}, "one layer of a sequence"), ({"scale_norms": "group_norms"}, "not named as a LayerNorm")],
+)
+def test_a_name_that_hints_at_another_layer_is_refused(renames, words):
+    with pytest.raises(InputError, match=words):
+        assign_roles(renamed(arrays("dim20"), renames))
+
+
+def test_a_hidden_layer_that_every_output_could_read_is_refused():
+    state = arrays("prototype") | {"mlp.0.weight": np.ones((CHANNELS, CHANNELS)), "mlp.0.bias": np.ones(CHANNELS)}
+    with pytest.raises(InputError, match=r"mlp\.0\.weight may serve every output"):
+        assign_roles(state)

@@ -1,6 +1,5 @@
 """From recorded calls to a float graph, which is checked against torch's own run of those calls."""
 
-import itertools
 import math
 from typing import Any
 
@@ -11,8 +10,9 @@ from hcompile.compiler import ir
 from hcompile.compiler.exported.archive import MAX_ELEMENTS
 from hcompile.compiler.exported.calls import Exported, Unsupported, replay
 from hcompile.compiler.exported.cells import CHANNEL_MASK, IMAGE, SIDE_MASK, Cells, Tracker, varies
+from hcompile.compiler.exported.endings import refuse_if_decoded
 from hcompile.compiler.exported.rules import Rules
-from hcompile.compiler.floatgraph import Activation, FloatBand, FloatGraph, Input, Maximum
+from hcompile.compiler.floatgraph import FloatBand, FloatGraph, Input
 from hcompile.errors import InputError
 from hcompile.settings import Settings
 
@@ -42,15 +42,13 @@ def convert(exported: Exported, grid: ir.Grid, settings: Settings) -> FloatGraph
             parts = [_as_locations(graph, outputs[leaf][1], width) for leaf in leaves]
         except Unsupported as error:
             raise InputError(f"cannot use its {name}: {error}") from error
-        if any(_is_decoded(graph, value, width == 4) for values, _ in parts for value in values):
-            last = "an exp, a ReLU or the like" if width == 4 else "a sigmoid"
-            raise InputError(f"its {name} end in {last}, and the decoder applies its own; return them before it")
         by_role.append([value for values, _ in parts for value in values])
         orders.append([(leaf, order) for leaf, (_, order) in zip(leaves, parts, strict=True)])
     grids = [[graph.grids[value] for value in values] for values in by_role]
     if any(each != grids[0] for each in grids) or len({graph.widths[value] for value in by_role[0]}) > 1:
         raise InputError(f"its three outputs must cover the same grids with the same classes, but cover {grids}")
-    head = graph.finish(list(map(FloatBand, _reductions(grid, grids[0]), zip(*by_role, strict=True))))
+    head = graph.finish(list(map(FloatBand, _reductions(graph, grids[0]), zip(*by_role, strict=True))))
+    refuse_if_decoded(head)
 
     features = torch.randn(shape, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
     direct = replay(listing, constants() | {listing.input: features.clone()}, lambda _, op, given: op(*given))
@@ -70,7 +68,9 @@ def _roles(paths: list[list[str]], named: str | None) -> list[list[int]]:
     """For each output, the returned tensors that make it up."""
 
     def under(key: str) -> list[int]:
-        return [k for k, path in enumerate(paths) if key in (path[:1] if key.isdecimal() else path)]
+        """The outermost with that key: auxiliary outputs repeat the keys further in."""
+        depths = {k: path.index(key) for k, path in enumerate(paths) if key in (path[:1] if key.isdecimal() else path)}
+        return [k for k, depth in depths.items() if depth == min(depths.values())]
 
     tops = list(dict.fromkeys(path[0] for path in paths if path))
     default = tops if tops == ["0", "1", "2"] else ir.OUTPUT_NAMES
@@ -90,7 +90,11 @@ def _as_locations(graph: Tracker, cells: Any, width: int | None) -> tuple[list[i
         raise Unsupported("it must be computed from the features, with images along its first axis")
     names, order = cells.names, torch.arange(cells.shape.numel()).view(cells.shape)
     by_channel = [axis for axis in range(1, names.ndim) if varies(names, axis, CHANNEL_MASK)]
-    single = [axis for axis in (names.ndim - 1, 1) if names.shape[axis] == 1 and names.ndim > 2]
+    single = [
+        axis
+        for axis in ((1, 3) if names.ndim == 4 else (names.ndim - 1, 1))
+        if names.shape[axis] == 1 and names.ndim > 2
+    ]
     fits = [
         axis for axis in (names.ndim - 1, 1) if names.ndim > 2 and names.shape[axis] == (width or names.shape[axis])
     ]
@@ -109,24 +113,16 @@ def _as_locations(graph: Tracker, cells: Any, width: int | None) -> tuple[list[i
     return [group.values[0] for group in groups], order
 
 
-def _is_decoded(graph: Tracker, value: ir.Value, boxes: bool) -> bool:
-    """Whether it holds probabilities, or for boxes distances. All heads would decode those alike, and pass parity."""
-    match op := graph.ops[value]:
-        case Activation():
-            low, middle, high = op.function(torch.tensor([-50.0, 0.0, 50.0], dtype=torch.float64)).tolist()
-            return 0 <= low < 0.01 and (high > 10 * max(middle, 1) if boxes else 0 < middle < high <= 1)
-        case ir.Sum() if len(op.inputs) > 1 or op.bias.any() or op.gains.min() <= 0:
-            return False
-        case ir.Sum() | ir.Select() | ir.Concat() | ir.Resample() | ir.Product() | Maximum():
-            return all(_is_decoded(graph, source, boxes) for source in op.inputs)
-    return False
-
-
-def _reductions(grid: ir.Grid, bands: list[ir.Grid]) -> list[float]:
+def _reductions(graph: Tracker, bands: list[ir.Grid]) -> list[float]:
     """Each band's stride in input cells. Halving rounds down in pooling and up in a padded convolution."""
+    grid = graph.grids[0]
+    # On a small grid a stride of 3 leaves as many rows as one of 4, so a stride that the head takes comes first.
+    taken = {int(step) for op in graph.ops if isinstance(op, ir.Resample) for step in np.diff(op.row_index[:, 0])}
+    odd = [step for step in range(3, 32) if step.bit_count() > 1]
+    powers, fractions = [2**k for k in range(10)], [1 / k for k in range(2, 17)]
+    candidates = [*sorted(taken.intersection(odd)), *powers, *odd, *fractions]
     found: dict[ir.Grid, float] = {}
     for band in sorted(set(bands), reverse=True):
-        candidates = itertools.chain((2**k for k in range(10)), range(3, 32), (1 / k for k in range(2, 17)))
         fitting = (
             each
             for each in candidates

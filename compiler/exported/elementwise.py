@@ -1,7 +1,7 @@
 """Rules for arithmetic between tensors and constants, and for functions of one tensor."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -113,10 +113,8 @@ def _apply(graph: Tracker, op: Operator, given: Sequence[Operand]) -> ir.Value:
             return op(*operands).to(x.dtype)
 
         return _activation(graph, curves[values[0]].base, function, sum(curves[value].calls for value in values))
-    if len(values) == 2 and op.name in ("maximum", "max"):
-        return graph.emit(Maximum(tuple(values)))
-    if len(values) == 2 and op.name in ("minimum", "min"):
-        return graph.sum([(-1, graph.emit(Maximum(tuple(graph.sum([(-1, x)]) for x in values))))])
+    if op.name in ("maximum", "max", "minimum", "min"):
+        return _extreme(graph, a, b, 1 if op.name.startswith("max") else -1)
     if is_division:
         divisor = curves[values[-1]]
         inverse = _activation(graph, divisor.base, lambda x: 1 / divisor(x), divisor.calls)
@@ -146,6 +144,14 @@ def _activation(graph: Tracker, base: ir.Value, function: Callable[..., torch.Te
     return graph.emit(Activation((base,), Curve(base, function, calls + 1)))
 
 
+def _extreme(graph: Tracker, a: Operand, b: Operand, sign: int) -> ir.Value:
+    """min(a, b) = -max(-a, -b), and for a constant c, max(x, c) = relu(x - c) + c."""
+    if isinstance(a, Tracked) and isinstance(b, Tracked):
+        return graph.sum([(sign, graph.emit(Maximum(tuple(graph.sum([(sign, x.value)]) for x in (a, b)))))])
+    x, bound = (a.value, b.numpy()) if isinstance(a, Tracked) else (b.value, a.numpy())
+    return graph.sum([(sign, graph.emit(Activation((graph.sum([(sign, x)], -sign * bound),), torch.relu)))], bound)
+
+
 def _leaky(graph: Tracker, x: ir.Value, slope: Any) -> ir.Value:
     slopes = np.asarray(slope, float)
     return graph.sum([(slopes, x), (1 - slopes, graph.emit(Activation((x,), torch.relu)))])
@@ -156,6 +162,16 @@ def _product(graph: Tracker, a: ir.Value, b: ir.Value) -> ir.Value:
 
 
 def _as_norm(graph: Tracker, x: ir.Value, factor: ir.Value) -> ir.Value | None:
+    """A gain or a matrix with no bias may come before the division: (g x) f = g (x f)."""
+    if norm := _as_plain_norm(graph, x, factor):
+        return norm
+    op = graph.ops[x]
+    is_linear = isinstance(op, ir.Sum | ir.Dense) and len(op.inputs) == 1 and not op.bias.any()
+    inner = _as_norm(graph, op.inputs[0], factor) if is_linear else None
+    return inner and graph.emit(replace(op, inputs=(inner,)), graph.widths[x])
+
+
+def _as_plain_norm(graph: Tracker, x: ir.Value, factor: ir.Value) -> ir.Value | None:
     """x * f(sum of x^2) is a norm where f(s) = gain / sqrt(s / C + eps), however the head spells that."""
     inverse, channels = curve_of(graph, factor), graph.widths[x]
     total = graph.ops[inverse.base]

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,13 +14,15 @@ from hcompile.compiler import ir
 from hcompile.compiler.exported import elementwise, spatial
 from hcompile.compiler.exported.archive import MAX_ELEMENTS
 from hcompile.compiler.exported.calls import Call, Operator, Unsupported
-from hcompile.compiler.exported.cells import Cells, Group, Tracker
+from hcompile.compiler.exported.cells import PLACE_MASK, VALUE, Cells, Group, Tracker, varies
+from hcompile.compiler.exported.spellings import SPELLINGS
 from hcompile.compiler.floatgraph import Normalize, Quantize
 
 MOVES = {
     *("view", "reshape", "_unsafe_view", "view_as", "reshape_as", "flatten", "unflatten", "squeeze", "unsqueeze"),
     *("permute", "transpose", "t", "numpy_T", "mT", "movedim", "moveaxis", "swapaxes", "flip", "roll"),
     *("slice", "select", "narrow", "index", "index_select", "split", "split_with_sizes", "chunk", "unbind", "unfold"),
+    *("tensor_split", "channel_shuffle"),
     *("cat", "concat", "concatenate", "stack", "expand", "expand_as", "repeat", "repeat_interleave", "tile"),
     *("pixel_shuffle", "pixel_unshuffle", "slice_scatter", "select_scatter", "copy"),
     *("clone", "contiguous", "detach", "alias", "lift_fresh_copy", "sym_size", "sym_numel"),
@@ -35,6 +38,7 @@ DROPOUTS = {"dropout", "feature_dropout", "alpha_dropout"}
 ON_CONSTANTS = {
     *("zeros", "ones", "full", "eye", "arange", "linspace", "scalar_tensor", "zeros_like", "ones_like", "full_like"),
     *("softmax", "_softmax", "amax", "amin", "argmax", "argsort", "cumsum", "outer", "kron", "diag", "_weight_norm"),
+    *("mv", "dot", "vdot", "tril", "triu", "embedding"),
 }
 
 
@@ -67,7 +71,8 @@ class Rules:
     def __call__(self, call: Call, op: Operator, arguments: list[Any]) -> Any:
         graph, leaves = self.graph, tree_leaves(arguments)
         graph.label = call.label
-        known = op.name in (*self.table, *MOVES, *RESAMPLINGS, *CASTS, *DROPOUTS) or elementwise.is_elementwise(op)
+        known = op.name in (*self.table, *MOVES, *RESAMPLINGS, *CASTS, *DROPOUTS, *SPELLINGS)
+        known = known or elementwise.is_elementwise(op)
         sizes = [each for each in arguments if isinstance(each, list) and all(type(x) is int for x in each)]
         if any(abs(math.prod(each)) > MAX_ELEMENTS for each in sizes):
             raise Unsupported(f"a tensor may have {MAX_ELEMENTS:,} elements")
@@ -88,9 +93,15 @@ class Rules:
         if op.name in RESAMPLINGS:
             x = graph.from_maps(arguments[0])
             return graph.as_maps(spatial.resample(graph, x, lambda probe: op(probe, *arguments[1:])))
+        if op.name in SPELLINGS:
+            return SPELLINGS[op.name](partial(self.do, call), *arguments)
         if op.name in self.table:
             return self.table[op.name](*arguments)
         return elementwise.apply(graph, op, arguments)
+
+    def do(self, call: Call, target: str, *first: Any) -> Any:
+        op = Operator.find(f"aten.{target}")
+        return self(call, op, [*first, *op.ordered({})[len(first) :]])
 
     def move(self, op: Operator, arguments: list[Any]) -> Any:
         reads_others = op.name in ("index", "index_select", "repeat_interleave") or op.name.endswith("_as")
@@ -132,6 +143,10 @@ class Rules:
 
     def einsum(self, equation: str, operands: list[Any], _: object) -> Cells:
         given, _, wanted = equation.replace(" ", "").partition("->")
+        for each, axes in zip(operands, given.split(","), strict=True):
+            if isinstance(each, Cells) and "..." in axes:
+                spelled = "0123456789"[: len(each.shape) - len(axes) + len("...")]
+                given, wanted = given.replace("...", spelled, 1), wanted.replace("...", spelled)
         by_kind = {type(each): (each, axes) for each, axes in zip(operands, given.split(","), strict=True)}
         (x, axes), (weight, weight_axes) = by_kind[Cells], by_kind.get(torch.Tensor, (None, ""))
         summed, new = set(weight_axes) & set(axes), set(weight_axes) - set(axes)
@@ -214,7 +229,14 @@ class Rules:
             raise Unsupported("it adds over images")
         count = math.prod(x.shape[axis] for axis in chosen)
         share = 1 / count if mean else 1
-        if chosen == [2, 3] and len(x.shape) == 4:
+        others = [axis for axis in range(1, len(x.shape)) if axis not in chosen]
+        grid = graph.grids[int(x.names.flatten()[0]) >> VALUE]
+        if chosen != [2, 3] and len(others) == 1 and count == math.prod(grid) > 1 and _is_over_places(x, chosen):
+            # Tokens, or maps with channels last.
+            maps = Cells(x.names.movedim(others[0], 1).reshape(x.shape[0], -1, *grid))
+            shape = [1 if axis in chosen else size for axis, size in enumerate(x.shape)]
+            result = Cells(self.sum(maps, [2, 3], mean=mean).names.reshape(shape))
+        elif chosen == [2, 3] and len(x.shape) == 4:
             average = spatial.resample(graph, graph.from_maps(x), lambda probe: probe.mean((2, 3), keepdim=True))
             result = graph.as_maps(average if mean else graph.sum([(count, average)]))
         else:
@@ -225,3 +247,7 @@ class Rules:
         return elementwise.combine(
             self.graph, [x], lambda each: self.graph.emit(Quantize((each.value,), step, low - zero, high - zero))
         )
+
+
+def _is_over_places(x: Cells, axes: list[int]) -> bool:
+    return axes[0] > 0 and not any(varies(x.names, axis, ~PLACE_MASK) for axis in axes)
