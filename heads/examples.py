@@ -10,7 +10,7 @@ import torch
 from hcompile.compiler import ir
 from hcompile.errors import InputError
 from hcompile.runtime.decode import Decoder
-from hcompile.runtime.sources import Features
+from hcompile.runtime.sources import Features, fingerprint
 from hcompile.settings import Settings
 from hcompile.verify.dataset import Box, Dataset, Sample
 
@@ -46,6 +46,11 @@ class Examples:
 
     def subset(self, indices: Sequence[int] | np.ndarray) -> "Examples":
         return replace(self, rows=[self.rows[index] for index in indices])
+
+    def unlike(self, other: "Examples") -> "Examples":
+        """Less the images whose features `other` has too."""
+        taken = {fingerprint(other.features[row]) for _, row in other.rows}
+        return replace(self, rows=[each for each in self.rows if fingerprint(self.features[each[1]]) not in taken])
 
     def split(self, share: float, seed: int) -> tuple["Examples", "Examples"]:
         """The rest, and a random `share` of the images."""

@@ -80,6 +80,14 @@ def test_a_users_own_head_enters_by_the_command_line(command, lesson, tmp_path):
     assert status == 0, output
 
 
+def test_images_that_were_learned_are_not_scored(lesson, tmp_path):
+    same = {f"val_{name}": value for name, value in lesson.items()}
+    with pytest.raises(hcompile.InputError, match="every validation image"):
+        hcompile.run_arena(["prototype"], tmp_path / "arena", **lesson, **same)
+    ranking = hcompile.run_arena(["prototype"], tmp_path / "arena", **lesson, **same, limit=30, steps=3)
+    assert ranking.entries[0].images == 10
+
+
 def test_a_module_is_copied_and_left_as_it_was(lesson, tmp_path):
     module = Pointwise()
     before = module.linear.weight.clone()

@@ -52,7 +52,8 @@ def test_each_command_gets_its_own_options(received, name, start, table, saving)
     assert received("compile") == SHARED | {"target": "lava", "output": "built"}
     own = {"limit": 7, "strict": True, "heads": ["float", "onnx"], "max_drop": "0.02", "features": "val.npy"}
     assert received("verify") == SHARED | own
-    assert received("run") == {"features": "val.npy", "backbone": "name", "limit": 50}
+    assert received("run") == {"folder": "built", "features": "val.npy", "backbone": "name", "limit": 50}
+    assert received("train")["output"] == received("fit")["output"] == "héad.pt"
 
 
 def test_what_is_typed_wins_and_hcompile_toml_comes_before_pyproject(received):

@@ -130,6 +130,33 @@ def test_a_roboflow_export_by_split_or_whole(tmp_path):
     assert read_dataset(tmp_path, training=True).image_folder == tmp_path / "train"
 
 
+@pytest.mark.parametrize("layout", ["images/{}", "{}/images"])
+@pytest.mark.parametrize("splits", [("train2017", "val2017"), ("Train", "Validation"), ("a", "b")])
+def test_splits_are_found_by_name_or_by_the_data_file(tmp_path, layout, splits):
+    folders = [layout.format(split) for split in splits]
+    for folder in folders:
+        yolo_folder(tmp_path, folder, folder.replace("images", "labels"))
+    if splits == ("a", "b"):
+        (tmp_path / "data.yaml").write_text("names: [a, b, c]\ntrain: {}\nval: {}".format(*folders))
+    assert [read_dataset(tmp_path, training).image_folder for training in (True, False)] == [
+        tmp_path / x for x in folders
+    ]
+
+
+@pytest.mark.parametrize("splits", [("train", "test"), ("val2014", "val2017")])
+def test_splits_are_never_merged(tmp_path, splits):
+    for split in splits:
+        yolo_folder(tmp_path, f"images/{split}", f"labels/{split}")
+    with pytest.raises(InputError, match="no one val split"):
+        read_dataset(tmp_path)
+
+
+@pytest.mark.parametrize(("name", "words"), [("data.yaml", "data.yaml: no such file"), ("a.xml", "not COCO JSON")])
+def test_a_missing_or_foreign_file_is_named(tmp_path, name, words):
+    with pytest.raises(InputError, match=f"(?i){words}"):
+        read_dataset(tmp_path / name)
+
+
 def test_training_takes_the_training_split_of_a_yolo_export(tmp_path):
     for split in ("train", "val"):
         yolo_folder(tmp_path, f"images/{split}", f"labels/{split}")
@@ -205,7 +232,7 @@ def test_a_faulty_yolo_folder_is_refused_by_cause(tmp_path, name, text, message)
 
 def test_a_folder_whose_labels_match_no_image_is_not_read_as_background(tmp_path):
     with pytest.raises(InputError, match="neither COCO annotations nor YOLO labels"):
-        read_dataset(yolo_folder(tmp_path, "test/images", "test/labels"))
+        read_dataset(yolo_folder(tmp_path, "more/images", "more/labels"))
 
 
 def test_yolo_classes_without_names_count_from_zero(tmp_path):

@@ -1,6 +1,7 @@
 """The integer head against a forward pass that shares no code with it."""
 
 import json
+import re
 
 import numpy as np
 import pytest
@@ -221,6 +222,7 @@ def test_a_size_budget_gives_the_best_head_that_fits(budget, tmp_path):
     assert 1200 < weight_bytes(hcompile.load("out").program.graph) == chosen["bytes"] <= 1400
     assert chosen["error"] == min(point["error"] for point in trade["points"] if point["bytes"] <= 1400)
     assert len(set(chosen["bits"].values())) > 1
+    assert trade["held_out"]["verdict"] == "unproven"
 
 
 def test_an_impossible_budget_writes_nothing(budget, tmp_path):
@@ -250,6 +252,8 @@ def test_a_drop_budget_is_verified_on_other_images(budget, tiny, tmp_path):
         assert trade["held_out"]["verdict"] != "fail"
         sizes.append(trade["points"][trade["chosen"]]["bytes"])
     assert sizes[1] < sizes[0] < trade["points"][0]["bytes"]
+    said = budget("--max-bytes", 1400, "--annotations", "labels.json", "--fine-tune", 0)[1]
+    assert re.search("UNPROVEN .*no limit was set on the drop", said)
 
 
 def test_the_logit_circuit_of_a_head_without_a_norm_has_the_published_depth():

@@ -172,6 +172,7 @@ def test_a_bottleneck_starts_from_a_given_head(command, lesson, tmp_path):
     np.testing.assert_allclose(np.abs(weights("model.pt")["project.weight"].numpy() @ top.T), np.eye(2), atol=0.01)
     torch.save(reference.make_state("box32", CHANNELS, 5), tmp_path / "source.pt")
     assert "3 classes" in refusal(command("train", *options))
+    assert "would replace" in refusal(command("train", *options, "--start", "model.pt"))
 
 
 @pytest.mark.parametrize("calibrated", [False, True])

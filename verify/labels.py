@@ -1,6 +1,7 @@
 """Reads COCO JSON, Roboflow exports, YOLO folders and lists of class names."""
 
 import math
+import re
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -10,10 +11,10 @@ from msgspec import Meta
 from hcompile.errors import InputError, reading
 from hcompile.files import read_json
 from hcompile.verify.dataset import Box, ClassName, Dataset, Sample
-from hcompile.verify.yolo import YAML_SUFFIXES, read_names, read_yolo
+from hcompile.verify.yolo import YAML_SUFFIXES, data_file_with_splits, read_names, read_yolo
 
 ROBOFLOW_FILE = "_annotations.coco.json"
-SPLIT_FOLDERS = {"val": ("valid", "val", "images/valid", "images/val"), "train": ("train", "images/train")}
+SPLIT_NAMES = {"train": "train(ing)?", "val": "val(id|idation)?", "test": "test(ing)?"}
 MAX_COCO_BYTES = 2 << 30
 
 Pixels = Annotated[float, Meta(ge=1, le=1e6)]
@@ -48,11 +49,27 @@ class _Coco(msgspec.Struct):
 def read_dataset(path: Path, training: bool = False) -> Dataset:
     """Of a whole export, the validation split, or the training split."""
     split = "train" if training else "val"
+    if path.is_dir() and not (path / ROBOFLOW_FILE).is_file():
+        path = _place_of(split, path)
     if not path.is_dir():
         return read_yolo(path, split) if path.suffix.lower() in YAML_SUFFIXES else _read_coco(path)
-    if not (path / ROBOFLOW_FILE).is_file():
-        path = next((path / name for name in SPLIT_FOLDERS[split] if (path / name).is_dir()), path)
     return _read_coco(path / ROBOFLOW_FILE) if (path / ROBOFLOW_FILE).is_file() else read_yolo(path, split)
+
+
+def _place_of(split: str, export: Path) -> Path:
+    """The split's folder, or the data file that says where it is. Splits are never merged."""
+    inner = sorted(each for pattern in ("*", "images/*") for each in export.glob(pattern) if each.is_dir())
+    splits = {
+        name: [each for each in inner if re.fullmatch(rf"{pattern}[\d_-]*", each.name, re.IGNORECASE)]
+        for name, pattern in SPLIT_NAMES.items()
+    }
+    if len(splits[split]) == 1:
+        return splits[split][0]
+    if data_file := data_file_with_splits(export):
+        return data_file
+    if found := [str(each.relative_to(export)) for own in splits.values() for each in own]:
+        raise InputError(f"{export} has no one {split} split, but {', '.join(found)}; name the folder to use")
+    return export
 
 
 def read_class_names(path: Path, class_count: int) -> tuple[list[str], list[int] | None]:
@@ -81,6 +98,8 @@ def _without_outline(fields: dict[str, Any]) -> dict[str, Any]:
 
 
 def _read_coco(path: Path) -> Dataset:
+    if path.suffix.lower() in (".xml", ".csv", ".txt"):
+        raise InputError(f"{path} is not COCO JSON; name such a file, a Roboflow export, or a YOLO folder or data.yaml")
     return _as_dataset(_read_json(path), path)
 
 

@@ -126,7 +126,8 @@ class SetRun:
         return names
 
     def _notes(self, measured: Measured) -> list[str]:
-        notes, scored, cap = [], len(self.images.rows), self.subject.program.manifest.settings.max_detections
+        settings = self.subject.program.manifest.settings
+        notes, scored, cap = [], len(self.images.rows), settings.max_detections
         if self.dataset and scored < len(self.dataset.samples):
             notes.append(f"Scored {scored} of {len(self.dataset.samples)} annotated images.")
         labelled = {box.category for sample in self.images.samples for box in sample.boxes}
@@ -135,6 +136,8 @@ class SetRun:
             notes.append(
                 f"mAP is over the {count} of {len(labelled)} labelled categories that the head has a class for."
             )
+        if settings.decisions:
+            notes.append("With --decisions the float head is gated too, so its mAP is lower than without them.")
         if capped := sum(len(each.detections) == cap for each in measured.by_head[FLOAT]):
             notes.append(f"The float head reached the cap of {cap} detections in {capped} of {scored} images.")
         runtimes = [_runtime(name, self.gate.options) for name in measured.by_head if name in TARGET_OF]

@@ -87,6 +87,8 @@ def map_check(name: str, interval: Interval | None, images: int, max_drop: float
             title, "unproven", "the float head's mAP is 0, so there is nothing to keep; check the labels and settings"
         )
     found = f"{name} head: mAP changes by {interval.change:+.2%} ({interval.low:+.2%} to {interval.high:+.2%})"
+    if max_drop == 1:
+        return Check(title, "unproven", f"{found}: no limit was set on the drop")
     if interval.high < -max_drop:
         return Check(title, "fail", f"{found}: a drop of more than {percent(max_drop)}")
     if interval.low >= -max_drop:

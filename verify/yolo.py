@@ -13,7 +13,7 @@ from hcompile.runtime.images import Size, image_size, list_images
 from hcompile.verify.dataset import Box, ClassName, Dataset, Sample
 
 YAML_SUFFIXES = (".yaml", ".yml")
-NAME_FILES = ("data.yaml", "dataset.yaml", "classes.txt", "obj.names")
+NAME_FILES = ("data.yaml", "dataset.yaml", "classes.txt", "obj.names", "_darknet.labels")
 SLACK = 0.01  # labelling programs round a little past the edge
 MAX_LABEL_BYTES = 16 << 20
 
@@ -32,7 +32,7 @@ class _DataFile(msgspec.Struct):
 
 def read_yolo(path: Path, split: str) -> Dataset:
     """From a split of data.yaml, from a folder that holds images/ and labels/, or from a folder within either."""
-    named = path.is_file()
+    named = not path.is_dir()
     folder = _split_folder(path, split) if named else path
     images = _twin(folder / "images" if (folder / "labels").is_dir() else folder, "images")
     labels = _twin(images, "labels")
@@ -55,6 +55,11 @@ def read_yolo(path: Path, split: str) -> Dataset:
         samples.append(Sample(position, name, size, _boxes(files[stem], size, names) if stem in files else []))
     used = sorted({box.category for sample in samples for box in sample.boxes})
     return Dataset(path, samples, names or {id_: f"class {id_}" for id_ in used}, images, bool(names))
+
+
+def data_file_with_splits(folder: Path) -> Path | None:
+    files = (folder / name for name in NAME_FILES if name.endswith(YAML_SUFFIXES) and (folder / name).is_file())
+    return next((file for file in files if (content := _read_data_file(file)).train and content.val), None)
 
 
 def read_names(path: Path) -> Names:

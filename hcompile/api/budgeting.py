@@ -102,7 +102,9 @@ def compile_within(
             found = verify(job.program(Quantized(choice.graph, [])), "the search's images", searched)
             points[-1].interval, points[-1].verdict = found.heads[COLUMN].interval, found.verdict
 
-    problem = f"the search found no head within a drop of {max_drop}"
+    problem = f"the search found no head within a drop of {max_drop}" + (
+        f" and {max_bytes:,} bytes" if max_bytes else ""
+    )
     for index in _in_order_of_merit(points, max_bytes, None if max_drop is None else allowed):
         quantizer.matrices.bits = dict(choices[index].bits)
         chosen = msgspec.structs.replace(job.settings, weight_bits=max(choices[index].bits.values(), default=8))

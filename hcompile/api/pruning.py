@@ -18,7 +18,7 @@ from hcompile.heads.models import Head
 from hcompile.heads.plots import plot_sparsity
 from hcompile.heads.recipe import Recipe, parse_recipe
 from hcompile.heads.sparsity import TUNING, by_magnitude, by_tuning, count_nonzero
-from hcompile.runtime.sources import FeaturesLike, fingerprint, open_features
+from hcompile.runtime.sources import FeaturesLike, open_features
 from hcompile.settings import parse_settings, parse_share
 from hcompile.terminal import progress_bar
 from hcompile.verify import tables
@@ -126,10 +126,7 @@ def _apart(features: FeaturesLike, confirmation: Examples, letterbox: str) -> Ex
     """Unlabelled images, less any that are to confirm the result."""
     source = open_features(features, confirmation.features.grid)
     source.check_letterbox(letterbox)
-    reserved = {fingerprint(confirmation.features[row]) for _, row in confirmation.rows}
-    rows = [
-        (sample, row) for sample, row in unlabelled_rows(source, (1, 1)) if fingerprint(source[row]) not in reserved
-    ]
-    if not rows:
+    lessons = replace(confirmation, features=source, rows=unlabelled_rows(source, (1, 1))).unlike(confirmation)
+    if not lessons.rows:
         raise InputError(f"{source.label} holds only images that are kept for confirmation")
-    return replace(confirmation, features=source, rows=rows)
+    return lessons

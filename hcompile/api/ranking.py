@@ -125,6 +125,9 @@ def _open_ground(files: Mapping[str, Any], limit: int | None, given: Mapping[str
         )
         if scored.channels != training.channels:
             raise InputError(f"{scored.features.label} and {training.features.label} differ in their channels")
+        scored = scored.unlike(training)
+        if not scored.rows:
+            raise InputError(f"every validation image is in {training.features.label} too, where the heads learn it")
     bits = settings.weight_bits if "weight_bits" in given else None
     return Ground(str(files["annotations"]), training, scored, settings, bits)
 

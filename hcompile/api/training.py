@@ -18,6 +18,7 @@ from hcompile.heads.plots import plot_losses
 from hcompile.heads.recipe import split_options
 from hcompile.heads.training import Trainer
 from hcompile.runtime.sources import FeaturesLike, fingerprint
+from hcompile.terminal import say
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,8 @@ def train_head(
     recipe, given = split_options(options)
     if start and not layout.bottleneck:
         raise InputError(f"--start is for a head with a bottleneck, and {head} has none")
+    if start and path.resolve() == Path(start).resolve():
+        raise InputError(f"training would replace {start}, which it starts from; choose another -o")
     examples, settings = open_examples(annotations, features, limit, given)
     settings = settings_for(layout, settings)
     saving.check_output(path, "train", plot)
@@ -56,6 +59,8 @@ def train_head(
     weight_bits = settings.weight_bits if "weight_bits" in given else None
     run = _name_of_run(examples, head, settings, recipe, weight_bits, start and sha256(Path(start)))
     journal = Journal(path.with_name(f"{path.name}.{run}.resume"))
+    if progress and journal.phases:
+        say(f"Resuming from {journal.path}")
     trainer = Trainer(examples, settings, recipe, journal, progress)
     module = trainer.train(layout, weight_bits, source)
 

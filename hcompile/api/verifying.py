@@ -77,6 +77,9 @@ def verify_head(
         _prepare(given, subjects, limit, replace(gate, baseline=before))
         for given, before in zip(sets, _read_baseline(baseline, len(sets)), strict=True)
     ]
+    names = [each.name for each in waiting]
+    for number, each in enumerate(waiting, 1):
+        each.name += f" (set {number})" * (names.count(each.name) > 1)
     evidence = [waiting.pop(0).run(folder, progress) for _ in sets]  # a finished set lets go of its backbone
     report = combine([each.report for each in evidence], gate.max_drop)
     if folder:

@@ -11,6 +11,7 @@ from hcompile.cli.options import make_parser
 from hcompile.errors import InputError, did_you_mean, reading
 
 COMPILE_ONLY = ("output", "target")
+LINKS = {"train": {"output": "model"}, "fit": {"output": "model"}, "run": {"folder": "output"}}
 MAX_DOTS = 1000  # in one line
 
 Text = Annotated[str, msgspec.Meta(pattern=r"^[^\x00]*$")]
@@ -44,10 +45,13 @@ def configured(command: str) -> dict[str, Any]:
     shared = {key: value for key, value in content.items() if key not in tables}
     shared = _spelled(shared, {name for options in known.values() for name in options}, str(path))
     tables = {name: _spelled(table, set(known[name]), f"{path}, [{name}]") for name, table in tables.items()}
+    # So that each command finds what the one before it wrote.
+    compiled = shared | tables.get("compile", {})
+    linked = {name: compiled[source] for name, source in LINKS.get(command, {}).items() if source in compiled}
     if command != "compile":
         shared = {name: value for name, value in shared.items() if name not in COMPILE_ONLY}
     options = {}
-    for name, value in (shared | tables.get(command, {})).items():
+    for name, value in (linked | shared | tables.get(command, {})).items():
         if action := known[command].get(name):
             with reading(f"{name} in {path}", msgspec.ValidationError):
                 options[name] = _converted(value, action)

@@ -32,11 +32,11 @@ def run(model: str | None = None, target: str = "onnx-int8", report: str = "budg
 
     tradeoff, held_out = result.tradeoff, result.tradeoff.held_out
     say(*describe_settings(result.program.manifest.settings))
-    say(f"matrices: {', '.join(tradeoff.points[0].bits)}")
+    say(f"matrices: {', '.join(tradeoff.points[0].bits) or 'all keep their trained integers'}")
     print(f"\n{format_table(tradeoff_table(tradeoff))}\n")
     say(f"On {held_out.images} images that the search did not use:")
     print(*map(format_table, set_tables(held_out)), sep="\n\n", end="\n\n")
-    for check in held_out.checks if "max_drop" in options else ():
+    for check in held_out.checks:
         say(f"{check.verdict.upper():9}{check.detail}")
     for name, fact in summarise(result.program.graph).items():
         say(f"{name}: {fact}")

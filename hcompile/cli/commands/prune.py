@@ -21,5 +21,7 @@ def run(model: str | None = None, **options: Any) -> int:
     need_examples("prune", options)
     pruned = hcompile.prune_head(model_or_default(model), progress=True, **options)
     print(format_table(pruned.table()))
+    if pruned.nonzero == pruned.trials[0].nonzero:
+        say("Nothing was pruned: no sparser head kept the mAP on both halves. Give more images, or lower --keep.")
     say(f"Wrote {pruned.path}; {pruned.plot} shows mAP against nonzero parameters")
     return 0
