@@ -170,7 +170,8 @@ def test_heads_are_exact(kind, calibrated, grid):
     ("weight_bits", "activation_bits"), [(2, 2), (3, 5), (4, 8), (8, 9), (8, 11), (5, 12), (8, 16)]
 )
 @pytest.mark.parametrize("calibrated", [True, False])
-def test_every_width_is_exact(weight_bits, activation_bits, calibrated):
+def test_every_width_is_exact(weight_bits, activation_bits, calibrated, monkeypatch):
+    monkeypatch.setattr("hcompile.quantize.pipeline.BROKEN_ERROR", np.inf)  # exact, even where too coarse to ship
     features = features_like_a_backbone(4)
     widths = {"weight_bits": weight_bits, "activation_bits": activation_bits}
     graph = integer_head(make_state("dim20"), features if calibrated else None, **widths)
