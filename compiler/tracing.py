@@ -5,7 +5,7 @@ import io
 import logging
 import warnings
 from collections.abc import Sequence
-from dataclasses import is_dataclass
+from dataclasses import fields, is_dataclass
 from typing import Any
 
 import torch
@@ -40,7 +40,9 @@ def trace(module: nn.Module, shape: Sequence[int]) -> Exported:
 
 def _as_plain_container(outputs: Any) -> Any:
     """torch.export saves no class that it was not told of."""
-    return vars(outputs) if is_dataclass(outputs) else outputs._asdict() if hasattr(outputs, "_asdict") else outputs
+    if is_dataclass(outputs):
+        return {field.name: getattr(outputs, field.name) for field in fields(outputs)}
+    return outputs._asdict() if hasattr(outputs, "_asdict") else outputs
 
 
 def plain_copy(module: nn.Module, example: torch.Tensor) -> nn.Module:

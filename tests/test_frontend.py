@@ -153,18 +153,40 @@ def test_a_stride_of_three_is_not_taken_for_four():
     assert [band.reduction for band in graph.bands] == [3]
 
 
-def test_a_level_may_be_one_location_wide():
-    head = Step(lambda x, predict: predict([x, F.avg_pool2d(x, 2)]), ready(Predict, CHANNELS))
-    features = features_like_a_backbone(1, grid=(6, 2))
-    graph, _ = read_head(head, SMALL | {"grid": (6, 2)}).on_grid(None)
-    assert max(errors(graph(features), expected(head, features))) < 1e-5
+@pytest.mark.parametrize("grid", [16, 37, 40])
+@pytest.mark.parametrize("pool", [F.max_pool2d, F.avg_pool2d])
+def test_padding_and_other_pooling_leave_strides_alone(pool, grid):
+    def pyramid(x, predict):
+        x = x + F.interpolate(F.adaptive_avg_pool2d(x, 6), x.shape[2:])
+        return predict([pool(x, 3, stride, 1) for stride in (1, 2, 4, 8)])
+
+    graph, _ = read_head(Step(pyramid, ready(Predict, 4)), {"grid": grid, "channels": 4}).on_grid(None)
+    assert [band.reduction for band in graph.bands] == [1, 2, 4, 8]
+
+
+@pytest.mark.parametrize("order", [(0, 1, 2, 3), (0, 2, 3, 1)], ids=["channels first", "channels last"])
+@pytest.mark.parametrize("grid", [(6, 2), (2, 6)])
+def test_a_level_may_be_one_location_wide_or_high(grid, order):
+    plain = Step(lambda x, predict: predict([x, F.avg_pool2d(x, 2)]), ready(Predict, CHANNELS))
+    head = Step(lambda x, inner: [[level.permute(order) for level in each] for each in inner(x)], plain)
+    features = features_like_a_backbone(1, grid=grid)
+    graph, _ = read_head(head, SMALL | {"grid": grid}).on_grid(None)
+    assert max(errors(graph(features), expected(plain, features))) < 1e-5
+
+
+def test_rival_sets_of_outputs_are_refused():
+    def twice(x, predict):
+        return {name: dict(zip(ir.OUTPUT_NAMES, (y for (y,) in predict([x])), strict=True)) for name in ("main", "aux")}
+
+    with pytest.raises(hcompile.InputError, match=r"main\.class_logits, aux\.class_logits, some for the same grid"):
+        read_head(Step(twice, ready(Predict, CHANNELS)), SMALL).on_grid(None)
 
 
 @pytest.mark.parametrize(
     "pack",
     [
         collections.namedtuple("Outputs", ir.OUTPUT_NAMES),
-        dataclasses.make_dataclass("Outputs", ir.OUTPUT_NAMES),
+        dataclasses.make_dataclass("Outputs", ir.OUTPUT_NAMES, slots=True),
         lambda *three: {
             "aux": [dict(zip(ir.OUTPUT_NAMES, three, strict=True))],
             **dict(zip(ir.OUTPUT_NAMES, three, strict=True)),
@@ -345,6 +367,8 @@ def ending_in(ending):
         (lambda classes, boxes, ctr: (classes, boxes.clamp(-4, 8).exp(), ctr), "box_logs"),
         (lambda classes, boxes, ctr: (classes, boxes.relu() + 1e-3, ctr), "box_logs"),
         (lambda classes, boxes, ctr: (classes, F.softplus(boxes), ctr), "box_logs"),
+        (lambda classes, boxes, ctr: (classes, (0.4 * boxes).relu() / 16, ctr), "box_logs"),
+        (lambda classes, boxes, ctr: (classes, boxes.clamp(max=3).exp(), ctr), "box_logs"),
         (lambda classes, boxes, ctr: (classes, boxes.sigmoid() * 640, ctr), "box_logs"),
         (lambda classes, boxes, ctr: (classes, boxes, ctr.sigmoid()), "centerness_logits"),
         (lambda classes, boxes, ctr: ((classes.sigmoid() * ctr.sigmoid()).sqrt(), boxes, ctr), "class_logits"),

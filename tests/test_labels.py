@@ -151,6 +151,24 @@ def test_splits_are_never_merged(tmp_path, splits):
         read_dataset(tmp_path)
 
 
+@pytest.mark.parametrize("splits", [("obj_Train_data", "obj_valid_data"), ("data/train", "data/val")])
+def test_splits_under_other_names_are_not_merged_either(tmp_path, splits):
+    for split in splits:
+        yolo_folder(tmp_path, split, split)
+    with pytest.raises(InputError, match="several splits"):
+        read_dataset(tmp_path)
+
+
+@pytest.mark.parametrize(("named", "read"), [("images/test", "test"), ("[images/test]", "test"), ("/elsewhere", "val")])
+def test_the_data_file_comes_before_a_folders_name(tmp_path, named, read):
+    for split in ("train", "val", "test"):
+        yolo_folder(tmp_path, f"images/{split}", f"labels/{split}")
+    (tmp_path / "data.yaml").write_text(f"names: [a, b, c]\ntrain: [images/train, images/val]\nval: {named}")
+    assert read_dataset(tmp_path).image_folder.name == read
+    with pytest.raises(InputError, match="one train folder"):
+        read_dataset(tmp_path, training=True)
+
+
 @pytest.mark.parametrize(("name", "words"), [("data.yaml", "data.yaml: no such file"), ("a.xml", "not COCO JSON")])
 def test_a_missing_or_foreign_file_is_named(tmp_path, name, words):
     with pytest.raises(InputError, match=f"(?i){words}"):

@@ -2,7 +2,7 @@
 
 import math
 import re
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Annotated, Any
 
 import msgspec
@@ -11,7 +11,7 @@ from msgspec import Meta
 from hcompile.errors import InputError, reading
 from hcompile.files import read_json
 from hcompile.verify.dataset import Box, ClassName, Dataset, Sample
-from hcompile.verify.yolo import YAML_SUFFIXES, data_file_with_splits, read_names, read_yolo
+from hcompile.verify.yolo import YAML_SUFFIXES, data_file_with_splits, is_stale, read_names, read_yolo
 
 ROBOFLOW_FILE = "_annotations.coco.json"
 SPLIT_NAMES = {"train": "train(ing)?", "val": "val(id|idation)?", "test": "test(ing)?"}
@@ -53,11 +53,21 @@ def read_dataset(path: Path, training: bool = False) -> Dataset:
         path = _place_of(split, path)
     if not path.is_dir():
         return read_yolo(path, split) if path.suffix.lower() in YAML_SUFFIXES else _read_coco(path)
-    return _read_coco(path / ROBOFLOW_FILE) if (path / ROBOFLOW_FILE).is_file() else read_yolo(path, split)
+    if (path / ROBOFLOW_FILE).is_file():
+        return _read_coco(path / ROBOFLOW_FILE)
+    dataset = read_yolo(path, split)
+    folders = sorted({str(PurePosixPath(sample.name).parent) for sample in dataset.samples})
+    found = [[x for x in folders if re.search(rf"(?i)(?<![a-z]){name}(?![a-z])", x)] for name in SPLIT_NAMES.values()]
+    if len(merged := sorted({own[0] for own in found if own})) > 1:
+        raise InputError(f"{path} holds several splits, {' and '.join(merged)}; name the folder to use")
+    return dataset
 
 
 def _place_of(split: str, export: Path) -> Path:
-    """The split's folder, or the data file that says where it is. Splits are never merged."""
+    """The data file that says where the split is, or the folder that is named for it."""
+    data_file = data_file_with_splits(export)
+    if data_file and not is_stale(data_file, split):
+        return data_file
     inner = sorted(each for pattern in ("*", "images/*") for each in export.glob(pattern) if each.is_dir())
     splits = {
         name: [each for each in inner if re.fullmatch(rf"{pattern}[\d_-]*", each.name, re.IGNORECASE)]
@@ -65,11 +75,9 @@ def _place_of(split: str, export: Path) -> Path:
     }
     if len(splits[split]) == 1:
         return splits[split][0]
-    if data_file := data_file_with_splits(export):
-        return data_file
     if found := [str(each.relative_to(export)) for own in splits.values() for each in own]:
         raise InputError(f"{export} has no one {split} split, but {', '.join(found)}; name the folder to use")
-    return export
+    return data_file or export
 
 
 def read_class_names(path: Path, class_count: int) -> tuple[list[str], list[int] | None]:

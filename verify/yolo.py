@@ -62,6 +62,11 @@ def data_file_with_splits(folder: Path) -> Path | None:
     return next((file for file in files if (content := _read_data_file(file)).train and content.val), None)
 
 
+def is_stale(data_file: Path, split: str) -> bool:
+    """Whether it names a folder that is not here, as a file from another machine does."""
+    return _named_folder(data_file, split)[1] is None
+
+
 def read_names(path: Path) -> Names:
     """From a data file, or from one name a line."""
     if path.suffix.lower() not in YAML_SUFFIXES:
@@ -89,15 +94,23 @@ def _read_data_file(path: Path) -> _DataFile:
 
 
 def _split_folder(path: Path, split: str) -> Path:
+    named, folder = _named_folder(path, split)
+    if folder is None:
+        raise InputError(f"{path}: there is no {split} folder {named}; name the folder of images itself")
+    return folder
+
+
+def _named_folder(path: Path, split: str) -> tuple[str, Path | None]:
+    """What the data file says, and where that is."""
     content = _read_data_file(path)
-    if not isinstance(named := getattr(content, split), str) or not named:
+    named = getattr(content, split)
+    named = named[0] if isinstance(named, list) and len(named) == 1 else named
+    if not isinstance(named, str) or not named:
         raise InputError(f"{path} does not name one {split} folder; name the folder of images itself")
     named, root = (each.replace("\\", "/") for each in (named, content.path))
     # Roboflow writes ../valid/images for a folder that lies beside the file.
     places = [base / each for base in (path.parent / root, path.parent) for each in (named, named.removeprefix("../"))]
-    if folder := next((place for place in places if os.path.isdir(place)), None):  # noqa: PTH112 - it never raises
-        return folder
-    raise InputError(f"{path}: there is no {split} folder {named}; name the folder of images itself")
+    return named, next((place for place in places if os.path.isdir(place)), None)  # noqa: PTH112 - it never raises
 
 
 def _boxes(path: Path, size: Size, names: Names | None) -> list[Box]:

@@ -9,7 +9,7 @@ import torch
 from hcompile.compiler import ir
 from hcompile.compiler.exported.archive import MAX_ELEMENTS
 from hcompile.compiler.exported.calls import Exported, Unsupported, replay
-from hcompile.compiler.exported.cells import CHANNEL_MASK, IMAGE, SIDE_MASK, Cells, Tracker, varies
+from hcompile.compiler.exported.cells import CHANNEL_MASK, IMAGE, ROW, SIDE_MASK, Cells, Tracker, varies
 from hcompile.compiler.exported.endings import refuse_if_decoded
 from hcompile.compiler.exported.rules import Rules
 from hcompile.compiler.floatgraph import FloatBand, FloatGraph, Input
@@ -47,6 +47,12 @@ def convert(exported: Exported, grid: ir.Grid, settings: Settings) -> FloatGraph
     grids = [[graph.grids[value] for value in values] for values in by_role]
     if any(each != grids[0] for each in grids) or len({graph.widths[value] for value in by_role[0]}) > 1:
         raise InputError(f"its three outputs must cover the same grids with the same classes, but cover {grids}")
+    places = [outputs[leaf][0] for leaf in roles[0]]
+    spread = [each for each in grids[0] if each != (1, 1)]
+    # Levels in a list under one key are taken as they come. Sets of keys that share a grid are rivals.
+    if len(set(spread)) < len(spread) and len({tuple(path[:-1]) for path in places}) > 1:
+        listed = ", ".join(".".join(path) for path in places[:6])
+        raise InputError(f"it returns {listed}, some for the same grid; return the main outputs alone")
     head = graph.finish(list(map(FloatBand, _reductions(graph, grids[0]), zip(*by_role, strict=True))))
     refuse_if_decoded(head)
 
@@ -68,9 +74,9 @@ def _roles(paths: list[list[str]], named: str | None) -> list[list[int]]:
     """For each output, the returned tensors that make it up."""
 
     def under(key: str) -> list[int]:
-        """The outermost with that key: auxiliary outputs repeat the keys further in."""
-        depths = {k: path.index(key) for k, path in enumerate(paths) if key in (path[:1] if key.isdecimal() else path)}
-        return [k for k, depth in depths.items() if depth == min(depths.values())]
+        """Auxiliary outputs may repeat a key further in."""
+        outermost = [k for k, path in enumerate(paths) if key in path[:1]]
+        return outermost or [k for k, path in enumerate(paths) if key in path and not key.isdecimal()]
 
     tops = list(dict.fromkeys(path[0] for path in paths if path))
     default = tops if tops == ["0", "1", "2"] else ir.OUTPUT_NAMES
@@ -90,10 +96,9 @@ def _as_locations(graph: Tracker, cells: Any, width: int | None) -> tuple[list[i
         raise Unsupported("it must be computed from the features, with images along its first axis")
     names, order = cells.names, torch.arange(cells.shape.numel()).view(cells.shape)
     by_channel = [axis for axis in range(1, names.ndim) if varies(names, axis, CHANNEL_MASK)]
+    rows_third = names.ndim == 4 and varies(names, 2, SIDE_MASK << ROW)
     single = [
-        axis
-        for axis in ((1, 3) if names.ndim == 4 else (names.ndim - 1, 1))
-        if names.shape[axis] == 1 and names.ndim > 2
+        axis for axis in ((1, 3) if rows_third else (names.ndim - 1, 1)) if names.shape[axis] == 1 and names.ndim > 2
     ]
     fits = [
         axis for axis in (names.ndim - 1, 1) if names.ndim > 2 and names.shape[axis] == (width or names.shape[axis])
@@ -116,13 +121,13 @@ def _as_locations(graph: Tracker, cells: Any, width: int | None) -> tuple[list[i
 def _reductions(graph: Tracker, bands: list[ir.Grid]) -> list[float]:
     """Each band's stride in input cells. Halving rounds down in pooling and up in a padded convolution."""
     grid = graph.grids[0]
-    # On a small grid a stride of 3 leaves as many rows as one of 4, so a stride that the head takes comes first.
-    taken = {int(step) for op in graph.ops if isinstance(op, ir.Resample) for step in np.diff(op.row_index[:, 0])}
     odd = [step for step in range(3, 32) if step.bit_count() > 1]
-    powers, fractions = [2**k for k in range(10)], [1 / k for k in range(2, 17)]
-    candidates = [*sorted(taken.intersection(odd)), *powers, *odd, *fractions]
+    usual = [*(2**k for k in range(10)), *odd, *(1 / k for k in range(2, 17))]
     found: dict[ir.Grid, float] = {}
     for band in sorted(set(bands), reverse=True):
+        # On a small grid a stride of 3 leaves as many rows as one of 4, so the stride that the head takes comes first.
+        taken = _step_to(graph, band[0])
+        candidates = [taken, *usual] if taken in odd else usual
         fitting = (
             each
             for each in candidates
@@ -133,3 +138,15 @@ def _reductions(graph: Tracker, bands: list[ir.Grid]) -> list[float]:
             raise InputError(f"its {band[0]}x{band[1]} output is no whole stride of the {grid[0]}x{grid[1]} grid")
         found[band] = reduction
     return [found[band] for band in bands]
+
+
+def _step_to(graph: Tracker, rows: int) -> int:
+    """Of what takes the input's rows straight to so many. Padding may shorten the first step, so it is the second."""
+    steps = [
+        int(op.row_index[2, 0] - op.row_index[1, 0])
+        for op in graph.ops
+        if isinstance(op, ir.Resample)
+        and len(op.row_index) == rows > 2
+        and graph.grids[op.inputs[0]][0] == graph.grids[0][0]
+    ]
+    return max(steps, default=0)

@@ -145,11 +145,12 @@ def _activation(graph: Tracker, base: ir.Value, function: Callable[..., torch.Te
 
 
 def _extreme(graph: Tracker, a: Operand, b: Operand, sign: int) -> ir.Value:
-    """min(a, b) = -max(-a, -b), and for a constant c, max(x, c) = relu(x - c) + c."""
+    """min(a, b) = -max(-a, -b), and for a constant c, max(x, c) = x + relu(c - x)."""
     if isinstance(a, Tracked) and isinstance(b, Tracked):
         return graph.sum([(sign, graph.emit(Maximum(tuple(graph.sum([(sign, x.value)]) for x in (a, b)))))])
     x, bound = (a.value, b.numpy()) if isinstance(a, Tracked) else (b.value, a.numpy())
-    return graph.sum([(sign, graph.emit(Activation((graph.sum([(sign, x)], -sign * bound),), torch.relu)))], bound)
+    shortfall = graph.emit(Activation((graph.sum([(-sign, x)], sign * bound),), torch.relu))
+    return graph.sum([(1, x), (sign, shortfall)])
 
 
 def _leaky(graph: Tracker, x: ir.Value, slope: Any) -> ir.Value:

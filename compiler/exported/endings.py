@@ -9,8 +9,8 @@ from hcompile.compiler import ir
 from hcompile.compiler.floatgraph import Activation, FloatGraph, Maximum, Quantize
 from hcompile.errors import InputError
 
-FAR = 50  # stands for a value with no bound
-LARGEST_LOG = 25  # of a distance
+FAR = 1e4  # stands for a value with no bound
+LARGEST_LOG = 15  # of a distance
 
 Bounds = tuple[float, float]
 
@@ -34,12 +34,13 @@ def _bounds(op: ir.Op, inputs: list[Bounds]) -> Bounds:
     match op:
         case Activation():
             low, high = np.clip(inputs[0], -FAR, FAR)
-            reached = op.function(torch.linspace(low, high, 101, dtype=torch.float64)).numpy()
+            points = np.concatenate([np.linspace(low, high, 101), np.linspace(-8, 8, 65).clip(low, high)])
+            reached = op.function(torch.tensor(points)).numpy()
         case ir.Sum():
             terms = np.sort(op.gains[:, None] * np.array(inputs)[..., None], axis=1)
             reached = terms.sum(axis=0) + op.bias
         case ir.Product():
-            reached = np.array([a * b for a, b in itertools.product(*inputs)])
+            reached = np.array([a and b and a * b for a, b in itertools.product(*inputs)])
         case ir.Select() | ir.Concat() | ir.Resample() | Maximum() | Quantize():
             reached = np.array(inputs)
         case _:
