@@ -98,7 +98,8 @@ def _correct_rounding(layer: BoundedLinear, samples: torch.Tensor, method: str) 
         mode = gptq_mode(model, create_weight_orig=False, num_blocks=8, **options)
     else:
         mode = gpfq_mode(model, algorithm_impl=Qronos if method == "qronos" else GPFQ, **options)
-    with mode as correction:
+    with warnings.catch_warnings(), mode as correction:
+        warnings.filterwarnings("ignore", "Named tensors")  # Brevitas uses them where torch still has them
         correction.model(torch.cat([samples, faint]))
         correction.update()
 
