@@ -13,7 +13,7 @@ from hcompile.errors import InputError
 
 SAMPLED_LOCATIONS = 12_000
 SAMPLED_FLOATS = 2**27  # of all values together
-SAMPLED_IMAGES = 4
+SAMPLED_IMAGES, PROBED_IMAGES = 4, 2
 LOSSLESS_BITS = 8
 TAIL, LEAST_KEPT = 128, 0.6
 
@@ -93,3 +93,8 @@ def calibrate(graph: FloatGraph, images: Images) -> Calibration:
 def noise(graph: FloatGraph) -> np.ndarray:
     """One image, for where there is no calibration data."""
     return np.random.default_rng(0).standard_normal((1, graph.input.channels, *graph.input.grid), np.float32)
+
+
+def probe_images(graph: FloatGraph, calibration: Calibration | None) -> np.ndarray:
+    """For measuring what a rounding does to the outputs."""
+    return calibration.images[:PROBED_IMAGES] if calibration else noise(graph)

@@ -11,7 +11,7 @@ from hcompile.compiler.floatgraph import Activation, FloatGraph, Maximum, Normal
 from hcompile.compiler.interpreter import Outputs
 from hcompile.quantize import arithmetic, fixed
 from hcompile.quantize.activations import activate, fineness, is_relu
-from hcompile.quantize.calibration import noise
+from hcompile.quantize.calibration import probe_images
 from hcompile.quantize.decisions import from_the_input, gated_outputs
 from hcompile.quantize.fixed import Fixed
 from hcompile.quantize.inputs import InputPlan
@@ -104,7 +104,7 @@ class Lowering:
 
     @cached_property
     def probed(self) -> tuple[np.ndarray, Outputs]:
-        probe = self.matrices.calibration.images[:1] if self.matrices.calibration else noise(self.source)
+        probe = probe_images(self.source, self.matrices.calibration)[:1]
         return probe, self.source(probe)
 
     def reading(self, x: Fixed, may_centre: bool = False) -> Reading:

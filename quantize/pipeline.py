@@ -9,7 +9,7 @@ from hcompile.compiler.floatgraph import FloatGraph
 from hcompile.compiler.fold import fold
 from hcompile.compiler.interpreter import Images
 from hcompile.errors import InputError
-from hcompile.quantize.calibration import calibrate, noise
+from hcompile.quantize.calibration import calibrate, probe_images
 from hcompile.quantize.costs import rounding_costs
 from hcompile.quantize.distillation import distil
 from hcompile.quantize.inputs import plan_input
@@ -54,28 +54,31 @@ class Quantizer:
         if steps and self.images is not None and self.matrices.bits:
             distil(self.head, self.plan, self.matrices, self.hidden, self.images, steps, progress)
             graph = self.lower()
-        probe = self.calibration.images[:2] if self.calibration else noise(self.head)
+        probe = probe_images(self.head, self.calibration)
         if not (settings.accumulator_bits or settings.decisions or self._is_narrow_by_choice()):
-            for loudness in (1,) if self.calibration else LOUDNESSES:
-                self._refuse_if_broken(graph, probe * loudness)
+            self._refuse_if_broken(graph, probe)
         return Quantized(graph, rounding_costs(self.head, self.plan, self.matrices, self.hidden, probe))
 
     def _is_narrow_by_choice(self) -> bool:
         """Without calibration a hidden value spends its bits on a range that nobody chose."""
-        return (self.settings.activation_bits or HIDDEN_BITS) < HIDDEN_BITS and bool(
-            self.calibration or not self.hidden
-        )
+        bits, ranges_are_known = self.settings.activation_bits, self.calibration is not None or not self.hidden
+        return bits is not None and bits < HIDDEN_BITS and ranges_are_known
 
     def _refuse_if_broken(self, graph: ir.Graph, probe: np.ndarray) -> None:
         """Narrow weights cost what the user chose to pay. A head with any other large error is not handed over."""
         narrow = [leader for leader, bits in self.matrices.bits.items() if bits < 8]
-        wanted = self.head(probe, {k: v for leader in narrow for k, v in self.matrices.in_float_graph(leader).items()})
-        for name, exact, found in zip(ir.OUTPUT_NAMES, wanted, interpreter.run(graph, probe), strict=True):
-            error = np.sqrt(np.mean((found - exact) ** 2))
-            if not error <= max(BROKEN_SHARE * exact.std(), BROKEN_ERROR):
-                remedy = "no width holds it" if self.settings.activation_bits == 16 else "try --activation-bits 16"
-                remedy = remedy if self.calibration else "give --calib, so that its ranges are known"
-                raise InputError(f"in integers its {name} would be off by {error:.2g}; {remedy}")
+        weights = {k: v for leader in narrow for k, v in self.matrices.in_float_graph(leader).items()}
+        for images in [probe] if self.calibration else [probe * loudness for loudness in LOUDNESSES]:
+            wanted, given = self.head(images, weights), interpreter.run(graph, images)
+            for name, exact, found in zip(ir.OUTPUT_NAMES, wanted, given, strict=True):
+                error = np.sqrt(np.mean((found - exact) ** 2))
+                if not error <= max(BROKEN_SHARE * exact.std(), BROKEN_ERROR):
+                    raise InputError(f"in integers its {name} would be off by {error:.2g}; {self._remedy()}")
+
+    def _remedy(self) -> str:
+        if self.calibration is None:
+            return "give --calib, so that its ranges are known"
+        return "no width holds it" if self.settings.activation_bits == 16 else "try --activation-bits 16"
 
 
 def quantize(head: FloatGraph, images: Images | None, settings: Settings, progress: bool = False) -> Quantized:

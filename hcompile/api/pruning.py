@@ -40,8 +40,7 @@ class Pruned:
 
     def table(self) -> Table:
         maps = {(trial.nonzero, trial.images): percentage(trial.mAP) for trial in self.trials}
-        found = self.interval
-        change = tables.change(found)
+        change = tables.change(self.interval)
         rows = [["head", "nonzero", "search mAP %", "confirmation mAP %", "change there (99%)"]]
         for name, nonzero, last in (("before", self.trials[0].nonzero, "-"), ("after", self.nonzero, change)):
             rows.append([name, f"{nonzero:,}", maps[nonzero, SEARCH], maps[nonzero, CONFIRMATION], last])
