@@ -9,8 +9,8 @@ import numpy as np
 import peers
 
 import hcompile
-from hcompile.compiler.storage import weight_bytes
-from hcompile.verify.labels import read_dataset
+from hcompile.compiler.ir.storage import weight_bytes
+from hcompile.data.labels import read_dataset
 from hcompile.verify.matching import match
 from hcompile.verify.scoring import coco_figures
 

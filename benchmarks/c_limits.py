@@ -13,7 +13,7 @@ import numpy as np
 
 import hcompile
 from hcompile.compiler import ir
-from hcompile.compiler.ranges import prove
+from hcompile.compiler.ir.ranges import prove
 from hcompile.targets import c
 from hcompile.targets.base import RunOptions
 from hcompile.targets.c import library

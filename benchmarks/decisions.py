@@ -7,7 +7,7 @@ import numpy as np
 import peers
 
 import hcompile
-from hcompile.compiler.circuit import measure_circuit
+from hcompile.compiler.ir.circuit import measure_circuit
 
 HEADS = ("small/prototype", "small/cofiber_linear", "small/box32", "base/cofiber_linear")
 WIDTHS = (8, 11, 16)

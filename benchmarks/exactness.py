@@ -9,7 +9,7 @@ import common
 import numpy as np
 
 import hcompile
-from hcompile.compiler import interpreter
+from hcompile.compiler.ir import interpreter
 from hcompile.targets import get_target
 from hcompile.targets.base import RunOptions
 

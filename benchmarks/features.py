@@ -6,9 +6,9 @@ import numpy as np
 from common import annotations, features_path, make_parser
 
 import hcompile
+from hcompile.data.features import open_features
+from hcompile.data.labels import read_dataset
 from hcompile.outputs import replacing_file
-from hcompile.runtime.sources import open_features
-from hcompile.verify.labels import read_dataset
 
 GRIDS = {"small": 32, "base": 40}
 # Each set, by a head that reads it and its split.

@@ -9,7 +9,7 @@ import common
 import numpy as np
 
 import hcompile
-from hcompile.compiler import interpreter
+from hcompile.compiler.ir import interpreter
 
 # head, calibrated, spikes, stock models, images in a batch
 RUNS = [

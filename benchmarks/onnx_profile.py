@@ -10,7 +10,7 @@ import numpy as np
 import onnxruntime
 
 from hcompile.compiler import ir
-from hcompile.compiler.ranges import prove
+from hcompile.compiler.ir.ranges import prove
 from hcompile.runtime.artifact import read_artifact
 
 STAGES = ("input", "other passes over all channels", "squares", "matrices", "passes over the outputs")

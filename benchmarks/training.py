@@ -7,8 +7,8 @@ import common
 from training_data import COCO, PAGE, compiled, float_matches, labelled, measured_on, start, timed, validation
 
 import hcompile
-from hcompile.compiler.storage import weight_bytes
-from hcompile.heads.evaluation import evaluate, mean_precision
+from hcompile.compiler.ir.storage import weight_bytes
+from hcompile.train.evaluation import evaluate, mean_precision
 from hcompile.verify.scoring import class_precisions, paired_interval, resampled_maps
 from hcompile.verify.tables import percentage
 

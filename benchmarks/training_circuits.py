@@ -6,11 +6,11 @@ from pathlib import Path
 import common
 from training_data import PAGE, compiled, labelled, measured_on, start, timed
 
-from hcompile.api.examples import open_examples
-from hcompile.heads import circuits
-from hcompile.heads.examples import make_decoder
-from hcompile.heads.recipe import SEED
-from hcompile.heads.saving import save_head
+from hcompile.api.training_data import open_examples
+from hcompile.train import circuits
+from hcompile.train.examples import make_decoder
+from hcompile.train.recipe import SEED
+from hcompile.train.saving import save_head
 
 PERSON = 1
 COUNTS = (10, 20, 50, 100)

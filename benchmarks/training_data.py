@@ -8,12 +8,12 @@ import common
 import torch
 
 import hcompile
-from hcompile.api.examples import open_examples
-from hcompile.compiler.checkpoint import read_checkpoint
-from hcompile.compiler.head import read_head
-from hcompile.heads.evaluation import evaluate
-from hcompile.heads.examples import make_decoder
-from hcompile.heads.saving import load_head
+from hcompile.api.training_data import open_examples
+from hcompile.compiler.frontend.checkpoint import read_checkpoint
+from hcompile.compiler.frontend.head import read_head
+from hcompile.train.evaluation import evaluate
+from hcompile.train.examples import make_decoder
+from hcompile.train.saving import load_head
 
 PAGE = "training.md"
 COCO, AQUARIUM = "small/box32", "small/aquarium_box32"

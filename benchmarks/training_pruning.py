@@ -7,8 +7,8 @@ import common
 from training_data import COCO, PAGE, labelled, measured_on, start, timed
 
 import hcompile
-from hcompile.heads.bisection import SEARCH
-from hcompile.heads.plots import plot_sparsity
+from hcompile.train.bisection import SEARCH
+from hcompile.train.plots import plot_sparsity
 
 METHODS = ("joint", "per-tensor", "tuned")
 

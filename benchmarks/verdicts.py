@@ -13,10 +13,10 @@ import numpy as np
 import torch
 
 import hcompile
-from hcompile.compiler.head import read_head
+from hcompile.compiler.frontend.head import read_head
+from hcompile.data.labels import read_dataset
 from hcompile.verify import scoring, verdict
 from hcompile.verify.comparison import FLOAT, agreement, observe
-from hcompile.verify.labels import read_dataset
 from hcompile.verify.matching import Matches, match
 
 SIZES = (50, 100, 200, 300)

@@ -11,8 +11,8 @@ from pathlib import Path
 import common
 import numpy as np
 
+from hcompile.data import cache
 from hcompile.files import write_json
-from hcompile.runtime import cache
 
 
 def write_repeated(arguments, folder):

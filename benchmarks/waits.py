@@ -83,7 +83,7 @@ def calling(target, dtype):
 
 
 def interpreting(scale):
-    from hcompile.compiler import interpreter
+    from hcompile.compiler.ir import interpreter
 
     graph, images = hcompile.load("onnx-int8").program.graph, np.load("val1.npy")
     return lambda: [interpreter.run(graph, image[None]) and None for image in images[: 3 * scale]]
@@ -104,8 +104,8 @@ def decoding(grown):
 
 
 def scoring(scale):
-    from hcompile.runtime.sources import open_features
-    from hcompile.verify.labels import read_dataset
+    from hcompile.data.features import open_features
+    from hcompile.data.labels import read_dataset
     from hcompile.verify.matching import match
     from hcompile.verify.scoring import coco_figures
 

@@ -1,1 +1,1 @@
-"""Reading heads, the threshold graph, its interpreter and its range proofs."""
+"""The front ends, the IR and the passes over it."""

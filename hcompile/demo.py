@@ -11,8 +11,8 @@ import numpy as np
 import torch
 
 import hcompile
-from hcompile.compiler.floatgraph import FloatGraph
-from hcompile.compiler.head import read_head
+from hcompile.compiler.frontend.head import read_head
+from hcompile.compiler.ir.floatgraph import FloatGraph
 from hcompile.files import write_array, write_json
 from hcompile.outputs import check_replaceable, replacing_folder
 from hcompile.runtime.decode import Decoder

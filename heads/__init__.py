@@ -1,1 +1,1 @@
-"""Head architectures, and training, fitting and pruning them on cached features."""
+"""The head architectures, as torch modules."""

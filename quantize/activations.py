@@ -6,9 +6,9 @@ import numpy as np
 import torch
 
 from hcompile.compiler import ir
-from hcompile.compiler.builder import Builder, integers
-from hcompile.compiler.floatgraph import FloatGraph, worst_error
-from hcompile.compiler.interpreter import Outputs
+from hcompile.compiler.ir.builder import Builder, integers
+from hcompile.compiler.ir.floatgraph import FloatGraph, worst_error
+from hcompile.compiler.ir.interpreter import Outputs
 from hcompile.quantize.fixed import Fixed, rescale
 
 Function = Callable[[torch.Tensor], torch.Tensor]

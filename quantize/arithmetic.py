@@ -6,8 +6,8 @@ from dataclasses import replace
 import numpy as np
 
 from hcompile.compiler import ir
-from hcompile.compiler.builder import Builder, integers
-from hcompile.compiler.fold import as_integers
+from hcompile.compiler.ir.builder import Builder, integers
+from hcompile.compiler.passes.fold import as_integers
 from hcompile.quantize.fixed import Fixed, shift, shift_to_fit
 from hcompile.quantize.weights import integers_and_steps, rounded_layer
 

@@ -7,8 +7,8 @@ import torch
 from brevitas.core.stats import NegativeMinOrZero, NegativePercentileOrZero
 
 from hcompile.compiler import ir
-from hcompile.compiler.floatgraph import FloatGraph
-from hcompile.compiler.interpreter import Images
+from hcompile.compiler.ir.floatgraph import FloatGraph
+from hcompile.compiler.ir.interpreter import Images
 from hcompile.errors import InputError
 
 SAMPLED_LOCATIONS = 12_000

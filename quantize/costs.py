@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from hcompile.compiler import ir
-from hcompile.compiler.floatgraph import Changes, FloatGraph, worst_error
+from hcompile.compiler.ir.floatgraph import Changes, FloatGraph, worst_error
 from hcompile.quantize.inputs import InputPlan
 from hcompile.quantize.matrices import Matrices
 from hcompile.quantize.values import Steps, input_steps

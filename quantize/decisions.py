@@ -6,8 +6,8 @@ import numpy as np
 import torch
 
 from hcompile.compiler import ir
-from hcompile.compiler.builder import Builder, integers
-from hcompile.compiler.floatgraph import Activation, FloatBand, FloatBuilder, FloatGraph
+from hcompile.compiler.ir.builder import Builder, integers
+from hcompile.compiler.ir.floatgraph import Activation, FloatBand, FloatBuilder, FloatGraph
 from hcompile.quantize.fixed import Fixed, rescale
 from hcompile.settings import Settings
 

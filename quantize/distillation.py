@@ -7,8 +7,8 @@ import numpy as np
 import torch
 
 from hcompile.compiler import ir
-from hcompile.compiler.floatgraph import FloatGraph, apply
-from hcompile.compiler.interpreter import Images
+from hcompile.compiler.ir.floatgraph import FloatGraph, apply
+from hcompile.compiler.ir.interpreter import Images
 from hcompile.quantize.inputs import InputPlan
 from hcompile.quantize.matrices import Matrices
 from hcompile.quantize.values import Steps, input_steps

@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from hcompile.compiler import ir
-from hcompile.compiler.builder import UNBOUNDED, Builder
-from hcompile.compiler.ranges import Range
+from hcompile.compiler.ir.builder import UNBOUNDED, Builder
+from hcompile.compiler.ir.ranges import Range
 
 GAIN_BITS, WORKING_BITS = 11, 12
 CHEAP_BITS = 2  # an operand too wide for its sum can lose this many without harm

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from hcompile.compiler import ir
-from hcompile.compiler.builder import integers
-from hcompile.compiler.floatgraph import (
+from hcompile.compiler.ir.builder import integers
+from hcompile.compiler.ir.dataflow import users
+from hcompile.compiler.ir.floatgraph import (
     FloatGraph,
     Normalize,
     Quantize,
@@ -14,8 +15,7 @@ from hcompile.compiler.floatgraph import (
     is_difference,
     worst_error,
 )
-from hcompile.compiler.host import InputFormat
-from hcompile.compiler.passes import users
+from hcompile.compiler.ir.host import InputFormat
 from hcompile.quantize.calibration import Calibration
 
 CALIBRATED_WIDTHS = (8, 11, 16)

@@ -3,7 +3,7 @@
 import numpy as np
 
 from hcompile.compiler import ir
-from hcompile.compiler.builder import Builder, integers
+from hcompile.compiler.ir.builder import Builder, integers
 from hcompile.quantize.fixed import Fixed, matrix_product, saturating_sum, shift_to_fit
 from hcompile.quantize.weights import Rounded
 

@@ -6,9 +6,9 @@ from functools import cached_property
 import numpy as np
 
 from hcompile.compiler import ir
-from hcompile.compiler.builder import Builder
-from hcompile.compiler.floatgraph import Activation, FloatGraph, Maximum, Normalize, Quantize
-from hcompile.compiler.interpreter import Outputs
+from hcompile.compiler.ir.builder import Builder
+from hcompile.compiler.ir.floatgraph import Activation, FloatGraph, Maximum, Normalize, Quantize
+from hcompile.compiler.ir.interpreter import Outputs
 from hcompile.quantize import arithmetic, fixed
 from hcompile.quantize.activations import activate, fineness, is_relu
 from hcompile.quantize.calibration import probe_images

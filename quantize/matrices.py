@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from hcompile.compiler import ir
-from hcompile.compiler.floatgraph import FloatGraph, TrainedDense
+from hcompile.compiler.ir.floatgraph import FloatGraph, TrainedDense
 from hcompile.quantize.calibration import Calibration
 from hcompile.quantize.weights import BoundedLinear, Rounded, integers_and_steps, rounded_layer
 from hcompile.settings import Settings

@@ -4,10 +4,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hcompile.compiler import interpreter, ir
-from hcompile.compiler.floatgraph import FloatGraph
-from hcompile.compiler.fold import fold
-from hcompile.compiler.interpreter import Images
+from hcompile.compiler import ir
+from hcompile.compiler.ir import interpreter
+from hcompile.compiler.ir.floatgraph import FloatGraph
+from hcompile.compiler.ir.interpreter import Images
+from hcompile.compiler.passes.fold import fold
 from hcompile.errors import InputError
 from hcompile.quantize.calibration import calibrate, probe_images
 from hcompile.quantize.costs import rounding_costs

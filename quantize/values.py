@@ -8,8 +8,8 @@ import numpy as np
 import torch
 
 from hcompile.compiler import ir
-from hcompile.compiler.builder import UNBOUNDED, Builder
-from hcompile.compiler.floatgraph import FloatGraph, round_through
+from hcompile.compiler.ir.builder import UNBOUNDED, Builder
+from hcompile.compiler.ir.floatgraph import FloatGraph, round_through
 from hcompile.errors import InputError
 from hcompile.quantize import fixed
 from hcompile.quantize.calibration import Calibration, Overflow, calibrate, noise

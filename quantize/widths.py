@@ -5,9 +5,10 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from hcompile.compiler import interpreter, ir
-from hcompile.compiler.builder import TooWide
-from hcompile.compiler.storage import weight_bytes
+from hcompile.compiler import ir
+from hcompile.compiler.ir import interpreter
+from hcompile.compiler.ir.builder import TooWide
+from hcompile.compiler.ir.storage import weight_bytes
 from hcompile.quantize.pipeline import Quantizer
 
 MOST_CHOICES = 12

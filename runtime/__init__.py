@@ -1,1 +1,1 @@
-"""Running emitted artifacts; features, backbones and box decoding."""
+"""Loading a compiled folder, running it, and decoding its outputs into boxes."""

@@ -8,9 +8,10 @@ from pathlib import Path
 import msgspec
 
 from hcompile import __version__
-from hcompile.compiler import ir, storage
-from hcompile.compiler.host import InputFormat
-from hcompile.compiler.ranges import band_layout
+from hcompile.compiler import ir
+from hcompile.compiler.ir import storage
+from hcompile.compiler.ir.host import InputFormat
+from hcompile.compiler.ir.ranges import band_layout
 from hcompile.errors import InputError
 from hcompile.files import read_versioned, sha256, write_json
 from hcompile.outputs import check_replaceable, files_in, replacing_folder

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import ArrayLike
 
-from hcompile.compiler.interpreter import Outputs
+from hcompile.compiler.ir.interpreter import Outputs
 from hcompile.errors import InputError, RangeError
 from hcompile.runtime.arrays import as_array, as_float32
 from hcompile.runtime.artifact import Program, read_artifact

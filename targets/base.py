@@ -8,7 +8,7 @@ from typing import Protocol
 import numpy as np
 
 from hcompile.compiler import ir
-from hcompile.compiler.interpreter import Outputs
+from hcompile.compiler.ir.interpreter import Outputs
 from hcompile.settings import Settings
 
 

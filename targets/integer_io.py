@@ -7,9 +7,10 @@ from pathlib import Path
 
 import numpy as np
 
-from hcompile.compiler import host, ir
-from hcompile.compiler.interpreter import Outputs
-from hcompile.compiler.ranges import band_layout
+from hcompile.compiler import ir
+from hcompile.compiler.ir import host
+from hcompile.compiler.ir.interpreter import Outputs
+from hcompile.compiler.ir.ranges import band_layout
 from hcompile.errors import check_version, reading
 
 FORMAT_VERSION = 1

@@ -27,12 +27,12 @@ from safetensors import safe_open
 from hcompile import InputError
 from hcompile.cli.commands import SUMMARIES
 from hcompile.cli.config import configured
-from hcompile.compiler import interpreter, storage
-from hcompile.compiler.printer import format_graph
+from hcompile.compiler.ir import interpreter, storage
+from hcompile.compiler.ir.printer import format_graph
+from hcompile.data.features import open_features
+from hcompile.data.labels import read_dataset
 from hcompile.outputs import check_replaceable
 from hcompile.runtime.artifact import altered_files, read_artifact
-from hcompile.runtime.sources import open_features
-from hcompile.verify.labels import read_dataset
 
 SAMPLES = Path(__file__).with_name("formats") / "v1"
 ODD = [0, 1, -1, 2, 3, 30, 513, 2**31, 2**63, -(2**63), 10**30, 10**400, 0.5, 1e308, float("nan"), True, None]

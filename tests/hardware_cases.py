@@ -9,8 +9,9 @@ import numpy as np
 from reference import extreme_features, features_like_a_backbone, integer_head, make_state, mismatches
 
 from hcompile.api.programs import build_program
-from hcompile.compiler import interpreter, ir
-from hcompile.compiler.builder import Builder
+from hcompile.compiler import ir
+from hcompile.compiler.ir import interpreter
+from hcompile.compiler.ir.builder import Builder
 from hcompile.settings import Settings
 from hcompile.targets.base import RunOptions
 

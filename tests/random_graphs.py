@@ -5,9 +5,9 @@ import contextlib
 import numpy as np
 
 from hcompile.compiler import ir
-from hcompile.compiler.builder import Builder
-from hcompile.compiler.floatgraph import bilinear_taps, pooling_taps
-from hcompile.compiler.ranges import InvalidGraph
+from hcompile.compiler.ir.builder import Builder
+from hcompile.compiler.ir.floatgraph import bilinear_taps, pooling_taps
+from hcompile.compiler.ir.ranges import InvalidGraph
 
 
 def random_graph(seed, ops=24):

@@ -4,8 +4,8 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from hcompile.compiler.cofiber import build_head
-from hcompile.compiler.roles import assign_roles
+from hcompile.compiler.frontend.cofiber import build_head
+from hcompile.compiler.frontend.roles import assign_roles
 from hcompile.quantize.pipeline import quantize
 from hcompile.settings import parse_settings
 

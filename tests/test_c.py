@@ -17,7 +17,7 @@ from reference import KINDS, extreme_features, integer_head, make_state, mismatc
 from test_c_paths import call, need
 
 import hcompile
-from hcompile.compiler import interpreter
+from hcompile.compiler.ir import interpreter
 from hcompile.errors import InputError, RangeError, TargetError
 from hcompile.outputs import files_in
 from hcompile.runtime.artifact import read_artifact

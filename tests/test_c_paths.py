@@ -11,8 +11,9 @@ import pytest
 from random_graphs import random_graph
 from reference import extreme_features, features_like_a_backbone, integer_head, make_state
 
-from hcompile.compiler import interpreter, ir
-from hcompile.compiler.builder import Builder
+from hcompile.compiler import ir
+from hcompile.compiler.ir import interpreter
+from hcompile.compiler.ir.builder import Builder
 from hcompile.targets import c
 
 DRIVER = Path(__file__).with_name("c_driver.c")

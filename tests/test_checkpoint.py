@@ -15,7 +15,7 @@ from reference import GRID, KINDS, features_like_a_backbone, forward, make_state
 
 import hcompile
 from hcompile import InputError
-from hcompile.compiler.head import read_head
+from hcompile.compiler.frontend.head import read_head
 
 GELU = {"activation": "gelu"}
 # Exact in float16 and in bfloat16, so that every form holds the same numbers.

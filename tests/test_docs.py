@@ -13,7 +13,7 @@ from reference import CHANNELS, CLASSES, make_state
 from scenery import write_images
 
 import hcompile
-from hcompile.runtime.sources import open_features
+from hcompile.data.features import open_features
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

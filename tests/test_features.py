@@ -15,7 +15,7 @@ from scenery import patch_backbone, write_images
 
 import hcompile
 from hcompile import InputError
-from hcompile.runtime.sources import open_features
+from hcompile.data.features import open_features
 
 NAMES, GRID = ["a.png", "b.jpg", "sub/a.png", "sub/c.png"], (4, 6)
 FEATURES = features_like_a_backbone(3, grid=GRID).astype(np.float16)
@@ -168,7 +168,7 @@ def test_a_full_disk_leaves_the_earlier_cache_whole(images, tmp_path):
 def test_a_killed_run_is_unusable_until_it_is_resumed(images, tmp_path, monkeypatch):
     script = """
 import sys, hcompile, torch
-from hcompile.runtime import extraction
+from hcompile.data import extraction
 def save(path, array, save=extraction.write_array, saved=[]):
     if len(saved) == 2:
         path.write_bytes(b"half")

@@ -9,12 +9,12 @@ from lessons import CHANNELS, GRID, coco_map, compiled, write_lesson
 from parity_cases import flags
 
 import hcompile
-from hcompile.api.examples import open_examples
+from hcompile.api.training_data import open_examples
 from hcompile.compiler import ir
-from hcompile.heads import circuits, ridge
-from hcompile.heads.examples import make_decoder
 from hcompile.heads.models import Layout, make_head
 from hcompile.settings import Settings
+from hcompile.train import circuits, ridge
+from hcompile.train.examples import make_decoder
 
 
 @pytest.fixture(scope="module")

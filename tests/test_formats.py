@@ -10,15 +10,15 @@ from fuzz import SAMPLES
 from reference import forward, make_state, mismatches
 
 import hcompile
-from hcompile.compiler import interpreter
-from hcompile.compiler.head import read_head
+from hcompile.compiler.frontend.head import read_head
+from hcompile.compiler.ir import interpreter
+from hcompile.data.features import open_features
 from hcompile.files import read_versioned
-from hcompile.heads.ranking import Ranking
 from hcompile.outputs import check_replaceable
 from hcompile.runtime.artifact import read_artifact
-from hcompile.runtime.sources import open_features
 from hcompile.targets.integer_io import Host
 from hcompile.targets.lava.bundle import network
+from hcompile.train.ranking import Ranking
 from hcompile.verify.report import FORMAT_VERSION, Report
 from hcompile.verify.tradeoff import Tradeoff
 
@@ -74,6 +74,6 @@ def test_mutated_files_are_read_or_refused(reader, tmp_path, monkeypatch):
 
 def test_the_fuzzer_notices_a_reader_that_checks_nothing(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("hcompile.compiler.storage.prove", lambda graph: None)
+    monkeypatch.setattr("hcompile.compiler.ir.storage.prove", lambda graph: None)
     monkeypatch.setattr(fuzz, "format_graph", lambda graph: None)
     assert fuzz.fuzz("graph", range(150))[1]

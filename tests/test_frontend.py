@@ -40,10 +40,11 @@ from reference import (
 from torch import nn
 
 import hcompile
-from hcompile.compiler import interpreter, ir
-from hcompile.compiler.checkpoint import write_checkpoint
-from hcompile.compiler.head import read_head
-from hcompile.compiler.tracing import trace
+from hcompile.compiler import ir
+from hcompile.compiler.frontend.checkpoint import write_checkpoint
+from hcompile.compiler.frontend.head import read_head
+from hcompile.compiler.frontend.tracing import trace
+from hcompile.compiler.ir import interpreter
 from hcompile.quantize.pipeline import Quantizer, quantize
 from hcompile.settings import Settings
 from hcompile.targets import get_target

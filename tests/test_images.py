@@ -9,7 +9,7 @@ from scenery import write_images
 from test_decode import decoder_for
 
 from hcompile import InputError
-from hcompile.runtime.images import draw_boxes, image_size, letterboxed, list_images, open_image
+from hcompile.data.images import draw_boxes, image_size, letterboxed, list_images, open_image
 
 pytestmark = pytest.mark.filterwarnings("error")
 

@@ -4,7 +4,8 @@ import ast
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
-ORDER = ["compiler", "quantize", "targets", "runtime", "verify", "heads", "api", "demo", "cli", "__main__"]
+FOLDERS = ["compiler", "quantize", "targets", "runtime", "data", "verify", "heads", "train"]
+ORDER = [*FOLDERS, "api", "demo", "cli", "__main__"]
 
 
 def rank(part):
@@ -22,7 +23,7 @@ def imported(path):
 
 def test_no_module_imports_from_later_in_the_pipeline():
     backwards, seen = [], 0
-    for folder in ("hcompile", *ORDER[:6]):
+    for folder in ("hcompile", *FOLDERS):
         for path in (ROOT / folder).rglob("*.py"):
             own = path.relative_to(ROOT / "hcompile").parts[0].removesuffix(".py") if folder == "hcompile" else folder
             parts = [name.split(".")[1] for name in imported(path) if name.startswith("hcompile.")]

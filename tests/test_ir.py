@@ -8,10 +8,11 @@ import pytest
 from random_graphs import random_graph
 from reference import extreme_features
 
-from hcompile.compiler import interpreter, ir
-from hcompile.compiler.builder import Builder
-from hcompile.compiler.printer import format_graph
-from hcompile.compiler.ranges import InvalidGraph, prove
+from hcompile.compiler import ir
+from hcompile.compiler.ir import interpreter
+from hcompile.compiler.ir.builder import Builder
+from hcompile.compiler.ir.printer import format_graph
+from hcompile.compiler.ir.ranges import InvalidGraph, prove
 
 
 def element(op, inputs, i, j, c):

@@ -8,8 +8,8 @@ from faults import refused_cheaply
 from scenery import write_images
 
 from hcompile import InputError
-from hcompile.runtime.sources import open_features
-from hcompile.verify.labels import read_class_names, read_dataset
+from hcompile.data.features import open_features
+from hcompile.data.labels import read_class_names, read_dataset
 
 CLEAN = {
     "info": {},

@@ -17,7 +17,8 @@ from reference import extreme_features, features_like_a_backbone, integer_head, 
 from test_lava_mapping import start
 
 import hcompile
-from hcompile.compiler import interpreter, ir
+from hcompile.compiler import ir
+from hcompile.compiler.ir import interpreter
 from hcompile.settings import Settings
 from hcompile.targets import lava
 from hcompile.targets.base import RunOptions

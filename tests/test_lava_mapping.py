@@ -8,8 +8,9 @@ from hardware_cases import as_class_logits
 from random_graphs import random_graph
 from reference import extreme_features, features_like_a_backbone, integer_head, make_state
 
-from hcompile.compiler import interpreter, ir
-from hcompile.compiler.builder import Builder
+from hcompile.compiler import ir
+from hcompile.compiler.ir import interpreter
+from hcompile.compiler.ir.builder import Builder
 from hcompile.errors import InputError
 from hcompile.settings import Settings
 from hcompile.targets import lava

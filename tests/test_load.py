@@ -9,7 +9,7 @@ from reference import CLASSES, errors, forward, make_state, mismatches
 
 import hcompile
 from hcompile import InputError, RangeError
-from hcompile.compiler import interpreter
+from hcompile.compiler.ir import interpreter
 from hcompile.runtime.arrays import as_float32
 
 

@@ -19,8 +19,9 @@ from hardware_cases import (
 from random_graphs import random_graph
 from reference import extreme_features, features_like_a_backbone, make_state
 
-from hcompile.compiler import interpreter, ir
-from hcompile.compiler.builder import Builder
+from hcompile.compiler import ir
+from hcompile.compiler.ir import interpreter
+from hcompile.compiler.ir.builder import Builder
 from hcompile.errors import InputError
 from hcompile.settings import Settings
 from hcompile.targets import nir as target

@@ -10,8 +10,9 @@ import torch
 from random_graphs import random_graph
 from reference import KINDS, extreme_features, features_like_a_backbone, integer_head, make_state, mismatches
 
-from hcompile.compiler import interpreter, ir
-from hcompile.compiler.builder import Builder
+from hcompile.compiler import ir
+from hcompile.compiler.ir import interpreter
+from hcompile.compiler.ir.builder import Builder
 from hcompile.targets import onnx_int8
 from hcompile.targets.onnx_int8 import arithmetic, rounding
 from hcompile.targets.onnx_int8.model import build_model

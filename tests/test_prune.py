@@ -9,12 +9,12 @@ from lessons import CHANNELS, NAMES, coco_map, compiled, write_lesson
 from parity_cases import flags
 
 import hcompile
-from hcompile.api import pruning
-from hcompile.compiler.checkpoint import read_checkpoint
-from hcompile.heads import sparsity
-from hcompile.heads.bisection import CONFIRMATION, SEARCH, climb
-from hcompile.heads.saving import load_head
+from hcompile.api import prune
+from hcompile.compiler.frontend.checkpoint import read_checkpoint
 from hcompile.settings import Settings
+from hcompile.train import sparsity
+from hcompile.train.bisection import CONFIRMATION, SEARCH, climb
+from hcompile.train.saving import load_head
 
 
 @pytest.fixture(scope="module")
@@ -94,7 +94,7 @@ def test_the_confirmation_images_are_never_tuned_on(trained, unseen, tmp_path, m
         seen.update({name: {row for _, row in each.rows} for name, each in (judge.sets | {"tuned": lessons}).items()})
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(pruning, "_prune", spy)
+    monkeypatch.setattr(prune, "_prune", spy)
     for extra in ({}, {"tune_features": unseen["features"]}):
         with pytest.raises(KeyboardInterrupt):
             hcompile.prune_head(trained, tmp_path / "sparse.pt", **unseen, **extra)

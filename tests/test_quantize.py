@@ -19,12 +19,13 @@ from reference import (
 )
 
 import hcompile
-from hcompile.compiler import interpreter, ir, storage
-from hcompile.compiler.builder import Builder
-from hcompile.compiler.circuit import measure_circuit
-from hcompile.compiler.head import read_head
-from hcompile.compiler.ranges import prove
-from hcompile.compiler.storage import stored_weights, weight_bytes
+from hcompile.compiler import ir
+from hcompile.compiler.frontend.head import read_head
+from hcompile.compiler.ir import interpreter, storage
+from hcompile.compiler.ir.builder import Builder
+from hcompile.compiler.ir.circuit import measure_circuit
+from hcompile.compiler.ir.ranges import prove
+from hcompile.compiler.ir.storage import stored_weights, weight_bytes
 from hcompile.quantize.fixed import Fixed, rescale
 from hcompile.quantize.pipeline import Quantizer
 from hcompile.verify.report import Interval

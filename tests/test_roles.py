@@ -3,7 +3,7 @@ import pytest
 from reference import CHANNELS, KINDS, make_state
 
 from hcompile import InputError
-from hcompile.compiler.roles import assign_roles
+from hcompile.compiler.frontend.roles import assign_roles
 
 LAYERS = {"classes": "cls_", "centerness": "ctr_", "hidden": "reg_hidden.", "project": "project."}
 SPELLINGS = {

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from parity_cases import as_results, coco_evaluation
 
+from hcompile.data.dataset import Box, Sample
 from hcompile.verify import scoring
-from hcompile.verify.dataset import Box, Sample
 from hcompile.verify.matching import match
 
 IDS = [1, 4, 7]

@@ -8,7 +8,8 @@ from random_graphs import random_graph
 from safetensors import safe_open
 
 from hcompile import InputError
-from hcompile.compiler import ir, storage
+from hcompile.compiler import ir
+from hcompile.compiler.ir import storage
 
 
 def flattened(graph):

@@ -10,19 +10,19 @@ from lessons import CHANNELS, GRID, NAMES, coco_map, compiled, write_lesson
 from parity_cases import flags
 
 import hcompile
-from hcompile.api.examples import open_examples
+from hcompile.api.training_data import open_examples
 from hcompile.compiler import ir
-from hcompile.compiler.checkpoint import read_checkpoint
-from hcompile.heads import batches, descent
-from hcompile.heads.assignment import assign_fcos, assign_heat, boxes_in_frame
-from hcompile.heads.examples import make_decoder
+from hcompile.compiler.frontend.checkpoint import read_checkpoint
+from hcompile.data.dataset import Box, Sample
 from hcompile.heads.models import LAYOUTS, make_head
-from hcompile.heads.objectives import Fcos, giou_loss
-from hcompile.heads.recipe import Recipe, learning_rate, parse_recipe
-from hcompile.heads.saving import load_head
-from hcompile.heads.training import start_bottleneck
 from hcompile.settings import Settings
-from hcompile.verify.dataset import Box, Sample
+from hcompile.train import batches, descent
+from hcompile.train.assignment import assign_fcos, assign_heat, boxes_in_frame
+from hcompile.train.examples import make_decoder
+from hcompile.train.objectives import Fcos, giou_loss
+from hcompile.train.recipe import Recipe, learning_rate, parse_recipe
+from hcompile.train.saving import load_head
+from hcompile.train.trainer import start_bottleneck
 
 QUICK = {"steps": 150, "locations": 256, "learning_rate": 0.03, "weight_decay": 0.01}
 SETTINGS = Settings(grid=GRID, activation="gelu")

@@ -1,1 +1,1 @@
-"""Data sets, mAP, exactness and reports."""
+"""mAP, agreement, exactness, the verdict and its reports."""

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import msgspec
 import numpy as np
 
+from hcompile.data.dataset import Sample
 from hcompile.verify import scoring, verdict
 from hcompile.verify.columns import TARGET_OF, Subject
 from hcompile.verify.comparison import FLOAT, INTEGER, agreement, gives_gates
-from hcompile.verify.dataset import Sample
 from hcompile.verify.matching import match
 from hcompile.verify.measurement import Measured
 from hcompile.verify.report import Check, HeadResult

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import numpy as np
 
-from hcompile.compiler import interpreter
-from hcompile.compiler.floatgraph import FloatGraph
-from hcompile.compiler.interpreter import Outputs
+from hcompile.compiler.ir import interpreter
+from hcompile.compiler.ir.floatgraph import FloatGraph
+from hcompile.compiler.ir.interpreter import Outputs
 from hcompile.errors import InputError
 from hcompile.runtime.artifact import Program, write_artifact
 from hcompile.targets import TARGETS, get_target

@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 import msgspec
 import numpy as np
 
-from hcompile.compiler.interpreter import Outputs
+from hcompile.compiler.ir.interpreter import Outputs
+from hcompile.data.images import Size
 from hcompile.errors import MismatchError
 from hcompile.runtime.decode import Decoder, overlaps
-from hcompile.runtime.images import Size
 from hcompile.verify.report import Agreement
 from hcompile.verify.scoring import OPERATING_SCORE
 

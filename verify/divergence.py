@@ -4,8 +4,9 @@ from pathlib import Path
 
 import numpy as np
 
-from hcompile.compiler import interpreter, ir
-from hcompile.compiler.interpreter import Outputs
+from hcompile.compiler import ir
+from hcompile.compiler.ir import interpreter
+from hcompile.compiler.ir.interpreter import Outputs
 from hcompile.errors import HcompileError
 from hcompile.targets import get_target
 

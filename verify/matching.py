@@ -9,7 +9,7 @@ import numpy as np
 from pycocotools import mask
 from pycocotools.cocoeval import Params
 
-from hcompile.verify.dataset import Sample
+from hcompile.data.dataset import Sample
 
 PROTOCOL = Params("bbox")
 AREAS = np.array(PROTOCOL.areaRng)  # all, small, medium, large

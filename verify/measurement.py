@@ -10,17 +10,17 @@ import numpy as np
 import torch
 from threadpoolctl import threadpool_limits
 
+from hcompile.data.dataset import Sample
+from hcompile.data.features import Features, fingerprint
 from hcompile.errors import InputError, RangeError
 from hcompile.files import sha256
 from hcompile.runtime import shards
 from hcompile.runtime.arrays import as_float32
 from hcompile.runtime.artifact import Program
 from hcompile.runtime.loader import checked_features
-from hcompile.runtime.sources import Features, fingerprint
 from hcompile.terminal import progress_bar
 from hcompile.verify.columns import TARGET_OF, Columns
 from hcompile.verify.comparison import FLOAT, INTEGER, Observation, observe
-from hcompile.verify.dataset import Sample
 from hcompile.verify.journal import Batch, Journal
 
 BATCH = 16

@@ -11,13 +11,13 @@ import msgspec
 import numpy as np
 
 from hcompile import __version__
+from hcompile.data.dataset import Sample
+from hcompile.data.images import class_colour, open_image
 from hcompile.errors import InputError
-from hcompile.runtime.images import class_colour, open_image
 from hcompile.templates import renderer
 from hcompile.terminal import plain
 from hcompile.verify import tables, verdict
 from hcompile.verify.comparison import FLOAT, have_counterparts
-from hcompile.verify.dataset import Sample
 from hcompile.verify.parity import Evidence
 from hcompile.verify.report import HeadResult, Report, SetReport
 

@@ -11,19 +11,19 @@ import msgspec
 import torch
 
 from hcompile import __version__
-from hcompile.compiler import storage
+from hcompile.compiler.ir import storage
+from hcompile.data.dataset import Dataset, Sample
+from hcompile.data.features import fingerprint
 from hcompile.errors import HcompileError, InputError, prefixed
 from hcompile.files import sha256
 from hcompile.outputs import files_in
 from hcompile.runtime.loader import check_shape
-from hcompile.runtime.sources import fingerprint
 from hcompile.targets import get_target
 from hcompile.targets.base import RunOptions
 from hcompile.verify import verdict
 from hcompile.verify.assessment import assess
 from hcompile.verify.columns import TARGET_OF, Columns, Subject, choose_columns
 from hcompile.verify.comparison import FLOAT
-from hcompile.verify.dataset import Dataset, Sample
 from hcompile.verify.exactness import check_exactness
 from hcompile.verify.explanation import explain_loss
 from hcompile.verify.journal import Journal

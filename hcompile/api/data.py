@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import Any, TypeAlias, TypeVar
 
 from hcompile.compiler import ir
+from hcompile.data.backbone import BackboneLike
+from hcompile.data.dataset import Dataset
+from hcompile.data.features import Features, FeaturesLike, from_images, is_image_folder, open_features
+from hcompile.data.labels import read_dataset
 from hcompile.errors import InputError
 from hcompile.files import StrPath
-from hcompile.runtime.backbone import BackboneLike
-from hcompile.runtime.sources import Features, FeaturesLike, from_images, is_image_folder, open_features
 from hcompile.settings import DEFAULT_GRID, Settings, parse_settings
-from hcompile.verify.dataset import Dataset
-from hcompile.verify.labels import read_dataset
 
 T = TypeVar("T")
 OneOrEach: TypeAlias = T | list[T] | None

@@ -10,18 +10,18 @@ import msgspec
 
 from hcompile.api.data import open_data
 from hcompile.compiler import ir
-from hcompile.compiler.ranges import band_layout
+from hcompile.compiler.ir.ranges import band_layout
+from hcompile.data.backbone import BackboneLike
+from hcompile.data.features import Features, FeaturesLike, fingerprint
 from hcompile.errors import InputError, prefixed
 from hcompile.files import StrPath
 from hcompile.runtime.artifact import Manifest, Program, read_artifact
-from hcompile.runtime.backbone import BackboneLike
-from hcompile.runtime.sources import Features, FeaturesLike, fingerprint
 from hcompile.settings import EMITTING, Origin, Settings, parse_settings
 
 if TYPE_CHECKING:
     from torch.nn import Module
 
-    from hcompile.compiler.floatgraph import FloatGraph
+    from hcompile.compiler.ir.floatgraph import FloatGraph
     from hcompile.quantize.pipeline import Quantized
 
 ModelLike = Union[StrPath, "Module"]
@@ -95,8 +95,8 @@ def prepare(
     grid: ir.Grid | None = None,
 ) -> Job:
     """`grid` is that of the features that the head is about to meet."""
-    from hcompile.compiler.head import read_head
-    from hcompile.verify.labels import read_class_names
+    from hcompile.compiler.frontend.head import read_head
+    from hcompile.data.labels import read_class_names
 
     head = read_head(model, given)
     grid = parse_settings(given).grid or grid

@@ -9,13 +9,13 @@ import msgspec
 
 from hcompile.api.data import stored_grid
 from hcompile.api.programs import build_program, compiled_folder, reopen
-from hcompile.compiler.head import read_head
+from hcompile.compiler.frontend.head import read_head
+from hcompile.data.backbone import BackboneLike
 from hcompile.errors import InputError, MismatchError
 from hcompile.files import sha256
 from hcompile.quantize.decisions import with_decisions
 from hcompile.runtime import shards
 from hcompile.runtime.artifact import Program, altered_files, read_artifact
-from hcompile.runtime.backbone import BackboneLike
 from hcompile.verify.columns import Subject
 
 

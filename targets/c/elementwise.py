@@ -5,7 +5,7 @@ from itertools import product
 import numpy as np
 
 from hcompile.compiler import ir
-from hcompile.compiler.ranges import signed_bits
+from hcompile.compiler.ir.ranges import signed_bits
 from hcompile.targets.c.isa import PORTABLE, Isa
 from hcompile.targets.c.plan import Plan, is_shuffle
 from hcompile.targets.c.schedule import taps

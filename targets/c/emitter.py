@@ -2,8 +2,9 @@
 
 import numpy as np
 
-from hcompile.compiler import host, ir
-from hcompile.compiler.ranges import band_layout
+from hcompile.compiler import ir
+from hcompile.compiler.ir import host
+from hcompile.compiler.ir.ranges import band_layout
 from hcompile.targets.c import floats
 from hcompile.targets.c.dense import Products
 from hcompile.targets.c.elementwise import emit_elementwise

@@ -1,4 +1,4 @@
-"""The host's part, as compiler/host.py defines it: all the floating point that a path has."""
+"""The host's part, as compiler/ir/host.py defines it: all the floating point that a path has."""
 
 from collections.abc import Sequence
 from functools import partial, reduce

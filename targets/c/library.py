@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 from platformdirs import user_cache_path
 
-from hcompile.compiler.interpreter import Outputs
+from hcompile.compiler.ir.interpreter import Outputs
 from hcompile.errors import InputError, TargetError, check_version, reading
 from hcompile.outputs import lock, replacing_file
 from hcompile.targets.base import RunOptions

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from hcompile.compiler import ir
-from hcompile.compiler.ranges import Range, prove
+from hcompile.compiler.ir.ranges import Range, prove
 
 LINE = 64  # bytes in a cache line, and in the widest vector
 FEATURE_TILE, MATRIX_TILE, PLAIN_TILE = 48, 24, 8  # locations; each divides the first

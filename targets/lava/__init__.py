@@ -8,8 +8,9 @@ from zipfile import BadZipFile
 
 import numpy as np
 
-from hcompile.compiler import host, ir
-from hcompile.compiler.interpreter import Outputs
+from hcompile.compiler import ir
+from hcompile.compiler.ir import host
+from hcompile.compiler.ir.interpreter import Outputs
 from hcompile.errors import TargetError, reading
 from hcompile.files import write_json
 from hcompile.settings import Settings

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from hcompile.compiler import ir
-from hcompile.compiler.interpreter import Images
+from hcompile.compiler.ir.interpreter import Images
 from hcompile.targets.lava.building import build_network
 from hcompile.targets.lava.bundle.network import Network
 from hcompile.targets.lava.bundle.wiring import blocks_into

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from hcompile.compiler import ir
-from hcompile.compiler.ranges import Range
+from hcompile.compiler.ir.ranges import Range
 from hcompile.targets.lava import codes
 from hcompile.targets.lava.bundle.network import Drive, Input, Strips, Synapses
 from hcompile.targets.lava.lanes import Lanes

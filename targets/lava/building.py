@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from hcompile.compiler import ir
-from hcompile.compiler.ranges import prove
+from hcompile.compiler.ir.ranges import prove
 from hcompile.errors import InputError
 from hcompile.targets.lava.binary import BinaryMapper
 from hcompile.targets.lava.bundle.network import Network, Strips

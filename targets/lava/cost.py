@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from functools import cache
 
 from hcompile.compiler import ir
-from hcompile.compiler.interpreter import Images
-from hcompile.compiler.ranges import LAVA_NEURON_BITS, prove
+from hcompile.compiler.ir.interpreter import Images
+from hcompile.compiler.ir.ranges import LAVA_NEURON_BITS, prove
 from hcompile.settings import Settings
 from hcompile.targets.lava import loihi
 from hcompile.targets.lava.activity import Activity, measure

@@ -8,8 +8,8 @@ import numpy as np
 from scipy import sparse
 
 from hcompile.compiler import ir
-from hcompile.compiler.passes import users
-from hcompile.compiler.ranges import LAVA_NEURON_BITS, Range, prove
+from hcompile.compiler.ir.dataflow import users
+from hcompile.compiler.ir.ranges import LAVA_NEURON_BITS, Range, prove
 from hcompile.targets.lava.bundle.network import Drive, Input, Network, Probe, Readout, Strips
 from hcompile.targets.lava.lanes import Lanes, find_lanes
 from hcompile.targets.lava.netlist import Netlist, identity, mixed, plus, ready_at, scaled, spikes_of, spread, total

@@ -7,7 +7,7 @@ import nirtorch
 import numpy as np
 import torch
 
-from hcompile.compiler.interpreter import Outputs
+from hcompile.compiler.ir.interpreter import Outputs
 from hcompile.errors import InputError, TargetError, blaming
 from hcompile.targets.integer_io import Host
 

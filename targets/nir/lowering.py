@@ -7,7 +7,7 @@ import nir
 import numpy as np
 
 from hcompile.compiler import ir
-from hcompile.compiler.ranges import prove, reachable_steps
+from hcompile.compiler.ir.ranges import prove, reachable_steps
 from hcompile.errors import InputError, prefixed
 from hcompile.targets.nir import rearranging
 from hcompile.targets.nir.network import Network, Node

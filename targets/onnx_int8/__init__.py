@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 
 from hcompile.compiler import ir
-from hcompile.compiler.interpreter import Outputs
+from hcompile.compiler.ir.interpreter import Outputs
 from hcompile.errors import InputError, TargetError, blaming
 from hcompile.settings import Settings
 from hcompile.targets.base import RunOptions

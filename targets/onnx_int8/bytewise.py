@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 
 from hcompile.compiler import ir
-from hcompile.compiler.ranges import Range
+from hcompile.compiler.ir.ranges import Range
 from hcompile.targets.onnx_int8.carriers import Carrier
 from hcompile.targets.onnx_int8.nodes import ONE, U8, ZERO, Nodes, ints
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hcompile.compiler import ir
-from hcompile.compiler.ranges import Range, exact_type
+from hcompile.compiler.ir.ranges import Range, exact_type
 from hcompile.targets.onnx_int8.nodes import F32, F64, ONE, U8, Nodes
 
 FINEST_STEP = 2.0**-32  # so that no product of two tensors overflows

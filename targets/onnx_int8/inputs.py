@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from hcompile.compiler.host import InputFormat
-from hcompile.compiler.ranges import Range
+from hcompile.compiler.ir.host import InputFormat
+from hcompile.compiler.ir.ranges import Range
 from hcompile.targets.onnx_int8.carriers import Carrier
 from hcompile.targets.onnx_int8.nodes import F32, I32, LIFT, U8, Nodes, ints
 

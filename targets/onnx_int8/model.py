@@ -8,8 +8,8 @@ import onnx
 from onnx import TensorProto, helper
 
 from hcompile.compiler import ir
-from hcompile.compiler.passes import users
-from hcompile.compiler.ranges import Range, exact_type, prove
+from hcompile.compiler.ir.dataflow import users
+from hcompile.compiler.ir.ranges import Range, exact_type, prove
 from hcompile.targets.onnx_int8 import arithmetic, bytewise, inputs, rounding, spatial
 from hcompile.targets.onnx_int8.carriers import Carrier, Wanted, fits_float32, real, rebased, restepped
 from hcompile.targets.onnx_int8.nodes import F32, Nodes, ints

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from hcompile.compiler import ir
-from hcompile.compiler.ranges import Range, exact_type
+from hcompile.compiler.ir.ranges import Range, exact_type
 from hcompile.targets.onnx_int8.carriers import Carrier, Wanted, real, rebased
 from hcompile.targets.onnx_int8.nodes import F32, F64, LIFT, ONE, U8, ZERO, Nodes
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from hcompile.compiler import ir
-from hcompile.compiler.ranges import Range, exact_type
+from hcompile.compiler.ir.ranges import Range, exact_type
 from hcompile.targets.onnx_int8.carriers import Carrier, Wanted, rebased
 from hcompile.targets.onnx_int8.nodes import F32, U8, Nodes, ints
 

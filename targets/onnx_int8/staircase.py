@@ -4,8 +4,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from hcompile.compiler import interpreter, ir
-from hcompile.compiler.ranges import Range, exact_type
+from hcompile.compiler import ir
+from hcompile.compiler.ir import interpreter
+from hcompile.compiler.ir.ranges import Range, exact_type
 from hcompile.targets.onnx_int8.carriers import Carrier, real
 from hcompile.targets.onnx_int8.nodes import F32, I32, Nodes, ints
 

@@ -8,7 +8,7 @@ import onnx
 from onnx import helper
 
 from hcompile.compiler import ir
-from hcompile.compiler.ranges import exact_type, prove, reachable_steps
+from hcompile.compiler.ir.ranges import exact_type, prove, reachable_steps
 from hcompile.targets.integer_io import named_outputs
 from hcompile.targets.qonnx.tensors import DOMAIN, F32, I64, Tensor, Tensors
 

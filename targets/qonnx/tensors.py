@@ -8,7 +8,7 @@ import onnx
 from numpy.typing import ArrayLike
 from onnx import helper, numpy_helper
 
-from hcompile.compiler.ranges import signed_bits
+from hcompile.compiler.ir.ranges import signed_bits
 
 DOMAIN = "qonnx.custom_op.general"
 NHWC = ["N", "H", "W", "C"]

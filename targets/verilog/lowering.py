@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 
 from hcompile.compiler import ir
-from hcompile.compiler.ranges import Range, prove, reachable_steps
+from hcompile.compiler.ir.ranges import Range, prove, reachable_steps
 from hcompile.targets.integer_io import named_outputs
 from hcompile.targets.verilog.netlist import Netlist, Stream, Unit, bits_of
 from hcompile.targets.verilog.schedule import Schedule, Source, window

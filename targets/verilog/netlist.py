@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from hcompile.compiler import ir
-from hcompile.compiler.ranges import signed_bits
+from hcompile.compiler.ir.ranges import signed_bits
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from hcompile.compiler.interpreter import Outputs
+from hcompile.compiler.ir.interpreter import Outputs
 from hcompile.errors import InputError, TargetError, reading
 from hcompile.targets.integer_io import Host
 

@@ -26,7 +26,7 @@ def run(model: str | None = None, target: str = "onnx-int8", report: str = "budg
         raise InputError("give --calib, the features to round the weights on")
     result = hcompile.compile_within(model_or_default(model), target, report=report, progress=True, **options)
 
-    from hcompile.compiler.printer import summarise
+    from hcompile.compiler.ir.printer import summarise
     from hcompile.verify.tables import set_tables
     from hcompile.verify.tradeoff import tradeoff_table
 

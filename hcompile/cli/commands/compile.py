@@ -22,7 +22,7 @@ def run(target: str | None = None, model: str | None = None, **options: Any) -> 
         raise InputError(f"choose a --target ({', '.join(TARGETS)}) or a command (see hcompile --help)")
     artifact = hcompile.compile_head(model_or_default(model), target, progress=True, **options)
 
-    from hcompile.compiler.printer import describe_input
+    from hcompile.compiler.ir.printer import describe_input
 
     program, manifest = artifact.program, artifact.program.manifest
     say(f"Compiled {manifest.checkpoint.path} into {artifact.folder} ({target}, {program.class_count} classes)")

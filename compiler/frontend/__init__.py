@@ -1,0 +1,1 @@
+"""From a checkpoint, a .pt2 file or a module to a float graph."""

@@ -1,0 +1,147 @@
+"""Reads a torch.export archive (.pt2). torch.export.load unpickles, so this reads only the JSON and the raw tensors."""
+
+import json
+import re
+import zipfile
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Any
+
+import msgspec
+import torch
+
+from hcompile.compiler.frontend.exported.calls import DTYPES, Call, Exported, Listing
+from hcompile.errors import InputError, reading
+
+MAX_BYTES = 2**29  # unpacked, of all that is read
+MAX_ELEMENTS = 2**26
+SCHEMA_MAJOR = 8
+CONSTANT_KINDS = {"parameter": "parameter_name", "buffer": "buffer_name", "tensor_constant": "tensor_constant_name"}
+DAMAGE = (zipfile.BadZipFile, zlib.error, LookupError, TypeError, AttributeError, RuntimeError, msgspec.MsgspecError)
+
+
+def is_archive(path: Path) -> bool:
+    """Whatever its name. torch.save's files are zips too."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return any(name.endswith("/archive_format") for name in archive.namelist())
+    except (OSError, ValueError, *DAMAGE):
+        return False
+
+
+def read_archive(source: Path | IO[bytes], label: object) -> Exported:
+    with reading(f"{label} as a torch.export archive", *DAMAGE), zipfile.ZipFile(source) as archive:
+        entries = {entry.filename.partition("/")[2]: entry for entry in archive.infolist()}
+        entries = {name: entry for name, entry in entries.items() if not name.startswith("data/sample_inputs/")}
+        if sum(entry.file_size for entry in entries.values()) > MAX_BYTES:
+            raise InputError(f"{label} unpacks to more than {MAX_BYTES >> 20} MB, far beyond any detection head")
+        models = [found[1] for name in entries if (found := re.fullmatch(r"models/(.*)\.json", name))]
+        if len(models) > 1:
+            raise InputError(f"{label} holds {len(models)} programs; save the head alone")
+        if not models and not any(name.endswith((".pt", ".pkl")) for name in archive.namelist()):
+            raise ValueError("it holds no program")
+        tensors = {}
+        for kind in ("weights", "constants"):
+            index = entries.get(f"data/{kind}/{''.join(models)}_{kind}_config.json")
+            described = json.loads(archive.read(index))["config"] if index else None
+            if described is None or any(each["use_pickle"] for each in described.values()):
+                raise InputError(
+                    f"{label} holds pickled {kind}, and loading those would run their code; "
+                    "export the head again with torch 2.9 or later, with plain tensors only"
+                )
+            for name, each in described.items():
+                raw = archive.read(entries[f"data/{kind}/{each['path_name']}"])
+                tensors[name] = _tensor(raw, each["tensor_meta"])
+        program = json.loads(archive.read(entries[f"models/{models[0]}.json"]))
+        if (major := program["schema_version"]["major"]) != SCHEMA_MAJOR:
+            raise InputError(f"{label} has torch.export's schema {major}; this hcompile reads {SCHEMA_MAJOR}")
+        return _exported(program["graph_module"], tensors, label)
+
+
+def _tensor(raw: bytes, meta: dict[str, Any]) -> torch.Tensor:
+    sizes, strides = ([each["as_int"] for each in meta[field]] for field in ("sizes", "strides"))
+    if not raw:
+        return torch.zeros(0, dtype=DTYPES[meta["dtype"]]).reshape(sizes)
+    stored = torch.frombuffer(bytearray(raw), dtype=DTYPES[meta["dtype"]])
+    tensor = stored.as_strided(sizes, strides, meta["storage_offset"]["as_int"])
+    if tensor.numel() > MAX_ELEMENTS:
+        raise ValueError(f"a tensor has more than {MAX_ELEMENTS:,} elements")
+    return tensor
+
+
+def _exported(module: dict[str, Any], stored: dict[str, torch.Tensor], label: object) -> Exported:
+    graph, signature = module["graph"], module["signature"]
+    tensors, inputs = {}, []
+    for spec in signature["input_specs"]:
+        ((kind, fields),) = spec.items()
+        if kind in CONSTANT_KINDS:
+            tensors[fields["arg"]["name"]] = stored[fields[CONSTANT_KINDS[kind]]]
+        elif kind == "user_input":
+            inputs.append(fields["arg"]["as_tensor"]["name"])
+    shapes = [[size.get("as_int") for size in graph["tensor_values"][name]["sizes"]] for name in inputs]
+    if len(shapes) != 1 or len(shapes[0]) != 4 or shapes[0][1] is None:
+        raise InputError(f"{label} must take one tensor of features [N, C, H, W], with a fixed C; it takes {shapes}")
+    if any("user_output" not in spec for spec in signature["output_specs"]):
+        raise InputError(f"{label} changes its input or its own state as it runs; export it after .eval()")
+    tree = json.loads(module["module_call_graph"][0]["signature"]["out_spec"])[1]
+    paths = _paths(tree, module.get("treespec_namedtuple_fields", {}))
+    outputs = [(path, _name(each)) for path, each in zip(paths, graph["outputs"], strict=True) if _name(each)]
+    calls = [_call(node) for node in graph["nodes"] if node["outputs"]]  # those without are assertions
+    listing = {"input": inputs[0], "shape": shapes[0], "calls": calls, "outputs": outputs}
+    return Exported(msgspec.convert(listing, Listing), tensors)
+
+
+def _paths(tree: dict[str, Any], named_tuples: dict[str, Any]) -> Iterator[list[str]]:
+    if tree["type"] is None:
+        yield []
+        return
+    keys = range(len(tree["children_spec"]))
+    if tree["type"] == "collections.namedtuple":
+        keys = named_tuples[tree["context"]]["field_names"]
+    elif tree["type"].lower().endswith("dict"):
+        keys = json.loads(tree["context"])
+    for key, child in zip(keys, tree["children_spec"], strict=True):
+        yield from ([str(key), *path] for path in _paths(child, named_tuples))
+
+
+def _call(node: dict[str, Any]) -> Call:
+    results: list[str | None] = []
+    for each in node["outputs"]:
+        results += [tensor["name"] for tensor in each["as_tensors"]] if "as_tensors" in each else [_name(each)]
+    module = [*node["metadata"].get("nn_module_stack", "").rpartition(";")[2].split(","), ""][1]
+    lines = re.findall(
+        r'File "(?!.*[/\\]torch[/\\])(?:.*[/\\])?(.*)", (line \d+)', node["metadata"].get("stack_trace", "")
+    )
+    return Call(
+        node["target"].removeprefix("torch.ops."),
+        {each["name"]: _argument(each["arg"]) for each in node["inputs"]},
+        results,
+        "/".join(part for part in (module, results[0] if results else "") if part),
+        ", ".join(lines[-1]) if lines else "",
+    )
+
+
+def _name(argument: dict[str, Any]) -> str | None:
+    found = _argument(argument)
+    return found.get("ref") if isinstance(found, dict) else None
+
+
+def _argument(argument: dict[str, Any]) -> Any:
+    ((kind, value),) = argument.items()
+    match kind:
+        case "name" | "as_name":
+            return {"ref": value}
+        case "as_tensor" | "as_optional_tensor" | "as_sym_int" | "as_sym_bool" | "as_sym_float":
+            return _argument(value)
+        case "as_tensors" | "as_optional_tensors" | "as_sym_ints" | "as_sym_floats":
+            return [_argument(each) for each in value]
+        case "as_float":
+            return {"float": str(value)}  # JSON has no infinity
+        case "as_scalar_type":
+            return {"dtype": value}
+        case "as_none" | "as_device" | "as_layout" | "as_memory_format":
+            return None
+        case "as_int" | "as_ints" | "as_floats" | "as_bool" | "as_bools" | "as_string":
+            return value
+    return {"unknown": kind}

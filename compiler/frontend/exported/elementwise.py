@@ -1,0 +1,205 @@
+"""Rules for arithmetic between tensors and constants, and for functions of one tensor."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from hcompile.compiler import ir
+from hcompile.compiler.frontend.exported.calls import Operator, Unsupported
+from hcompile.compiler.frontend.exported.index_tensor import CHANNEL_MASK, PLACE_MASK, Cells, Group, Tracker, varies
+from hcompile.compiler.ir.floatgraph import Activation, Maximum, Normalize, is_difference
+
+# Elementwise, but composites that torch does not tag so.
+UNTAGGED = {
+    *("relu6", "hardtanh", "hardswish", "hardsigmoid", "hardshrink", "softshrink", "softplus", "log_sigmoid", "mish"),
+    *("elu", "selu", "celu", "gelu", "silu", "leaky_relu", "threshold", "prelu", "square", "clip", "where", "rsub"),
+}
+MOST_NESTING = 200  # calls in one composed function
+PROBE = torch.linspace(-9, 9, 37, dtype=torch.float64)
+
+# An operand within a group: a value, a constant for each channel, or anything else that the op takes.
+Operand = Any
+
+
+@dataclass(frozen=True)
+class Tracked:
+    value: ir.Value
+
+
+@dataclass(frozen=True, eq=False)
+class Curve:
+    """An elementwise function of `base`."""
+
+    base: ir.Value
+    function: Callable[[torch.Tensor], torch.Tensor] = torch.positive
+    calls: int = 0
+
+    def __call__(self, x: torch.Tensor) -> torch.Tensor:
+        return self.function(x)
+
+
+def is_elementwise(op: Operator) -> bool:
+    return torch.Tag.pointwise in op.overload.tags or op.name in UNTAGGED or op.name in ("max", "min")
+
+
+def combine(graph: Tracker, operands: Sequence[Any], function: Callable[..., ir.Value]) -> Cells:
+    """Broadcast the operands, and call `function` on each group with `Tracked` values and one constant a channel."""
+    shape = torch.broadcast_shapes(*(each.shape for each in operands if isinstance(each, Cells | torch.Tensor)))
+    tracked = [each.names.expand(shape) for each in operands if isinstance(each, Cells)]
+
+    def changing(axis: int, mask: int = -1) -> bool:
+        return any(varies(names, axis, mask) for names in tracked)
+
+    axes = [
+        axis for axis, size in enumerate(shape) if size > 1 and (changing(axis, CHANNEL_MASK) or not changing(axis))
+    ]
+    axes = [axis for axis in axes if not changing(axis, PLACE_MASK)] or axes
+    first = tuple(slice(0, 1) if axis in axes else slice(None) for axis in range(len(shape)))
+    wide = [any(varies(names, axis) for axis in axes) for names in tracked]
+    tracked = [names if keep or not any(wide) else names[first] for names, keep in zip(tracked, wide, strict=True)]
+    width = int(np.prod([shape[axis] for axis in axes]))
+
+    def on_group(group: Group) -> ir.Value:
+        values, given = iter(group.values), []
+        for each in operands:
+            if isinstance(each, torch.Tensor) and each.numel() > 1:
+                rows = each.expand(shape).movedim(axes, list(range(-len(axes), 0))).reshape(-1, width)[group.vectors]
+                if (rows != rows[0]).any():
+                    raise Unsupported("its constant differs from one location to the next")
+                each = rows[0, 0] if (rows[0] == rows[0, 0]).all() else rows[0]
+            given.append(Tracked(next(values)) if isinstance(each, Cells) else _scalar(each))
+        return function(*given)
+
+    return graph.along([Cells(names) for names in tracked], axes, on_group)
+
+
+def apply(graph: Tracker, op: Operator, arguments: Sequence[Any]) -> Cells:
+    if op.name in ("max", "min") and not (len(arguments) == 2 and isinstance(arguments[1], Cells | torch.Tensor)):
+        raise Unsupported("hcompile has no rule for it")
+    if op.name == "prelu":
+        slopes = arguments[1].reshape(-1, *[1] * (len(arguments[0].shape) - 2))
+        return combine(graph, [arguments[0], slopes], lambda x, slope: _leaky(graph, x.value, slope))
+    return combine(graph, arguments, lambda *given: _apply(graph, op, given))
+
+
+def _apply(graph: Tracker, op: Operator, given: Sequence[Operand]) -> ir.Value:
+    values = [each.value for each in given if isinstance(each, Tracked)]
+    a, b, *rest = (*given, None)
+    is_division = op.name == "div" and not any(rest)
+    scaling = len(values) == 1 and (op.name == "mul" or (is_division and isinstance(a, Tracked)))
+    curves = {value: curve_of(graph, value) for value in values}
+    one_curve = len({curve.base for curve in curves.values()}) == 1 and all(
+        each.ndim == 0 for each in given if isinstance(each, torch.Tensor)
+    )
+    if op.name == "neg":
+        return graph.sum([(-1, values[0])])
+    if op.name in ("add", "sub", "rsub") and not (len(values) == 2 and one_curve and values[0] != values[1]):
+        alpha = given[2] if op.name == "add" else -given[2]
+        terms = [(alpha, a), (1, b)] if op.name == "rsub" else [(1, a), (alpha, b)]
+        bias = sum(gain * np.asarray(x, float) for gain, x in terms if not isinstance(x, Tracked))
+        return graph.sum([(gain, x.value) for gain, x in terms if isinstance(x, Tracked)], bias)
+    if scaling:
+        factor = np.asarray(b if isinstance(a, Tracked) else a, float)
+        return graph.sum([(1 / factor if is_division else factor, values[0])])
+    if one_curve:
+
+        def function(x: torch.Tensor) -> torch.Tensor:
+            operands = [curves[each.value](x) if isinstance(each, Tracked) else each for each in given]
+            if op.name == "where":
+                operands[0] = operands[0] != 0
+            return op(*operands).to(x.dtype)
+
+        return _activation(graph, curves[values[0]].base, function, sum(curves[value].calls for value in values))
+    if op.name in ("maximum", "max", "minimum", "min"):
+        return _extreme(graph, a, b, 1 if op.name.startswith("max") else -1)
+    if is_division:
+        divisor = curves[values[-1]]
+        inverse = _activation(graph, divisor.base, lambda x: 1 / divisor(x), divisor.calls)
+        return _product(graph, a.value, inverse) if isinstance(a, Tracked) else graph.sum([(a, inverse)])
+    if op.name == "mul":
+        return _product(graph, *values)
+    raise Unsupported("it is elementwise, but not a function of one value that is the same for every channel")
+
+
+def square(graph: Tracker, x: ir.Value) -> ir.Value:
+    curve = curve_of(graph, x)
+    return _activation(graph, curve.base, lambda z: curve(z) ** 2, curve.calls)
+
+
+def curve_of(graph: Tracker, value: ir.Value) -> Curve:
+    """The value as a function of the earliest one that it depends on element by element."""
+    op = graph.ops[value]
+    if isinstance(op, Activation) and isinstance(op.function, Curve) and op.function.calls < MOST_NESTING:
+        return op.function
+    if isinstance(op, ir.Sum) and len(op.inputs) == 1 and not np.ptp(op.gains) and not np.ptp(op.bias):
+        inner, gain, bias = curve_of(graph, op.inputs[0]), op.gains[0, 0], op.bias[0]
+        return Curve(inner.base, lambda x: inner(x) * gain + bias, inner.calls + 1)
+    return Curve(value)
+
+
+def _activation(graph: Tracker, base: ir.Value, function: Callable[..., torch.Tensor], calls: int) -> ir.Value:
+    return graph.emit(Activation((base,), Curve(base, function, calls + 1)))
+
+
+def _extreme(graph: Tracker, a: Operand, b: Operand, sign: int) -> ir.Value:
+    """min(a, b) = -max(-a, -b), and for a constant c, max(x, c) = x + relu(c - x)."""
+    if isinstance(a, Tracked) and isinstance(b, Tracked):
+        return graph.sum([(sign, graph.emit(Maximum(tuple(graph.sum([(sign, x.value)]) for x in (a, b)))))])
+    x, bound = (a.value, b.numpy()) if isinstance(a, Tracked) else (b.value, a.numpy())
+    shortfall = graph.emit(Activation((graph.sum([(-sign, x)], sign * bound),), torch.relu))
+    return graph.sum([(1, x), (sign, shortfall)])
+
+
+def _leaky(graph: Tracker, x: ir.Value, slope: Any) -> ir.Value:
+    slopes = np.asarray(slope, float)
+    return graph.sum([(slopes, x), (1 - slopes, graph.emit(Activation((x,), torch.relu)))])
+
+
+def _product(graph: Tracker, a: ir.Value, b: ir.Value) -> ir.Value:
+    return _as_norm(graph, a, b) or _as_norm(graph, b, a) or graph.emit(ir.Product((a, b)))
+
+
+def _as_norm(graph: Tracker, x: ir.Value, factor: ir.Value) -> ir.Value | None:
+    """A gain or a matrix with no bias may come before the division: (g x) f = g (x f)."""
+    if norm := _as_plain_norm(graph, x, factor):
+        return norm
+    op = graph.ops[x]
+    is_linear = isinstance(op, ir.Sum | ir.Dense) and len(op.inputs) == 1 and not op.bias.any()
+    inner = _as_norm(graph, op.inputs[0], factor) if is_linear else None
+    return inner and graph.emit(replace(op, inputs=(inner,)), graph.widths[x])
+
+
+def _as_plain_norm(graph: Tracker, x: ir.Value, factor: ir.Value) -> ir.Value | None:
+    """x * f(sum of x^2) is a norm where f(s) = gain / sqrt(s / C + eps), however the head spells that."""
+    inverse, channels = curve_of(graph, factor), graph.widths[x]
+    total = graph.ops[inverse.base]
+    if not _is_channel_sum(total, channels):
+        return None
+    assert isinstance(total, ir.Dense)
+    own, squares = curve_of(graph, x), curve_of(graph, total.inputs[0])
+    if own.base != squares.base or not torch.allclose(squares(PROBE), own(PROBE) ** 2, equal_nan=True):
+        return None
+    means = torch.cat([torch.zeros(1), torch.logspace(-5, 9, 29)]).double()
+    factors = inverse(means * channels * total.weight[0, 0])
+    gain = float(factors[-1] * means[-1].sqrt())
+    eps = float((gain / factors[0]) ** 2)
+    if not torch.allclose(factors[1:], gain / (means[1:] + eps).sqrt(), rtol=1e-3, atol=0):
+        return None
+    centred = graph.ops[x]
+    if is_difference(centred):
+        source, mean = centred.inputs[0], graph.ops[centred.inputs[1]]
+        is_mean = isinstance(mean, ir.Dense) and mean.inputs == (source,) and np.allclose(mean.weight, 1 / channels)
+        if is_mean and _is_channel_sum(mean, channels):
+            return graph.sum([(gain, graph.emit(Normalize((source,), eps)))])
+    return graph.sum([(gain, graph.emit(Normalize((x,), max(eps, 1e-30), centred=False)))])
+
+
+def _is_channel_sum(op: ir.Op, channels: int) -> bool:
+    return isinstance(op, ir.Dense) and op.weight.shape == (1, channels) and not np.ptp(op.weight) and not op.bias.any()
+
+
+def _scalar(operand: Any) -> Any:
+    return operand.reshape(()) if isinstance(operand, torch.Tensor) and operand.numel() == 1 else operand

@@ -1,0 +1,201 @@
+"""The threshold graph: a flat list of integer ops, each of which defines one value.
+
+A value is named by its op's position in the list, and is an integer array [images, rows, columns, channels].
+Where an op has several inputs, one of a single channel is repeated over channels, and one that has no grid
+(the exponent, and what is computed from it alone) is repeated over locations.
+
+There are three kinds of work: weighted sums (Dense, Resample, Sum), thresholds (Threshold, and Requantize for evenly
+spaced ones) and Product. Select and Concat only rearrange. H(z) is 1 for z >= 0, else 0.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from hcompile.compiler.ir.host import InputFormat
+
+Value: TypeAlias = int
+Grid: TypeAlias = tuple[int, int]
+
+SUM_LIMIT = 2**30  # Lava's connections wrap from here
+FLOAT32_LIMIT = 2**24  # float32 holds every integer up to here
+OUTPUT_LIMIT = 2**23  # below this, different integers stay different when scaled in float32
+BYTE_PAIR_LIMIT = 128  # x86 without VNNI adds two products of a byte and a weight in 16 bits, and saturates
+OUTPUT_NAMES = ("class_logits", "box_logs", "centerness_logits")
+
+
+@dataclass(frozen=True, eq=False)
+class Op:
+    inputs: tuple[Value, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Features(Op):
+    """y[c] = clip(round_half_even(feature[c] / (scale[c] * 2^exponent)), low[c], high[c]), in float32 on the host.
+
+    `floor` and `ceiling` take no part in that: they are the span of features that the head is meant for.
+    """
+
+    grid: Grid
+    scale: np.ndarray
+    low: np.ndarray
+    high: np.ndarray
+    floor: np.ndarray
+    ceiling: np.ndarray
+
+
+@dataclass(frozen=True, eq=False)
+class Exponent(Op):
+    """y = the least of 0..high at which the image's features are not clipped. Without this op the exponent is 0."""
+
+    high: int
+
+
+@dataclass(frozen=True, eq=False)
+class Dense(Op):
+    """y[o] = bias[o] + sum over c of weight[o, c] * x[c]"""
+
+    weight: np.ndarray
+    bias: np.ndarray
+
+
+@dataclass(frozen=True, eq=False)
+class Resample(Op):
+    """y[i, j] = sum over s, t of row_weight[i, s] * column_weight[j, t] * x[row_index[i, s], column_index[j, t]]"""
+
+    row_index: np.ndarray
+    row_weight: np.ndarray
+    column_index: np.ndarray
+    column_weight: np.ndarray
+
+    @property
+    def is_copy(self) -> bool:
+        """Whether each output is one location of the input, or zero."""
+        return all(x.shape[1] == 1 and np.isin(x, (0, 1)).all() for x in (self.row_weight, self.column_weight))
+
+
+@dataclass(frozen=True, eq=False)
+class Sum(Op):
+    """y[c] = bias[c] + sum over k of gains[k, c] * x_k[c]"""
+
+    gains: np.ndarray
+    bias: np.ndarray
+
+
+@dataclass(frozen=True, eq=False)
+class Threshold(Op):
+    """y = base + sum over k of steps[k] * H(x - thresholds[k]), with rising thresholds."""
+
+    base: int
+    thresholds: np.ndarray
+    steps: np.ndarray
+
+    @property
+    def levels(self) -> np.ndarray:
+        """y, by the number of thresholds reached."""
+        return self.base + np.concatenate([[0], np.cumsum(self.steps)]).astype(np.int64)
+
+    def reached(self, x: ArrayLike) -> np.ndarray:
+        """How many thresholds x reaches."""
+        return np.searchsorted(self.thresholds, np.asarray(x), side="right")
+
+
+@dataclass(frozen=True, eq=False)
+class Requantize(Op):
+    """y = low + sum over k in low+1..high of H(x - (k - 1/2) * 2^shift): x / 2^shift, halves rounded up, clipped."""
+
+    shift: int
+    low: int
+    high: int
+
+    @property
+    def half(self) -> int:
+        return (1 << self.shift) >> 1
+
+    def unclipped(self, x: np.ndarray) -> np.ndarray:
+        return (x + self.half) >> self.shift
+
+
+@dataclass(frozen=True, eq=False)
+class Product(Op):
+    """y = x_0 * x_1"""
+
+
+@dataclass(frozen=True, eq=False)
+class Select(Op):
+    """y[k] = x[channels[k]]"""
+
+    channels: np.ndarray
+
+    @property
+    def is_slice(self) -> bool:
+        return bool((np.diff(self.channels) == 1).all())
+
+
+@dataclass(frozen=True, eq=False)
+class Concat(Op):
+    """y = the channels of x_0, then those of x_1, and so on."""
+
+
+OPS = (Features, Exponent, Dense, Resample, Sum, Threshold, Requantize, Product, Select, Concat)
+WEIGHTED_SUMS = (Dense, Resample, Sum)
+
+
+class Output(NamedTuple):
+    """The host reads float32(value[c]) * scale[c]."""
+
+    value: Value
+    scale: np.ndarray
+
+
+class Band(NamedTuple):
+    """The outputs on one grid, in the order of OUTPUT_NAMES. Its locations lie `reduction` input cells apart."""
+
+    reduction: float
+    outputs: tuple[Output, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    """`ops[0]` is the Features. `labels[v]` says which part of the head value v belongs to."""
+
+    ops: tuple[Op, ...]
+    labels: tuple[str, ...]
+    bands: tuple[Band, ...]
+
+    @property
+    def features(self) -> Features:
+        assert isinstance(self.ops[0], Features)
+        return self.ops[0]
+
+    @property
+    def input_format(self) -> InputFormat:
+        first = self.features
+        max_exponent = next((op.high for op in self.ops if isinstance(op, Exponent)), 0)
+        return InputFormat(first.scale, first.low, first.high, first.floor, first.ceiling, max_exponent)
+
+    @property
+    def class_count(self) -> int:
+        return len(self.bands[0].outputs[0].scale)
+
+    @property
+    def output_values(self) -> list[Value]:
+        return [output.value for band in self.bands for output in band.outputs]
+
+    def output_scales(self) -> list[list[np.ndarray]]:
+        """By output, then by band."""
+        return [[band.outputs[role].scale for band in self.bands] for role in range(len(OUTPUT_NAMES))]
+
+
+def tap_matrix(index: np.ndarray, weight: np.ndarray, size: int) -> np.ndarray:
+    """One axis of a Resample as a matrix [outputs, size]."""
+    matrix = np.zeros((len(index), size), weight.dtype)
+    np.add.at(matrix, (np.arange(len(index))[:, None], index), weight)
+    return matrix
+
+
+def largest_pair(weight: np.ndarray) -> int:
+    """The largest sum of two neighbouring weights of one sign in a Dense, to hold against BYTE_PAIR_LIMIT."""
+    return int(np.add.reduceat(np.stack([weight, -weight]).clip(0), np.arange(0, weight.shape[1], 2), axis=2).max())

@@ -1,0 +1,104 @@
+"""Builds a threshold graph op by op, proving each value's range as it goes."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from hcompile.compiler import ir
+from hcompile.compiler.ir.dataflow import live_ops
+from hcompile.compiler.ir.ranges import LAVA_NEURON_BITS, InvalidGraph, Range, infer, prove
+
+UNBOUNDED = ir.SUM_LIMIT - 1
+
+
+class TooWide(InvalidGraph):
+    """For the accumulator width that was asked for."""
+
+
+def integers(values: ArrayLike) -> np.ndarray:
+    # Clipped, so that an absurd constant fails the range proof instead of wrapping.
+    return np.rint(np.clip(values, -(2**40), 2**40)).astype(np.int64)
+
+
+class Builder:
+    def __init__(self, accumulator_bits: int | None = None) -> None:
+        """Weighted sums stay below `sum_limit`, and all else below `value_limit`."""
+        self.sum_limit = 2 ** (accumulator_bits - 1) if accumulator_bits else ir.SUM_LIMIT
+        self.value_limit = max(self.sum_limit, 2 ** (LAVA_NEURON_BITS - 1))
+        self.ops: list[ir.Op] = []
+        self.ranges: list[Range] = []
+        self.labels: list[str] = []
+        self.label = "input"
+
+    def add(self, op: ir.Op) -> ir.Value:
+        try:
+            self.ranges.append(infer(op, [self.ranges[source] for source in op.inputs]))
+        except InvalidGraph as error:
+            raise InvalidGraph(f"cannot compile {self.label} ({type(op).__name__}): {error}") from None
+        self.ops.append(op)
+        self.labels.append(self.label)
+        return len(self.ops) - 1
+
+    def dense(self, x: ir.Value, weight: ArrayLike) -> ir.Value:
+        matrix = np.atleast_2d(integers(weight))
+        return self.add(ir.Dense((x,), matrix, np.zeros(len(matrix), np.int64)))
+
+    def sum(self, terms: Sequence[tuple[ArrayLike, ir.Value]], bias: ArrayLike = 0) -> ir.Value:
+        constants = [integers(each) for each in (bias, *(gain for gain, _ in terms))]
+        channels = max(*(each.size for each in constants), *(self.ranges[x].channels for _, x in terms))
+        offsets, *gains = (np.broadcast_to(each, channels) for each in constants)
+        first = terms[0][1]
+        if len(terms) == 1 and (gains[0] == 1).all() and not offsets.any() and channels == self.ranges[first].channels:
+            return first
+        return self.add(ir.Sum(tuple(x for _, x in terms), np.stack(gains), offsets.copy()))
+
+    def requantize(self, x: ir.Value, shift: int = 0, low: int = -UNBOUNDED, high: int = UNBOUNDED) -> ir.Value:
+        known = self.ranges[x]
+        if shift == 0 and low <= known.low.min() and known.high.max() <= high:
+            return x
+        if shift == 0 and isinstance(first := self.ops[x], ir.Requantize) and low <= first.high and first.low <= high:
+            return self.requantize(first.inputs[0], first.shift, max(low, first.low), min(high, first.high))
+        op = ir.Requantize((x,), int(shift), int(low), int(high))
+        reached = infer(op, [known])
+        return self.add(replace(op, low=int(reached.low.min()), high=int(reached.high.max())))
+
+    def staircase(self, x: ir.Value, starts: np.ndarray, levels: ArrayLike) -> ir.Value:
+        """levels[k] from starts[k] on; levels[0] below that too."""
+        heights = integers(levels)
+        rises = np.flatnonzero(np.diff(heights)) + 1
+        if not rises.size:
+            return self.sum([(0, x)], heights[0])
+        return self.add(ir.Threshold((x,), int(heights[0]), integers(starts)[rises], np.diff(heights)[rises - 1]))
+
+    def product(self, a: ir.Value, b: ir.Value) -> ir.Value:
+        return self.add(ir.Product((a, b)))
+
+    def select(self, x: ir.Value, channels: ArrayLike) -> ir.Value:
+        index = integers(channels)
+        if np.array_equal(index, np.arange(self.ranges[x].channels)):
+            return x
+        source = self.ops[x]
+        if isinstance(source, ir.Select):
+            return self.select(source.inputs[0], source.channels[index])
+        return self.add(ir.Select((x,), index))
+
+    def concat(self, parts: Sequence[ir.Value]) -> ir.Value:
+        return parts[0] if len(parts) == 1 else self.add(ir.Concat(tuple(parts)))
+
+    def finish(self, bands: Sequence[ir.Band]) -> ir.Graph:
+        ops, position = live_ops(self.ops, [output.value for band in bands for output in band.outputs])
+        renumbered = tuple(
+            band._replace(outputs=tuple(output._replace(value=position[output.value]) for output in band.outputs))
+            for band in bands
+        )
+        graph = ir.Graph(ops, tuple(self.labels[value] for value in position), renumbered)
+        for op, label, proven in zip(ops, graph.labels, prove(graph), strict=True):
+            limit = self.sum_limit if isinstance(op, ir.WEIGHTED_SUMS) else self.value_limit
+            if proven.reach >= limit:
+                raise TooWide(
+                    f"{label} ({type(op).__name__}) needs {proven.reach.bit_length() + 1} bits, "
+                    f"not {limit.bit_length()}; `hcompile budget --calib DATA` looks for widths that fit"
+                )
+        return graph

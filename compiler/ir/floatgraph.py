@@ -1,0 +1,204 @@
+"""The float graph: the threshold graph's sums, products and rearrangements over floats, and a few ops of its own."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property, reduce
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+from hcompile.compiler import ir
+from hcompile.compiler.ir.dataflow import live_ops
+from hcompile.compiler.ir.interpreter import Outputs
+
+# What to put in a value's place, given that value and its op's inputs.
+Changes = Mapping[ir.Value, Callable[..., torch.Tensor]]
+
+
+@dataclass(frozen=True, eq=False)
+class Input(ir.Op):
+    """y = the features."""
+
+    grid: ir.Grid
+    channels: int
+
+
+@dataclass(frozen=True, eq=False)
+class Normalize(ir.Op):
+    """y = (x - mean(x)) / sqrt(variance(x) + eps), over channels. Unless `centred`, the mean is taken as 0."""
+
+    eps: float
+    centred: bool = True
+
+
+@dataclass(frozen=True, eq=False)
+class Maximum(ir.Op):
+    """y = the largest of the inputs, element by element."""
+
+
+@dataclass(frozen=True, eq=False)
+class Quantize(ir.Op):
+    """y = step * clip(round(x / step), low, high): a rounding that the head was trained with."""
+
+    step: float
+    low: int
+    high: int
+
+
+@dataclass(frozen=True, eq=False)
+class TrainedDense(ir.Dense):
+    """A Dense whose weights are `integers` times one step a row already. It keeps them."""
+
+    integers: np.ndarray
+
+
+@dataclass(frozen=True, eq=False)
+class Activation(ir.Op):
+    """y = function(x), element by element."""
+
+    function: Callable[[torch.Tensor], torch.Tensor]
+
+
+class FloatBand(NamedTuple):
+    reduction: float
+    outputs: tuple[ir.Value, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class FloatGraph:
+    ops: tuple[ir.Op, ...]
+    labels: tuple[str, ...]
+    bands: tuple[FloatBand, ...]
+
+    @property
+    def input(self) -> Input:
+        assert isinstance(self.ops[0], Input)
+        return self.ops[0]
+
+    @property
+    def output_values(self) -> list[ir.Value]:
+        return [value for band in self.bands for value in band.outputs]
+
+    @cached_property
+    def class_count(self) -> int:
+        return self(np.zeros((1, self.input.channels, *self.input.grid), np.float32))[0].shape[-1]
+
+    def evaluate(
+        self, features: torch.Tensor, changes: Changes | None = None, outputs_only: bool = False
+    ) -> list[torch.Tensor]:
+        """Every value, as [N, H, W, C]. Freeing all but the outputs early halves the time."""
+        values: list[torch.Tensor] = []
+        last_use = {x: v for v, op in enumerate(self.ops) for x in op.inputs} | dict.fromkeys(self.output_values)
+        for value, op in enumerate(self.ops):
+            inputs = [values[source] for source in op.inputs]
+            result = apply(op, inputs) if value else features.permute(0, 2, 3, 1).contiguous()
+            values.append(changes[value](result, inputs) if changes and value in changes else result)
+            for source in op.inputs:
+                if outputs_only and last_use[source] == value:
+                    values[source] = torch.empty(0)
+        return values
+
+    def __call__(self, features: np.ndarray, changes: Changes | None = None) -> Outputs:
+        with torch.inference_mode():
+            values = self.evaluate(
+                torch.from_numpy(np.require(features, np.float32, ["C", "W"])), changes, outputs_only=True
+            )
+            classes, boxes, centerness = (
+                torch.cat([values[band.outputs[role]].flatten(1, 2) for band in self.bands], dim=1).numpy()
+                for role in range(len(ir.OUTPUT_NAMES))
+            )
+        return classes, boxes, centerness[..., 0]
+
+
+class FloatBuilder:
+    def __init__(self, first: Input) -> None:
+        self.ops: list[ir.Op] = [first]
+        self.labels = ["input"]
+
+    def add(self, op: ir.Op, label: str) -> ir.Value:
+        self.ops.append(op)
+        self.labels.append(label)
+        return len(self.ops) - 1
+
+    def finish(self, bands: Sequence[FloatBand]) -> FloatGraph:
+        ops, position = live_ops(self.ops, [value for band in bands for value in band.outputs])
+        renumbered = tuple(FloatBand(band.reduction, tuple(position[v] for v in band.outputs)) for band in bands)
+        return FloatGraph(ops, tuple(self.labels[value] for value in position), renumbered)
+
+
+def apply(op: ir.Op, inputs: Sequence[torch.Tensor]) -> torch.Tensor:
+    x = inputs[0]
+
+    def tensor(array: np.ndarray) -> torch.Tensor:
+        return torch.tensor(array, dtype=x.dtype)
+
+    match op:
+        case ir.Dense():
+            return F.linear(x, tensor(op.weight), tensor(op.bias))
+        case ir.Resample():
+            return _resample(op, x)
+        case ir.Sum() if is_difference(op):
+            return x - inputs[1]
+        case ir.Sum():
+            total = tensor(op.bias)
+            for gain, term in zip(tensor(op.gains), inputs, strict=True):
+                total = torch.addcmul(total, gain, term)
+            return total
+        case Normalize():
+            return (F.layer_norm if op.centred else F.rms_norm)(x, x.shape[-1:], eps=op.eps)
+        case Maximum():
+            return reduce(torch.maximum, inputs)
+        case Quantize():
+            return round_through(x / op.step).clamp(op.low, op.high) * op.step
+        case ir.Product():
+            return x * inputs[1]
+        case ir.Concat():
+            return torch.cat(list(inputs), dim=-1)
+        case Activation():
+            return op.function(x)
+        case ir.Select():
+            return x[..., torch.tensor(op.channels)]
+    raise TypeError(f"the float graph has no rule for {type(op).__name__}")
+
+
+def is_difference(op: ir.Op) -> bool:
+    return isinstance(op, ir.Sum) and len(op.inputs) == 2 and (op.gains.T == [1, -1]).all() and not op.bias.any()
+
+
+def _resample(op: ir.Resample, x: torch.Tensor) -> torch.Tensor:
+    images, height, width, channels = x.shape
+    taps = op.row_index.shape[1] * op.column_index.shape[1]
+    index = op.row_index[:, None, :, None] * width + op.column_index[None, :, None, :]
+    weight = op.row_weight[:, None, :, None] * op.column_weight[None, :, None, :]
+    cells = index.reshape(1, -1, taps) + np.arange(images)[:, None, None] * height * width
+    weights = torch.tensor(np.tile(weight.reshape(-1, taps), (images, 1)), dtype=x.dtype)
+    sums = F.embedding_bag(
+        torch.tensor(cells.reshape(-1, taps)), x.reshape(-1, channels), mode="sum", per_sample_weights=weights
+    )
+    return sums.view(images, *index.shape[:2], channels)
+
+
+def round_through(x: torch.Tensor) -> torch.Tensor:
+    """Gradients pass straight through the rounding."""
+    return x.round().detach() + (x - x.detach())
+
+
+def worst_error(exact: Outputs, other: Outputs) -> float:
+    """The root mean square error of the output that has the largest."""
+    return max(float(np.sqrt(np.mean((a - b) ** 2))) for a, b in zip(exact, other, strict=True))
+
+
+def pooling_taps(size: int) -> tuple[np.ndarray, np.ndarray]:
+    """One axis of avg_pool2d(x, 2)."""
+    index = np.arange(size // 2 * 2).reshape(-1, 2)
+    return index, np.full(index.shape, 0.5)
+
+
+def bilinear_taps(size: int, new_size: int) -> tuple[np.ndarray, np.ndarray]:
+    """One axis of bilinear interpolation with align_corners=False. Edges repeat an index, so weights stay periodic."""
+    position = ((2 * np.arange(new_size) + 1) * size - new_size) / (2 * new_size)
+    before = np.floor(position)
+    index = np.clip(before[:, None] + [0, 1], 0, size - 1).astype(np.int64)
+    return index, np.stack([1 - (position - before), position - before], axis=1)

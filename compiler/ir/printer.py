@@ -1,0 +1,82 @@
+"""A threshold graph as text: one line an op, and a summary of its size and widths."""
+
+import numpy as np
+
+from hcompile.compiler import ir
+from hcompile.compiler.ir.circuit import measure_circuit
+from hcompile.compiler.ir.ranges import LAVA_CONNECTION_BITS, LAVA_NEURON_BITS, Range, prove, signed_bits
+from hcompile.compiler.ir.storage import stored_weights, weight_bytes
+from hcompile.terminal import plain
+
+
+def format_graph(graph: ir.Graph) -> str:
+    rows = [
+        (
+            f"%{value} = {type(op).__name__}({', '.join(f'%{x}' for x in op.inputs)})",
+            _details(op),
+            "x".join(map(str, (*(proven.grid or ()), proven.channels))),
+            f"i{proven.bits}",
+            f"[{proven.low.min()}, {proven.high.max()}]",
+            f"# {plain(label)}",
+        )
+        for value, (op, proven, label) in enumerate(zip(graph.ops, prove(graph), graph.labels, strict=True))
+    ]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    for number, band in enumerate(graph.bands):
+        outputs = (f"{name}=%{output.value}" for name, output in zip(ir.OUTPUT_NAMES, band.outputs, strict=True))
+        lines.append(f"band {number}: {' '.join(outputs)}")
+    return "\n".join(lines)
+
+
+def summarise(graph: ir.Graph) -> dict[str, str]:
+    ranges = prove(graph)
+    weights = stored_weights(graph)
+    sums = {v: ranges[v] for v, op in enumerate(graph.ops) if isinstance(op, ir.WEIGHTED_SUMS)}
+    return {
+        "ops": str(len(graph.ops)),
+        "input": describe_input(graph),
+        "stored weights": (
+            f"{sum(w.size for w in weights):,} ({sum(np.count_nonzero(w) for w in weights):,} nonzero), "
+            f"{weight_bytes(graph):,} bytes packed"
+        ),
+        "thresholds": f"{sum(op.steps.size for op in graph.ops if isinstance(op, ir.Threshold)):,} listed",
+        "widest value": f"{max(proven.bits for proven in ranges)} bits",
+        **({"decision circuit": str(circuit)} if (circuit := measure_circuit(graph)) else {}),
+        f"sums past Lava's {LAVA_CONNECTION_BITS} bits": _wider(sums, LAVA_CONNECTION_BITS),
+        f"values past Lava's {LAVA_NEURON_BITS} bits": _wider(dict(enumerate(ranges)), LAVA_NEURON_BITS),
+    }
+
+
+def describe_input(graph: ir.Graph) -> str:
+    first = graph.features
+    bits = int((first.high - first.low).max()).bit_length()
+    shape = f"{len(first.scale)} x {first.grid[0]} x {first.grid[1]}, {bits} bits"
+    how = "scaled for each image within" if graph.input_format.max_exponent else "calibrated for"
+    return f"{shape}, {how} {first.floor.min():.4g} .. {first.ceiling.max():.4g}"
+
+
+def _wider(ranges: dict[ir.Value, Range], bits: int) -> str:
+    return " ".join(f"%{value}" for value, proven in ranges.items() if proven.bits > bits) or "none"
+
+
+def _details(op: ir.Op) -> str:
+    match op:
+        case ir.Dense():
+            bits = signed_bits(int(op.weight.min()), int(op.weight.max()))
+            return f"{op.weight.shape[0]}x{op.weight.shape[1]} i{bits}, {np.count_nonzero(op.weight)} nonzero"
+        case ir.Resample():
+            return f"{op.row_index.shape[1]}x{op.column_index.shape[1]} taps"
+        case ir.Sum():
+            return f"gains {', '.join(map(_span, op.gains))}" + (f"; bias {_span(op.bias)}" if op.bias.any() else "")
+        case ir.Threshold():
+            return f"{op.steps.size} steps at {_span(op.thresholds)}"
+        case ir.Requantize():
+            return f">> {op.shift}" if op.shift else "clip"
+        case ir.Select():
+            return f"channels {_span(op.channels)}"
+    return ""
+
+
+def _span(values: np.ndarray) -> str:
+    return str(values.min()) if values.min() == values.max() else f"{values.min()}..{values.max()}"

@@ -1,0 +1,155 @@
+"""The saved form of a threshold graph: a safetensors file, with the op list as JSON in its header."""
+
+import dataclasses
+import math
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+import numpy as np
+import safetensors.numpy
+from msgspec import Meta
+from safetensors import SafetensorError, safe_open
+
+from hcompile.compiler import ir
+from hcompile.compiler.ir.ranges import InvalidGraph, prove
+from hcompile.errors import check_version, reading
+
+FORMAT_VERSION = 1
+FLOAT_FIELDS = ("scale", "floor", "ceiling")
+MAX_CONSTANTS = 2**25  # a bit in the file can be eight bytes in memory, and be used many times
+MAX_OPS = 20_000
+KINDS = {kind.__name__: kind for kind in ir.OPS}
+
+
+class _Array(msgspec.Struct):
+    """Floats are stored as they are. Integers are stored less `low`, in `bits` bits each, low bit first."""
+
+    tensor: str
+    shape: Annotated[tuple[Annotated[int, Meta(ge=1)], ...], Meta(max_length=2)]
+    low: int = 0
+    bits: int | None = None
+
+
+class _Op(msgspec.Struct):
+    kind: str
+    label: str
+    inputs: tuple[int, ...]
+    fields: dict[str, Any]
+
+
+class _Header(msgspec.Struct):
+    format_version: int
+    ops: list[_Op]
+    bands: list[tuple[Annotated[float, Meta(ge=2**-16, le=2**16)], list[tuple[int, _Array]]]]
+
+
+def packed_bits(values: np.ndarray) -> int:
+    return max(1, (int(values.max()) - int(values.min())).bit_length())
+
+
+def stored_weights(graph: ir.Graph) -> list[np.ndarray]:
+    """A matrix that several ops share is stored once."""
+    return list(
+        {(op.weight.shape, op.weight.tobytes()): op.weight for op in graph.ops if isinstance(op, ir.Dense)}.values()
+    )
+
+
+def weight_bytes(graph: ir.Graph) -> int:
+    return sum((weight.size * packed_bits(weight) + 7) // 8 for weight in stored_weights(graph))
+
+
+def to_bytes(graph: ir.Graph) -> bytes:
+    arrays = [each for op in graph.ops for each in vars(op).values() if isinstance(each, np.ndarray)]
+    _check_size(len(graph.ops), sum(each.size for each in arrays))
+    tensors: dict[str, np.ndarray] = {}
+    names: dict[tuple[object, ...], str] = {}
+
+    def keep(tensor: np.ndarray) -> str:
+        """Once, however many ops share it."""
+        name = names.setdefault((tensor.dtype, tensor.shape, tensor.tobytes()), str(len(names)))
+        tensors[name] = tensor
+        return name
+
+    def store(value: Any) -> Any:
+        if not isinstance(value, np.ndarray):
+            return value
+        if value.dtype.kind == "f":
+            return _Array(keep(np.ascontiguousarray(value, np.float32)), value.shape)
+        low, bits = int(value.min()), packed_bits(value)
+        octets = (value.ravel().astype(np.int64) - low).astype("<u8").view(np.uint8).reshape(-1, 8)
+        packed = np.packbits(np.unpackbits(octets, axis=1, count=bits, bitorder="little"), bitorder="little")
+        return _Array(keep(packed), value.shape, low, bits)
+
+    ops = [
+        _Op(
+            type(op).__name__,
+            label,
+            op.inputs,
+            {f.name: store(getattr(op, f.name)) for f in dataclasses.fields(op)[1:]},
+        )
+        for op, label in zip(graph.ops, graph.labels, strict=True)
+    ]
+    bands = [(float(band.reduction), [(out.value, store(out.scale)) for out in band.outputs]) for band in graph.bands]
+    header = msgspec.json.encode(_Header(FORMAT_VERSION, ops, bands)).decode()
+    return safetensors.numpy.save(tensors, metadata={"hcompile": header})
+
+
+def load_graph(path: Path) -> ir.Graph:
+    faults = (SafetensorError, msgspec.MsgspecError, TypeError, OverflowError, InvalidGraph)
+    with reading(f"the graph {path}", *faults), safe_open(path, "numpy") as file:
+        fields = msgspec.json.decode((file.metadata() or {}).get("hcompile", "{}"), type=dict)
+        check_version(path, fields.get("format_version"), FORMAT_VERSION)
+        header = msgspec.convert(fields, _Header)
+        described = [_typed_fields(op) for op in header.ops]
+        arrays = [each for op in described for each in op.values() if isinstance(each, _Array)]
+        arrays += [scale for _, outputs in header.bands for _, scale in outputs]
+        _check_size(len(header.ops), sum(math.prod(array.shape) for array in arrays))
+
+        def fetch(name: str, value: Any) -> Any:
+            return _unpack(value, file.get_tensor(value.tensor), name) if isinstance(value, _Array) else value
+
+        ops = tuple(
+            KINDS[op.kind](op.inputs, **{name: fetch(name, value) for name, value in values.items()})
+            for op, values in zip(header.ops, described, strict=True)
+        )
+        bands = tuple(
+            ir.Band(
+                int(reduction) if reduction.is_integer() else reduction,
+                tuple(ir.Output(value, fetch("scale", scale)) for value, scale in outputs),
+            )
+            for reduction, outputs in header.bands
+        )
+        graph = ir.Graph(ops, tuple(op.label for op in header.ops), bands)
+        prove(graph)
+        return graph
+
+
+def _check_size(ops: int, constants: int) -> None:
+    if ops > MAX_OPS or constants > MAX_CONSTANTS:
+        raise InvalidGraph(
+            f"a graph may have {MAX_OPS:,} ops and {MAX_CONSTANTS:,} constants, not {ops:,} and {constants:,}"
+        )
+
+
+def _typed_fields(op: _Op) -> dict[str, Any]:
+    if op.kind not in KINDS:
+        raise ValueError(f"there is no op {op.kind!r}")
+    types = {field.name: field.type for field in dataclasses.fields(KINDS[op.kind])[1:]}
+    if op.fields.keys() != types.keys():
+        raise ValueError(f"{op.kind} has the fields {list(types)}, not {list(op.fields)}")
+    return {
+        name: msgspec.convert(op.fields[name], _Array if kind is np.ndarray else kind) for name, kind in types.items()
+    }
+
+
+def _unpack(array: _Array, stored: np.ndarray, field: str) -> np.ndarray:
+    count, bits = math.prod(array.shape), array.bits or 0
+    if field in FLOAT_FIELDS:
+        if stored.dtype != np.float32 or stored.shape != array.shape or not np.isfinite(stored).all():
+            raise ValueError(f"tensor {array.tensor} is not the finite float32 {field} described")
+        return stored
+    if not 1 <= bits <= 41 or abs(array.low) > 2**40 or stored.shape != ((count * bits + 7) // 8,):
+        raise ValueError(f"tensor {array.tensor} does not fit its description")
+    planes = np.unpackbits(stored, count=count * bits, bitorder="little").reshape(count, bits)
+    return (np.einsum("vb,b->v", planes, 1 << np.arange(bits, dtype=np.int64)) + array.low).reshape(array.shape)

@@ -1,0 +1,1 @@
+"""Images, labels, backbones and their features."""

@@ -1,0 +1,134 @@
+"""Parity between a head's float, integer and emitted forms."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from hcompile.api.data import OneOrEach, each_set, open_labels, open_scored_features
+from hcompile.api.programs import ModelLike, compiled_folder
+from hcompile.api.subjects import Subjects
+from hcompile.data.backbone import BackboneLike
+from hcompile.data.dataset import rows_of
+from hcompile.data.features import FeaturesLike
+from hcompile.data.labels import ROBOFLOW_FILE
+from hcompile.errors import InputError
+from hcompile.files import StrPath, read_versioned
+from hcompile.runtime import shards
+from hcompile.settings import parse_share
+from hcompile.targets import column_of
+from hcompile.targets.base import RunOptions
+from hcompile.verify import journal, render
+from hcompile.verify.columns import parse_columns
+from hcompile.verify.measurement import ImageSet
+from hcompile.verify.parity import Gate, SetRun
+from hcompile.verify.report import FORMAT_VERSION, Report, SetReport, combine
+
+
+def verify_head(
+    model: ModelLike | list[ModelLike],
+    output: StrPath | None = None,
+    *,
+    annotations: OneOrEach[StrPath] = None,
+    features: OneOrEach[FeaturesLike] = None,
+    images: OneOrEach[StrPath] = None,
+    backbone: BackboneLike | None = None,
+    calib: OneOrEach[FeaturesLike] = None,
+    checkpoint: OneOrEach[ModelLike] = None,
+    classes: OneOrEach[StrPath] = None,
+    expect_map: OneOrEach[float | str] = None,
+    heads: str | Sequence[str] | None = None,
+    target: str | None = None,
+    limit: int | None = None,
+    max_drop: float | str = "1%",
+    baseline: StrPath | None = None,
+    strict: bool = False,
+    stock_models: bool = False,
+    progress: bool = False,
+    **settings: Any,
+) -> Report:
+    """Verify a checkpoint, a module or a compiled folder, and write the reports into `output` if it is given.
+
+    A list gives one value for each of several sets; a single value serves them all.
+    """
+    sets = each_set(
+        model=model,
+        annotations=annotations,
+        features=features,
+        images=images,
+        calib=calib,
+        checkpoint=checkpoint,
+        classes=classes,
+        expect_map=expect_map,
+    )
+    options = RunOptions(max(1, torch.get_num_threads() // 2), stock_models)  # the float head runs beside a target
+    gate = Gate(
+        parse_columns(heads or (target and ["integer", column_of(target)])),
+        parse_share(max_drop, "--max-drop"),
+        options,
+    )
+    folder = Path(output) if output else None
+    if folder:
+        _check_output(folder, [given["model"] for given in sets])
+    subjects = Subjects(backbone, settings, progress and shards.is_first())
+    waiting = [
+        _prepare(given, subjects, limit, replace(gate, baseline=before))
+        for given, before in zip(sets, _read_baseline(baseline, len(sets)), strict=True)
+    ]
+    names = [each.name for each in waiting]
+    for number, each in enumerate(waiting, 1):
+        each.name += f" (set {number})" * (names.count(each.name) > 1)
+    evidence = [waiting.pop(0).run(folder, progress) for _ in sets]  # a finished set lets go of its backbone
+    report = combine([each.report for each in evidence], gate.max_drop)
+    if folder:
+        if shards.is_first():
+            render.write_reports(report, evidence, strict, folder)
+        shards.gather(None)  # the progress is kept until the reports are safe
+        journal.forget(folder)
+    return report
+
+
+def assert_parity(model: ModelLike, output: StrPath | None = None, *, strict: bool = False, **options: Any) -> Report:
+    """For pytest: `verify_head`, raising AssertionError with the whole table where the command would exit 1."""
+    __tracebackhide__ = True
+    report = verify_head(model, output, strict=strict, **options)
+    if problems := report.problems(strict):
+        raise AssertionError(f"{problems[0]}\n\n{render.render_text(report)}")
+    return report
+
+
+def _check_output(folder: Path, models: list[ModelLike]) -> None:
+    for model in filter(None, map(compiled_folder, models)):
+        if folder.resolve().is_relative_to(model.resolve()):
+            raise InputError(f"the output {folder} lies in {model}, which verify never writes into")
+    render.check_output(folder)
+
+
+def _read_baseline(path: StrPath | None, count: int) -> Sequence[SetReport | None]:
+    if not path:
+        return [None] * count
+    earlier = read_versioned(Path(path), Report, FORMAT_VERSION).sets
+    if len(earlier) != count:
+        raise InputError(f"the baseline {path} has {len(earlier)} sets, and this run has {count}")
+    return earlier
+
+
+def _prepare(given: Mapping[str, Any], subjects: Subjects, limit: int | None, gate: Gate) -> SetRun:
+    dataset = open_labels(given["annotations"])
+    if given["expect_map"] is not None:
+        if dataset is None:
+            raise InputError("--expect-map needs --annotations")
+        gate = replace(gate, expected_map=parse_share(given["expect_map"], "--expect-map"))
+    stored, backbone = given["features"], subjects.backbone
+    if stored is None and not (backbone is not None and (given["images"] or dataset)):
+        raise InputError("give --features, or --images and --backbone")
+    subject = subjects.get(given)
+    settings = subject.program.manifest.settings
+    features = open_scored_features(stored, given["images"], backbone, dataset, settings, settings.grid, limit)
+    rows = rows_of(features, dataset, subject.program.decoder().frame)
+    name = features.label
+    if dataset:
+        name = str(dataset.path.parent if dataset.path.name == ROBOFLOW_FILE else dataset.path)
+    return SetRun(name, subject, ImageSet(features, rows[:limit]), dataset, gate)

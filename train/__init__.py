@@ -1,0 +1,1 @@
+"""Training, fitting, pruning and ranking heads on cached features."""

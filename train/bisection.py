@@ -1,0 +1,60 @@
+"""Finds the sparsest rung that keeps enough mAP, and confirms it on images that took no part in finding it."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from tqdm import tqdm
+
+from hcompile.errors import InputError
+from hcompile.heads.models import Head
+from hcompile.train.evaluation import evaluate, mean_precision
+from hcompile.train.examples import Examples, make_decoder
+from hcompile.train.sparsity import Ladder, count_nonzero
+from hcompile.verify.matching import Matches
+
+SEARCH, CONFIRMATION = "search", "confirmation"
+
+
+class Trial(NamedTuple):
+    images: str  # search or confirmation
+    nonzero: int
+    mAP: float
+    passed: bool
+
+
+@dataclass
+class Judge:
+    """The first head that it sees on each set of images sets the standard there."""
+
+    sets: dict[str, Examples]
+    keep: float
+    bar: tqdm
+    trials: list[Trial] = field(default_factory=list)
+    originals: dict[str, Matches] = field(default_factory=dict)
+    accepted: dict[str, Matches] = field(default_factory=dict)  # of the last head that passed
+
+    def passes(self, head: Head, images: str) -> bool:
+        matches = evaluate(head, self.sets[images], make_decoder(head.settings, head.layout.bands))
+        found, original = mean_precision(matches), mean_precision(self.originals.setdefault(images, matches))
+        if not original:
+            raise InputError(f"the head's mAP is 0 on the {len(self.sets[images])} {images} images: nothing to keep")
+        self.trials.append(Trial(images, count_nonzero(head), found, passed := found >= self.keep * original))
+        if passed:
+            self.accepted[images] = matches
+        self.bar.update(len(self.sets[images]))
+        return passed
+
+
+def climb(ladder: Ladder, judge: Judge) -> Head:
+    """A rung that fails confirmation is rolled back, by twice as many rungs each time, at worst to rung 0."""
+    low, high = 0, ladder.top + 1
+    while high - low > 1:
+        middle = (low + high) // 2
+        low, high = (middle, high) if judge.passes(ladder.rung(middle), SEARCH) else (low, middle)
+    found, retreat = low, 1
+    while low:
+        head = ladder.rung(low)
+        if (low == found or judge.passes(head, SEARCH)) and judge.passes(head, CONFIRMATION):
+            break
+        low, retreat = max(0, low - retreat), 2 * retreat
+    return ladder.rung(low)

@@ -1,0 +1,60 @@
+"""Users' own modules, as the arena takes them."""
+
+import copy
+import runpy
+from collections.abc import Callable
+from pathlib import Path
+
+import msgspec
+import torch
+from torch import nn
+
+from hcompile.compiler.frontend.head import read_head
+from hcompile.errors import InputError
+from hcompile.heads.models import Layout, find_layout
+from hcompile.runtime.decode import Decoder
+from hcompile.settings import Settings
+from hcompile.train.examples import Examples
+from hcompile.train.trainer import seeded
+
+Own = nn.Module | Callable[[int, int], nn.Module]  # a module, or what makes one for so many channels and classes
+
+
+def find_entrant(given: str | Own) -> Layout | Own:
+    """A built-in head's name, or FILE.py:CLASS. The file is run, as an import would run it."""
+    if not isinstance(given, str):
+        return given
+    file, _, name = given.strip().rpartition(":")
+    if not file:
+        return find_layout(name)
+    if not (file.endswith(".py") and Path(file).is_file()):
+        raise InputError(f"the head {given} should be FILE.py:CLASS, and there is no Python file {file}")
+    maker = runpy.run_path(file).get(name)
+    if not callable(maker):
+        raise InputError(f"{file} defines no class or function {name}")
+    return maker
+
+
+def make_own(own: Own, examples: Examples, settings: Settings, seed: int) -> tuple[nn.Module, Decoder]:
+    """A fresh module. It is traced now, so that one which would not compile is refused before any training."""
+    classes = len(examples.category_ids)
+    try:
+        with seeded(seed):
+            module = copy.deepcopy(own) if isinstance(own, nn.Module) else own(examples.channels, classes)
+    except TypeError as error:
+        raise InputError(f"it must take the numbers of channels and classes: {error}") from error
+    if not (isinstance(module, nn.Module) and any(each.requires_grad for each in module.parameters())):
+        raise InputError("it is not an nn.Module with parameters to train")
+    graph, _ = read_head(module, {}).on_grid(settings.grid, examples.channels)
+    if graph.class_count != classes:
+        raise InputError(f"it has {graph.class_count} classes, and {examples.features.label} has {classes}")
+    image = examples.image(0).contiguous()
+    with torch.no_grad():
+        outputs, values = module.cpu().eval()(image), graph.evaluate(image)
+    firsts = [(band.reduction, values[band.outputs[0]]) for band in graph.bands]
+    bands = [(reduction, first.shape[1], first.shape[2]) for reduction, first in firsts]
+    decoder = Decoder(msgspec.structs.asdict(settings), bands)
+    shapes = [(1, len(decoder.centres), *width) for width in ((classes,), (4,), ())]
+    if not isinstance(outputs, tuple | list) or [getattr(each, "shape", None) for each in outputs] != shapes:
+        raise InputError("it must return class logits [N, L, K], box logs [N, L, 4] and centerness logits [N, L]")
+    return module, decoder
