@@ -14,8 +14,8 @@ import numpy as np
 import hcompile
 from hcompile.compiler import ir
 from hcompile.compiler.ir.ranges import prove
-from hcompile.targets import c
 from hcompile.targets.base import RunOptions
+from hcompile.targets.c import backend as c
 from hcompile.targets.c import library
 from hcompile.targets.c.isa import ISAS
 
@@ -64,7 +64,7 @@ def measure(folder, graph, features, work):
     building = sum(os.times()[2:4]) - sum(start[2:4])
     runners = {}
     for path, isa in enumerate(ISAS):
-        runner = c.start(folder, RunOptions(threads=1))
+        runner = c.start(folder, graph, RunOptions(threads=1))
         if runner.library.head_use_path(runner.state, path) == 0:
             runners[isa.name], best = runner, isa
     times = median_times(runners | {"load": hcompile.load(folder)} | limit_loops(folder, best, work), features)

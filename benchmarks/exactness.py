@@ -34,7 +34,7 @@ def count(arguments, name, calibrated, scratch):
         if stock and not (calibrated or name == IN_FULL):
             cells.append("-")
             continue
-        with closing(get_target(target).start(scratch / target, RunOptions(stock_models=stock))) as run:
+        with closing(get_target(target).start(scratch / target, graph, RunOptions(stock_models=stock))) as run:
             found = sum(mismatches(run(x.astype(np.float32)), y) for x, y in zip(batches, wanted, strict=True))
         cells.append(found)
     return [f"`{name}`", "yes" if calibrated else "no", f"{len(real)} + {len(batches[0])}", *cells]

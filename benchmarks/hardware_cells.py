@@ -15,12 +15,12 @@ HEADS = ("small/prototype", "small/cofiber_linear", "small/box32", "base/dim20")
 
 def measure(arguments, head, decisions, folder):
     settings = {"calib": common.features(arguments, head, "calib"), "activation": "gelu", "decisions": decisions}
-    hcompile.compile_head(common.checkpoint(arguments, head), "verilog", folder, **settings)
+    graph = hcompile.compile_head(common.checkpoint(arguments, head), "verilog", folder, **settings).program.graph
     totals = call(["yosys", "cells.ys"], folder).rpartition("=== design hierarchy ===")[2]
     cells = {name: int(count) for name, count in re.findall(r"^\s+\$_(\w+)_\s+(\d+)$", totals, re.MULTILINE)}
     flip_flops = sum(count for name, count in cells.items() if "DFF" in name)
     memory = int(re.search(r"Number of memory bits:\s+(\d+)", totals)[1])
-    with closing(Simulation(folder)) as simulation:
+    with closing(Simulation(folder, graph)) as simulation:
         simulation(common.features(arguments, head, "val")[:1])
     return [f"{count:,}" for count in (sum(cells.values()) - flip_flops, flip_flops, memory, simulation.clocks)]
 

@@ -6,8 +6,7 @@ from pathlib import Path
 import common
 
 import hcompile
-from hcompile.settings import Settings
-from hcompile.targets.lava import codes
+from hcompile.targets.lava import Options, codes
 from hcompile.targets.lava.activity import measure
 from hcompile.targets.lava.binary import BinaryMapper
 from hcompile.targets.lava.building import build_network
@@ -70,7 +69,7 @@ def code_rows(graph, features):
         rows.append(
             [first, inner, *map(millions, (seen.input_spikes, seen.spikes, lay_out(network).synapses)), network.latency]
         )
-    integers = graph.input_format.quantize(features)[0] - graph.features.low
+    integers = graph.input_format.quantize(features)[0] - graph.input.low
     ones = sum(int((integers >> bit & 1).sum()) for bit in range(int(integers.max()).bit_length()))
     return [*rows, ["plain bit planes", "", millions(ones / len(features)), "", "", ""]]
 
@@ -89,11 +88,11 @@ def main():
             model, folder = common.checkpoint(arguments, head), Path(scratch, "head")
             graph = hcompile.compile_head(model, "lava", folder, calib=calib, activation="gelu").program.graph
         features = common.features(arguments, head, "val")[:IMAGES]
-        cost = count_cost(graph, Settings(), features)
+        cost = count_cost(graph, Options(), features)
         fit.append(fit_row(head, cost))
         activity.append(activity_row(head, cost))
         if head in BINARY_HEADS:
-            cost = count_cost(graph, Settings(spikes="binary"), features)
+            cost = count_cost(graph, Options(spikes="binary"), features)
             activity.append(activity_row(head, cost))
             binary.append(binary_row(head, cost))
         if head == "small/cofiber_linear":

@@ -19,7 +19,7 @@ RUNS = 20
 
 def stages(graph):
     """The stage of each value."""
-    ranges, channels = prove(graph), len(graph.features.scale)
+    ranges, channels = prove(graph), len(graph.input.scale)
 
     def is_square(value):
         op = graph.ops[value]

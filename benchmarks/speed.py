@@ -15,6 +15,7 @@ import peers
 from tqdm import tqdm
 
 import hcompile
+from hcompile.runtime.artifact import read_artifact
 from hcompile.targets import get_target
 from hcompile.targets.base import RunOptions
 
@@ -101,7 +102,8 @@ class Contest:
 
     def runners(self, threads):
         runners = {
-            name: get_target(OURS[name][0]).start(folder, RunOptions(threads)) for name, folder in self.ours.items()
+            name: get_target(OURS[name][0]).start(folder, read_artifact(folder).graph, RunOptions(threads))
+            for name, folder in self.ours.items()
         }
         if "ONNX" in runners:
             runners[CHECKED] = hcompile.load(self.ours["ONNX"], threads=threads)

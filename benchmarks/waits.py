@@ -62,9 +62,7 @@ def prepare(arguments):
 
 def function_of(command, first, options):
     function = getattr(hcompile, FUNCTIONS[command])
-    for module in {"compile": ["hcompile.quantize.pipeline"], "features": ["transformers.modeling_utils"]}.get(
-        command, []
-    ):
+    for module in {"compile": ["hcompile.pipeline"], "features": ["transformers.modeling_utils"]}.get(command, []):
         importlib.import_module(module)
     return lambda: function(first, **options)
 

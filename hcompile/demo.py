@@ -82,7 +82,7 @@ def make_scenes(head: FloatGraph, count: int) -> tuple[np.ndarray, np.ndarray]:
     optimiser = torch.optim.Adam([features.requires_grad_()], lr=0.03)
     for _ in range(FITTING_STEPS):
         values = head.evaluate(features)
-        classes, box_logs, _ = (values[value].flatten(1, 2) for value in head.bands[0].outputs)
+        classes, box_logs, _ = (values[output.values[0]].flatten(1, 2) for output in head.outputs.values())
         loss = (classes[(*at, boxes[..., 4].astype(int))] - 1).square().sum()
         loss = loss + 30 * (box_logs[at] - torch.tensor(np.log(distances)).float()).square().sum()
         optimiser.zero_grad()

@@ -2,16 +2,16 @@
 
 import re
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
+from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar, get_args, get_origin
 
 import msgspec
 from msgspec import Meta
 
 from hcompile.errors import InputError, did_you_mean
+from hcompile.targets import option_types
 
 MAX_GRID_SIDE = 512
 DEFAULT_GRID = (40, 40)
-EMITTING = ("spikes", "time_steps")  # these leave the integers alone, so a compiled folder can change them
 ASSUMED = ("grid", "activation", "stride", "letterbox", "box_units", "norm_eps")
 DECODING = ("score_threshold", "max_candidates", "nms_iou", "max_detections")
 
@@ -19,7 +19,7 @@ T = TypeVar("T", bound=msgspec.Struct)
 Side = Annotated[int, Meta(ge=1, le=MAX_GRID_SIDE)]
 
 
-class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
+class _HeadSettings(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
     grid: Annotated[
         tuple[Side, Side] | None,
         Meta(description="feature rows x columns, as 32 or 32x48 (default: the data's, the checkpoint's, or 40)"),
@@ -44,7 +44,11 @@ class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=
     letterbox: Annotated[Literal["top-left", "center"], Meta(description="where the image lies in the frame")] = (
         "top-left"
     )
-    box_units: Annotated[Literal["pixels", "strides"], Meta(description="what exp(box_logs) counts")] = "pixels"
+    box_form: Annotated[
+        Literal["logs", "distances"] | None,
+        Meta(description="what the box outputs are (default: the checkpoint's, or what their last layer shows)"),
+    ] = None
+    box_units: Annotated[Literal["pixels", "strides"], Meta(description="what a box's distances count")] = "pixels"
     score_threshold: Annotated[float, Meta(ge=0, lt=1, description="keep scores above this")] = 0.05
     max_candidates: Annotated[int, Meta(ge=1, le=100_000, description="boxes that enter NMS")] = 1000
     nms_iou: Annotated[float, Meta(ge=0, le=1, description="NMS drops a box that overlaps by more than this")] = 0.5
@@ -74,11 +78,15 @@ class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=
         Meta(description="emit a 0 or 1 for each class and location, from its logit alone or from its score"),
     ] = None
     decision_threshold: Annotated[float, Meta(ge=0.001, le=0.999, description="where --decisions fire")] = 0.3
-    time_steps: Annotated[
-        Annotated[int, Meta(ge=1, le=2**18)] | None,
-        Meta(description="Lava time steps an image; more need fewer copies of the weights (default: the fastest)"),
-    ] = None
-    spikes: Annotated[Literal["graded", "binary"], Meta(description="what Lava's connections carry")] = "graded"
+
+
+_TARGET_FIELDS = [field for kind in option_types().values() for field in msgspec.structs.fields(kind)]
+TARGET_OPTIONS = [field.name for field in _TARGET_FIELDS]
+if TYPE_CHECKING:
+    Settings = _HeadSettings
+else:  # users give the targets' own options beside the head's, and folders and reports store them so
+    _fields = [(field.name, field.type, field.default) for field in _TARGET_FIELDS]
+    Settings = msgspec.defstruct("Settings", _fields, bases=(_HeadSettings,), module=__name__, kw_only=True)
 
 
 class Origin(msgspec.Struct, frozen=True):

@@ -1,7 +1,7 @@
 """Quantization-aware fine-tuning. The float head is the teacher, so no labels are needed."""
 
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -9,39 +9,54 @@ import torch
 from hcompile.compiler import ir
 from hcompile.compiler.ir.floatgraph import FloatGraph, apply
 from hcompile.compiler.ir.interpreter import Images
-from hcompile.quantize.inputs import InputPlan
 from hcompile.quantize.matrices import Matrices
-from hcompile.quantize.values import Steps, input_steps
+from hcompile.quantize.plan import InputPlan
+from hcompile.quantize.simulation import Rounding, input_roundings
 from hcompile.terminal import counted
 
-LOCATIONS_A_STEP = 1024  # in each band
+LOCATIONS_A_STEP = 1024  # on each grid
 KEPT_FLOATS = 2**27
 NARROW_BITS = 8  # wider activations are left unrounded here, as it would change nothing
 WEIGHT_RATE, SCALE_RATE, BIAS_RATE = 0.02, 0.002, 0.003  # the first is in steps of the integer grid
-EMPHASIS = {2: 30.0, 3: 10.0}  # by weight width: how much more a sure detection counts than the background
-SURE_SCORE = 0.25
+EMPHASIS = {2: 30.0, 3: 10.0}  # by weight width: how much more a salient location counts than the rest
 
 Tensors = dict[ir.Value, torch.Tensor]
+
+
+class Objective(Protocol):
+    """Where error matters to the model's task. The outputs share their locations."""
+
+    @property
+    def output_weights(self) -> Mapping[str, float]:
+        """The harm of a like squared error in each output."""
+
+    @property
+    def tuned_outputs(self) -> Sequence[str]:
+        """Rows of a matrix that reach none of these stay as they were rounded."""
+
+    def salience(self, outputs: Mapping[str, torch.Tensor]) -> torch.Tensor:
+        """From 0 to 1 at each location: how much the tuned outputs matter there."""
 
 
 def distil(
     head: FloatGraph,
     plan: InputPlan,
     matrices: Matrices,
-    hidden: Mapping[ir.Value, Steps],
+    hidden: Mapping[ir.Value, Rounding],
     images: Images,
+    objective: Objective,
     steps: int,
     progress: bool,
 ) -> None:
     """Moves the weights, scales and biases in `matrices`."""
-    tuned = set(matrices.leader)
+    tuned = set(matrices.owner)
     for value, op in enumerate(head.ops):
         if not tuned.isdisjoint(op.inputs):
             tuned.add(value)
     narrow = {value: each for value, each in hidden.items() if each.bits <= NARROW_BITS}
-    lessons = Lessons(head, plan, narrow, tuned, images)
-    layers = [matrices.matrix(leader).layer for leader in matrices.bits]
-    shifts = {value: torch.zeros(len(matrices.ops[value].bias), requires_grad=True) for value in matrices.leader}
+    batches = Batches(head, plan, narrow, tuned, images)
+    layers = [matrices.matrix(owner).layer for owner in matrices.bits]
+    shifts = {value: torch.zeros(len(matrices.ops[value].bias), requires_grad=True) for value in matrices.owner}
     groups = [{"params": list(shifts.values()), "lr": BIAS_RATE}]
     for layer in layers:
         step = float(layer.quant_weight().scale.detach().median())
@@ -50,11 +65,10 @@ def distil(
     optimiser = torch.optim.Adam(groups, eps=1e-12)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, steps)
     emphasis = EMPHASIS.get(min(matrices.bits.values()), 0)
-    # Rows that only make class logits stay as GPTQ left them: tuning them flattens the few high logits that matter.
     free_rows: list[torch.Tensor] = []
 
-    for _, (values, wanted) in zip(counted("fine-tune", range(steps), progress, "step"), lessons, strict=False):
-        weights = {member: each for leader in matrices.bits for member, each in matrices.in_float_graph(leader).items()}
+    for _, (values, wanted) in zip(counted("fine-tune", range(steps), progress, "step"), batches, strict=False):
+        weights = {member: each for owner in matrices.bits for member, each in matrices.in_float_graph(owner).items()}
         for value in sorted(tuned):
             inputs = [values[source] for source in head.ops[value].inputs]
             y = (
@@ -63,18 +77,18 @@ def distil(
                 else apply(head.ops[value], inputs)
             )
             values[value] = narrow[value](y, inputs) if value in narrow else y
-        classes, *others = torch.stack([_losses(band.outputs, values, wanted, emphasis) for band in head.bands]).sum(0)
+        losses = _losses(head, objective, values, wanted, emphasis)
         if not free_rows:
-            free_rows = [_rows_reaching(sum(others), layer) for layer in layers]
+            free_rows = [_rows_reaching(sum(losses[x] for x in objective.tuned_outputs), layer) for layer in layers]
         optimiser.zero_grad()
-        (classes + sum(others)).backward()
+        torch.stack(list(losses.values())).sum().backward()
         for layer, free in zip(layers, free_rows, strict=True):
             for parameter in layer.parameters():
                 parameter.grad = None if parameter.grad is None else parameter.grad * free
         optimiser.step()
         schedule.step()
     for value, shift in shifts.items():
-        matrices.matrix(matrices.leader[value]).biases[value] += shift.detach().numpy()
+        matrices.matrix(matrices.owner[value]).biases[value] += shift.detach().numpy()
 
 
 def _rows_reaching(loss: Any, layer: torch.nn.Linear) -> torch.Tensor:
@@ -84,19 +98,30 @@ def _rows_reaching(loss: Any, layer: torch.nn.Linear) -> torch.Tensor:
     return gradient.any(dim=1, keepdim=True).float()
 
 
-def _losses(outputs: tuple[ir.Value, ...], values: Tensors, wanted: Tensors, emphasis: float) -> torch.Tensor:
-    """Squared error. Boxes count most where they become detections; such weights on classes would overfit."""
-    scores = wanted[outputs[0]].amax(-1, keepdim=True).sigmoid() * wanted[outputs[2]].sigmoid()
-    by_location = 1 + emphasis * (scores / SURE_SCORE).square().clamp(max=1)
-    pairs = zip(outputs, (torch.ones(1), by_location, by_location), strict=True)
-    return torch.stack([((values[x] - wanted[x]).square() * weight).mean() for x, weight in pairs])
+def _losses(
+    head: FloatGraph, objective: Objective, values: Tensors, wanted: Tensors, emphasis: float
+) -> dict[str, torch.Tensor]:
+    """Each output's squared error."""
+    losses = dict.fromkeys(head.outputs, torch.zeros(()))
+    for aligned in zip(*(output.values for output in head.outputs.values()), strict=True):
+        parts = dict(zip(head.outputs, aligned, strict=True))
+        by_location = 1 + emphasis * objective.salience({name: wanted[x] for name, x in parts.items()})
+        for name, x in parts.items():
+            weight = by_location if name in objective.tuned_outputs else 1
+            losses[name] = losses[name] + ((values[x] - wanted[x]).square() * weight).mean()
+    return losses
 
 
-class Lessons:
+class Batches:
     """Endless batches of what the tuned ops read, and of the float head's outputs."""
 
     def __init__(
-        self, head: FloatGraph, plan: InputPlan, narrow: Mapping[ir.Value, Steps], tuned: set[ir.Value], images: Images
+        self,
+        head: FloatGraph,
+        plan: InputPlan,
+        narrow: Mapping[ir.Value, Rounding],
+        tuned: set[ir.Value],
+        images: Images,
     ) -> None:
         self.head, self.plan, self.narrow, self.images = head, plan, narrow, images
         self.given = ({x for value in tuned for x in head.ops[value].inputs} | set(head.output_values)) - tuned
@@ -109,7 +134,7 @@ class Lessons:
         exact = rounded = self.head.evaluate(torch.tensor(image))
         if self.plan.bits < NARROW_BITS or self.narrow:
             rounded = self.head.evaluate(
-                torch.tensor(image), {**input_steps(self.head, self.plan, image), **self.narrow}
+                torch.tensor(image), {**input_roundings(self.head, self.plan, image), **self.narrow}
             )
         return {x: rounded[x] for x in self.given}, {x: exact[x] for x in self.head.output_values}
 

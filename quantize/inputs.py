@@ -1,7 +1,5 @@
 """Chooses the input's width and scales."""
 
-from dataclasses import dataclass
-
 import numpy as np
 
 from hcompile.compiler import ir
@@ -17,6 +15,7 @@ from hcompile.compiler.ir.floatgraph import (
 )
 from hcompile.compiler.ir.host import InputFormat
 from hcompile.quantize.calibration import Calibration
+from hcompile.quantize.plan import InputPlan
 
 CALIBRATED_WIDTHS = (8, 11, 16)
 UNCALIBRATED_WIDTH = 16
@@ -27,16 +26,8 @@ TRIMMING = 0.6  # what a squared step of rounding costs, against a squared clip
 TRIMMING_SAMPLES = 4000
 SPREAD_SENSITIVE_BITS = (3, 4)
 HIDDEN_FINEST = 2.0**-12  # features then reach 4096: hidden values have to span that whole range at once
-TIED_TAPS = 2
+SHORT_TAPS = 2
 LEAST_EPS = 1e-9
-
-
-@dataclass(frozen=True)
-class InputPlan:
-    format: InputFormat
-    bits: int
-    tied: frozenset[ir.Value]
-    unit: float | None = None  # if set, each scale's square is a whole number of this unit's squares
 
 
 def plan_input(graph: FloatGraph, calibration: Calibration | None, bits: int | None, weight_bits: int) -> InputPlan:
@@ -55,7 +46,7 @@ def plan_input(graph: FloatGraph, calibration: Calibration | None, bits: int | N
     return _calibrated(graph, calibration, widest, one_scale)
 
 
-def tied_values(graph: FloatGraph) -> frozenset[ir.Value]:
+def sharing_input_scale(graph: FloatGraph) -> frozenset[ir.Value]:
     """The values that keep the input's scales: its short averages, and plain differences of two of those."""
     averages, differences = {0}, set()
     for value, op in enumerate(graph.ops):
@@ -69,15 +60,15 @@ def tied_values(graph: FloatGraph) -> frozenset[ir.Value]:
 
 
 def _is_short_average(weight: np.ndarray) -> bool:
-    return weight.shape[1] <= TIED_TAPS and weight.min() >= 0 and weight.sum(axis=1).max() <= 1 + 1e-9
+    return weight.shape[1] <= SHORT_TAPS and weight.min() >= 0 and weight.sum(axis=1).max() <= 1 + 1e-9
 
 
-def _readers(graph: FloatGraph, tied: frozenset[ir.Value]) -> list[ir.Op]:
-    return [op for value, op in enumerate(graph.ops) if value not in tied and not tied.isdisjoint(op.inputs)]
+def _readers(graph: FloatGraph, shared: frozenset[ir.Value]) -> list[ir.Op]:
+    return [op for value, op in enumerate(graph.ops) if value not in shared and not shared.isdisjoint(op.inputs)]
 
 
 def _reads_trained_integers(graph: FloatGraph) -> bool:
-    near = set(tied_values(graph))
+    near = set(sharing_input_scale(graph))
     for value, op in enumerate(graph.ops):
         if isinstance(op, ir.Select | ir.Concat | Normalize) and not near.isdisjoint(op.inputs):
             near.add(value)
@@ -98,33 +89,33 @@ def _finest_useful_scale(norms: list[Normalize], channels: int, bits: int) -> fl
 
 
 def _scaled_by_image(graph: FloatGraph, bits: int) -> InputPlan:
-    tied, channels = tied_values(graph), graph.input.channels
-    readers = _readers(graph, tied)
+    shared, channels = sharing_input_scale(graph), graph.input.channels
+    readers = _readers(graph, shared)
     norms = [op for op in readers if isinstance(op, Normalize)]
     if len(norms) == len(readers):
         finest, max_exponent = _finest_useful_scale(norms, channels, bits), 40
     else:
         finest, max_exponent = HIDDEN_FINEST, 9 + UNCALIBRATED_WIDTH - bits
-        if all(_is_last_step(op, tied) for value, op in enumerate(graph.ops) if value not in tied):
+        if all(_is_last_step(op, shared) for value, op in enumerate(graph.ops) if value not in shared):
             # The weights say how large a feature has to be to matter: one step moves an output by about 0.003.
             gains = [np.linalg.norm(op.weight, axis=1).max() if isinstance(op, ir.Dense) else 1 for op in readers]
             finest = 0.003 / max(*gains, 1e-9)
     scale = np.full(channels, 2 ** np.ceil(np.log2(finest)), np.float32)
     high = np.full(channels, 2 ** (bits - 1) - 1)
     ceiling = np.ldexp(scale * high.astype(np.float32), max_exponent)
-    return InputPlan(InputFormat(scale, -high, high, -ceiling, ceiling, max_exponent), bits, tied)
+    return InputPlan(InputFormat(scale, -high, high, -ceiling, ceiling, max_exponent), bits, shared)
 
 
-def _is_last_step(op: ir.Op, tied: frozenset[ir.Value]) -> bool:
+def _is_last_step(op: ir.Op, shared: frozenset[ir.Value]) -> bool:
     """Whether it is part of one matrix from the input to the outputs, with no hidden value to hold."""
     is_gain = isinstance(op, ir.Sum) and len(op.inputs) == 1
-    return is_gain or isinstance(op, ir.Select) or (isinstance(op, ir.Dense) and op.inputs[0] in tied)
+    return is_gain or isinstance(op, ir.Select) or (isinstance(op, ir.Dense) and op.inputs[0] in shared)
 
 
 def _calibrated(graph: FloatGraph, calibration: Calibration, bits: int, one_scale: bool) -> InputPlan:
-    tied, steps = tied_values(graph), 2**bits - 1
-    norms = [op for op in _readers(graph, tied) if isinstance(op, Normalize)]
-    spans = {x: calibration.span(x, bits) for x in tied if not isinstance(graph.ops[x], ir.Resample)}
+    shared, steps = sharing_input_scale(graph), 2**bits - 1
+    norms = [op for op in _readers(graph, shared) if isinstance(op, Normalize)]
+    spans = {x: calibration.span(x, bits) for x in shared if not isinstance(graph.ops[x], ir.Resample)}
     if norms and bits == 8 and len(calibration.samples[0]) >= TRIMMING_SAMPLES:
         # A norm magnifies rounding where its input is flat, and barely sees a clipped peak: finer steps win.
         excess = TRIMMING * (spans[0][1] - spans[0][0]) / steps**2
@@ -152,7 +143,7 @@ def _calibrated(graph: FloatGraph, calibration: Calibration, bits: int, one_scal
         np.maximum(calibration.most[0], (low + steps) * scale),
     )
     scale, floor, ceiling = (each.astype(np.float32) for each in (scale, floor, ceiling))
-    return InputPlan(InputFormat(scale, low, low + steps, floor, ceiling, 0), bits, tied, unit)
+    return InputPlan(InputFormat(scale, low, low + steps, floor, ceiling, 0), bits, shared, unit)
 
 
 def _rounding_error(graph: FloatGraph, images: np.ndarray, candidate: InputFormat) -> float:

@@ -1,7 +1,7 @@
 """Weight scales and integer weights, by Brevitas."""
 
 import warnings
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,13 +19,6 @@ with warnings.catch_warnings():
     from brevitas.quant import Int8WeightPerChannelFloat, Int8WeightPerChannelFloatMSE
 
 FITTED_SCALE_BITS = 5  # at this width and below, clipping the largest weights pays
-
-
-class Rounded(NamedTuple):
-    integers: np.ndarray
-    scale: np.ndarray  # one a row
-    bias: np.ndarray  # makes up for the mean error on the samples
-    centred: bool = False  # each row's mean was taken out first
 
 
 class BoundedLinear(QuantLinear):
@@ -82,7 +75,7 @@ def rounded_layer(
 
 
 @torch.no_grad()
-def integers_and_steps(layer: BoundedLinear) -> tuple[np.ndarray, np.ndarray]:
+def integers_and_scales(layer: BoundedLinear) -> tuple[np.ndarray, np.ndarray]:
     rounded = layer.quant_weight()
     integers = (rounded.value / rounded.scale).round().numpy().astype(np.int64)
     return integers, np.where(integers.any(axis=1), rounded.scale.double().numpy().ravel(), 2.0**-7)

@@ -9,11 +9,11 @@ from hcompile.compiler import ir
 from hcompile.compiler.ir import interpreter
 from hcompile.compiler.ir.builder import TooWide
 from hcompile.compiler.ir.storage import weight_bytes
-from hcompile.quantize.pipeline import Quantizer
+from hcompile.quantize.lowering import lower
+from hcompile.quantize.planner import Planner
 
 MOST_CHOICES = 12
 MOST_PARTIAL = 400
-HARM = (1, 15, 3)  # to mAP, of a like squared error in classes, boxes and centerness
 
 Bits = dict[ir.Value, int]
 
@@ -22,7 +22,7 @@ class Choice(NamedTuple):
     bits: Bits
     graph: ir.Graph
     bytes: int
-    error: float  # root mean square, weighted by HARM, on calibration images
+    error: float  # root mean square, weighted by the objective, on calibration images
 
 
 class _Estimate(NamedTuple):
@@ -31,36 +31,39 @@ class _Estimate(NamedTuple):
     bits: Bits
 
 
-def frontier(quantizer: Quantizer, max_bytes: int | None) -> list[Choice]:
+def frontier(planner: Planner, max_bytes: int | None) -> list[Choice]:
     """Largest first. It holds the best choice within `max_bytes`, and none that overflows the accumulators."""
-    assert quantizer.calibration is not None
-    matrices, images = quantizer.matrices, quantizer.calibration.images
-    exact, widest = quantizer.head(images), quantizer.settings.weight_bits
-    overflow = None
+    assert planner.calibration is not None
+    matrices, images = planner.matrices, planner.calibration.images
+    exact, widest = planner.graph(images), planner.settings.weight_bits
+    harm, overflow = [planner.objective.output_weights[name] for name in planner.graph.outputs], None
+
+    def squared_error(found: interpreter.Outputs) -> float:
+        return float(np.average([np.mean((a - b) ** 2) for a, b in zip(exact, found, strict=True)], weights=harm))
 
     def lowered(bits: Bits) -> Choice | None:
         nonlocal overflow
         matrices.bits = dict(bits)
         try:
-            graph = quantizer.lower()
+            graph = lower(planner.graph, planner.untuned_plan())
         except TooWide as error:
             overflow = error
             return None
-        return Choice(bits, graph, weight_bytes(graph), _squared_error(exact, interpreter.run(graph, images)) ** 0.5)
+        return Choice(bits, graph, weight_bytes(graph), squared_error(interpreter.run(graph, images)) ** 0.5)
 
     full = lowered(dict.fromkeys(matrices.bits, widest))
     # The errors of different matrices are nearly independent, so their squares add up.
     estimates = [_Estimate(0, 0, {})]
-    for leader in list(matrices.bits):
+    for owner in list(matrices.bits):
         options = []
         for bits in range(2, widest + 1):
-            matrices.bits[leader] = bits
+            matrices.bits[owner] = bits
             with torch.no_grad():
-                error = _squared_error(exact, quantizer.head(images, matrices.in_float_graph(leader)))
-            options.append((np.ceil(matrices.ops[leader].weight.size * bits / 8), error, bits))
+                error = squared_error(planner.graph(images, matrices.in_float_graph(owner)))
+            options.append((np.ceil(matrices.ops[owner].weight.size * bits / 8), error, bits))
         estimates = _best(
             [
-                _Estimate(each.bytes + size, each.squared_error + error, each.bits | {leader: bits})
+                _Estimate(each.bytes + size, each.squared_error + error, each.bits | {owner: bits})
                 for each in estimates
                 for size, error, bits in options
             ],
@@ -84,9 +87,5 @@ def _best(estimates: list[_Estimate], most: int) -> list[_Estimate]:
         if not kept or each.squared_error < kept[-1].squared_error:
             kept.append(each)
     sizes = [each.bytes for each in kept]
-    marks = np.searchsorted(sizes, np.linspace(sizes[0], sizes[-1], most), side="right") - 1
-    return kept if len(kept) <= most else [kept[index] for index in np.unique(marks)]
-
-
-def _squared_error(exact: interpreter.Outputs, found: interpreter.Outputs) -> float:
-    return float(np.average([np.mean((a - b) ** 2) for a, b in zip(exact, found, strict=True)], weights=HARM))
+    picks = np.searchsorted(sizes, np.linspace(sizes[0], sizes[-1], most), side="right") - 1
+    return kept if len(kept) <= most else [kept[index] for index in np.unique(picks)]

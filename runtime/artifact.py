@@ -1,23 +1,21 @@
 """An emitted folder: a target's files, the saved graph, a decoder, class names and a manifest."""
 
-import shutil
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
 import msgspec
 
-from hcompile import __version__
 from hcompile.compiler import ir
+from hcompile.compiler.detector import Band, Detector
 from hcompile.compiler.ir import storage
 from hcompile.compiler.ir.host import InputFormat
-from hcompile.compiler.ir.ranges import band_layout
-from hcompile.errors import InputError
-from hcompile.files import read_versioned, sha256, write_json
-from hcompile.outputs import check_replaceable, files_in, replacing_folder
+from hcompile.errors import InputError, prefixed
+from hcompile.files import read_versioned, sha256
+from hcompile.outputs import check_replaceable, files_in
+from hcompile.provenance import Provenance
 from hcompile.runtime import decode
 from hcompile.settings import Origin, RoundingCost, Settings
-from hcompile.targets import get_target
 
 FORMAT_VERSION = 1
 MANIFEST, GRAPH, CLASSES = "manifest.json", "graph.safetensors", "classes.json"
@@ -29,12 +27,14 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     hcompile_version: str = ""
     target: str = ""
     checkpoint: Origin
+    provenance: Provenance = Provenance()
     settings: Settings
-    bands: list[tuple[int | float, int, int]]  # reduction, rows, columns
+    bands: list[Band]
     class_names: list[str] | None
     category_ids: list[int] | None
     calibration: list[str]  # a fingerprint of each image's features
-    rounding_costs: list[RoundingCost]
+    plan: list[tuple[str, str]] = []  # each layer, and how it was quantized
+    rounding_costs: list[RoundingCost] = []
     files: dict[str, str] = {}  # and their SHA-256
 
 
@@ -47,7 +47,7 @@ class Program:
 
     @property
     def feature_shape(self) -> tuple[int, int, int]:
-        return len(self.graph.features.scale), *self.graph.features.grid
+        return len(self.graph.input.scale), *self.graph.input.grid
 
     @cached_property
     def input_format(self) -> InputFormat:
@@ -55,7 +55,11 @@ class Program:
 
     @property
     def class_count(self) -> int:
-        return self.graph.class_count
+        return next(iter(self.graph.outputs.values()))[0].scale.size
+
+    @property
+    def detector(self) -> Detector:
+        return Detector(self.class_count, self.manifest.bands)
 
     @property
     def class_names(self) -> list[str]:
@@ -72,18 +76,6 @@ def check_output(folder: Path) -> None:
     check_replaceable(folder, KIND)
 
 
-def write_artifact(program: Program, target: str, folder: Path) -> Program:
-    with replacing_folder(folder, KIND) as draft:
-        get_target(target).emit(program.graph, program.manifest.settings, draft)
-        (draft / GRAPH).write_bytes(storage.to_bytes(program.graph))
-        shutil.copyfile(decode.__file__, draft / "decode.py")
-        write_json(draft / CLASSES, program.class_names)
-        files = {name: sha256(draft / name) for name in files_in(draft)}
-        program = program.with_manifest(hcompile_version=__version__, target=target, files=files)
-        write_json(draft / MANIFEST, program.manifest)
-    return program
-
-
 def read_artifact(folder: Path) -> Program:
     if not (folder / MANIFEST).is_file():
         cause = f"it has no {MANIFEST}" if folder.is_dir() else "there is no such folder"
@@ -91,9 +83,10 @@ def read_artifact(folder: Path) -> Program:
     manifest = read_versioned(folder / MANIFEST, Manifest, FORMAT_VERSION)
     program = Program(storage.load_graph(folder / GRAPH), manifest)
     counts = {len(each) for each in (manifest.class_names, manifest.category_ids) if each is not None}
-    fits = manifest.bands == band_layout(program.graph) and manifest.settings.grid == program.graph.features.grid
-    if not fits or counts - {program.class_count}:
-        raise InputError(f"{folder / MANIFEST} does not describe the graph beside it")
+    with prefixed(f"{folder / MANIFEST} does not describe the graph beside it"):
+        program.detector.check(program.graph)
+        if manifest.settings.grid != program.graph.input.grid or counts - {program.class_count}:
+            raise InputError("the grid or the number of classes differs")
     return program
 
 

@@ -25,7 +25,7 @@ class CompiledHead:
         self.program = read_artifact(folder)
         self.class_names = self.program.class_names
         self.decoder = self.program.decoder()
-        self._runner = get_target(self.program.manifest.target).start(folder, options)
+        self._runner = get_target(self.program.manifest.target).start(folder, self.program.graph, options)
         self._closed = False
 
     def __call__(self, features: ArrayLike, names: Sequence[str] | None = None) -> Outputs:
@@ -92,8 +92,8 @@ def _check_range(
 ) -> None:
     form = program.input_format
     for k, (name, image) in enumerate(zip(names or range(len(batch)), batch, strict=True)):
-        if objection := form.objection(image, None if extremes is None else extremes[k]):
+        if violation := form.range_violation(image, None if extremes is None else extremes[k]):
             if not np.isfinite(image).all():
-                raise InputError(f"the features of image {name} {objection}")
+                raise InputError(f"the features of image {name} {violation}")
             remedy = "" if form.max_exponent else "; calibrate on features like these, or compile without --calib"
-            raise RangeError(f"the features of image {name} {objection}{remedy}")
+            raise RangeError(f"the features of image {name} {violation}{remedy}")

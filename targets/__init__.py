@@ -1,11 +1,14 @@
-"""The emitters. Each is one package with what `base.Target` lists, and one line here."""
+"""The emitters. Each is one package, whose `backend` module has what `base.Target` lists, and one line here."""
 
 import importlib
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING, Any, cast
+
+import msgspec
 
 from hcompile.errors import InputError
 
 if TYPE_CHECKING:
+    from hcompile.compiler import ir
     from hcompile.targets.base import Target
 
 # The name after --target, and the name of its column in a parity report.
@@ -26,5 +29,26 @@ def column_of(name: str) -> str:
 
 
 def get_target(name: str) -> "Target":
+    return cast("Target", importlib.import_module(f"{_package(name)}.backend"))
+
+
+def option_types() -> dict[str, type[msgspec.Struct]]:
+    """By target, for those whose package declares `Options`. They change the emitted files, and never the integers."""
+    packages = {name: importlib.import_module(_package(name)) for name in TARGETS}
+    return {name: package.Options for name, package in packages.items() if hasattr(package, "Options")}
+
+
+def options_of(name: str, settings: object) -> Any:
+    kind = option_types().get(name)
+    return kind and msgspec.convert(settings, kind, from_attributes=True)
+
+
+def target_facts(graph: "ir.Graph") -> dict[str, str]:
+    """What each target that has a `facts` function says of a graph."""
+    sources = (getattr(get_target(name), "facts", None) for name in TARGETS)
+    return {title: fact for facts in filter(None, sources) for title, fact in facts(graph).items()}
+
+
+def _package(name: str) -> str:
     column_of(name)  # refuses an unknown name
-    return cast("Target", importlib.import_module(f"{__name__}.{name.replace('-', '_')}"))
+    return f"{__name__}.{name.replace('-', '_')}"

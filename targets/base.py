@@ -1,15 +1,14 @@
 """What every target provides."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
 from hcompile.compiler import ir
 from hcompile.compiler.ir.interpreter import Outputs
-from hcompile.settings import Settings
 
 
 class Runner(Protocol):
@@ -28,9 +27,23 @@ class RunOptions:
     stock_models: bool = False  # for Lava: its own process models, in place of the vectorised ones
 
 
-class Target(Protocol):
-    """A target's package. It may have `trace(folder, graph, features)` too, for the values that it can show."""
+class Description(Protocol):
+    """What the graph is for. A target may pass this on to its users, and does not act on it."""
 
-    emit: Callable[[ir.Graph, Settings, Path], None]
-    start: Callable[[Path, RunOptions], Runner]
+    @property
+    def sizes(self) -> Mapping[str, int]: ...
+    @property
+    def bands(self) -> Sequence[tuple[float, int, int]]: ...
+
+
+class Target(Protocol):
+    """A target's `backend` module. It may have these too:
+
+    `trace(folder, graph, features)` gives the values that it can show.
+    `second_runtime(options)` gives the options of a slower runtime, which `verify` checks on a sample.
+    `facts(graph)` gives lines for `inspect`.
+    """
+
+    emit: Callable[[ir.Graph, Description, Any, Path], None]  # the third is the target's own Options
+    start: Callable[[Path, ir.Graph, RunOptions], Runner]
     runtime: Callable[[RunOptions], str]  # what runs it, in words for a report

@@ -10,52 +10,48 @@ import numpy as np
 from hcompile.compiler import ir
 from hcompile.compiler.ir import host
 from hcompile.compiler.ir.interpreter import Outputs
-from hcompile.compiler.ir.ranges import band_layout
+from hcompile.compiler.ir.ranges import output_grids, prove
+from hcompile.compiler.passes.patterns import aligned_parts
 from hcompile.errors import check_version, reading
 
 FORMAT_VERSION = 1
 CONSTANTS = "host.npz"
 
 
-def named_outputs(graph: ir.Graph) -> dict[str, ir.Output]:
-    """Band by band: class_logits_0, box_logs_0, centerness_logits_0, class_logits_1..."""
-    return {
-        f"{name}_{number}": output
-        for number, band in enumerate(graph.bands)
-        for name, output in zip(ir.OUTPUT_NAMES, band.outputs, strict=True)
-    }
+def output_ports(graph: ir.Graph) -> dict[str, ir.Part]:
+    """A port for each part of each output, as NAME_0, NAME_1 and so on. The first parts of all come first."""
+    return {f"{name}_{k}": part for k, parts in enumerate(aligned_parts(graph)) for name, part in parts.items()}
 
 
 def write_host(graph: ir.Graph, folder: Path) -> None:
     shutil.copyfile(host.__file__, folder / "host.py")
     arrays = {
         "format_version": FORMAT_VERSION,
-        "grids": [grid for _, *grid in band_layout(graph)],
+        "grids": next(iter(output_grids(graph).values())),
         **graph.input_format._asdict(),
-        **{name: output.scale for name, output in named_outputs(graph).items()},
+        **{port: part.scale.ravel() for port, part in output_ports(graph).items()},
     }
     np.savez(folder / CONSTANTS, **arrays)
 
 
 class Host:
-    """`shapes` has each output's rows, columns and channels, in the order of `named_outputs`."""
+    """With the constants that the folder holds. `shapes` has each port's rows, columns and channels."""
 
-    def __init__(self, folder: Path) -> None:
-        path = folder / CONSTANTS
+    def __init__(self, folder: Path, graph: ir.Graph) -> None:
+        path, ranges, ports = folder / CONSTANTS, prove(graph), output_ports(graph)
         with reading(path, KeyError, zipfile.BadZipFile), np.load(path) as arrays:
             check_version(path, arrays["format_version"], FORMAT_VERSION)
             self.input_format = host.InputFormat(*(arrays[field] for field in host.InputFormat._fields))
-            self.grids = [tuple(grid) for grid in arrays["grids"].tolist()]
-            self.names = [[f"{role}_{band}" for band in range(len(self.grids))] for role in ir.OUTPUT_NAMES]
-            self.scales = [[arrays[name] for name in names] for names in self.names]
-        self.shapes = {
-            names[band]: (*grid, len(scales[band]))
-            for band, grid in enumerate(self.grids)
-            for names, scales in zip(self.names, self.scales, strict=True)
-        }
+            self.scales = {port: arrays[port].reshape(part.scale.shape) for port, part in ports.items()}
+        self.input_name = graph.input.name
+        self.shapes = {port: (*(ranges[x].grid or ()), ranges[x].channels) for port, (x, _) in ports.items()}
+        self.outputs = [[f"{name}_{k}" for k in range(len(output))] for name, output in graph.outputs.items()]
 
     def dequantize(self, integers: Mapping[str, np.ndarray]) -> Outputs:
-        """Each output's integers, in the order image, row, column, channel."""
+        """Each port's integers, in the order image, row, column, channel."""
         # Through int32, since a float that carries 0 may be -0.
-        shaped = {name: integers[name].astype(np.int32).reshape(-1, *shape) for name, shape in self.shapes.items()}
-        return host.dequantize([[shaped[name] for name in names] for names in self.names], self.scales)
+        shaped = {port: integers[port].astype(np.int32).reshape(-1, *shape) for port, shape in self.shapes.items()}
+        return tuple(
+            host.dequantize([shaped[port] for port in ports], [self.scales[port] for port in ports])
+            for ports in self.outputs
+        )

@@ -90,7 +90,7 @@ def graph(rng):
     Path("graph").write_bytes(content)
     loaded = storage.load_graph(Path("graph"))  # and what is accepted must run
     format_graph(loaded)
-    interpreter.run(loaded, np.ones((1, len(loaded.features.scale), *loaded.features.grid), np.float32))
+    interpreter.run(loaded, np.ones((1, len(loaded.input.scale), *loaded.input.grid), np.float32))
 
 
 def manifest(rng):

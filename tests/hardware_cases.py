@@ -6,19 +6,26 @@ from pathlib import Path
 
 import modules
 import numpy as np
-from reference import extreme_features, features_like_a_backbone, integer_head, make_state, mismatches
+from reference import (
+    emit,
+    extreme_features,
+    features_like_a_backbone,
+    finish_bands,
+    integer_head,
+    make_state,
+    mismatches,
+)
 
-from hcompile.api.programs import build_program
 from hcompile.compiler import ir
 from hcompile.compiler.ir import interpreter
 from hcompile.compiler.ir.builder import Builder
-from hcompile.settings import Settings
+from hcompile.pipeline import compile_model
 from hcompile.targets.base import RunOptions
 
 
 def run(target, graph, features, folder):
-    target.emit(graph, Settings(), folder)
-    with closing(target.start(folder, RunOptions())) as runner:
+    emit(target, graph, folder)
+    with closing(target.start(folder, graph, RunOptions())) as runner:
         return runner(features)
 
 
@@ -44,7 +51,7 @@ def decision_circuit(kind, decisions, calibrated):
 def convolutional_head():
     """A traced head with 3 x 3 convolutions, whose padding makes taps of weight 0."""
     features = features_like_a_backbone(4, modules.CHANNELS, (5, 4))
-    program, _ = build_program(modules.ready(modules.CenterNet, 4), {}, calib=features)
+    program, _ = compile_model(modules.ready(modules.CenterNet, 4), {}, calib=features)
     return program.graph, features[:1]
 
 
@@ -59,14 +66,14 @@ def verified_mismatches(command, shared, head, column):
 def integer_input(channels, grid, most):
     graph, ones = Builder(), np.ones(channels, np.float32)
     limits = np.full(channels, most)
-    graph.add(ir.Features((), grid, ones, -limits, limits, -most * ones, most * ones))
+    graph.add(ir.Input((), "features", grid, ones, -limits, limits, -most * ones, most * ones))
     return graph
 
 
 def as_class_logits(graph, value):
     values = [value, graph.select(value, [0] * 4), graph.select(value, [0])]
-    outputs = (ir.Output(each, np.ones(graph.ranges[each].channels, np.float32)) for each in values)
-    return graph.finish([ir.Band(1, tuple(outputs))])
+    outputs = (ir.Part(each, np.ones(graph.ranges[each].channels, np.float32)) for each in values)
+    return finish_bands(graph, [tuple(outputs)])
 
 
 # Each probe gives a graph, its features, and the class logits [locations, classes] worked out without the interpreter.

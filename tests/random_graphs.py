@@ -3,6 +3,7 @@
 import contextlib
 
 import numpy as np
+from reference import finish_bands
 
 from hcompile.compiler import ir
 from hcompile.compiler.ir.builder import Builder
@@ -16,11 +17,11 @@ def random_graph(seed, ops=24):
     steps = 2 ** int(random.choice([3, 8, 8, 8, 12, 16])) - 1
     scale = random.uniform(0.01, 0.1, channels).astype(np.float32)
     low = -random.integers(0, steps + 1, channels)
-    if by_image := random.random() < 0.25:
+    if dynamic := random.random() < 0.25:
         scale, low, steps = np.full(channels, 2**-5, np.float32), np.full(channels, -(steps // 2)), steps - 1
-    floor, ceiling = (np.float32(end * scale * (32 if by_image else 1)) for end in (low, low + steps))
-    graph.add(ir.Features((), grid, scale, low, low + steps, floor, ceiling))
-    if by_image:
+    floor, ceiling = (np.float32(end * scale * (32 if dynamic else 1)) for end in (low, low + steps))
+    graph.add(ir.Input((), "features", grid, scale, low, low + steps, floor, ceiling))
+    if dynamic:
         graph.add(ir.Exponent((), 5))
     while len(graph.ops) < ops:
         with contextlib.suppress(InvalidGraph):
@@ -37,12 +38,12 @@ def random_graph(seed, ops=24):
         return graph.select(mixed, range(width))
 
     bands = []
-    for number, grid in enumerate(list(dict.fromkeys(known.grid for known in graph.ranges if known.grid))[:3]):
+    for grid in list(dict.fromkeys(known.grid for known in graph.ranges if known.grid))[:3]:
         mixed = output(grid, 8)
         roles = [graph.select(mixed, part) for part in ([0, 1, 2], [3, 4, 5, 6], [7])]
         scales = [random.uniform(1e-4, 1e-2, count).astype(np.float32) for count in (3, 4, 1)]
-        bands.append(ir.Band(2**number, tuple(map(ir.Output, roles, scales))))
-    return graph.finish(bands)
+        bands.append(tuple(map(ir.Part, roles, scales)))
+    return finish_bands(graph, bands)
 
 
 def _add_op(graph, random):

@@ -4,10 +4,15 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
+from hcompile.compiler.detector import OUTPUT_NAMES, Band, Detector
 from hcompile.compiler.frontend.cofiber import build_head
 from hcompile.compiler.frontend.roles import assign_roles
-from hcompile.quantize.pipeline import quantize
-from hcompile.settings import parse_settings
+from hcompile.compiler.ir.ranges import output_grids
+from hcompile.job import Job
+from hcompile.pipeline import lower_and_check, make_planner
+from hcompile.provenance import Provenance
+from hcompile.settings import Origin, Settings, parse_settings
+from hcompile.targets import options_of
 
 KINDS = ("prototype", "cofiber_linear", "linear", "box32", "dim20")
 CHANNELS, CLASSES, GRID = 48, 6, (8, 12)
@@ -83,7 +88,7 @@ def features_like_a_backbone(count, channels=CHANNELS, grid=GRID, seed=0):
 def extreme_features(graph, seed=0):
     """Inputs at and past the ends of a graph's range, on exact ties, and tiny."""
     form, random = graph.input_format, np.random.default_rng(seed)
-    shape = (len(form.scale), *graph.features.grid)
+    shape = (len(form.scale), *graph.input.grid)
     scale, low, high = (each[:, None, None] for each in (form.scale, form.low, form.high))
     checker = np.indices(shape[1:]).sum(axis=0) % 2
     images = [
@@ -103,7 +108,35 @@ def integer_head(state, calibration=None, grid=GRID, **settings):
     """The threshold graph of a state dict."""
     resolved = parse_settings({"activation": "gelu", **settings})
     roles = assign_roles({name: tensor.double().numpy() for name, tensor in state.items()})
-    return quantize(build_head(roles, grid, resolved), calibration, resolved).graph
+    return quantized((*build_head(roles, grid, resolved), resolved), calibration)
+
+
+def as_job(float_head, calibration):
+    graph, detector, settings = float_head
+    return Job(graph, detector, Origin("head", "", 0, 0), Provenance(), settings, calibration, None, None)
+
+
+def quantized(float_head, calibration=None):
+    """The threshold graph of a float graph, its description and its settings."""
+    job = as_job(float_head, calibration)
+    planner = make_planner(job)
+    return lower_and_check(job, planner, planner.plan()).graph
+
+
+def finish_bands(builder, bands):
+    """Each band is the parts of a head's three outputs."""
+    classes, boxes, centerness = zip(*bands, strict=True)
+    squeezed = [part._replace(scale=part.scale.squeeze()) for part in centerness]
+    return builder.finish(dict(zip(OUTPUT_NAMES, (classes, boxes, squeezed), strict=True)))
+
+
+def emit(target, graph, folder, **options):
+    """`target` is a backend module."""
+    name, (first, *_) = target.__name__.split(".")[-2].replace("_", "-"), graph.outputs
+    bands = [Band(2**k, *grid) for k, grid in enumerate(output_grids(graph)[first])]
+    target.emit(
+        graph, Detector(graph.outputs[first][0].scale.size, bands), options_of(name, Settings(**options)), folder
+    )
 
 
 def errors(found, wanted):

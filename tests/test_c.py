@@ -13,7 +13,7 @@ import numpy as np
 import psutil
 import pytest
 from random_graphs import random_graph
-from reference import KINDS, extreme_features, integer_head, make_state, mismatches
+from reference import KINDS, emit, extreme_features, integer_head, make_state, mismatches
 from test_c_paths import call, need
 
 import hcompile
@@ -21,8 +21,8 @@ from hcompile.compiler.ir import interpreter
 from hcompile.errors import InputError, RangeError, TargetError
 from hcompile.outputs import files_in
 from hcompile.runtime.artifact import read_artifact
-from hcompile.targets import c
 from hcompile.targets.base import RunOptions
+from hcompile.targets.c import backend as c
 from hcompile.targets.c import library
 from hcompile.targets.c.emitter import sources
 
@@ -51,8 +51,8 @@ def features(tiny):
 
 
 def assert_exact_on_each_path(graph, features, folder):
-    c.emit(graph, None, folder)
-    runner, wanted = c.start(folder, RunOptions(threads=3)), interpreter.run(graph, features)
+    emit(c, graph, folder)
+    runner, wanted = c.start(folder, graph, RunOptions(threads=3)), interpreter.run(graph, features)
     for path in range(5):
         if runner.library.head_use_path(runner.state, path) == 0:
             assert mismatches(runner(features), wanted) == 0, path
@@ -88,7 +88,7 @@ def test_threads_end_with_the_head_and_a_forked_process_gets_its_own(folder, gra
         return {each.id for each in psutil.Process().threads()}
 
     before, wanted = threads(), interpreter.run(graph, features)
-    closed, dropped = (c.start(folder, RunOptions(threads=3)) for _ in range(2))
+    closed, dropped = (c.start(folder, graph, RunOptions(threads=3)) for _ in range(2))
     assert len(threads() - before) == 4 and mismatches(closed(features), wanted) == 0
     child = multiprocessing.get_context("fork").Process(
         target=lambda: sys.exit(any(mismatches(closed(features), wanted) for _ in range(20))), daemon=True
@@ -113,7 +113,7 @@ def test_the_command_compiles_and_verifies(command, tiny, tmp_path):
 
 def test_any_array_layout_and_overlapping_calls_give_the_same(folder, graph, features):
     unaligned = np.frombuffer(b"." + features.tobytes(), np.float32, offset=1).reshape(features.shape)
-    runner, wanted = c.start(folder, RunOptions()), interpreter.run(graph, features)
+    runner, wanted = c.start(folder, graph, RunOptions()), interpreter.run(graph, features)
     with ThreadPoolExecutor(4) as pool:
         for found in pool.map(runner, [unaligned, np.asfortranarray(features), features.astype(float)] * 8):
             assert mismatches(found, wanted) == 0
@@ -123,7 +123,7 @@ def test_any_array_layout_and_overlapping_calls_give_the_same(folder, graph, fea
 
 @pytest.mark.parametrize("bad", [np.nan, -np.nan, np.inf, -np.inf, 1e3, -1e3])
 def test_one_bad_feature_is_refused_by_load_and_by_c(folder, features, bad):
-    runner, features = c.start(folder, RunOptions(threads=2)), features[:1]
+    runner, features = c.start(folder, graph, RunOptions(threads=2)), features[:1]
 
     def status():
         return runner.library.head_run(runner.state, features.ctypes.data, 1, None, None, None, None)
@@ -141,7 +141,7 @@ def test_one_bad_feature_is_refused_by_load_and_by_c(folder, features, bad):
 def test_builds_are_kept_by_content(tmp_path):
     (first := tmp_path / "a").mkdir(), (second := tmp_path / "b").mkdir()
     for each in (first, second):
-        c.emit(random_graph(0, ops=2), None, each)
+        emit(c, random_graph(0, ops=2), each)
     built = library.build(first)
     made = built.stat().st_mtime_ns
     assert library.build(second) == built and built.stat().st_mtime_ns == made
@@ -152,12 +152,12 @@ def test_builds_are_kept_by_content(tmp_path):
     assert not list(built.parent.glob(".*"))
     built.write_bytes(b"damaged")
     with pytest.raises(TargetError, match="delete it"):
-        c.start(first, RunOptions())
+        c.start(first, random_graph(0, ops=2), RunOptions())
 
 
-def test_a_missing_compiler_or_source_is_named(folder, tmp_path, monkeypatch):
+def test_a_missing_compiler_or_source_is_named(folder, graph, tmp_path, monkeypatch):
     with pytest.raises(InputError, match=r"head\.c"):
-        c.start(tmp_path, RunOptions())
+        c.start(tmp_path, graph, RunOptions())
     monkeypatch.setenv("CC", "no-such-compiler -m64")
     with pytest.raises(InputError, match="needs a C compiler, and no-such-compiler"):
         hcompile.load(folder)
@@ -185,7 +185,7 @@ def test_cmake_builds_the_example(tiny, graph, features, tmp_path):
     call(tmp_path, "cmake", "--build", "build")
     features.tofile(tmp_path / "good")
     printed = call(tmp_path, "build/example", "good").stdout.decode()
-    found = re.findall(r"class (\d+) at location (\d+), logit (\S+)", printed)
+    found = re.findall(r"channel (\d+) at location (\d+), value (\S+)", printed)
     for (best, location, logit), wanted in zip(found, interpreter.run(graph, features)[0], strict=True):
         assert wanted[int(location), int(best)] == wanted.max() == np.float32(logit)
     for data, complaint in ((features.ravel()[:-1], "cut short"), (features * 100, "far outside")):
@@ -222,7 +222,7 @@ def test_a_cortex_m_build_is_exact_with_no_float_and_no_heap(features, tmp_path)
     """qemu-user starts no M-profile processor, so a Cortex-A15 runs the Cortex-M4's Thumb-2 code."""
     need("arm-none-eabi-gcc", "qemu-arm")
     graph = integer_head(make_state("dim20"), features)
-    c.emit(graph, None, tmp_path)
+    emit(c, graph, tmp_path)
     gcc = ("arm-none-eabi-gcc", "-mcpu=cortex-m4", "-mthumb", "-Os", "-DHEAD_INTEGER_ONLY")
     call(tmp_path, *gcc, "-std=c99", "-pedantic", "-Wall", "-Wextra", "-Werror", "-c", "head.c")
     needed = set(call(tmp_path, "arm-none-eabi-nm", "-uj", "head.o").stdout.split())
@@ -233,7 +233,7 @@ def test_a_cortex_m_build_is_exact_with_no_float_and_no_heap(features, tmp_path)
     (tmp_path / "bare.c").write_text(BARE % ",".join(map(str, stored.ravel())))
     call(tmp_path, *gcc, "-nostartfiles", "bare.c", "head.o", "-o", "bare")
     found = np.frombuffer(call(tmp_path, "qemu-arm", "-cpu", "cortex-a15", "bare").stdout, np.int32)
-    wanted = [values[band.outputs[role].value].ravel() for role in range(3) for band in graph.bands]
+    wanted = [values[value].ravel() for value in graph.output_values]
     np.testing.assert_array_equal(found, np.concatenate(wanted))
 
 

@@ -9,12 +9,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 from random_graphs import random_graph
-from reference import extreme_features, features_like_a_backbone, integer_head, make_state
+from reference import emit, extreme_features, features_like_a_backbone, finish_bands, integer_head, make_state
 
 from hcompile.compiler import ir
 from hcompile.compiler.ir import interpreter
 from hcompile.compiler.ir.builder import Builder
-from hcompile.targets import c
+from hcompile.targets.c import backend as c
 
 DRIVER = Path(__file__).with_name("c_driver.c")
 STRICT = ("-std=c99", "-pedantic", "-Wall", "-Wextra", "-Werror", "-pthread", "-DHEAD_THREADS", "-I.")
@@ -42,7 +42,7 @@ def expected(graph, features):
     parts = [(each + np.float32(0)).ravel().view(np.int32) for each in floats]
     for k, exponent in enumerate(graph.input_format.quantize(features)[1]):
         parts += [[exponent], values[0][k].ravel()]
-        parts += [values[band.outputs[role].value][k].ravel() for role in range(3) for band in graph.bands]
+        parts += [values[value][k].ravel() for value in graph.output_values]
     return np.concatenate(parts), sum(each.size for each in floats)
 
 
@@ -101,14 +101,14 @@ def finish(graph, *values):
         both = graph.concat([narrow, graph.requantize(value, 0, -99, 99)])
         outputs = [graph.dense(both, random.choice([-1, 1], (n, graph.ranges[both].channels))) for n in (19, 4, 1)]
         scales = [random.uniform(1e-4, 1, n).astype(np.float32) for n in (19, 4, 1)]
-        bands.append(ir.Band(1, tuple(map(ir.Output, outputs, scales))))
-    return graph.finish(bands)
+        bands.append(tuple(map(ir.Part, outputs, scales)))
+    return finish_bands(graph, bands)
 
 
 def begin(channels, grid, low, high):
     graph, scale = Builder(), np.random.default_rng(1).uniform(0.01, 0.1, channels).astype(np.float32)
     low, high = np.broadcast_to(low, channels), np.broadcast_to(high, channels)
-    graph.add(ir.Features((), grid, scale, low, high, np.float32(low * scale), np.float32(high * scale)))
+    graph.add(ir.Input((), "features", grid, scale, low, high, np.float32(low * scale), np.float32(high * scale)))
     return graph
 
 
@@ -170,8 +170,8 @@ BROAD = ("box32", "box32 uncalibrated", "stencils")
 @pytest.fixture
 def case(name, tmp_path):
     graph = GRAPHS[name]()
-    c.emit(graph, None, tmp_path)
-    usual = features_like_a_backbone(1, len(graph.features.scale), graph.features.grid, seed=5)
+    emit(c, graph, tmp_path)
+    usual = features_like_a_backbone(1, len(graph.input.scale), graph.input.grid, seed=5)
     return tmp_path, graph, np.concatenate([usual, hard_features(graph)])
 
 

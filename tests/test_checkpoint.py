@@ -115,7 +115,7 @@ def clean(tmp_path_factory):
 def test_every_way_of_saving_gives_the_same_float_program(tmp_path, clean, name):
     SAVERS[name](tmp_path / name)
     found, wanted = float_head(tmp_path / name), float_head(clean)
-    assert (found.labels, found.bands) == (wanted.labels, wanted.bands)
+    assert (found.labels, found.outputs) == (wanted.labels, wanted.outputs)
     np.testing.assert_equal([vars(op) for op in found.ops], [vars(op) for op in wanted.ops])
     assert read_head(tmp_path / name, GELU).origin.parameters == sum(tensor.numel() for tensor in STATE.values())
 
@@ -151,7 +151,7 @@ def test_no_pickled_code_runs(tmp_path, zipped):
 
 def test_numpy_objects_beside_the_weights_are_not_even_built(tmp_path):
     torch.save({"model": STATE, "x": Calls(np.ndarray, "no shape at all")}, tmp_path / "model.pt")
-    assert float_head(tmp_path / "model.pt").class_count == 6
+    assert read_head(tmp_path / "model.pt", GELU).on_grid(None).detector.class_count == 6
 
 
 def flipped(content):
@@ -227,6 +227,6 @@ def test_recorded_settings_stand_unless_others_are_given(tmp_path):
     record = {"activation": "relu", "grid": [8, 8], "stride": 14, "nms_iou": 0.6, "class_names": list("abcdef")}
     torch.save({"state_dict": STATE, "hcompile": record}, tmp_path / "model.pt")
     head = read_head(tmp_path / "model.pt", {"stride": 8})
-    settings = head.on_grid(None)[1]
+    settings = head.on_grid(None).settings
     assert (settings.activation, settings.grid, settings.stride, settings.nms_iou) == ("relu", (8, 8), 8, 0.6)
     assert head.class_names == list("abcdef")

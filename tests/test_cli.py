@@ -124,10 +124,10 @@ def test_a_full_disk_leaves_the_earlier_head(project, command):
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
 def test_an_interruption_leaves_the_earlier_head(project, stop):
     stall = """
-import signal, sys, hcompile.targets.onnx_int8 as target
+import signal, sys, hcompile.targets.onnx_int8.backend as target
 signal.signal(signal.SIGINT, signal.default_int_handler)
 signal.signal(signal.SIGHUP, signal.SIG_DFL)
-def emit(graph, settings, folder):
+def emit(graph, description, options, folder):
     (folder / "half").touch()
     print("ready", flush=True)
     sys.stdin.read()

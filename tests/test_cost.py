@@ -10,8 +10,8 @@ from test_lava_mapping import start
 
 import hcompile
 from hcompile.compiler import ir
-from hcompile.settings import Settings
-from hcompile.targets import lava
+from hcompile.targets.lava import Options
+from hcompile.targets.lava import backend as lava
 from hcompile.targets.lava.activity import synaptic_operations
 from hcompile.targets.lava.building import build_network
 from hcompile.targets.lava.bundle.network import load
@@ -22,7 +22,7 @@ from hcompile.targets.lava.playback import play
 
 def emitted_parts(graph, settings, folder):
     folder.mkdir()
-    lava.emit(graph, settings, folder)
+    lava.emit(graph, None, settings, folder)
     return built_parts(folder)
 
 
@@ -72,7 +72,7 @@ def test_activity_is_what_neurobench_counts(kind, spikes, tmp_path):
 
     features = features_like_a_backbone(8, 3, (2, 2))
     graph = integer_head(make_state(kind, 3, 2, bands=2), features, (2, 2))
-    settings = Settings(spikes=spikes, time_steps=1)
+    settings = Options(spikes=spikes, time_steps=1)
     replica = Replica(emitted_parts(graph, settings, tmp_path / "head"))
     streams = Streams(load(tmp_path / "head" / "network.npz"))
     messages = torch.tensor(streams.encode(features[:2])["features"]).double()[:, None]
@@ -97,7 +97,7 @@ def test_activity_is_what_neurobench_counts(kind, spikes, tmp_path):
 
 
 def test_counts_are_those_of_the_processes_that_lava_builds(tmp_path):
-    graph, settings = integer_head(make_state("box32"), features_like_a_backbone(4)), Settings(time_steps=4)
+    graph, settings = integer_head(make_state("box32"), features_like_a_backbone(4)), Options(time_steps=4)
     parts, layout = emitted_parts(graph, settings, tmp_path / "head"), count_cost(graph, settings).emitted
     assert layout.synapses == sum(part["weights"].nnz for part in connections(parts))
     assert layout.neurons == sum(part["size"] for part in neurons(parts))
@@ -110,7 +110,7 @@ def test_a_pruned_weight_costs_no_synapse_and_no_operation():
     for graph in (integer_head(state, features), integer_head(pruned, features)):
         weights = np.concatenate([op.weight for op in graph.ops if isinstance(op, ir.Dense)]) != 0
         stored.append(weights.sum())
-        one_copy = count_cost(graph, Settings(spikes="binary")).layouts[-1]
+        one_copy = count_cost(graph, Options(spikes="binary")).layouts[-1]
         wires = build_network(graph, "binary").inputs[0].layer.shape[0]
         assert (one_copy.copies, one_copy.synapses) == (1, wires * weights.sum())
         firing = graph.input_format.quantize(features)[0] != 0
@@ -123,7 +123,7 @@ def test_pruning_saves_synapses_behind_a_norm_too():
     state, features = make_state("linear", classes=40), features_like_a_backbone(4)
     keep = torch.rand(state["cls_weight"].shape, generator=torch.Generator().manual_seed(0)) < 0.3
     full, pruned = (
-        count_cost(integer_head(each, features), Settings(time_steps=1)).emitted.synapses
+        count_cost(integer_head(each, features), Options(time_steps=1)).emitted.synapses
         for each in (state, state | {"cls_weight": state["cls_weight"] * keep})
     )
     # The mean is then a correction of its own, which takes a few synapses for each class.
@@ -136,7 +136,7 @@ def large():
 
 
 def test_the_partition_keeps_every_limit_and_wastes_no_core(large):
-    cost = count_cost(large, Settings())
+    cost = count_cost(large, Options())
     for layout in cost.layouts:
         counts, synapses, memory = np.array(layout.partition).T
         assert (counts.sum(), synapses.sum(), memory.sum()) == (layout.neurons, layout.synapses, layout.bytes)
@@ -146,26 +146,26 @@ def test_the_partition_keeps_every_limit_and_wastes_no_core(large):
     assert (copied.steps, copied.copies, streamed.steps, streamed.copies) == (1, 1024, 1024, 1)
     assert (
         cost.fits
-        and cost.chosen.cores <= 128 < count_cost(large, Settings(time_steps=cost.chosen.steps // 2)).emitted.cores
+        and cost.chosen.cores <= 128 < count_cost(large, Options(time_steps=cost.chosen.steps // 2)).emitted.cores
     )
-    assert count_cost(large, Settings(), chips=copied.chips).chosen.steps == 1
+    assert count_cost(large, Options(), chips=copied.chips).chosen.steps == 1
 
 
 def test_a_head_that_does_not_fit_is_told_why():
     features = features_like_a_backbone(2, 1024, (1, 1))
     many_classes = integer_head(make_state("prototype", 1024, 600), features, (1, 1))
-    assert count_cost(many_classes, Settings()).fits
-    cost = count_cost(many_classes, Settings(spikes="binary"))
+    assert count_cost(many_classes, Options()).fits
+    cost = count_cost(many_classes, Options(spikes="binary"))
     assert not cost.fits and "MiB of synapses" in str(cost) and "there are 128" in str(cost)
     many_channels = integer_head(make_state("prototype", 4800, 1), None, (1, 1))
-    assert "a core holds 65,536" in str(count_cost(many_channels, Settings(spikes="binary")))
+    assert "a core holds 65,536" in str(count_cost(many_channels, Options(spikes="binary")))
 
 
 @pytest.mark.parametrize("spikes", ["graded", "binary"])
 def test_a_head_compiled_for_24_bits_has_no_wider_neuron(spikes):
     features = features_like_a_backbone(4, grid=(4, 4))
     narrow, usual = (integer_head(make_state("box32"), features, (4, 4), accumulator_bits=bits) for bits in (24, None))
-    assert count_cost(narrow, Settings(spikes=spikes)).too_wide == [] != count_cost(usual, Settings()).too_wide
+    assert count_cost(narrow, Options(spikes=spikes)).too_wide == [] != count_cost(usual, Options()).too_wide
     network = build_network(narrow, spikes)
     steps = itertools.islice(play(network, [*features, *extreme_features(narrow)]), 14 + network.latency)
     assert 2**20 < max(np.abs(sent.astype(np.int64)).max() for step in steps for sent in step.values()) <= 2**23
@@ -174,7 +174,7 @@ def test_a_head_compiled_for_24_bits_has_no_wider_neuron(spikes):
 def test_a_clip_whose_neurons_pass_24_bits_does_not_fit():
     graph = start(-127, 127, 1)
     clipped = graph.requantize(graph.sum([(2**16, 0)]), 0, -(2**22), 2**22)
-    assert count_cost(as_class_logits(graph, clipped), Settings()).too_wide == [clipped]
+    assert count_cost(as_class_logits(graph, clipped), Options()).too_wide == [clipped]
 
 
 def test_the_command(command, tiny):
@@ -187,7 +187,7 @@ def test_the_command(command, tiny):
 
 def test_a_binary_report_lists_the_graded_links_and_prices_them():
     features = features_like_a_backbone(8, 4, (2, 2))
-    cost = count_cost(integer_head(make_state("linear", 4, 2, bands=1), features, (2, 2)), Settings(spikes="binary"))
+    cost = count_cost(integer_head(make_state("linear", 4, 2, bands=1), features, (2, 2)), Options(spikes="binary"))
     assert cost.all_binary.synapses > cost.emitted.synapses
     assert all(f"-> %{link.target} " in str(cost) for link in cost.graded_links) and "Product" in str(cost)
 

@@ -25,6 +25,18 @@ from hcompile.verify.tradeoff import Tradeoff
 FEATURES = np.linspace(-1, 1, 48, dtype=np.float32).reshape(1, 3, 4, 4)
 
 
+def assert_holds(opened, stored):
+    """All that was stored is there. Later versions may add fields."""
+    if isinstance(stored, dict):
+        for name in stored.keys() - {"format_version"}:
+            assert_holds(opened[name], stored[name])
+    elif isinstance(stored, list):
+        for pair in zip(opened, stored, strict=True):
+            assert_holds(*pair)
+    else:
+        assert opened == stored
+
+
 def test_a_version_1_folder_and_cache_give_the_results_that_they_gave():
     found = hcompile.run_head(SAMPLES / "head", features=SAMPLES / "cache")
     for ours, saved in zip(found[:3], json.loads((SAMPLES / "results.json").read_text()), strict=True):
@@ -55,12 +67,12 @@ def test_a_version_1_report_still_opens():
 def test_version_1_budgets_and_rankings_open_whole():
     for name, kind in (("budget.json", Tradeoff), ("arena.json", Ranking)):
         opened = read_versioned(SAMPLES / name, kind, 1)
-        assert json.loads(msgspec.json.encode(opened)) == json.loads((SAMPLES / name).read_text())
+        assert_holds(json.loads(msgspec.json.encode(opened)), json.loads((SAMPLES / name).read_text()))
 
 
 def test_the_version_1_files_of_other_targets_quantize_as_their_graph_does():
     wanted = read_artifact(SAMPLES / "head").input_format.quantize(FEATURES)
-    for saved in (Host(SAMPLES), network.load(SAMPLES / "network.npz")):
+    for saved in (Host(SAMPLES, read_artifact(SAMPLES / "head").graph), network.load(SAMPLES / "network.npz")):
         np.testing.assert_equal(saved.input_format.quantize(FEATURES), wanted)
 
 

@@ -31,22 +31,25 @@ from reference import (
     CHANNELS,
     CLASSES,
     GRID,
+    as_job,
     errors,
     extreme_features,
     features_like_a_backbone,
     make_state,
     mismatches,
+    quantized,
 )
 from torch import nn
 
 import hcompile
 from hcompile.compiler import ir
+from hcompile.compiler.detector import OUTPUT_NAMES
 from hcompile.compiler.frontend.checkpoint import write_checkpoint
 from hcompile.compiler.frontend.head import read_head
 from hcompile.compiler.frontend.tracing import trace
 from hcompile.compiler.ir import interpreter
-from hcompile.quantize.pipeline import Quantizer, quantize
-from hcompile.settings import Settings
+from hcompile.pipeline import make_planner
+from hcompile.quantize.lowering import lower
 from hcompile.targets import get_target
 from hcompile.targets.base import RunOptions
 
@@ -61,11 +64,11 @@ def export(head, path, batch=1, **options):
 
 def assert_follows(head):
     """In floats, and in integers with calibration data and without."""
-    graph, settings = read_head(head, SMALL).on_grid(None)
+    graph, _, _settings = float_head = read_head(head, SMALL).on_grid(None)
     wanted = expected(head, FEATURES)
     assert max(errors(graph(FEATURES), wanted)) < 1e-5
     for calibration, allowed in ((CALIBRATION, 0.05), (None, 0.03)):
-        found = interpreter.run(quantize(graph, calibration, settings).graph, FEATURES)
+        found = interpreter.run(quantized(float_head, calibration), FEATURES)
         assert max(relative_errors(found, wanted)) < allowed, calibration is not None
 
 
@@ -86,9 +89,9 @@ def test_a_trained_rounding_is_not_repeated_after_the_next_block(block):
 def test_a_matrix_reads_joined_values_of_unlike_widths_equally_well(function):
     head, half = ready(Chain, [], CHANNELS), CHANNELS // 2
     head.blocks = Step(lambda x, conv: torch.cat([x[:, :half], function(conv(x))], 1), nn.Conv2d(CHANNELS, half, 1))
-    graph, settings = read_head(head, SMALL).on_grid(None)
+    _graph, _, _settings = float_head = read_head(head, SMALL).on_grid(None)
     for calibration in (CALIBRATION, None):
-        found = interpreter.run(quantize(graph, calibration, settings).graph, FEATURES)
+        found = interpreter.run(quantized(float_head, calibration), FEATURES)
         assert max(relative_errors(found, expected(head, FEATURES))) < 0.025
 
 
@@ -104,7 +107,7 @@ def test_a_mean_of_more_tokens_than_a_value_has_strands():
         Step(lambda x, predict: predict([SPELLINGS["mean of tokens"](x)]), ready(Predict, 4)),
         torch.randn(1, 4, 20, 18),
     )
-    graph, _ = read_head(head, {"grid": (20, 18), "channels": 4}).on_grid(None)
+    graph, _detector, _ = read_head(head, {"grid": (20, 18), "channels": 4}).on_grid(None)
     assert max(errors(graph(features.numpy()), expected(head, features.numpy()))) < 1e-5
 
 
@@ -134,24 +137,30 @@ def test_an_activations_steps_stay_small_where_they_are_magnified(layers):
 @pytest.mark.parametrize("between", [nn.Identity, lambda: nn.Conv2d(12, 12, 3, padding=1, groups=12)])
 def test_dead_channels_before_a_batch_norm_cost_the_others_nothing(between):
     head = with_trained_statistics(nn.ReLU(), between(), batch_norm(), dead=3)
-    graph, settings = read_head(head, SMALL).on_grid(None)
-    quantizer = Quantizer(graph, CALIBRATION, settings)
+    planner = make_planner(as_job(read_head(head, SMALL).on_grid(None), CALIBRATION))
     for _ in range(2):  # fine-tuning and budgets lower a head again
-        assert max(relative_errors(interpreter.run(quantizer.lower(), FEATURES), expected(head, FEATURES))) < 0.04
+        assert (
+            max(
+                relative_errors(
+                    interpreter.run(lower(planner.graph, planner.plan()), FEATURES), expected(head, FEATURES)
+                )
+            )
+            < 0.04
+        )
 
 
 @pytest.mark.parametrize("options", [{"activation_bits": 8}, {"activation_bits": 8, "weight_bits": 4}])
 def test_narrow_hidden_values_need_calibration(options):
-    graph, settings = read_head(ready(SlimFcos), SMALL | options).on_grid(None)
+    _graph, _, _settings = float_head = read_head(ready(SlimFcos), SMALL | options).on_grid(None)
     with pytest.raises(hcompile.InputError, match=r"off by .*give --calib"):
-        quantize(graph, None, settings)
-    quantize(graph, CALIBRATION, settings)
+        quantized(float_head)
+    quantized(float_head, CALIBRATION)
 
 
 def test_a_stride_of_three_is_not_taken_for_four():
     head = Step(lambda x, predict: predict([F.avg_pool2d(x, 3)]), ready(Predict, CHANNELS))
-    graph, _ = read_head(head, SMALL | {"grid": 10}).on_grid(None)
-    assert [band.reduction for band in graph.bands] == [3]
+    _graph, detector, _ = read_head(head, SMALL | {"grid": 10}).on_grid(None)
+    assert [band.reduction for band in detector.bands] == [3]
 
 
 @pytest.mark.parametrize("grid", [16, 37, 40])
@@ -161,8 +170,8 @@ def test_padding_and_other_pooling_leave_strides_alone(pool, grid):
         x = x + F.interpolate(F.adaptive_avg_pool2d(x, 6), x.shape[2:])
         return predict([pool(x, 3, stride, 1) for stride in (1, 2, 4, 8)])
 
-    graph, _ = read_head(Step(pyramid, ready(Predict, 4)), {"grid": grid, "channels": 4}).on_grid(None)
-    assert [band.reduction for band in graph.bands] == [1, 2, 4, 8]
+    _graph, detector, _ = read_head(Step(pyramid, ready(Predict, 4)), {"grid": grid, "channels": 4}).on_grid(None)
+    assert [band.reduction for band in detector.bands] == [1, 2, 4, 8]
 
 
 @pytest.mark.parametrize("order", [(0, 1, 2, 3), (0, 2, 3, 1)], ids=["channels first", "channels last"])
@@ -171,13 +180,13 @@ def test_a_level_may_be_one_location_wide_or_high(grid, order):
     plain = Step(lambda x, predict: predict([x, F.avg_pool2d(x, 2)]), ready(Predict, CHANNELS))
     head = Step(lambda x, inner: [[level.permute(order) for level in each] for each in inner(x)], plain)
     features = features_like_a_backbone(1, grid=grid)
-    graph, _ = read_head(head, SMALL | {"grid": grid}).on_grid(None)
+    graph, _detector, _ = read_head(head, SMALL | {"grid": grid}).on_grid(None)
     assert max(errors(graph(features), expected(plain, features))) < 1e-5
 
 
 def test_rival_sets_of_outputs_are_refused():
     def twice(x, predict):
-        return {name: dict(zip(ir.OUTPUT_NAMES, (y for (y,) in predict([x])), strict=True)) for name in ("main", "aux")}
+        return {name: dict(zip(OUTPUT_NAMES, (y for (y,) in predict([x])), strict=True)) for name in ("main", "aux")}
 
     with pytest.raises(hcompile.InputError, match=r"main\.class_logits, aux\.class_logits, some for the same grid"):
         read_head(Step(twice, ready(Predict, CHANNELS)), SMALL).on_grid(None)
@@ -186,18 +195,18 @@ def test_rival_sets_of_outputs_are_refused():
 @pytest.mark.parametrize(
     "pack",
     [
-        collections.namedtuple("Outputs", ir.OUTPUT_NAMES),
-        dataclasses.make_dataclass("Outputs", ir.OUTPUT_NAMES, slots=True),
+        collections.namedtuple("Outputs", OUTPUT_NAMES),
+        dataclasses.make_dataclass("Outputs", OUTPUT_NAMES, slots=True),
         lambda *three: {
-            "aux": [dict(zip(ir.OUTPUT_NAMES, three, strict=True))],
-            **dict(zip(ir.OUTPUT_NAMES, three, strict=True)),
+            "aux": [dict(zip(OUTPUT_NAMES, three, strict=True))],
+            **dict(zip(OUTPUT_NAMES, three, strict=True)),
         },
     ],
     ids=["named tuple", "dataclass", "with auxiliary outputs"],
 )
 def test_outputs_in_other_containers(pack):
     predict = ready(Predict, CHANNELS)
-    graph, _ = read_head(Step(lambda x, p: pack(*p([x])), predict), SMALL).on_grid(None)
+    graph, _detector, _ = read_head(Step(lambda x, p: pack(*p([x])), predict), SMALL).on_grid(None)
     assert max(errors(graph(FEATURES), expected(Step(lambda x, p: p([x]), predict), FEATURES))) < 1e-5
 
 
@@ -216,7 +225,9 @@ def test_heads_go_from_an_archive_to_onnx_and_lava_exactly(make, calibrated, tmp
     assert max(relative_errors(interpreter.run(graph, FEATURES), expected(head, FEATURES))) < 0.05
     features = np.concatenate([FEATURES[:1], extreme_features(graph)[:3]])
     for artifact in (onnx, hcompile.compile_head(onnx.folder, "lava", tmp_path / "lava")):
-        with closing(get_target(artifact.program.manifest.target).start(artifact.folder, RunOptions())) as run:
+        with closing(
+            get_target(artifact.program.manifest.target).start(artifact.folder, artifact.program.graph, RunOptions())
+        ) as run:
             assert mismatches(run(features), interpreter.run(graph, features)) == 0
 
 
@@ -224,8 +235,8 @@ def test_heads_go_from_an_archive_to_onnx_and_lava_exactly(make, calibrated, tmp
 @pytest.mark.parametrize("make", [SlimFcos, CenterNet, Haar, Cosine])
 def test_uncalibrated_heads_take_much_larger_and_smaller_features(make, gain):
     head = ready(make)
-    graph = quantize(read_head(head, SMALL).on_grid(None)[0], None, Settings()).graph
-    assert not any(map(graph.input_format.objection, FEATURES * gain))
+    graph = quantized(read_head(head, SMALL).on_grid(None))
+    assert not any(map(graph.input_format.range_violation, FEATURES * gain))
     assert max(relative_errors(interpreter.run(graph, FEATURES * gain), expected(head, FEATURES * gain))) < 0.03
 
 
@@ -257,9 +268,9 @@ def test_every_form_of_export_gives_the_same_head(form, tmp_path):
         write_checkpoint(path := tmp_path / "head.pt", head.state_dict(), {}, trace(head, FEATURES.shape[1:]))
     else:
         path = export(head, path, 3).rename(tmp_path / ("head.pt" if "named" in form else "head.pt2"))
-    graph, _ = read_head(path, {}).on_grid(features.shape[2:] if form == "dynamic" else None)
+    graph, detector, _ = read_head(path, {}).on_grid(features.shape[2:] if form == "dynamic" else None)
     assert max(errors(graph(features), expected(head, features))) < 1e-5
-    assert [band.reduction for band in graph.bands] == [1, 2]
+    assert [band.reduction for band in detector.bands] == [1, 2]
 
 
 def test_outputs_are_mapped_by_a_setting():
@@ -270,7 +281,7 @@ def test_outputs_are_mapped_by_a_setting():
     head = Step(renamed, ready(Predict, CHANNELS))
     with pytest.raises(hcompile.InputError, match=r"returns ctr\.0, extra, cls\.0, reg\.0.*--outputs"):
         read_head(head, SMALL).on_grid(None)
-    graph, _ = read_head(head, SMALL | {"outputs": "cls,reg,ctr"}).on_grid(None)
+    graph, _detector, _ = read_head(head, SMALL | {"outputs": "cls,reg,ctr"}).on_grid(None)
     assert max(errors(graph(FEATURES), expected(Step(lambda x, p: p([x]), *head.parts), FEATURES))) < 1e-5
     with pytest.raises(hcompile.InputError, match="box_logs: it needs 4"):
         read_head(head, SMALL | {"outputs": "reg,cls,ctr"}).on_grid(None)

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from random_graphs import random_graph
-from reference import extreme_features
+from reference import extreme_features, finish_bands
 
 from hcompile.compiler import ir
 from hcompile.compiler.ir import interpreter
@@ -54,12 +54,12 @@ def test_every_op_meets_its_equation_and_its_proven_range(seed):
 
 def one_channel(low=-100, high=100):
     graph, one = Builder(), np.ones(1, np.float32)
-    graph.add(ir.Features((), (1, 1), one, np.array([low]), np.array([high]), low * one, high * one))
+    graph.add(ir.Input((), "features", (1, 1), one, np.array([low]), np.array([high]), low * one, high * one))
     return graph
 
 
 def test_the_host_rounds_ties_to_even_and_clips():
-    form = ir.Graph(tuple(one_channel().ops), ("",), ()).input_format
+    form = ir.Graph(tuple(one_channel().ops), ("",), {}).input_format
     integers, _ = form.quantize(np.float32([-1e30, -1.5, -0.5, 0.5, 1.5, 2.5, 101]).reshape(-1, 1, 1, 1))
     assert integers.ravel().tolist() == [-100, -2, 0, 0, 2, 2, 100]
 
@@ -89,11 +89,11 @@ def test_the_printed_form():
     graph.label = "head"
     sums = graph.requantize(graph.dense(0, [[3], [-2], [0], [1]]), 1, -128, 127)
     outputs = [(graph.select(sums, [0]), 1), (sums, 4), (0, 1)]
-    text = format_graph(graph.finish([ir.Band(1, tuple(ir.Output(v, np.ones(n, np.float32)) for v, n in outputs))]))
+    text = format_graph(finish_bands(graph, [tuple(ir.Part(v, np.ones(n, np.float32)) for v, n in outputs)]))
     assert [" ".join(line.split()) for line in text.splitlines()] == [
-        "%0 = Features() 1x1x1 i8 [-100, 100] # input",
+        "%0 = Input() features 1x1x1 i8 [-100, 100] # input",
         "%1 = Dense(%0) 4x1 i3, 3 nonzero 1x1x4 i10 [-300, 300] # head",
         "%2 = Requantize(%1) >> 1 1x1x4 i8 [-128, 127] # head",
         "%3 = Select(%2) channels 0 1x1x1 i8 [-128, 127] # head",
-        "band 0: class_logits=%3 box_logs=%2 centerness_logits=%0",
+        *("class_logits = %3", "box_logs = %2", "centerness_logits = %0"),
     ]

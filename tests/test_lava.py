@@ -13,21 +13,20 @@ import psutil
 import pytest
 from hardware_cases import as_class_logits
 from random_graphs import random_graph
-from reference import extreme_features, features_like_a_backbone, integer_head, make_state, mismatches
+from reference import emit, extreme_features, features_like_a_backbone, integer_head, make_state, mismatches
 from test_lava_mapping import start
 
 import hcompile
 from hcompile.compiler import ir
 from hcompile.compiler.ir import interpreter
-from hcompile.settings import Settings
-from hcompile.targets import lava
 from hcompile.targets.base import RunOptions
+from hcompile.targets.lava import backend as lava
 from hcompile.targets.lava.bundle.simulator import LavaError, Simulator
 
 
 def assert_exact(graph, features, folder, stock_models, **settings):
-    lava.emit(graph, Settings(**settings), folder)
-    with closing(lava.start(folder, RunOptions(stock_models=stock_models))) as head:
+    emit(lava, graph, folder, **settings)
+    with closing(lava.start(folder, graph, RunOptions(stock_models=stock_models))) as head:
         # Two requests, as the pipeline has to be in step again after the first.
         for batch in (features[:3], features[3:]):
             assert mismatches(head(batch), interpreter.run(graph, batch)) == 0
@@ -38,7 +37,7 @@ def assert_exact(graph, features, folder, stock_models, **settings):
 )
 def test_random_graphs_are_exact(seed, stock_models, tmp_path):
     graph = random_graph(seed)
-    steps = 1 + seed % graph.features.grid[0]
+    steps = 1 + seed % graph.input.grid[0]
     assert_exact(graph, extreme_features(graph, seed), tmp_path, stock_models, time_steps=steps)
 
 
@@ -70,8 +69,8 @@ def test_weights_biases_and_thresholds_at_their_edges(spikes, tmp_path):
     )
     graph = as_class_logits(graph, graph.concat([graph.add(ir.Dense((0,), weight, bias)), gate]))
     features = np.concatenate([np.eye(3), -np.eye(3), np.zeros((1, 3))]).astype(np.float32)
-    lava.emit(graph, Settings(spikes=spikes), tmp_path)
-    with closing(lava.start(tmp_path, RunOptions(stock_models=True))) as head:
+    emit(lava, graph, tmp_path, spikes=spikes)
+    with closing(lava.start(tmp_path, graph, RunOptions(stock_models=True))) as head:
         found = head(features[..., None, None])[0][:, 0]
     assert np.array_equal(found, np.column_stack([features @ weight.T + bias, [1, 1, 1, 0, 0, 0, 1]]))
 
@@ -89,7 +88,7 @@ def test_a_head_that_hears_none_of_its_inputs(stock_models, tmp_path):
 def test_probes_show_the_graphs_values(tmp_path):
     features = features_like_a_backbone(2)
     graph = integer_head(make_state("box32"), features)
-    lava.emit(graph, Settings(time_steps=4), tmp_path)
+    emit(lava, graph, tmp_path, time_steps=4)
     found, wanted = lava.trace(tmp_path, graph, features[:1]), interpreter.evaluate(graph, features[:1])
     assert len(found) > len(graph.ops) / 2
     assert all(np.array_equal(values, wanted[value]) for value, values in found.items())

@@ -6,14 +6,13 @@ import numpy as np
 import pytest
 from hardware_cases import as_class_logits
 from random_graphs import random_graph
-from reference import extreme_features, features_like_a_backbone, integer_head, make_state
+from reference import emit, extreme_features, features_like_a_backbone, integer_head, make_state
 
 from hcompile.compiler import ir
 from hcompile.compiler.ir import interpreter
 from hcompile.compiler.ir.builder import Builder
 from hcompile.errors import InputError
-from hcompile.settings import Settings
-from hcompile.targets import lava
+from hcompile.targets.lava import backend as lava
 from hcompile.targets.lava import codes
 from hcompile.targets.lava.binary import BinaryMapper
 from hcompile.targets.lava.building import build_network, graded_links, make_strips
@@ -26,7 +25,9 @@ CODES = (codes.SIGN_MAGNITUDE, codes.NON_ADJACENT, codes.RADIX_4, codes.RADIX_8)
 
 def start(low, high, channels=1, grid=(1, 1)):
     graph, ones = Builder(), np.ones(channels, np.float32)
-    graph.add(ir.Features((), grid, ones, np.full(channels, low), np.full(channels, high), ones * low, ones * high))
+    graph.add(
+        ir.Input((), "features", grid, ones, np.full(channels, low), np.full(channels, high), ones * low, ones * high)
+    )
     return graph
 
 
@@ -77,7 +78,7 @@ def assert_connections_add_up(network):
 @pytest.mark.parametrize("seed", range(12))
 def test_random_graphs_with_graded_spikes(seed):
     graph = random_graph(seed)
-    rows, columns = graph.features.grid
+    rows, columns = graph.input.grid
     network = build_network(graph, "graded", 1 + seed % rows if seed % 3 else rows * (1 + seed % columns))
     assert_every_value_is_exact(graph, network, extreme_features(graph, seed)[[0, 1, 5]])
     assert_connections_add_up(network)
@@ -86,7 +87,7 @@ def test_random_graphs_with_graded_spikes(seed):
 @pytest.mark.parametrize("seed", range(1, 5))
 def test_random_graphs_with_binary_spikes(seed):
     graph = random_graph(seed, ops=6)
-    network = build_network(graph, "binary", 1 + seed % graph.features.grid[0])
+    network = build_network(graph, "binary", 1 + seed % graph.input.grid[0])
     assert_every_value_is_exact(graph, network, extreme_features(graph, seed)[[0, 5]])
 
 
@@ -148,7 +149,7 @@ def test_emitting_again_later_gives_the_same_bytes(spikes, tmp_path, monkeypatch
     for now in (1e9, 2e9):
         monkeypatch.setattr(time, "time", lambda now=now: now)
         (folder := tmp_path / str(now)).mkdir()
-        lava.emit(graph, Settings(spikes=spikes), folder)
+        emit(lava, graph, folder, spikes=spikes)
         contents.append({path.name: path.read_bytes() for path in folder.iterdir()})
     assert contents[0] == contents[1]
 

@@ -17,15 +17,14 @@ from hardware_cases import (
     verified_mismatches,
 )
 from random_graphs import random_graph
-from reference import extreme_features, features_like_a_backbone, make_state
+from reference import emit, extreme_features, features_like_a_backbone, make_state
 
 from hcompile.compiler import ir
 from hcompile.compiler.ir import interpreter
 from hcompile.compiler.ir.builder import Builder
 from hcompile.errors import InputError
-from hcompile.settings import Settings
-from hcompile.targets import nir as target
 from hcompile.targets.base import RunOptions
+from hcompile.targets.nir import backend as target
 
 nir = pytest.importorskip("nir", reason="the nir extra is not installed")
 nirtorch = pytest.importorskip("nirtorch", reason="the nir extra is not installed")
@@ -67,7 +66,7 @@ def test_probes(probe, tmp_path):
 
 def test_a_calibrated_prototype_is_one_convolution_that_needs_nothing_of_ours(tmp_path):
     graph, features = small_head("prototype", True)
-    target.emit(graph, Settings(), tmp_path)
+    emit(target, graph, tmp_path)
     read = nir.read(tmp_path / "head.nir")
     assert [type(node) for node in read.nodes.values()] == [nir.Input, nir.Conv2d, nir.Output]
     values = interpreter.evaluate(graph, features)
@@ -90,21 +89,21 @@ def test_a_graph_too_large_to_hold_is_refused_by_op(tmp_path):
     graph = integer_input(4, (512, 512), 1000)
     value = graph.add(ir.Threshold((0,), 0, np.arange(900), np.ones(900, np.int64)))
     with pytest.raises(InputError, match=r"%1 \(Threshold, input\).*2\^28"):
-        target.emit(as_class_logits(graph, value), Settings(), tmp_path)
+        emit(target, as_class_logits(graph, value), tmp_path)
 
 
 def test_emitting_twice_gives_the_same_bytes(tmp_path):
     graph, _ = small_head("cofiber_linear", True)
     for name in "ab":
         (tmp_path / name).mkdir()
-        target.emit(graph, Settings(), tmp_path / name)
+        emit(target, graph, tmp_path / name)
     assert contents(tmp_path / "a") == contents(tmp_path / "b")
 
 
 @pytest.mark.parametrize(("kind", "calibrated"), [("prototype", False), ("cofiber_linear", True)])
 def test_the_manuals_example_gives_the_interpreters_integers(kind, calibrated, tmp_path, monkeypatch):
     graph, features = small_head(kind, calibrated)
-    target.emit(graph, Settings(), tmp_path)
+    emit(target, graph, tmp_path)
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
     page = (Path(__file__).parents[1] / "docs/nir.md").read_text()
@@ -120,7 +119,8 @@ def test_a_missing_library_is_named(tiny, command, monkeypatch):
 
 
 def test_a_damaged_file_is_named(tmp_path):
-    target.emit(small_head("prototype", True)[0], Settings(), tmp_path)
+    graph, _ = small_head("prototype", True)
+    emit(target, graph, tmp_path)
     (tmp_path / "head.nir").write_text("not HDF5")
     with pytest.raises(InputError, match=r"head\.nir"):
-        target.start(tmp_path, RunOptions())
+        target.start(tmp_path, graph, RunOptions())

@@ -8,13 +8,21 @@ import onnxruntime
 import pytest
 import torch
 from random_graphs import random_graph
-from reference import KINDS, extreme_features, features_like_a_backbone, integer_head, make_state, mismatches
+from reference import (
+    KINDS,
+    extreme_features,
+    features_like_a_backbone,
+    finish_bands,
+    integer_head,
+    make_state,
+    mismatches,
+)
 
 from hcompile.compiler import ir
 from hcompile.compiler.ir import interpreter
 from hcompile.compiler.ir.builder import Builder
-from hcompile.targets import onnx_int8
 from hcompile.targets.onnx_int8 import arithmetic, rounding
+from hcompile.targets.onnx_int8 import backend as onnx_int8
 from hcompile.targets.onnx_int8.model import build_model
 
 LEVELS = onnxruntime.GraphOptimizationLevel
@@ -61,11 +69,11 @@ def graph_of(channels, grid, low, high, body):
     """`body` turns the features into the 3 classes, 4 boxes and centerness of 8 or more channels."""
     graph, ones = Builder(), np.ones(channels, np.float32)
     low, high = (np.broadcast_to(end, channels) for end in (low, high))
-    graph.add(ir.Features((), grid, ones, low, high, low * ones, high * ones))
+    graph.add(ir.Input((), "features", grid, ones, low, high, low * ones, high * ones))
     value = body(graph)
     rows = graph.ranges[value].channels
     parts = np.split(np.arange(rows), [rows - 5, rows - 1])
-    return graph.finish([ir.Band(1, tuple(ir.Output(graph.select(value, p), np.float32(p + 0.3)) for p in parts))])
+    return finish_bands(graph, [tuple(ir.Part(graph.select(value, p), np.float32(p + 0.3)) for p in parts)])
 
 
 def op_types(graph):
@@ -172,7 +180,7 @@ def test_heads_are_exact(kind, calibrated, grid):
 )
 @pytest.mark.parametrize("calibrated", [True, False])
 def test_every_width_is_exact(weight_bits, activation_bits, calibrated, monkeypatch):
-    monkeypatch.setattr("hcompile.quantize.pipeline.BROKEN_ERROR", np.inf)  # exact, even where too coarse to ship
+    monkeypatch.setattr("hcompile.quantize.check.BROKEN_ERROR", np.inf)  # exact, even where too coarse to ship
     features = features_like_a_backbone(4)
     widths = {"weight_bits": weight_bits, "activation_bits": activation_bits}
     graph = integer_head(make_state("dim20"), features if calibrated else None, **widths)
@@ -204,9 +212,9 @@ def test_a_row_of_a_batch_equals_its_single_run():
 def saturating_graph():
     """64 inputs of 255 against weights of 127."""
     graph, ones = Builder(), np.ones(64, np.float32)
-    graph.add(ir.Features((), (2, 2), ones, np.zeros(64, int), np.full(64, 255), 0 * ones, 255 * ones))
-    outputs = [ir.Output(graph.dense(0, np.full((rows, 64), 127)), np.ones(rows, np.float32)) for rows in (16, 4, 1)]
-    return graph.finish([ir.Band(1, tuple(outputs))])
+    graph.add(ir.Input((), "features", (2, 2), ones, np.zeros(64, int), np.full(64, 255), 0 * ones, 255 * ones))
+    outputs = [ir.Part(graph.dense(0, np.full((rows, 64), 127)), np.ones(rows, np.float32)) for rows in (16, 4, 1)]
+    return finish_bands(graph, [tuple(outputs)])
 
 
 def test_large_weights_do_not_saturate():

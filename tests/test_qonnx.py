@@ -15,12 +15,11 @@ from hardware_cases import (
     verified_mismatches,
 )
 from random_graphs import random_graph
-from reference import KINDS, extreme_features
+from reference import KINDS, emit, extreme_features
 
 from hcompile.errors import InputError
-from hcompile.settings import Settings
-from hcompile.targets import qonnx as target
 from hcompile.targets.base import RunOptions
+from hcompile.targets.qonnx import backend as target
 from hcompile.targets.qonnx.model import MOST_STEPS, build_model, digits
 
 pytest.importorskip("qonnx", reason="the qonnx extra is not installed")
@@ -107,7 +106,7 @@ def test_a_calibrated_head_has_the_form_that_finn_reads():
 
 def test_the_folder_runs_without_hcompile_after_qonnx_has_cleaned_it_up(tmp_path):
     graph, features = small_head("linear", True)
-    target.emit(graph, Settings(), tmp_path)
+    emit(target, graph, tmp_path)
     host, constants = runpy.run_path(str(tmp_path / "host.py")), np.load(tmp_path / "host.npz")
     integers, _ = host["InputFormat"](*(constants[name] for name in host["InputFormat"]._fields)).quantize(features[:1])
     model = cleanup_model(ModelWrapper(str(tmp_path / "model.onnx")))
@@ -129,7 +128,8 @@ def test_emitting_twice_gives_the_same_bytes_and_needs_no_qonnx(tiny, command, t
 
 @pytest.mark.parametrize("name", ["model.onnx", "host.npz"])
 def test_a_damaged_file_is_named(name, tmp_path):
-    target.emit(small_head("prototype", True)[0], Settings(), tmp_path)
+    graph, _ = small_head("prototype", True)
+    emit(target, graph, tmp_path)
     (tmp_path / name).write_bytes((tmp_path / name).read_bytes()[:100])
     with pytest.raises(InputError, match=name):
-        target.start(tmp_path, RunOptions())
+        target.start(tmp_path, graph, RunOptions())

@@ -10,9 +10,11 @@ from reference import (
     CHANNELS,
     GRID,
     KINDS,
+    as_job,
     errors,
     extreme_features,
     features_like_a_backbone,
+    finish_bands,
     forward,
     integer_head,
     make_state,
@@ -24,10 +26,11 @@ from hcompile.compiler.frontend.head import read_head
 from hcompile.compiler.ir import interpreter, storage
 from hcompile.compiler.ir.builder import Builder
 from hcompile.compiler.ir.circuit import measure_circuit
+from hcompile.compiler.ir.fixed_point import Fixed, rescale
 from hcompile.compiler.ir.ranges import prove
 from hcompile.compiler.ir.storage import stored_weights, weight_bytes
-from hcompile.quantize.fixed import Fixed, rescale
-from hcompile.quantize.pipeline import Quantizer
+from hcompile.pipeline import make_planner
+from hcompile.quantize.lowering import lower
 from hcompile.verify.report import Interval
 from hcompile.verify.tradeoff import Point, expected_drops
 
@@ -37,7 +40,7 @@ either_way = pytest.mark.parametrize("calibration", [CALIBRATION, None], ids=["c
 
 def error(state, calibration, features=FEATURES, **settings):
     graph = integer_head(state, calibration, features.shape[2:], **settings)
-    assert not any(map(graph.input_format.objection, features))
+    assert not any(map(graph.input_format.range_violation, features))
     return max(errors(interpreter.run(graph, features), forward(state, features)))
 
 
@@ -125,14 +128,14 @@ def test_bad_calibration_data_is_named():
 @pytest.mark.parametrize("bits", [2, 4, 8])
 def test_the_graphs_weights_are_brevitas_integers(bits, tmp_path):
     torch.save(make_state("box32"), tmp_path / "model.pt")
-    head, settings = read_head(
-        tmp_path / "model.pt", {"activation": "gelu", "weight_bits": bits, "fine_tune": 5}
-    ).on_grid(GRID)
-    quantizer = Quantizer(head, CALIBRATION, settings)
-    stored = stored_weights(quantizer.finish().graph)
-    assert len(quantizer.matrices.bits) == 6
-    for leader in quantizer.matrices.bits:
-        integers = quantizer.matrices.matrix(leader).layer.quant_weight().int().numpy()
+    float_head = read_head(tmp_path / "model.pt", {"activation": "gelu", "weight_bits": bits, "fine_tune": 5}).on_grid(
+        GRID
+    )
+    planner = make_planner(as_job(float_head, CALIBRATION))
+    stored = stored_weights(lower(planner.graph, planner.plan()))
+    assert len(planner.matrices.bits) == 6
+    for owner in planner.matrices.bits:
+        integers = planner.matrices.matrix(owner).layer.quant_weight().int().numpy()
         assert np.abs(integers).max() < 2 ** (bits - 1)
         assert any(np.array_equal(weight[: len(integers)], integers) for weight in stored)
 
@@ -283,12 +286,20 @@ def test_rescaling_keeps_its_gains_however_wide_the_values(seed):
     random, graph, limit = np.random.default_rng(seed), Builder(), 2**21
     ones = np.ones(4, np.float32)
     graph.add(
-        ir.Features((), (1, 1), ones, *(np.full(4, end) for end in (-(2**15), 2**15 - 1)), -ones * 2**15, ones * 2**15)
+        ir.Input(
+            (),
+            "features",
+            (1, 1),
+            ones,
+            *(np.full(4, end) for end in (-(2**15), 2**15 - 1)),
+            -ones * 2**15,
+            ones * 2**15,
+        )
     )
     terms = [Fixed.plain(graph.sum([(2**6, 0)]), random.uniform(-60, 60, 4)) for _ in range(3)]
     result = rescale(graph, terms, np.ones(4), -limit, limit)
-    output = ir.Output(result.value, ones)
-    head = graph.finish([ir.Band(1, (output, output, ir.Output(graph.select(result.value, [0]), ones[:1])))])
+    output = ir.Part(result.value, ones)
+    head = finish_bands(graph, [(output, output, ir.Part(graph.select(result.value, [0]), ones[:1]))])
     features = random.integers(-100, 100, (20, 4, 1, 1)).astype(np.float32)
     wanted = features[..., 0, 0] * 2**6 * sum(term.scale for term in terms)
     assert np.abs(interpreter.run(head, features)[0][:, 0] - wanted).max() < 10

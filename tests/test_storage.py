@@ -14,7 +14,7 @@ from hcompile.compiler.ir import storage
 
 def flattened(graph):
     fields = [(type(op), *vars(op).values()) for op in graph.ops]
-    return [fields, graph.labels, [(band.reduction, *map(tuple, band.outputs)) for band in graph.bands]]
+    return [fields, graph.labels, [(name, *map(tuple, output)) for name, output in graph.outputs.items()]]
 
 
 def saved_with(folder, change):
@@ -43,7 +43,7 @@ def test_random_graphs_come_back_exactly_and_save_to_the_same_bytes(tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda header, _: header.update(format_version=2), "format version 2"),
+        (lambda header, _: header.update(format_version=3), "format version 3"),
         (lambda header, _: header["ops"][1].update(kind="Softmax"), "no op 'Softmax'"),
         (lambda header, _: header["ops"][0]["fields"].update(zero_point=1), "zero_point"),
         (lambda header, _: header["ops"][-1].update(inputs=[10**6]), "not an earlier value"),
@@ -51,7 +51,7 @@ def test_random_graphs_come_back_exactly_and_save_to_the_same_bytes(tmp_path):
         (lambda header, _: header["ops"][0]["fields"]["low"].update(shape=[10**6, 10**6]), "constants"),
         (lambda header, _: header["ops"][0]["fields"]["low"].update(shape=[1000]), "does not fit"),
         (lambda header, _: header["ops"].extend([header["ops"][-1]] * 20_000), "20,000 ops"),
-        (lambda header, _: header["bands"][0].__setitem__(0, 0), "bands"),
+        (lambda header, _: header["outputs"].update({"a-b": header["outputs"]["box_logs"]}), "the name of"),
         (lambda _, tensors: tensors.update({"0": tensors["0"] * np.nan}), "finite float32 scale"),
         (lambda _, tensors: tensors.pop("1"), "tensor 1"),
     ],
@@ -95,11 +95,11 @@ def test_a_truncated_file_is_refused(tmp_path, length):
 
 def test_a_shared_matrix_is_stored_once_and_a_band_may_be_finer_than_the_input(tmp_path):
     graph = random_graph(0)
-    weight = np.random.default_rng(0).integers(-128, 128, (4000, len(graph.features.scale)))
+    weight = np.random.default_rng(0).integers(-128, 128, (4000, len(graph.input.scale)))
 
     def with_copies(count):
         ops = [ir.Dense((0,), weight.copy(), np.zeros(4000, int)) for _ in range(count)]
-        return ir.Graph((*graph.ops, *ops), graph.labels + ("",) * count, (graph.bands[0]._replace(reduction=0.5),))
+        return ir.Graph((*graph.ops, *ops), graph.labels + ("",) * count, graph.outputs)
 
     (tmp_path / "graph").write_bytes(thrice := storage.to_bytes(with_copies(3)))
     assert len(thrice) < len(storage.to_bytes(with_copies(1))) + 1000

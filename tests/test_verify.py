@@ -14,7 +14,7 @@ from reference import CHANNELS, CLASSES, GRID, errors, features_like_a_backbone,
 import hcompile
 from hcompile.files import sha256
 from hcompile.outputs import files_in
-from hcompile.targets import onnx_int8
+from hcompile.targets.onnx_int8 import backend as onnx_int8
 from hcompile.verify.measurement import BATCH
 
 

@@ -10,11 +10,10 @@ from faults import contents
 from hardware_cases import PROBES, assert_exact, convolutional_head, decision_circuit, small_head
 from parity_cases import needs
 from random_graphs import random_graph
-from reference import KINDS, extreme_features
+from reference import KINDS, emit, extreme_features
 
 from hcompile.errors import TargetError
-from hcompile.settings import Settings
-from hcompile.targets import verilog as target
+from hcompile.targets.verilog import backend as target
 from hcompile.targets.verilog import lowering
 from hcompile.targets.verilog.simulation import SOURCES, Simulation, call
 
@@ -25,14 +24,14 @@ def icarus(folder, work):
     return ["vvp", "-n", work / "bench"]
 
 
-def simulate(folder, features, stall=0):
-    with closing(Simulation(folder, icarus, stall)) as simulation:
+def simulate(folder, graph, features, stall=0):
+    with closing(Simulation(folder, graph, icarus, stall)) as simulation:
         return simulation(features)
 
 
 def run(graph, features, folder, stall=0):
-    target.emit(graph, Settings(), folder)
-    return simulate(folder, features, stall)
+    emit(target, graph, folder)
+    return simulate(folder, graph, features, stall)
 
 
 @needs("iverilog")
@@ -93,15 +92,15 @@ def test_buffers_do_not_grow_with_the_rows():
 @needs("iverilog")
 def test_a_stuck_head_or_a_missing_table_is_an_error(tmp_path):
     graph, features = small_head("cofiber_linear", True, channels=3)
-    target.emit(graph, Settings(), tmp_path)
+    emit(target, graph, tmp_path)
     head = (tmp_path / "head.v").read_text()
     (tmp_path / "head.v").write_text(re.sub(r"\.WORDS\(\d+\)", ".WORDS(2)", head))
     with pytest.raises(TargetError, match="stuck"):
-        simulate(tmp_path, features[:1])
+        simulate(tmp_path, graph, features[:1])
     (tmp_path / "head.v").write_text(head)
     (lost := max((tmp_path / "rom").iterdir())).unlink()
     with pytest.raises(TargetError, match=lost.name):
-        simulate(tmp_path, features[:1])
+        simulate(tmp_path, graph, features[:1])
 
 
 @needs("iverilog")
@@ -131,7 +130,7 @@ def test_a_missing_simulator_is_named(tiny, command, monkeypatch):
 @needs("iverilog")
 def test_what_yosys_makes_of_it_is_exact_and_has_no_latch_or_loop(tmp_path):
     graph, features = small_head("box32", False, (4, 4), channels=3)
-    target.emit(graph, Settings(), tmp_path)
+    emit(target, graph, tmp_path)
     script = (
         "read_verilog -defer units.v head.v; prep -flatten -top head; check -assert; select -assert-none t:*latch*; "
         "write_verilog -noattr head.v"
@@ -139,4 +138,4 @@ def test_what_yosys_makes_of_it_is_exact_and_has_no_latch_or_loop(tmp_path):
     call(["yosys", "-q", "-p", script], tmp_path)
     shutil.rmtree(tmp_path / "rom")
     (tmp_path / "units.v").write_text("")
-    assert_exact(simulate(tmp_path, features[:1]), graph, features[:1])
+    assert_exact(simulate(tmp_path, graph, features[:1]), graph, features[:1])

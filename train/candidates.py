@@ -45,15 +45,13 @@ def make_own(own: Own, examples: Examples, settings: Settings, seed: int) -> tup
         raise InputError(f"it must take the numbers of channels and classes: {error}") from error
     if not (isinstance(module, nn.Module) and any(each.requires_grad for each in module.parameters())):
         raise InputError("it is not an nn.Module with parameters to train")
-    graph, _ = read_head(module, {}).on_grid(settings.grid, examples.channels)
-    if graph.class_count != classes:
-        raise InputError(f"it has {graph.class_count} classes, and {examples.features.label} has {classes}")
+    _, detector, _ = read_head(module, {}).on_grid(settings.grid, examples.channels)
+    if detector.class_count != classes:
+        raise InputError(f"it has {detector.class_count} classes, and {examples.features.label} has {classes}")
     image = examples.image(0).contiguous()
     with torch.no_grad():
-        outputs, values = module.cpu().eval()(image), graph.evaluate(image)
-    firsts = [(band.reduction, values[band.outputs[0]]) for band in graph.bands]
-    bands = [(reduction, first.shape[1], first.shape[2]) for reduction, first in firsts]
-    decoder = Decoder(msgspec.structs.asdict(settings), bands)
+        outputs = module.cpu().eval()(image)
+    decoder = Decoder(msgspec.structs.asdict(settings), detector.bands)
     shapes = [(1, len(decoder.centres), *width) for width in ((classes,), (4,), ())]
     if not isinstance(outputs, tuple | list) or [getattr(each, "shape", None) for each in outputs] != shapes:
         raise InputError("it must return class logits [N, L, K], box logs [N, L, 4] and centerness logits [N, L]")

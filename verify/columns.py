@@ -12,8 +12,9 @@ import numpy as np
 from hcompile.compiler.ir import interpreter
 from hcompile.compiler.ir.floatgraph import FloatGraph
 from hcompile.compiler.ir.interpreter import Outputs
+from hcompile.emission import emit
 from hcompile.errors import InputError
-from hcompile.runtime.artifact import Program, write_artifact
+from hcompile.runtime.artifact import Program
 from hcompile.targets import TARGETS, get_target
 from hcompile.targets.base import RunOptions
 from hcompile.verify.comparison import FLOAT, INTEGER
@@ -70,11 +71,11 @@ class Columns(ExitStack):
             return subject.folder
         if name not in self._folders:
             self._folders[name] = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="hcompile-")), "head")
-            write_artifact(subject.program, target, self._folders[name])
+            emit(subject.program, target, self._folders[name])
         return self._folders[name]
 
     def head(self, name: str) -> Callable[[np.ndarray], Outputs]:
         if name not in self._heads:
-            runner = get_target(TARGET_OF[name]).start(self.folder(name), self.options)
+            runner = get_target(TARGET_OF[name]).start(self.folder(name), self.subject.program.graph, self.options)
             self._heads[name] = self.enter_context(closing(runner))
         return self._heads[name]

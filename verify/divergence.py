@@ -27,7 +27,7 @@ def first_divergence(graph: ir.Graph, target: str, folder: Path, features: np.nd
                 f"%{value} ({type(graph.ops[value]).__name__}, {graph.labels[value]}), row {at[1]}, column {at[2]}, "
                 f"channel {at[3]}: {found[at]:.0f} instead of {expected[value][at]}"
             )
-    for name, found, wanted in zip(ir.OUTPUT_NAMES, outputs, interpreter.run(graph, features), strict=True):
+    for name, found, wanted in zip(graph.outputs, outputs, interpreter.run(graph, features), strict=True):
         if len(differing := np.argwhere(found != wanted)):
             at = tuple(differing[0])
             channel = at[2] if len(at) > 2 else 0

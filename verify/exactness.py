@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from contextlib import closing
-from dataclasses import replace
 
 import numpy as np
 
@@ -13,7 +12,7 @@ from hcompile.verify.divergence import first_divergence
 from hcompile.verify.measurement import ImageSet
 from hcompile.verify.report import Check
 
-STOCK_SAMPLE = 2
+SECOND_SAMPLE = 2
 
 
 def check_exactness(
@@ -24,16 +23,16 @@ def check_exactness(
     detail = f"{name} head: {mismatches} outputs differ from the integer head's in {len(counts)} images"
     if len(counts) < len(observations):
         detail += f" (add {INTEGER} to --heads for all {len(observations)})"
-    if target == "lava" and not columns.options.stock_models:
-        sample = np.stack([images[k] for k in range(min(STOCK_SAMPLE, len(counts)))], dtype=np.float32)
-        options = replace(columns.options, stock_models=True)
-        with closing(get_target(target).start(columns.folder(name), options)) as stock:
-            on_stock = count_mismatches(stock(sample), columns.head(INTEGER)(sample))
-        detail += f" on vectorised models, and {on_stock} in {len(sample)} images on Lava's stock models"
-        mismatches += on_stock
+    backend, graph = get_target(target), columns.subject.program.graph
+    if options := getattr(backend, "second_runtime", lambda _: None)(columns.options):
+        sample = np.stack([images[k] for k in range(min(SECOND_SAMPLE, len(counts)))], dtype=np.float32)
+        with closing(backend.start(columns.folder(name), graph, options)) as second:
+            on_second = count_mismatches(second(sample), columns.head(INTEGER)(sample))
+        detail += f", and {on_second} in {len(sample)} images by {backend.runtime(options)}"
+        mismatches += on_second
     if any(counts):
         position = next(k for k, count in enumerate(counts) if count)
-        features, graph = images[position][None].astype(np.float32), columns.subject.program.graph
+        features = images[position][None].astype(np.float32)
         place = first_divergence(graph, target, columns.folder(name), features, columns.head(name)(features))
         detail += f"; first in image {images.rows[position][0].name}, at {place}"
     return mismatches, Check(f"{name} equals integer", "fail" if mismatches else "pass", detail)

@@ -109,6 +109,7 @@ class SetRun:
             class_names=self.class_names,
             checkpoint=manifest.checkpoint,
             settings=manifest.settings,
+            provenance=manifest.provenance,
             rounding_costs=manifest.rounding_costs,
         )
         pictures = images.features.folder or (dataset.image_folder if dataset else None)

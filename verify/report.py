@@ -4,6 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from hcompile.provenance import Provenance
 from hcompile.settings import Origin, RoundingCost, Settings
 
 FORMAT_VERSION = 1
@@ -83,6 +84,7 @@ class SetReport(Struct, kw_only=True):
     class_names: list[str]
     checkpoint: Origin
     settings: Settings
+    provenance: Provenance | None = None
     rounding_costs: list[RoundingCost]
 
 

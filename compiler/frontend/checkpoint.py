@@ -15,6 +15,7 @@ from hcompile.compiler.frontend.tensorfile import load_safely
 from hcompile.errors import InputError, reading
 from hcompile.files import sha256
 from hcompile.outputs import replacing_file
+from hcompile.provenance import Provenance
 
 FORMAT_VERSION = 1
 RECORD_KEY = "hcompile"
@@ -33,6 +34,7 @@ class Checkpoint:
     category_ids: list[int] | None = None
     training: dict[str, Any] = field(default_factory=dict)
     program: Exported | None = None  # the head's forward pass, where its layout is not a known one
+    provenance: Provenance = field(default_factory=Provenance)
 
 
 class _Record(msgspec.Struct):
@@ -43,6 +45,7 @@ class _Record(msgspec.Struct):
     category_ids: list[int] | None = None
     training: dict[str, Any] = {}
     program: tuple[str, dict[str, Any]] | None = None
+    provenance: Provenance = Provenance()
 
 
 def read_checkpoint(path: Path) -> Checkpoint:
@@ -73,13 +76,14 @@ def read_checkpoint(path: Path) -> Checkpoint:
         record.category_ids,
         record.training,
         Exported(listing, record.program[1]) if record.program and listing else None,
+        record.provenance,
     )
 
 
 def write_checkpoint(
     path: Path, state: Mapping[str, torch.Tensor], record: Mapping[str, Any], program: Exported | None = None
 ) -> None:
-    """`record` holds settings, and may hold `class_names`, `category_ids` and `training`."""
+    """`record` holds settings, and may hold `class_names`, `category_ids`, `training` and `provenance`."""
     fields = {"format_version": FORMAT_VERSION, **record}
     if program:
         fields["program"] = (msgspec.json.encode(program.listing).decode(), dict(program.tensors))

@@ -7,13 +7,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hcompile.compiler import ir
+from hcompile.compiler.detector import INPUT_NAME, Detector, finish_head
 from hcompile.compiler.frontend.roles import Layer, Roles
 from hcompile.compiler.ir.floatgraph import (
     Activation,
-    FloatBand,
     FloatBuilder,
     FloatGraph,
-    Input,
+    FloatInput,
     Normalize,
     bilinear_taps,
     pooling_taps,
@@ -24,7 +24,7 @@ from hcompile.settings import Settings
 ACTIVATIONS: dict[str, Callable[..., Tensor]] = {"gelu": F.gelu, "relu": F.relu}
 
 
-def build_head(roles: Roles, grid: ir.Grid, settings: Settings) -> FloatGraph:
+def build_head(roles: Roles, grid: ir.Grid, settings: Settings) -> tuple[FloatGraph, Detector]:
     count = count_bands(roles, settings)
     if min(grid) < 2 ** (count - 1):
         raise InputError(
@@ -35,7 +35,7 @@ def build_head(roles: Roles, grid: ir.Grid, settings: Settings) -> FloatGraph:
             f"it has a hidden layer ({roles.hidden.name}) but does not record its activation; "
             "pass --activation gelu or --activation relu, whichever it was trained with"
         )
-    graph = FloatBuilder(Input((), grid, roles.channels))
+    graph = FloatBuilder(FloatInput((), INPUT_NAME, grid, roles.channels))
     bands = []
     remainder = 0
     for number in range(count):
@@ -43,8 +43,8 @@ def build_head(roles: Roles, grid: ir.Grid, settings: Settings) -> FloatGraph:
         if number < count - 1:
             band, remainder = _split(graph, remainder, grid, roles.channels, f"band{number}")
             grid = (grid[0] // 2, grid[1] // 2)
-        bands.append(FloatBand(2**number, _predict(graph, band, number, roles, settings)))
-    return graph.finish(bands)
+        bands.append(_predict(graph, band, number, roles, settings))
+    return finish_head(graph, [2**number for number in range(count)], list(zip(*bands, strict=True)))
 
 
 def count_bands(roles: Roles, settings: Settings) -> int:

@@ -1,4 +1,4 @@
-"""The threshold graph: a flat list of integer ops, each of which defines one value.
+"""The threshold graph: a flat list of integer ops, each of which defines one value, with named inputs and outputs.
 
 A value is named by its op's position in the list, and is an integer array [images, rows, columns, channels].
 Where an op has several inputs, one of a single channel is repeated over channels, and one that has no grid
@@ -15,6 +15,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from hcompile.compiler.ir.host import InputFormat
+from hcompile.errors import InputError
 
 Value: TypeAlias = int
 Grid: TypeAlias = tuple[int, int]
@@ -23,7 +24,6 @@ SUM_LIMIT = 2**30  # Lava's connections wrap from here
 FLOAT32_LIMIT = 2**24  # float32 holds every integer up to here
 OUTPUT_LIMIT = 2**23  # below this, different integers stay different when scaled in float32
 BYTE_PAIR_LIMIT = 128  # x86 without VNNI adds two products of a byte and a weight in 16 bits, and saturates
-OUTPUT_NAMES = ("class_logits", "box_logs", "centerness_logits")
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,12 +32,13 @@ class Op:
 
 
 @dataclass(frozen=True, eq=False)
-class Features(Op):
-    """y[c] = clip(round_half_even(feature[c] / (scale[c] * 2^exponent)), low[c], high[c]), in float32 on the host.
+class Input(Op):
+    """y[c] = clip(round_half_even(x[c] / (scale[c] * 2^exponent)), low[c], high[c]), in float32 on the host.
 
-    `floor` and `ceiling` take no part in that: they are the span of features that the head is meant for.
+    `floor` and `ceiling` take no part in that: they are the span of x that the graph is meant for.
     """
 
+    name: str
     grid: Grid
     scale: np.ndarray
     low: np.ndarray
@@ -48,7 +49,7 @@ class Features(Op):
 
 @dataclass(frozen=True, eq=False)
 class Exponent(Op):
-    """y = the least of 0..high at which the image's features are not clipped. Without this op the exponent is 0."""
+    """y = the least of 0..high at which an image of the Input just before it is not clipped. Without it, that is 0."""
 
     high: int
 
@@ -139,54 +140,55 @@ class Concat(Op):
     """y = the channels of x_0, then those of x_1, and so on."""
 
 
-OPS = (Features, Exponent, Dense, Resample, Sum, Threshold, Requantize, Product, Select, Concat)
+OPS = (Input, Exponent, Dense, Resample, Sum, Threshold, Requantize, Product, Select, Concat)
 WEIGHTED_SUMS = (Dense, Resample, Sum)
 
 
-class Output(NamedTuple):
+class Part(NamedTuple):
     """The host reads float32(value[c]) * scale[c]."""
 
     value: Value
     scale: np.ndarray
 
 
-class Band(NamedTuple):
-    """The outputs on one grid, in the order of OUTPUT_NAMES. Its locations lie `reduction` input cells apart."""
-
-    reduction: float
-    outputs: tuple[Output, ...]
+# A float tensor [images, locations, channels]: the locations of each part in turn, row by row.
+# Where the scales are scalars, each part has one channel, and the tensor has no axis for it.
+Output: TypeAlias = tuple[Part, ...]
 
 
 @dataclass(frozen=True, eq=False)
 class Graph:
-    """`ops[0]` is the Features. `labels[v]` says which part of the head value v belongs to."""
+    """`ops[0]` is an Input. `labels[v]` names the layer of the model that value v belongs to."""
 
     ops: tuple[Op, ...]
     labels: tuple[str, ...]
-    bands: tuple[Band, ...]
+    outputs: dict[str, Output]
 
     @property
-    def features(self) -> Features:
-        assert isinstance(self.ops[0], Features)
-        return self.ops[0]
+    def inputs(self) -> dict[Value, Input]:
+        return {value: op for value, op in enumerate(self.ops) if isinstance(op, Input)}
+
+    @property
+    def input(self) -> Input:
+        """For what takes one input only, as every target does."""
+        first, *others = self.inputs.values()
+        if others:
+            raise InputError(f"a second input, {others[0].name}, is not supported here")
+        return first
+
+    def format_of(self, value: Value) -> InputFormat:
+        op, max_exponent = self.inputs[value], 0
+        if value + 1 < len(self.ops) and isinstance(following := self.ops[value + 1], Exponent):
+            max_exponent = following.high
+        return InputFormat(op.scale, op.low, op.high, op.floor, op.ceiling, max_exponent)
 
     @property
     def input_format(self) -> InputFormat:
-        first = self.features
-        max_exponent = next((op.high for op in self.ops if isinstance(op, Exponent)), 0)
-        return InputFormat(first.scale, first.low, first.high, first.floor, first.ceiling, max_exponent)
-
-    @property
-    def class_count(self) -> int:
-        return len(self.bands[0].outputs[0].scale)
+        return self.format_of(self.ops.index(self.input))
 
     @property
     def output_values(self) -> list[Value]:
-        return [output.value for band in self.bands for output in band.outputs]
-
-    def output_scales(self) -> list[list[np.ndarray]]:
-        """By output, then by band."""
-        return [[band.outputs[role].scale for band in self.bands] for role in range(len(OUTPUT_NAMES))]
+        return [part.value for output in self.outputs.values() for part in output]
 
 
 def tap_matrix(index: np.ndarray, weight: np.ndarray, size: int) -> np.ndarray:

@@ -1,6 +1,6 @@
 """Builds a threshold graph op by op, proving each value's range as it goes."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 
 from hcompile.compiler import ir
 from hcompile.compiler.ir.dataflow import live_ops
-from hcompile.compiler.ir.ranges import LAVA_NEURON_BITS, InvalidGraph, Range, infer, prove
+from hcompile.compiler.ir.ranges import InvalidGraph, Range, infer, prove
 
 UNBOUNDED = ir.SUM_LIMIT - 1
 
@@ -26,7 +26,7 @@ class Builder:
     def __init__(self, accumulator_bits: int | None = None) -> None:
         """Weighted sums stay below `sum_limit`, and all else below `value_limit`."""
         self.sum_limit = 2 ** (accumulator_bits - 1) if accumulator_bits else ir.SUM_LIMIT
-        self.value_limit = max(self.sum_limit, 2 ** (LAVA_NEURON_BITS - 1))
+        self.value_limit = max(self.sum_limit, ir.OUTPUT_LIMIT)
         self.ops: list[ir.Op] = []
         self.ranges: list[Range] = []
         self.labels: list[str] = []
@@ -87,12 +87,12 @@ class Builder:
     def concat(self, parts: Sequence[ir.Value]) -> ir.Value:
         return parts[0] if len(parts) == 1 else self.add(ir.Concat(tuple(parts)))
 
-    def finish(self, bands: Sequence[ir.Band]) -> ir.Graph:
-        ops, position = live_ops(self.ops, [output.value for band in bands for output in band.outputs])
-        renumbered = tuple(
-            band._replace(outputs=tuple(output._replace(value=position[output.value]) for output in band.outputs))
-            for band in bands
-        )
+    def finish(self, outputs: Mapping[str, Sequence[ir.Part]]) -> ir.Graph:
+        ops, position = live_ops(self.ops, [part.value for output in outputs.values() for part in output])
+        renumbered = {
+            name: tuple(part._replace(value=position[part.value]) for part in output)
+            for name, output in outputs.items()
+        }
         graph = ir.Graph(ops, tuple(self.labels[value] for value in position), renumbered)
         for op, label, proven in zip(ops, graph.labels, prove(graph), strict=True):
             limit = self.sum_limit if isinstance(op, ir.WEIGHTED_SUMS) else self.value_limit

@@ -1,4 +1,4 @@
-"""The size of a decision circuit: of all that its class gates depend on."""
+"""The size of a decision circuit: of all that its gates depend on."""
 
 from typing import NamedTuple
 
@@ -21,9 +21,10 @@ class Circuit(NamedTuple):
 
 
 def measure_circuit(graph: ir.Graph) -> Circuit | None:
-    """None unless the class outputs are gates."""
-    ranges, outputs = prove(graph), [band.outputs[0].value for band in graph.bands]
-    if not all(isinstance(graph.ops[x], ir.Threshold) and ranges[x].magnitude <= 1 for x in outputs):
+    """None unless some outputs are gates."""
+    ranges = prove(graph)
+    outputs = [x for x in graph.output_values if isinstance(graph.ops[x], ir.Threshold) and ranges[x].magnitude <= 1]
+    if not outputs:
         return None
     depth, wires = [0] * len(graph.ops), [1] * len(graph.ops)
     gates = fan_in = 0

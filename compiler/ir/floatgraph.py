@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property, reduce
+from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -18,9 +18,10 @@ Changes = Mapping[ir.Value, Callable[..., torch.Tensor]]
 
 
 @dataclass(frozen=True, eq=False)
-class Input(ir.Op):
-    """y = the features."""
+class FloatInput(ir.Op):
+    """y = the input of this name."""
 
+    name: str
     grid: ir.Grid
     channels: int
 
@@ -60,30 +61,46 @@ class Activation(ir.Op):
 
     function: Callable[[torch.Tensor], torch.Tensor]
 
+    @property
+    def is_relu(self) -> bool:
+        points = torch.tensor(np.outer([-1, 1], np.geomspace(1e-4, 1e6, 200)).ravel())
+        return torch.equal(self.function(points), points.relu())
 
-class FloatBand(NamedTuple):
-    reduction: float
-    outputs: tuple[ir.Value, ...]
+
+@dataclass(frozen=True, eq=False)
+class UnroundedResample(ir.Resample):
+    """A Resample whose rounding waits until after the subtraction that reads it, which saves a layer of gates."""
+
+
+class Shape(NamedTuple):
+    grid: ir.Grid
+    channels: int
+
+
+class FloatOutput(NamedTuple):
+    """As `ir.Output`: the locations of each value in turn. If `squeezed`, there is no axis for their one channel."""
+
+    values: tuple[ir.Value, ...]
+    squeezed: bool = False
 
 
 @dataclass(frozen=True, eq=False)
 class FloatGraph:
+    """`ops[0]` is the input. `shapes` and `labels` run over the values."""
+
     ops: tuple[ir.Op, ...]
+    shapes: tuple[Shape, ...]
     labels: tuple[str, ...]
-    bands: tuple[FloatBand, ...]
+    outputs: dict[str, FloatOutput]
 
     @property
-    def input(self) -> Input:
-        assert isinstance(self.ops[0], Input)
+    def input(self) -> FloatInput:
+        assert isinstance(self.ops[0], FloatInput)
         return self.ops[0]
 
     @property
     def output_values(self) -> list[ir.Value]:
-        return [value for band in self.bands for value in band.outputs]
-
-    @cached_property
-    def class_count(self) -> int:
-        return self(np.zeros((1, self.input.channels, *self.input.grid), np.float32))[0].shape[-1]
+        return [value for output in self.outputs.values() for value in output.values]
 
     def evaluate(
         self, features: torch.Tensor, changes: Changes | None = None, outputs_only: bool = False
@@ -105,27 +122,44 @@ class FloatGraph:
             values = self.evaluate(
                 torch.from_numpy(np.require(features, np.float32, ["C", "W"])), changes, outputs_only=True
             )
-            classes, boxes, centerness = (
-                torch.cat([values[band.outputs[role]].flatten(1, 2) for band in self.bands], dim=1).numpy()
-                for role in range(len(ir.OUTPUT_NAMES))
-            )
-        return classes, boxes, centerness[..., 0]
+            joined = [torch.cat([values[x].flatten(1, 2) for x in each.values], 1) for each in self.outputs.values()]
+        pairs = zip(joined, self.outputs.values(), strict=True)
+        return tuple((tensor[..., 0] if output.squeezed else tensor).numpy() for tensor, output in pairs)
 
 
 class FloatBuilder:
-    def __init__(self, first: Input) -> None:
+    def __init__(self, first: FloatInput) -> None:
         self.ops: list[ir.Op] = [first]
-        self.labels = ["input"]
+        self.shapes, self.labels = [Shape(first.grid, first.channels)], ["input"]
 
     def add(self, op: ir.Op, label: str) -> ir.Value:
+        self.shapes.append(shape_of(op, [self.shapes[source] for source in op.inputs]))
         self.ops.append(op)
         self.labels.append(label)
         return len(self.ops) - 1
 
-    def finish(self, bands: Sequence[FloatBand]) -> FloatGraph:
-        ops, position = live_ops(self.ops, [value for band in bands for value in band.outputs])
-        renumbered = tuple(FloatBand(band.reduction, tuple(position[v] for v in band.outputs)) for band in bands)
-        return FloatGraph(ops, tuple(self.labels[value] for value in position), renumbered)
+    def finish(self, outputs: Mapping[str, FloatOutput]) -> FloatGraph:
+        ops, position = live_ops(self.ops, [value for output in outputs.values() for value in output.values])
+        shapes, labels = tuple(self.shapes[x] for x in position), tuple(self.labels[x] for x in position)
+        return FloatGraph(ops, shapes, labels, renumbered(outputs, position))
+
+
+def renumbered(outputs: Mapping[str, FloatOutput], position: Mapping[ir.Value, ir.Value]) -> dict[str, FloatOutput]:
+    return {name: each._replace(values=tuple(position[x] for x in each.values)) for name, each in outputs.items()}
+
+
+def shape_of(op: ir.Op, inputs: Sequence[Shape]) -> Shape:
+    grid, channels = inputs[0].grid, max(x.channels for x in inputs)
+    match op:
+        case ir.Dense() | ir.Sum():
+            channels = len(op.bias)
+        case ir.Resample():
+            grid = len(op.row_index), len(op.column_index)
+        case ir.Select():
+            channels = len(op.channels)
+        case ir.Concat():
+            channels = sum(x.channels for x in inputs)
+    return Shape(grid, channels)
 
 
 def apply(op: ir.Op, inputs: Sequence[torch.Tensor]) -> torch.Tensor:

@@ -45,7 +45,7 @@ class InputFormat(NamedTuple):
         np.clip(np.rint(steps, out=steps), self.low.astype(np.float32), self.high.astype(np.float32), out=steps)
         return steps.astype(np.int32), exponents
 
-    def objection(self, features: np.ndarray, extremes: np.ndarray | None = None) -> str | None:
+    def range_violation(self, features: np.ndarray, extremes: np.ndarray | None = None) -> str | None:
         """Why one image's features [C, H, W] would give a wrong result, if they would. `extremes` is [2, C]."""
         least, most = (features.min(axis=(1, 2)), features.max(axis=(1, 2))) if extremes is None else extremes
         peaks = np.maximum(-least, most)
@@ -75,18 +75,10 @@ class InputFormat(NamedTuple):
         )
 
 
-def dequantize(
-    integers: Sequence[Sequence[np.ndarray]], scales: Sequence[Sequence[np.ndarray]]
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Integers [N, H, W, C], by output and then by band, to class logits, box logs and centerness logits."""
-    classes, boxes, centerness = (
-        np.concatenate(
-            [
-                band.reshape(len(band), band.shape[1] * band.shape[2], len(scale)).astype(np.float32) * scale
-                for band, scale in zip(bands, band_scales, strict=True)
-            ],
-            axis=1,
-        )
-        for bands, band_scales in zip(integers, scales, strict=True)
+def dequantize(integers: Sequence[np.ndarray], scales: Sequence[np.ndarray]) -> np.ndarray:
+    """One output, from each of its parts' integers [N, H, W, C] and scales."""
+    parts = (
+        part.reshape(len(part), part.shape[1] * part.shape[2], *scale.shape).astype(np.float32) * scale
+        for part, scale in zip(integers, scales, strict=True)
     )
-    return classes, boxes, centerness[..., 0]
+    return np.concatenate(list(parts), axis=1)

@@ -8,7 +8,7 @@ import numpy as np
 from hcompile.compiler import ir
 from hcompile.compiler.ir import host
 
-Outputs = tuple[np.ndarray, np.ndarray, np.ndarray]
+Outputs = tuple[np.ndarray, ...]  # in the order of the graph's
 
 
 class Images(Protocol):
@@ -18,20 +18,24 @@ class Images(Protocol):
     def __getitem__(self, index: int, /) -> np.ndarray: ...
 
 
-def run(graph: ir.Graph, features: np.ndarray) -> Outputs:
-    """Float features [N, C, H, W] to the three float outputs."""
-    values = evaluate(graph, features)
-    integers = [[values[band.outputs[role].value] for band in graph.bands] for role in range(len(ir.OUTPUT_NAMES))]
-    return host.dequantize(integers, graph.output_scales())
+def run(graph: ir.Graph, *inputs: np.ndarray) -> Outputs:
+    """Float inputs [N, C, H, W], in the graph's order, to its float outputs."""
+    values = evaluate(graph, *inputs)
+    return tuple(
+        host.dequantize([values[part.value] for part in output], [part.scale for part in output])
+        for output in graph.outputs.values()
+    )
 
 
-def evaluate(graph: ir.Graph, features: np.ndarray) -> list[np.ndarray]:
+def evaluate(graph: ir.Graph, *inputs: np.ndarray) -> list[np.ndarray]:
     """Every value of a proven graph, as int32 [N, H, W, C]."""
-    integers, exponents = graph.input_format.quantize(features)
-    values = [integers]
-    for op in graph.ops[1:]:
-        if isinstance(op, ir.Exponent):
-            values.append(exponents.reshape(-1, 1, 1, 1))
+    rounded = {value: graph.format_of(value).quantize(x) for value, x in zip(graph.inputs, inputs, strict=True)}
+    values = []
+    for value, op in enumerate(graph.ops):
+        if isinstance(op, ir.Input):
+            values.append(rounded[value][0])
+        elif isinstance(op, ir.Exponent):
+            values.append(rounded[value - 1][1].reshape(-1, 1, 1, 1))
         else:
             values.append(apply(op, [values[source] for source in op.inputs]).astype(np.int32, copy=False))
     return values

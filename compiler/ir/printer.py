@@ -4,7 +4,7 @@ import numpy as np
 
 from hcompile.compiler import ir
 from hcompile.compiler.ir.circuit import measure_circuit
-from hcompile.compiler.ir.ranges import LAVA_CONNECTION_BITS, LAVA_NEURON_BITS, Range, prove, signed_bits
+from hcompile.compiler.ir.ranges import prove, signed_bits
 from hcompile.compiler.ir.storage import stored_weights, weight_bytes
 from hcompile.terminal import plain
 
@@ -23,16 +23,13 @@ def format_graph(graph: ir.Graph) -> str:
     ]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-    for number, band in enumerate(graph.bands):
-        outputs = (f"{name}=%{output.value}" for name, output in zip(ir.OUTPUT_NAMES, band.outputs, strict=True))
-        lines.append(f"band {number}: {' '.join(outputs)}")
+    lines += [f"{name} = {', '.join(f'%{part.value}' for part in output)}" for name, output in graph.outputs.items()]
     return "\n".join(lines)
 
 
 def summarise(graph: ir.Graph) -> dict[str, str]:
     ranges = prove(graph)
     weights = stored_weights(graph)
-    sums = {v: ranges[v] for v, op in enumerate(graph.ops) if isinstance(op, ir.WEIGHTED_SUMS)}
     return {
         "ops": str(len(graph.ops)),
         "input": describe_input(graph),
@@ -43,25 +40,21 @@ def summarise(graph: ir.Graph) -> dict[str, str]:
         "thresholds": f"{sum(op.steps.size for op in graph.ops if isinstance(op, ir.Threshold)):,} listed",
         "widest value": f"{max(proven.bits for proven in ranges)} bits",
         **({"decision circuit": str(circuit)} if (circuit := measure_circuit(graph)) else {}),
-        f"sums past Lava's {LAVA_CONNECTION_BITS} bits": _wider(sums, LAVA_CONNECTION_BITS),
-        f"values past Lava's {LAVA_NEURON_BITS} bits": _wider(dict(enumerate(ranges)), LAVA_NEURON_BITS),
     }
 
 
 def describe_input(graph: ir.Graph) -> str:
-    first = graph.features
+    first = graph.input
     bits = int((first.high - first.low).max()).bit_length()
     shape = f"{len(first.scale)} x {first.grid[0]} x {first.grid[1]}, {bits} bits"
     how = "scaled for each image within" if graph.input_format.max_exponent else "calibrated for"
     return f"{shape}, {how} {first.floor.min():.4g} .. {first.ceiling.max():.4g}"
 
 
-def _wider(ranges: dict[ir.Value, Range], bits: int) -> str:
-    return " ".join(f"%{value}" for value, proven in ranges.items() if proven.bits > bits) or "none"
-
-
 def _details(op: ir.Op) -> str:
     match op:
+        case ir.Input():
+            return op.name
         case ir.Dense():
             bits = signed_bits(int(op.weight.min()), int(op.weight.max()))
             return f"{op.weight.shape[0]}x{op.weight.shape[1]} i{bits}, {np.count_nonzero(op.weight)} nonzero"

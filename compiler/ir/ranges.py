@@ -1,5 +1,6 @@
 """Shapes and proven ranges, by interval arithmetic for each channel. A graph is valid if `prove` accepts it."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -10,7 +11,7 @@ from hcompile.errors import InputError
 from hcompile.settings import MAX_GRID_SIDE
 
 MAX_CHANNELS_READ = 2**24
-LAVA_CONNECTION_BITS, LAVA_NEURON_BITS = 16, 24  # as its processes declare; its simulator does not enforce them
+NAME = "[A-Za-z][A-Za-z0-9_]*"  # targets write these names into code
 
 
 class InvalidGraph(InputError):
@@ -62,37 +63,45 @@ def exact_type(magnitude: float) -> np.dtype:
 
 
 def prove(graph: ir.Graph) -> list[Range]:
-    _require(bool(graph.ops) and isinstance(graph.ops[0], ir.Features), "the first op must be the features")
-    _require(sum(isinstance(op, ir.Features) for op in graph.ops) == 1, "there must be one Features op")
-    _require(sum(isinstance(op, ir.Exponent) for op in graph.ops) <= 1, "there may be one Exponent op")
-    _require(len(graph.labels) == len(graph.ops) and bool(graph.bands), "labels or outputs are missing")
+    _require(bool(graph.ops) and isinstance(graph.ops[0], ir.Input), "the first op must be an input")
+    _require(len(graph.labels) == len(graph.ops) and bool(graph.outputs), "labels or outputs are missing")
+    names = [*(op.name for op in graph.inputs.values()), *graph.outputs]
+    _require(len(set(names)) == len(names), "two inputs or outputs have one name")
+    _require(all(re.fullmatch(NAME, name) for name in names), f"the name of an input or output is not {NAME}")
     ranges: list[Range] = []
-    read = 0
+    read, inputs = 0, graph.inputs
     for value, op in enumerate(graph.ops):
         try:
             _require(all(0 <= source < value for source in op.inputs), "an input is not an earlier value")
+            _require(value - 1 in inputs or not isinstance(op, ir.Exponent), "it must follow an input")
             read += sum(ranges[source].channels for source in op.inputs)
             _require(read <= MAX_CHANNELS_READ, f"the ops up to here read more than {MAX_CHANNELS_READ:,} channels")
             ranges.append(infer(op, [ranges[source] for source in op.inputs]))
         except InvalidGraph as error:
             raise InvalidGraph(f"%{value} ({type(op).__name__}, {graph.labels[value]}): {error}") from None
     _require(all(0 <= value < len(ranges) for value in graph.output_values), "an output is not a value")
-    classes = graph.class_count if graph.bands[0].outputs else 0
-    for band in graph.bands:
-        outputs = [ranges[output.value] for output in band.outputs]
-        _require([out.channels for out in outputs] == [classes, 4, 1], "a band needs classes, 4 boxes, 1 centerness")
-        _require(all(out.grid and out.grid == outputs[0].grid for out in outputs), "a band's grids differ")
-        _require(all(out.magnitude < ir.OUTPUT_LIMIT for out in outputs), "an output can reach 2^23")
-        for output, proven in zip(band.outputs, outputs, strict=True):
-            _require(output.scale.shape == (proven.channels,), "an output needs one scale a channel")
-            _require(bool(np.isfinite(output.scale).all() and output.scale.all()), "an output scale is 0 or not finite")
+    for name, output in graph.outputs.items():
+        _require(len({part.scale.shape for part in output}) == 1, f"the parts of {name} differ in their channels")
+        for value, scale in output:
+            _require(ranges[value].grid, f"{name} has no grid")
+            _require(ranges[value].magnitude < ir.OUTPUT_LIMIT, f"the output {name} can reach 2^23")
+            _require(scale.ndim < 2 and scale.size == ranges[value].channels, f"{name} needs one scale a channel")
+            _require(bool(np.isfinite(scale).all() and scale.all()), f"a scale of {name} is 0 or not finite")
     return ranges
 
 
-def band_layout(graph: ir.Graph) -> list[tuple[float, int, int]]:
-    """Each band's reduction, rows and columns."""
+def output_grids(graph: ir.Graph) -> dict[str, list[ir.Grid]]:
+    """Of each output's parts."""
     ranges = prove(graph)
-    return [(band.reduction, *(ranges[band.outputs[0].value].grid or (1, 1))) for band in graph.bands]
+    return {name: [ranges[part.value].grid or (1, 1) for part in output] for name, output in graph.outputs.items()}
+
+
+def output_shapes(graph: ir.Graph) -> dict[str, tuple[int, ...]]:
+    """For one image."""
+    return {
+        name: (sum(rows * columns for rows, columns in grids), *graph.outputs[name][0].scale.shape)
+        for name, grids in output_grids(graph).items()
+    }
 
 
 def reachable_steps(op: ir.Threshold, x: Range) -> tuple[np.ndarray, np.ndarray]:
@@ -103,7 +112,7 @@ def reachable_steps(op: ir.Threshold, x: Range) -> tuple[np.ndarray, np.ndarray]
 
 def infer(op: ir.Op, inputs: Sequence[Range]) -> Range:
     """The range of one op's value. Bounds are worked out in float64: exact below the limit, and never wrapping."""
-    arity = {ir.Features: 0, ir.Exponent: 0, ir.Product: 2, ir.Sum: len(inputs) or 1, ir.Concat: len(inputs) or 1}
+    arity = {ir.Input: 0, ir.Exponent: 0, ir.Product: 2, ir.Sum: len(inputs) or 1, ir.Concat: len(inputs) or 1}
     _require(len(inputs) == arity.get(type(op), 1), "wrong number of inputs")
     grids = {x.grid for x in inputs if x.grid}
     _require(len(grids) <= 1, "its inputs lie on different grids")
@@ -111,7 +120,7 @@ def infer(op: ir.Op, inputs: Sequence[Range]) -> Range:
     lows, highs = [x.low.astype(float) for x in inputs], [x.high.astype(float) for x in inputs]
     reach = 0.0
     match op:
-        case ir.Features():
+        case ir.Input():
             _require(
                 all(x.shape == (op.scale.size,) for x in (op.scale, op.low, op.high, op.floor, op.ceiling)),
                 "shapes differ",

@@ -12,10 +12,11 @@ from msgspec import Meta
 from safetensors import SafetensorError, safe_open
 
 from hcompile.compiler import ir
+from hcompile.compiler.detector import INPUT_NAME, OUTPUT_NAMES
 from hcompile.compiler.ir.ranges import InvalidGraph, prove
 from hcompile.errors import check_version, reading
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 FLOAT_FIELDS = ("scale", "floor", "ceiling")
 MAX_CONSTANTS = 2**25  # a bit in the file can be eight bytes in memory, and be used many times
 MAX_OPS = 20_000
@@ -41,7 +42,7 @@ class _Op(msgspec.Struct):
 class _Header(msgspec.Struct):
     format_version: int
     ops: list[_Op]
-    bands: list[tuple[Annotated[float, Meta(ge=2**-16, le=2**16)], list[tuple[int, _Array]]]]
+    outputs: dict[str, list[tuple[int, _Array]]]
 
 
 def packed_bits(values: np.ndarray) -> int:
@@ -90,20 +91,21 @@ def to_bytes(graph: ir.Graph) -> bytes:
         )
         for op, label in zip(graph.ops, graph.labels, strict=True)
     ]
-    bands = [(float(band.reduction), [(out.value, store(out.scale)) for out in band.outputs]) for band in graph.bands]
-    header = msgspec.json.encode(_Header(FORMAT_VERSION, ops, bands)).decode()
+    outputs = {name: [(value, store(scale)) for value, scale in output] for name, output in graph.outputs.items()}
+    header = msgspec.json.encode(_Header(FORMAT_VERSION, ops, outputs)).decode()
     return safetensors.numpy.save(tensors, metadata={"hcompile": header})
 
 
 def load_graph(path: Path) -> ir.Graph:
-    faults = (SafetensorError, msgspec.MsgspecError, TypeError, OverflowError, InvalidGraph)
+    faults = (SafetensorError, msgspec.MsgspecError, TypeError, LookupError, OverflowError, InvalidGraph)
     with reading(f"the graph {path}", *faults), safe_open(path, "numpy") as file:
         fields = msgspec.json.decode((file.metadata() or {}).get("hcompile", "{}"), type=dict)
+        fields = _from_version_1(fields) if fields.get("format_version") == 1 else fields
         check_version(path, fields.get("format_version"), FORMAT_VERSION)
         header = msgspec.convert(fields, _Header)
         described = [_typed_fields(op) for op in header.ops]
         arrays = [each for op in described for each in op.values() if isinstance(each, _Array)]
-        arrays += [scale for _, outputs in header.bands for _, scale in outputs]
+        arrays += [scale for output in header.outputs.values() for _, scale in output]
         _check_size(len(header.ops), sum(math.prod(array.shape) for array in arrays))
 
         def fetch(name: str, value: Any) -> Any:
@@ -113,16 +115,22 @@ def load_graph(path: Path) -> ir.Graph:
             KINDS[op.kind](op.inputs, **{name: fetch(name, value) for name, value in values.items()})
             for op, values in zip(header.ops, described, strict=True)
         )
-        bands = tuple(
-            ir.Band(
-                int(reduction) if reduction.is_integer() else reduction,
-                tuple(ir.Output(value, fetch("scale", scale)) for value, scale in outputs),
-            )
-            for reduction, outputs in header.bands
-        )
-        graph = ir.Graph(ops, tuple(op.label for op in header.ops), bands)
+        outputs = {
+            name: tuple(ir.Part(value, fetch("scale", scale)) for value, scale in output)
+            for name, output in header.outputs.items()
+        }
+        graph = ir.Graph(ops, tuple(op.label for op in header.ops), outputs)
         prove(graph)
         return graph
+
+
+def _from_version_1(header: dict[str, Any]) -> dict[str, Any]:
+    """It held a detector, band by band. The manifest beside it has the bands too."""
+    first, *others = header["ops"]
+    first |= {"kind": "Input", "fields": {"name": INPUT_NAME} | first["fields"]}
+    *wide, single = zip(*(outputs for _, outputs in header["bands"]), strict=True)
+    outputs = (*wide, [(value, scale | {"shape": []}) for value, scale in single])
+    return {"format_version": 2, "ops": [first, *others], "outputs": dict(zip(OUTPUT_NAMES, outputs, strict=True))}
 
 
 def _check_size(ops: int, constants: int) -> None:
@@ -146,9 +154,9 @@ def _typed_fields(op: _Op) -> dict[str, Any]:
 def _unpack(array: _Array, stored: np.ndarray, field: str) -> np.ndarray:
     count, bits = math.prod(array.shape), array.bits or 0
     if field in FLOAT_FIELDS:
-        if stored.dtype != np.float32 or stored.shape != array.shape or not np.isfinite(stored).all():
+        if stored.dtype != np.float32 or stored.size != count or not np.isfinite(stored).all():
             raise ValueError(f"tensor {array.tensor} is not the finite float32 {field} described")
-        return stored
+        return stored.reshape(array.shape)
     if not 1 <= bits <= 41 or abs(array.low) > 2**40 or stored.shape != ((count * bits + 7) // 8,):
         raise ValueError(f"tensor {array.tensor} does not fit its description")
     planes = np.unpackbits(stored, count=count * bits, bitorder="little").reshape(count, bits)

@@ -7,7 +7,7 @@ import numpy as np
 
 from hcompile.compiler import ir
 from hcompile.compiler.ir.dataflow import users
-from hcompile.compiler.ir.floatgraph import FloatBand, FloatBuilder, FloatGraph, Normalize, TrainedDense, is_difference
+from hcompile.compiler.ir.floatgraph import FloatBuilder, FloatGraph, Normalize, TrainedDense, is_difference, renumbered
 
 Rule = Callable[[FloatBuilder, ir.Op, ir.Value], ir.Value | None]
 GRID_TOLERANCE = 1e-4  # of a step; float32 keeps an 8-bit weight well within this
@@ -42,7 +42,7 @@ def merge_sums(graph: FloatGraph) -> FloatGraph:
             return next(iter(terms))
         return new.add(ir.Sum(tuple(terms), gains, bias), graph.labels[value])
 
-    return _rewrite(graph, rule)
+    return rewrite(graph, rule)
 
 
 def mark_trained_matrices(graph: FloatGraph, bits: int) -> FloatGraph:
@@ -55,7 +55,7 @@ def mark_trained_matrices(graph: FloatGraph, bits: int) -> FloatGraph:
             return None
         return new.add(TrainedDense(op.inputs, op.weight, op.bias, integers), graph.labels[value])
 
-    return _rewrite(graph, rule)
+    return rewrite(graph, rule)
 
 
 def as_integers(weight: np.ndarray, bits: int) -> np.ndarray | None:
@@ -92,7 +92,7 @@ def fold_gains_into_matrices(graph: FloatGraph, keep_shared: bool) -> FloatGraph
         return new.add(folded, label)
 
     gain_only: dict[ir.Value, ir.Value] = {}
-    return _rewrite(graph, rule)
+    return rewrite(graph, rule)
 
 
 def merge_sibling_matrices(graph: FloatGraph) -> FloatGraph:
@@ -114,7 +114,7 @@ def merge_sibling_matrices(graph: FloatGraph) -> FloatGraph:
             parts.update({member: ir.Select((merged,), own) for member, own in zip(group, rows, strict=True)})
         return new.add(parts[value], graph.labels[value])
 
-    return _rewrite(graph, rule)
+    return rewrite(graph, rule)
 
 
 def _joint_label(labels: list[str]) -> str:
@@ -122,11 +122,10 @@ def _joint_label(labels: list[str]) -> str:
     return "+".join([labels[0], *(label.removeprefix(scope) for label in labels[1:])])
 
 
-def _rewrite(graph: FloatGraph, rule: Rule) -> FloatGraph:
-    new = FloatBuilder(graph.input)
-    moved = [0]
+def rewrite(graph: FloatGraph, rule: Rule) -> FloatGraph:
+    new, moved = FloatBuilder(graph.input), {0: 0}
     for value, old in enumerate(graph.ops[1:], start=1):
         op = replace(old, inputs=tuple(moved[source] for source in old.inputs))
         rewritten = rule(new, op, value)
-        moved.append(new.add(op, graph.labels[value]) if rewritten is None else rewritten)
-    return new.finish([FloatBand(band.reduction, tuple(moved[v] for v in band.outputs)) for band in graph.bands])
+        moved[value] = new.add(op, graph.labels[value]) if rewritten is None else rewritten
+    return new.finish(renumbered(graph.outputs, moved))

@@ -10,16 +10,16 @@ import msgspec
 import numpy as np
 from torch import nn
 
-from hcompile.api.data import OneOrEach, each_set
-from hcompile.api.programs import build_program
 from hcompile.api.training_data import open_examples
 from hcompile.compiler.ir.storage import weight_bytes
 from hcompile.data.features import FeaturesLike
+from hcompile.data.sources import OneOrEach, each_set
+from hcompile.emission import emit
 from hcompile.errors import InputError, prefixed
 from hcompile.files import StrPath, write_json
 from hcompile.heads.models import LAYOUTS, Layout, count_parameters, settings_for
 from hcompile.outputs import check_replaceable, replacing_folder
-from hcompile.runtime.artifact import write_artifact
+from hcompile.pipeline import compile_model
 from hcompile.runtime.decode import Decoder
 from hcompile.runtime.loader import load
 from hcompile.settings import Settings
@@ -154,9 +154,9 @@ def _train(
 
 
 def _measure(name: str, module: nn.Module, decoder: Decoder, ground: Ground, draft: Path, place: str) -> Entry:
-    program, _ = build_program(draft / place / "model.pt", {}, calib=_spread(ground.training, CALIBRATION_IMAGES))
+    program, _ = compile_model(draft / place / "model.pt", {}, calib=_spread(ground.training, CALIBRATION_IMAGES))
     origin = msgspec.structs.replace(program.manifest.checkpoint, path="model.pt")  # beside it, wherever they move
-    write_artifact(program.with_manifest(checkpoint=origin), TARGET, draft / place / TARGET)
+    emit(program.with_manifest(checkpoint=origin), TARGET, draft / place / TARGET)
     with load(draft / place / TARGET) as compiled:
         matches = evaluate(compiled, ground.scored, decoder)
     point = operating_point(matches)

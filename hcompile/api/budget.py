@@ -8,18 +8,19 @@ from typing import Any
 import msgspec
 
 from hcompile.api.compile import Artifact, output_folder
-from hcompile.api.data import open_labels, open_scored_features
-from hcompile.api.programs import ModelLike, prepare
+from hcompile.compiler.passes.decisions import with_decisions
 from hcompile.data.backbone import BackboneLike
 from hcompile.data.dataset import rows_of
 from hcompile.data.features import FeaturesLike
+from hcompile.data.sources import open_labels, open_scored_features
+from hcompile.emission import emit
 from hcompile.errors import HcompileError, InputError, prefixed
 from hcompile.files import StrPath, write_json
+from hcompile.job import ModelLike, prepare
 from hcompile.outputs import check_replaceable, replacing_folder
-from hcompile.quantize.decisions import with_decisions
-from hcompile.quantize.pipeline import Quantized, Quantizer
+from hcompile.pipeline import lower_and_check, make_planner
 from hcompile.quantize.widths import frontier
-from hcompile.runtime.artifact import Program, write_artifact
+from hcompile.runtime.artifact import Program
 from hcompile.runtime.decode import frame_of
 from hcompile.settings import parse_share
 from hcompile.targets.base import RunOptions
@@ -81,35 +82,35 @@ def compile_within(
     searched, held_out = (rows[::2], rows[1::2]) if dataset else ([], rows)
     if not held_out:
         raise InputError("a budget needs two labelled images or more: half to search on, and half to verify on")
-    float_head = with_decisions(job.head, job.settings)
+    float_head = with_decisions(job.graph, job.settings)
 
     def verify(program: Program, name: str, own_rows: list[Any]) -> SetReport:
         subject, gate = Subject(program, float_head), Gate([COLUMN], allowed, RunOptions())
         return SetRun(name, subject, ImageSet(source, own_rows), dataset, gate).run(None, progress=False).report
 
     with prefixed(job.label):
-        quantizer = Quantizer(job.head, job.images, job.settings)
-        choices = frontier(quantizer, max_bytes)
+        planner = make_planner(job)
+        choices = frontier(planner, max_bytes)
     if max_bytes is not None and choices[-1].bytes > max_bytes:
         raise InputError(
             f"{job.origin.path} takes {choices[-1].bytes:,} bytes at its smallest, more than {max_bytes:,}"
         )
     points = []
     for choice in counted("budget", choices, progress, "head"):
-        bits = {quantizer.head.labels[leader]: width for leader, width in choice.bits.items()}
+        bits = {planner.graph.labels[owner]: width for owner, width in choice.bits.items()}
         points.append(Point(bytes=choice.bytes, bits=bits, error=choice.error))
         if searched:
-            found = verify(job.program(Quantized(choice.graph, [])), "the search's images", searched)
+            found = verify(job.program(choice.graph), "the search's images", searched)
             points[-1].interval, points[-1].verdict = found.heads[COLUMN].interval, found.verdict
 
     problem = f"the search found no head within a drop of {max_drop}" + (
         f" and {max_bytes:,} bytes" if max_bytes else ""
     )
     for index in _in_order_of_merit(points, max_bytes, None if max_drop is None else allowed):
-        quantizer.matrices.bits = dict(choices[index].bits)
+        planner.matrices.bits = dict(choices[index].bits)
         chosen = msgspec.structs.replace(job.settings, weight_bits=max(choices[index].bits.values(), default=8))
         with prefixed(job.label):
-            program = replace(job, settings=chosen).program(quantizer.finish(progress))
+            program = lower_and_check(replace(job, settings=chosen), planner, planner.plan(progress))
         checked = verify(program, "held-out images", held_out)
         if checked.verdict != "fail":
             break
@@ -117,7 +118,7 @@ def compile_within(
     else:
         raise HcompileError(f"no choice of widths meets the budget: {problem}")
     tradeoff = Tradeoff(points=points, chosen=index, search_images=len(searched), held_out=checked)
-    program = write_artifact(program, target, folder)
+    program = emit(program, target, folder)
     if report:
         with replacing_folder(Path(report), KIND) as draft:
             write_json(draft / "budget.json", tradeoff)

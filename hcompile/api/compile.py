@@ -7,12 +7,12 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from hcompile.api.programs import ModelLike, compiled_folder, open_program
+from hcompile.api.programs import open_program
 from hcompile.data.backbone import BackboneLike
 from hcompile.data.features import FeaturesLike
-from hcompile.errors import InputError
 from hcompile.files import StrPath
-from hcompile.runtime.artifact import Program, altered_files, check_output, write_artifact
+from hcompile.job import ModelLike
+from hcompile.runtime.artifact import Program, check_output
 from hcompile.targets import get_target
 
 
@@ -38,10 +38,8 @@ def compile_head(
     `settings` are the fields of `Settings`.
     """
     folder = output_folder(model, target, output)
-    program = open_program(model, settings, calib=calib, backbone=backbone, classes=classes, progress=progress)
-    if (source := compiled_folder(model)) and (altered := altered_files(source, program.manifest)):
-        raise InputError(f"{source / altered[0]} has changed since it was compiled; compile the checkpoint again")
-    return Artifact(folder, write_artifact(program, target, folder))
+    sources: dict[str, Any] = {"calib": calib, "backbone": backbone, "classes": classes}
+    return Artifact(folder, open_program(model, settings, (target, folder), progress=progress, **sources))
 
 
 def output_folder(model: ModelLike, target: str, output: StrPath | None) -> Path:

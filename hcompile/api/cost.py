@@ -5,12 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from hcompile.api.data import open_data, stored_grid
-from hcompile.api.programs import ModelLike, compiled_folder, open_program
+from hcompile.api.programs import compiled_folder, open_program
 from hcompile.data.backbone import BackboneLike
 from hcompile.data.features import FeaturesLike
+from hcompile.data.sources import open_data, stored_grid
 from hcompile.errors import InputError
+from hcompile.job import ModelLike
 from hcompile.runtime.loader import checked_features
+from hcompile.targets import options_of
 from hcompile.targets.lava.cost import Cost, count_cost
 from hcompile.terminal import progress_bar
 
@@ -34,8 +36,8 @@ def cost_head(
     program = open_program(model, settings, calib=calib, backbone=backbone, grid=grid, progress=progress)
     graph, chosen = program.graph, program.manifest.settings
     if features is None:
-        return count_cost(graph, chosen, chips=chips)
-    images = open_data(features, backbone, chosen, graph.features.grid)
+        return count_cost(graph, options_of("lava", chosen), chips=chips)
+    images = open_data(features, backbone, chosen, graph.input.grid)
     count = min(limit, len(images))
     with progress_bar("simulating", count, progress) as bar:
 
@@ -43,4 +45,4 @@ def cost_head(
             bar.update()
             return checked_features(program, images[index][None], [images.names[index] if images.names else index])[0]
 
-        return count_cost(graph, chosen, replace(images, count=count, read=checked), chips)
+        return count_cost(graph, options_of("lava", chosen), replace(images, count=count, read=checked), chips)

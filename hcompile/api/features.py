@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from hcompile.api.data import open_labels, open_scored_features
 from hcompile.data.backbone import BackboneLike, backbone_name
 from hcompile.data.extraction import fill_cache
+from hcompile.data.sources import open_labels, open_scored_features
 from hcompile.files import StrPath
 from hcompile.settings import parse_settings
 

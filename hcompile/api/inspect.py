@@ -2,23 +2,27 @@
 
 from typing import Any
 
-from hcompile.api.programs import ModelLike, open_program
+from hcompile.api.programs import open_program
 from hcompile.compiler.ir.printer import format_graph, summarise
 from hcompile.data.backbone import BackboneLike
 from hcompile.data.features import FeaturesLike
+from hcompile.job import ModelLike
 from hcompile.settings import describe_settings
+from hcompile.targets import target_facts
 from hcompile.terminal import plain
 
 
 def inspect_head(
     model: ModelLike, *, calib: FeaturesLike | None = None, backbone: BackboneLike | None = None, **settings: Any
 ) -> str:
-    """The ops, widths, proven ranges and sizes of a checkpoint's integer head, or of a compiled folder's."""
+    """The plan, ops, widths, proven ranges and sizes of a checkpoint's integer head, or of a compiled folder's."""
     program = open_program(model, settings, calib=calib, backbone=backbone)
     manifest = program.manifest
     facts = {
         "checkpoint": f"{manifest.checkpoint.parameters:,} parameters ({manifest.checkpoint.nonzero:,} nonzero)",
         **summarise(program.graph),
+        **target_facts(program.graph),
     }
     lines = [*(f"{name}: {fact}" for name, fact in facts.items()), *describe_settings(manifest.settings)]
-    return "\n".join([format_graph(program.graph), "", *map(plain, lines)])
+    plan = [plain(f"{layer}: {choice}") for layer, choice in manifest.plan]
+    return "\n".join([*(["plan", *plan, ""] if plan else []), format_graph(program.graph), "", *map(plain, lines)])

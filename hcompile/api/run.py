@@ -4,11 +4,11 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from hcompile.api.data import open_labels, open_scored_features
 from hcompile.data.backbone import BackboneLike
 from hcompile.data.dataset import coco_results, rows_of
 from hcompile.data.features import FeaturesLike
 from hcompile.data.images import draw_boxes, open_image
+from hcompile.data.sources import open_labels, open_scored_features
 from hcompile.errors import InputError, prefixed
 from hcompile.files import StrPath, write_json
 from hcompile.outputs import check_replaceable, replacing_folder

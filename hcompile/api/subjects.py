@@ -7,13 +7,14 @@ from typing import Any
 
 import msgspec
 
-from hcompile.api.data import stored_grid
-from hcompile.api.programs import build_program, compiled_folder, reopen
+from hcompile.api.programs import compiled_folder, reopen
 from hcompile.compiler.frontend.head import read_head
+from hcompile.compiler.passes.decisions import with_decisions
 from hcompile.data.backbone import BackboneLike
+from hcompile.data.sources import stored_grid
 from hcompile.errors import InputError, MismatchError
 from hcompile.files import sha256
-from hcompile.quantize.decisions import with_decisions
+from hcompile.pipeline import compile_model
 from hcompile.runtime import shards
 from hcompile.runtime.artifact import Program, altered_files, read_artifact
 from hcompile.verify.columns import Subject
@@ -37,7 +38,7 @@ class Subjects:
         if key not in self._made and is_folder:
             self._made[key] = _shipped(model, reopen(model, self.settings, calib=calib, classes=classes), checkpoint)
         elif key not in self._made:
-            program, float_head = build_program(
+            program, float_head = compile_model(
                 model,
                 self.settings,
                 calib=calib,
@@ -61,12 +62,12 @@ def _shipped(folder: Path, program: Program, checkpoint: Any) -> Subject:
         raise InputError(f"{folder} is verified as it is; to change its spikes or time steps, compile it again")
     source = _find_checkpoint(folder, program) if checkpoint is None else checkpoint
     head = read_head(source, msgspec.structs.asdict(manifest.settings))
-    float_head, _ = head.on_grid(None)
+    float_head, detector, _ = head.on_grid(None)
     altered = altered_files(folder, manifest)
     faults = [f"{folder / name} is missing, or has changed since it was compiled" for name in altered]
     if head.origin.sha256 != manifest.checkpoint.sha256:
         faults.append(f"{head.origin.path} is not the checkpoint that {folder} was compiled from")
-        shape = (float_head.input.channels, float_head.class_count, len(float_head.bands))
+        shape = (float_head.input.channels, detector.class_count, len(detector.bands))
         if shape != (program.feature_shape[0], program.class_count, len(manifest.bands)):
             raise MismatchError(f"{faults[-1]}, and its shape is another too")
     return Subject(program, with_decisions(float_head, manifest.settings), folder, faults, head.origin.sha256)

@@ -6,10 +6,10 @@ from typing import Any
 
 import msgspec
 
-from hcompile.api.data import open_scored_features
 from hcompile.data.dataset import Dataset
 from hcompile.data.features import FeaturesLike, open_features
 from hcompile.data.labels import read_dataset
+from hcompile.data.sources import open_scored_features
 from hcompile.files import StrPath
 from hcompile.settings import Settings, parse_settings
 from hcompile.terminal import complain

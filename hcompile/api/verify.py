@@ -7,15 +7,16 @@ from typing import Any
 
 import torch
 
-from hcompile.api.data import OneOrEach, each_set, open_labels, open_scored_features
-from hcompile.api.programs import ModelLike, compiled_folder
+from hcompile.api.programs import compiled_folder
 from hcompile.api.subjects import Subjects
 from hcompile.data.backbone import BackboneLike
 from hcompile.data.dataset import rows_of
 from hcompile.data.features import FeaturesLike
 from hcompile.data.labels import ROBOFLOW_FILE
+from hcompile.data.sources import OneOrEach, each_set, open_labels, open_scored_features
 from hcompile.errors import InputError
 from hcompile.files import StrPath, read_versioned
+from hcompile.job import ModelLike
 from hcompile.runtime import shards
 from hcompile.settings import parse_share
 from hcompile.targets import column_of

@@ -86,7 +86,7 @@ class Products:
     def blocks(self, x: Buffer, y: Buffer, words: int, vectors: int, steps: int) -> str:
         isa, code, per_word, locations = self.isa, self.functions, 32 // x.bits, self.isa.tiles[vectors]
         # Each turn of the loop also fetches one channel of the next tile of features; those should last out the tile.
-        spread = 2 * steps // len(self.plan.graph.features.scale) if isa.lanes == BLOCK else 1
+        spread = 2 * steps // len(self.plan.graph.input.scale) if isa.lanes == BLOCK else 1
         unrolled = max(each for each in (1, 2, 3) if words % each == 0 and each <= max(spread, 1))
         name = f"blocks_{x.bits}_{words}_{vectors}_{unrolled}_{x.stride}_{y.stride}_{isa.name}"
         if name in self.defined:

@@ -4,7 +4,7 @@ import numpy as np
 
 from hcompile.compiler import ir
 from hcompile.compiler.ir import host
-from hcompile.compiler.ir.ranges import band_layout
+from hcompile.targets.base import Description
 from hcompile.targets.c import floats
 from hcompile.targets.c.dense import Products
 from hcompile.targets.c.elementwise import emit_elementwise
@@ -17,8 +17,8 @@ from hcompile.templates import renderer
 TEMPLATES = ("head.h", "head.c", "head_primitives.inc", "example.c", "CMakeLists.txt", "README.md")
 
 
-def sources(graph: ir.Graph) -> dict[str, str]:
-    """By file name. They hold numbers only: no label, name or path of the user's becomes code."""
+def sources(graph: ir.Graph, description: Description) -> dict[str, str]:
+    """By file name. No label, name or path of the user's becomes code."""
     plan, tables = Plan(graph), Tables()
     jobs, memory = schedule(plan)
     texts = {f"head_{isa.name}.inc": _path(plan, tables, isa) for isa in ISAS}
@@ -29,7 +29,7 @@ def sources(graph: ir.Graph) -> dict[str, str]:
         exponent_limits = form.exponent_limits().astype(np.float32).view(np.int32)
     facts = {
         "paths": [isa.name for isa in ISAS],
-        "grid": graph.features.grid,
+        "grid": graph.input.grid,
         "form": form,
         "least": np.clip(form.floor - margin, -largest, largest).astype(np.float32),
         "most": np.clip(form.ceiling + margin, -largest, largest).astype(np.float32),
@@ -38,9 +38,10 @@ def sources(graph: ir.Graph) -> dict[str, str]:
         "input": first,
         "element": ELEMENTS[first.bits],
         "extreme_words": floats.extreme_words(plan),
-        "bands": band_layout(graph),
-        "scales": [np.concatenate([output.scale for output in band.outputs]) for band in graph.bands],
-        "classes": graph.class_count,
+        "bands": description.bands,
+        "scales": [np.hstack([part.scale for part in parts.values()]) for parts in plan.parts],
+        "sizes": description.sizes,
+        "outputs": {name: output[0].scale.size for name, output in graph.outputs.items()},
         "locations": sum(stage.locations for stage in plan.stages if stage.band is not None),
         "stages": plan.stages,
         "jobs": jobs,
@@ -70,9 +71,9 @@ def _path(plan: Plan, tables: Tables, isa: Isa) -> str:
                     products.emit(code, value)
                 else:
                     emit_elementwise(code, plan, tables, isa, value)
-            for role, value in enumerate(plan.outputs(stage)):
+            for output, value in enumerate(plan.outputs(stage)):
                 where = f"{address(plan.buffers[value])}, {plan.buffers[value].stride}"
-                code(f"deliver(pass, {stage.band}, {role}, {where}, start + {first_location}, count);")
+                code(f"deliver(pass, {stage.band}, {output}, {where}, start + {first_location}, count);")
         first_location += 0 if stage.band is None else stage.locations
     host_part = ", ".join(f"{name}_{isa.name}" for name in ("quantize", "peak", "scale"))
     code("", f"static const struct path path_{isa.name} = {{{{{', '.join(names)}}}, WITH_FLOATS({host_part})}};")

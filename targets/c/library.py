@@ -15,7 +15,9 @@ from pathlib import Path
 import numpy as np
 from platformdirs import user_cache_path
 
+from hcompile.compiler import ir
 from hcompile.compiler.ir.interpreter import Outputs
+from hcompile.compiler.ir.ranges import output_shapes
 from hcompile.errors import InputError, TargetError, check_version, reading
 from hcompile.outputs import lock, replacing_file
 from hcompile.targets.base import RunOptions
@@ -70,20 +72,22 @@ def _end_threads(library: ctypes.CDLL, state: object, workspace: object, process
 
 
 class Library:
-    def __init__(self, folder: Path, options: RunOptions) -> None:
+    def __init__(self, folder: Path, graph: ir.Graph, options: RunOptions) -> None:
         built = build(folder)
         try:
             self.library = ctypes.CDLL(str(built))
         except OSError as error:
             raise TargetError(f"cannot load the build of {folder}: {error}; delete it to build again") from error
-        sizes = (ctypes.c_size_t * 9).in_dll(self.library, "head_sizes")
-        version, self.state_size, workspace, most_threads, *shape, self.locations, self.classes = sizes
+        sizes = (ctypes.c_size_t * 8).in_dll(self.library, "head_sizes")
+        version, self.state_size, workspace, most_threads, *shape, locations = sizes
         check_version(folder / "head.h", version, FORMAT_VERSION)
-        self.shape = tuple(shape)
+        self.shape, self.output_shapes = tuple(shape), list(output_shapes(graph).values())
+        if locations != self.output_shapes[0][0]:
+            raise InputError(f"{folder / 'head.h'} does not describe the graph beside it")
         self.workspace = np.empty(workspace * min(options.threads or 1, most_threads), np.uint8)
         pointer, size = ctypes.c_void_p, ctypes.c_size_t
         self.library.head_init.argtypes = (pointer, pointer, size)
-        self.library.head_run.argtypes = (pointer, pointer, size, pointer, pointer, pointer, pointer)
+        self.library.head_run.argtypes = (pointer, pointer, size, *[pointer] * len(graph.outputs), pointer)
         self._start_threads()
 
     def _start_threads(self) -> None:
@@ -105,16 +109,16 @@ class Library:
     def _run(self, features: np.ndarray, extremes: object) -> Outputs:
         if features.shape[1:] != self.shape:  # C would read beyond them
             raise InputError(f"the C head takes features of {self.shape}, but these are {features.shape[1:]}")
-        features, size = np.ascontiguousarray(features, np.float32), (len(features), self.locations)
+        features = np.ascontiguousarray(features, np.float32)
         if not features.flags.aligned:
             features = features.copy()
-        outputs = np.empty((*size, self.classes), "f4"), np.empty((*size, 4), "f4"), np.empty(size, "f4")
+        outputs = tuple(np.empty((len(features), *shape), np.float32) for shape in self.output_shapes)
         if os.getpid() != self.process:
             self._start_threads()
         with self.busy:
             if not self.ending.alive:
                 raise TargetError("the C head is closed")
-            self.library.head_run(self.state, features.ctypes.data, size[0], *map(_pointer, outputs), extremes)
+            self.library.head_run(self.state, features.ctypes.data, len(features), *map(_pointer, outputs), extremes)
         return outputs
 
     def close(self) -> None:

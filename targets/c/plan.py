@@ -10,6 +10,7 @@ import numpy as np
 
 from hcompile.compiler import ir
 from hcompile.compiler.ir.ranges import Range, prove
+from hcompile.compiler.passes.patterns import aligned_parts, squared_operand
 
 LINE = 64  # bytes in a cache line, and in the widest vector
 FEATURE_TILE, MATRIX_TILE, PLAIN_TILE = 48, 24, 8  # locations; each divides the first
@@ -45,6 +46,7 @@ class Stage:
 class Plan:
     def __init__(self, graph: ir.Graph) -> None:
         self.graph, self.ops, self.ranges = graph, graph.ops, prove(graph)
+        self.parts = aligned_parts(graph)
         self.readers: list[list[ir.Value]] = [[] for _ in self.ops]
         self.stages, rings = self._cut()
         self.buffers = {value: self._buffer(value, value in rings) for value in sorted(self._stored(rings))}
@@ -55,22 +57,18 @@ class Plan:
 
     def squared(self, value: ir.Value) -> ir.Value | None:
         """For a weighted sum of squares, what is squared. The squares themselves are then never stored."""
-        op = self.ops[value]
-        if isinstance(op, ir.Dense) and len(op.bias) <= MOST_SQUARE_ROWS:
-            source = self.ops[op.inputs[0]]
-            if isinstance(source, ir.Product) and source.inputs[0] == source.inputs[1]:
-                return source.inputs[0]
-        return None
+        return squared_operand(self.ops, self.ops[value]) if self.ranges[value].channels <= MOST_SQUARE_ROWS else None
 
     def leaves(self, value: ir.Value) -> set[ir.Value]:
         """The stored values that computing `value` reads."""
         return {leaf for x in set(self.sources(value)) for leaf in ({x} if x in self.buffers else self.leaves(x))}
 
     def outputs(self, stage: Stage) -> list[ir.Value]:
-        return [] if stage.band is None else [output.value for output in self.graph.bands[stage.band].outputs]
+        return [] if stage.band is None else [part.value for part in self.parts[stage.band].values()]
 
     def _cut(self) -> tuple[list[Stage], set[ir.Value]]:
-        bands = [Stage(self.ranges[band.outputs[0].value].locations, k) for k, band in enumerate(self.graph.bands)]
+        first = next(iter(self.graph.outputs.values()))
+        bands = [Stage(self.ranges[part.value].locations, k) for k, part in enumerate(first)]
         wanted_by: list[set[Stage]] = [set() for _ in self.ops]
         for stage in bands:
             for value in self.outputs(stage):

@@ -1,72 +1,13 @@
 """--target lava: a Python package that holds the head as stock Lava processes."""
 
-import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
-from zipfile import BadZipFile
+from typing import Annotated, Literal
 
-import numpy as np
-
-from hcompile.compiler import ir
-from hcompile.compiler.ir import host
-from hcompile.compiler.ir.interpreter import Outputs
-from hcompile.errors import TargetError, reading
-from hcompile.files import write_json
-from hcompile.settings import Settings
-from hcompile.targets.base import RunOptions
-from hcompile.targets.lava.bundle.simulator import LavaError, Simulator
-
-BUNDLE = Path(__file__).with_name("bundle")
-NETWORK = "network.npz"
+from msgspec import Meta, Struct
 
 
-def emit(graph: ir.Graph, settings: Settings, folder: Path) -> None:
-    from hcompile.targets.lava.building import build_network, graded_links
-    from hcompile.targets.lava.bundle.network import save
-    from hcompile.targets.lava.grouping import assign_groups
-
-    for source in [*BUNDLE.glob("*.py"), *BUNDLE.glob("*.md"), Path(host.__file__)]:
-        shutil.copyfile(source, folder / source.name)
-    network = build_network(graph, settings.spikes, settings.time_steps)
-    assign_groups(network)
-    save(network, folder / NETWORK)
-    if settings.spikes == "binary":
-        links = [link._asdict() for link in graded_links(network)]
-        write_json(folder / "graded_links.json", {"format_version": 1, "links": links})
-
-
-@contextmanager
-def _reporting_faults() -> Iterator[None]:
-    try:
-        yield
-    except (ImportError, LavaError) as error:
-        raise TargetError(str(error)) from error
-
-
-class Simulation:
-    def __init__(self, folder: Path, options: RunOptions) -> None:
-        with _reporting_faults():
-            self.simulator = Simulator(folder, options.stock_models)
-
-    def __call__(self, features: np.ndarray) -> Outputs:
-        with _reporting_faults():
-            return self.simulator(features)
-
-    def close(self) -> None:
-        self.simulator.close()
-
-
-start = Simulation
-
-
-def runtime(options: RunOptions) -> str:
-    return f"Lava 0.10.0, simulated on {'stock' if options.stock_models else 'vectorised'} process models"
-
-
-def trace(folder: Path, graph: ir.Graph, features: np.ndarray) -> dict[ir.Value, np.ndarray]:
-    from hcompile.targets.lava.bundle.network import load
-    from hcompile.targets.lava.playback import probe
-
-    with reading(folder / NETWORK, LookupError, TypeError, BadZipFile):
-        return probe(load(folder / NETWORK), features)
+class Options(Struct, frozen=True, kw_only=True):
+    time_steps: Annotated[
+        Annotated[int, Meta(ge=1, le=2**18)] | None,
+        Meta(description="Lava time steps an image; more need fewer copies of the weights (default: the fastest)"),
+    ] = None
+    spikes: Annotated[Literal["graded", "binary"], Meta(description="what Lava's connections carry")] = "graded"

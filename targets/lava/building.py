@@ -31,7 +31,7 @@ def build_network(graph: ir.Graph, spikes: str = "graded", steps: int | None = N
 
 
 def make_strips(graph: ir.Graph, steps: int) -> Strips:
-    rows, columns = graph.features.grid
+    rows, columns = graph.input.grid
     if steps > rows * columns or (steps > rows and steps % rows):
         raise InputError(
             f"--time-steps must be at most the grid's {rows} rows, or a multiple of them up to {rows * columns}, "
@@ -48,7 +48,7 @@ def choose_steps(graph: ir.Graph, spikes: str) -> int:
         synapses = int(np.count_nonzero(op.weight)) if isinstance(op, ir.Dense) else 0
         work += proven.locations * (synapses + NEURON_COST * proven.channels * (1 + gates))
     fewest = -(-work * (BINARY_COST if spikes == "binary" else 1) // WORK_A_STEP)
-    rows, columns = graph.features.grid
+    rows, columns = graph.input.grid
     return _evenly(rows, fewest) * _evenly(columns, -(-fewest // rows))
 
 

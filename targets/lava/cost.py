@@ -5,14 +5,14 @@ from functools import cache
 
 from hcompile.compiler import ir
 from hcompile.compiler.ir.interpreter import Images
-from hcompile.compiler.ir.ranges import LAVA_NEURON_BITS, prove
-from hcompile.settings import Settings
-from hcompile.targets.lava import loihi
+from hcompile.compiler.ir.ranges import prove
+from hcompile.targets.lava import Options, loihi
 from hcompile.targets.lava.activity import Activity, measure
 from hcompile.targets.lava.binary import BinaryMapper
 from hcompile.targets.lava.building import GradedLink, build_network, graded_links
 from hcompile.targets.lava.bundle.network import Network
 from hcompile.targets.lava.loihi import Layout, lay_out
+from hcompile.targets.lava.widths import NEURON_BITS
 from hcompile.terminal import format_table
 
 
@@ -42,7 +42,7 @@ class Cost:
             smallest = min(self.layouts, key=lambda each: each.cores)
             reasons.append(f"in its smallest layout, of {smallest.steps:,} steps, {smallest.objection(self.chips)}")
         if self.too_wide:
-            values, bits = " ".join(f"%{value}" for value in self.too_wide), LAVA_NEURON_BITS
+            values, bits = " ".join(f"%{value}" for value in self.too_wide), NEURON_BITS
             remedy = f"compile the checkpoint with --calib and --accumulator-bits {bits}"
             reasons.append(f"{values} can pass the {bits} bits of Lava's neurons; {remedy}")
         return reasons
@@ -106,24 +106,24 @@ class Cost:
         )
 
 
-def count_cost(graph: ir.Graph, settings: Settings, features: Images | None = None, chips: int = 1) -> Cost:
-    network = build_network(graph, settings.spikes, settings.time_steps)
+def count_cost(graph: ir.Graph, options: Options, features: Images | None = None, chips: int = 1) -> Cost:
+    network = build_network(graph, options.spikes, options.time_steps)
     emitted = lay_out(network, chips)
 
     @cache
     def layout(steps: int) -> Layout:
-        return emitted if steps == emitted.steps else lay_out(build_network(graph, settings.spikes, steps), chips)
+        return emitted if steps == emitted.steps else lay_out(build_network(graph, options.spikes, steps), chips)
 
-    rows, columns = graph.features.grid
+    rows, columns = graph.input.grid
     shown = {1, emitted.steps, rows, rows * columns}
     roomy = min((steps for steps in shown if not layout(steps).objection(chips)), default=0)
     even = [*_divisors(rows), *(rows * parts for parts in _divisors(columns))]
     worth_trying = (steps for steps in even if layout(1).chips / chips <= 2 * steps and steps < roomy)
     shown.add(next((steps for steps in worth_trying if not layout(steps).objection(chips)), 1))
 
-    links = graded_links(network) if settings.spikes == "binary" else []
+    links = graded_links(network) if options.spikes == "binary" else []
     return Cost(
-        spikes=settings.spikes,
+        spikes=options.spikes,
         chips=chips,
         emitted=emitted,
         layouts=[layout(steps) for steps in sorted(shown)],
@@ -137,8 +137,8 @@ def count_cost(graph: ir.Graph, settings: Settings, features: Images | None = No
 
 def _too_wide(graph: ir.Graph, network: Network) -> list[ir.Value]:
     """The values that are, and those with neurons that are: a clip holds its value's distance from one end."""
-    values = {value for value, proven in enumerate(prove(graph)) if proven.bits > LAVA_NEURON_BITS}
-    return sorted(values | {x.value for x in network.layers if x.magnitude > 2 ** (LAVA_NEURON_BITS - 1)})
+    values = {value for value, proven in enumerate(prove(graph)) if proven.bits > NEURON_BITS}
+    return sorted(values | {x.value for x in network.layers if x.magnitude > 2 ** (NEURON_BITS - 1)})
 
 
 def _divisors(number: int) -> list[int]:

@@ -9,10 +9,11 @@ from scipy import sparse
 
 from hcompile.compiler import ir
 from hcompile.compiler.ir.dataflow import users
-from hcompile.compiler.ir.ranges import LAVA_NEURON_BITS, Range, prove
+from hcompile.compiler.ir.ranges import Range, prove
 from hcompile.targets.lava.bundle.network import Drive, Input, Network, Probe, Readout, Strips
 from hcompile.targets.lava.lanes import Lanes, find_lanes
 from hcompile.targets.lava.netlist import Netlist, identity, mixed, plus, ready_at, scaled, spikes_of, spread, total
+from hcompile.targets.lava.widths import NEURON_BITS
 
 
 class Price(IntEnum):
@@ -38,8 +39,8 @@ class Mapper:
         self.graph, self.ranges, self.netlist = graph, prove(graph), Netlist(strips)
         self.readers = users(graph.ops, graph.output_values)
         # A sum whose shift is put off is wider than its value. It must not spoil a graph that fits Lava's neurons.
-        fits = max(proven.bits for proven in self.ranges) <= LAVA_NEURON_BITS
-        self.widest_sum = 2 ** (LAVA_NEURON_BITS - 1) if fits else ir.SUM_LIMIT
+        fits = max(proven.bits for proven in self.ranges) <= NEURON_BITS
+        self.widest_sum = 2 ** (NEURON_BITS - 1) if fits else ir.SUM_LIMIT
         self.forms: list[Form] = []
         self.inputs: list[Input] = []
 
@@ -50,11 +51,7 @@ class Mapper:
             self.forms.append(self.map(op, value))
             if self.is_shared(value):
                 self.stored(value)
-        readouts = tuple(
-            self.readout(name, output)
-            for band in graph.bands
-            for name, output in zip(ir.OUTPUT_NAMES, band.outputs, strict=True)
-        )
+        readouts = tuple(self.readout(name, part) for name, output in graph.outputs.items() for part in output)
         probes = tuple(
             Probe(value, proven.grid, form.drive, form.shift)
             for value, (form, proven) in enumerate(zip(self.forms, self.ranges, strict=True))
@@ -62,9 +59,9 @@ class Mapper:
         )
         self.netlist.connect()
         layers, strips = tuple(self.netlist.layers), self.netlist.strips
-        return Network(layers, strips, graph.features.grid, graph.input_format, tuple(self.inputs), readouts, probes)
+        return Network(layers, strips, graph.input.grid, graph.input_format, tuple(self.inputs), readouts, probes)
 
-    def readout(self, name: str, output: ir.Output) -> Readout:
+    def readout(self, name: str, output: ir.Part) -> Readout:
         drive, proven = self.unshifted(output.value).drive, self.ranges[output.value]
         self.netlist.value = output.value
         self.netlist.neurons("linear", proven.magnitude, drive)
@@ -114,7 +111,7 @@ class Mapper:
     def map(self, op: ir.Op, value: ir.Value) -> Form:
         result = self.ranges[value]
         match op:
-            case ir.Features() | ir.Exponent():
+            case ir.Input() | ir.Exponent():
                 return Form(self.port(type(op).__name__.lower(), result), Price.STORED)
             case ir.Dense():
                 x = self.stored(op.inputs[0]) if len(op.bias) > 1 else self.unshifted(op.inputs[0], Price.CHEAP).drive

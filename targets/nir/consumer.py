@@ -7,6 +7,7 @@ import nirtorch
 import numpy as np
 import torch
 
+from hcompile.compiler import ir
 from hcompile.compiler.ir.interpreter import Outputs
 from hcompile.errors import InputError, TargetError, blaming
 from hcompile.targets.integer_io import Host
@@ -31,8 +32,11 @@ class Scale(torch.nn.Module):
 
 
 class Consumer:
-    def __init__(self, path: Path) -> None:
-        self.host = Host(path.parent)
+    def __init__(self, path: Path, source: ir.Graph) -> None:
+        self.host = Host(path.parent, source)
+        shapes, count = list(self.host.shapes.values()), len(source.outputs)
+        self.location_ends = np.cumsum([rows * columns for rows, columns, _ in shapes[::count]])[:-1]
+        self.channel_ends = np.cumsum([channels for *_, channels in shapes[:count]])[:-1]
         with blaming(InputError, f"NIRTorch cannot load {path}"):
             graph = nir.read(path)
             (self.input_shape,) = (shape.tolist() for shape in graph.input_type.values())
@@ -50,8 +54,8 @@ class Consumer:
         with blaming(TargetError, "NIRTorch failed"), torch.no_grad():
             rows = [self.module(torch.from_numpy(image).reshape(1, *self.input_shape))[0] for image in planes]
         outputs = torch.cat(rows).flatten(2).transpose(1, 2).numpy()
-        bands = np.split(outputs, np.cumsum([rows * columns for rows, columns in self.host.grids])[:-1], axis=1)
-        parts = [part for band in bands for part in np.split(band, [-5, -1], axis=2)]
+        bands = np.split(outputs, self.location_ends, axis=1)
+        parts = [part for band in bands for part in np.split(band, self.channel_ends, axis=2)]
         return self.host.dequantize(dict(zip(self.host.shapes, parts, strict=True)))
 
     def close(self) -> None:

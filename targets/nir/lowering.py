@@ -8,6 +8,7 @@ import numpy as np
 
 from hcompile.compiler import ir
 from hcompile.compiler.ir.ranges import prove, reachable_steps
+from hcompile.compiler.passes.patterns import aligned_parts
 from hcompile.errors import InputError, prefixed
 from hcompile.targets.nir import rearranging
 from hcompile.targets.nir.network import Network, Node
@@ -48,11 +49,11 @@ def build_graph(graph: ir.Graph) -> nir.NIRGraph:
 
 class Lowering:
     def __init__(self, graph: ir.Graph) -> None:
-        self.graph, self.ranges = graph, prove(graph)
+        self.graph, self.ranges, self.parts = graph, prove(graph), [[*x.values()] for x in aligned_parts(graph)]
         first, planes = self.ranges[0], self.ranges[0].channels + bool(graph.input_format.max_exponent)
         # More consumers have Conv2d than Conv1d, but it cannot rearrange locations.
-        flat = len(graph.bands) > 1 or any(isinstance(op, ir.Resample) for op in graph.ops)
-        self.network = Network((planes, first.locations) if flat else (planes, *graph.features.grid))
+        flat = len(self.parts) > 1 or any(isinstance(op, ir.Resample) for op in graph.ops)
+        self.network = Network((planes, first.locations) if flat else (planes, *graph.input.grid))
         self.planes = Mix.of(self.network.input)
         self.mixes: dict[tuple[ir.Value, ir.Grid], Mix] = {}
         self.gates: dict[tuple[ir.Value, ir.Grid], Node] = {}
@@ -69,9 +70,9 @@ class Lowering:
             with prefixed(f"NIR cannot express %{value} ({type(op).__name__}, {plain(graph.labels[value])})"):
                 self.mixes |= {(value, grid): self.lower(value, grid) for grid in grids[value]}
         network.scope, placed = "", []
-        sizes = [self.ranges[band.outputs[0].value].locations for band in graph.bands]
-        for number, band in enumerate(graph.bands):
-            outputs = [self.mixes[output.value, grid] for output in band.outputs for grid in grids[output.value]]
+        sizes = [self.ranges[parts[0].value].locations for parts in self.parts]
+        for number, parts in enumerate(self.parts):
+            outputs = [self.mixes[output.value, grid] for output in parts for grid in grids[output.value]]
             node = self.settled(_stacked(outputs))
             placed.append(rearranging.place(network, node, sum(sizes[:number]), sum(sizes[number + 1 :])))
         return network.finish(network.scale(placed, 1) if len(placed) > 1 else placed[0])
@@ -80,7 +81,7 @@ class Lowering:
         op, result = self.graph.ops[value], self.ranges[value]
         inputs = [self.mixes[source, self.ranges[source].grid or grid] for source in op.inputs]
         match op:
-            case ir.Features():
+            case ir.Input():
                 return self.planes.through(np.eye(result.channels, len(self.planes.bias)))
             case ir.Exponent():
                 return self.exponent(grid)
@@ -126,7 +127,7 @@ class Lowering:
 
     def exponent(self, grid: ir.Grid) -> Mix:
         """The input's last channel."""
-        plane, own_grid = self.planes.through(np.eye(len(self.planes.bias))[-1:]), self.graph.features.grid
+        plane, own_grid = self.planes.through(np.eye(len(self.planes.bias))[-1:]), self.graph.input.grid
         if grid == own_grid:
             return plane
         taps = [fill((side, 1), np.int64) for side in grid for fill in (np.zeros, np.ones)]

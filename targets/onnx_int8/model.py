@@ -9,7 +9,8 @@ from onnx import TensorProto, helper
 
 from hcompile.compiler import ir
 from hcompile.compiler.ir.dataflow import users
-from hcompile.compiler.ir.ranges import Range, exact_type, prove
+from hcompile.compiler.ir.ranges import Range, exact_type, output_shapes, prove
+from hcompile.compiler.passes.patterns import squared_operand
 from hcompile.targets.onnx_int8 import arithmetic, bytewise, inputs, rounding, spatial
 from hcompile.targets.onnx_int8.carriers import Carrier, Wanted, fits_float32, real, rebased, restepped
 from hcompile.targets.onnx_int8.nodes import F32, Nodes, ints
@@ -20,17 +21,15 @@ OPSET, IR_VERSION = 13, 7
 
 def build_model(graph: ir.Graph) -> onnx.ModelProto:
     emitter = Emitter(graph)
-    locations = sum(emitter.ranges[band.outputs[0].value].locations for band in graph.bands)
-    shapes: list[list[int]] = [[locations, graph.class_count], [locations, 4], [locations]]
-    features = graph.features
-    nodes, constants = emitter.nodes.needed_for(ir.OUTPUT_NAMES)
+    first = graph.input
+    nodes, constants = emitter.nodes.needed_for(graph.outputs)
     body = helper.make_graph(
         nodes,
         "head",
-        [helper.make_tensor_value_info(inputs.INPUT, TensorProto.FLOAT, ["N", len(features.scale), *features.grid])],
+        [helper.make_tensor_value_info(first.name, TensorProto.FLOAT, ["N", len(first.scale), *first.grid])],
         [
             helper.make_tensor_value_info(name, TensorProto.FLOAT, ["N", *shape])
-            for name, shape in zip(ir.OUTPUT_NAMES, shapes, strict=True)
+            for name, shape in output_shapes(graph).items()
         ],
         constants,
     )
@@ -58,17 +57,17 @@ class Emitter:
             self.carriers.append(
                 self.fused(op, self.ranges[value], wanted) or self.emit(op, self.ranges[value], wanted)
             )
-        for role, name in enumerate(ir.OUTPUT_NAMES):
+        for name, output in graph.outputs.items():
             self.nodes.scope = name
-            self.join([band.outputs[role] for band in graph.bands], name, flat=role == 2)
+            self.join(output, name)
 
     def emit(self, op: ir.Op, result: Range, wanted: Wanted) -> Carrier:
         nodes, given = self.nodes, [self.carriers[x] for x in op.inputs]
         match op:
-            case ir.Features():
-                return inputs.features(nodes, self.graph.input_format, result)
+            case ir.Input():
+                return inputs.quantize(nodes, op.name, self.graph.input_format, result)
             case ir.Exponent():
-                return Carrier.of(inputs.exponent(nodes, self.graph.input_format), F32, result)
+                return Carrier.of(inputs.exponent(nodes, self.graph.input.name, self.graph.input_format), F32, result)
             case ir.Dense():
                 return arithmetic.dense(nodes, op, given[0], result, wanted)
             case ir.Resample():
@@ -97,7 +96,7 @@ class Emitter:
                 return bytewise.clipped_sum(nodes, total, given, clip, result)
             case ir.Requantize() as shift, [ir.Resample() as taps]:
                 return bytewise.rounded_average(nodes, taps, given[0], shift, result)
-            case ir.Dense() as matrix, [ir.Product()] if one_source:
+            case ir.Dense() as matrix, _ if squared_operand(self.graph.ops, matrix) is not None:
                 return arithmetic.sum_of_squares(nodes, matrix, given[0], result, wanted)
             case ir.Sum() as total, _ if one_source:
                 return sum_of_staircases(nodes, total, feeders, given, result)
@@ -123,16 +122,16 @@ class Emitter:
         name = self.nodes("Concat", *(x.name for x in parts), axis=3)
         return replace(parts[0], name=name, range=result, offset=np.concatenate([x.offset for x in parts]))
 
-    def join(self, outputs: list[ir.Output], name: str, flat: bool) -> None:
-        """One output of the model, from that of each band."""
+    def join(self, output: ir.Output, name: str) -> None:
+        """One output of the model, from its parts."""
         nodes, parts = self.nodes, []
-        for value, scale in outputs:
+        for value, scale in output:
             x = rebased(nodes, self.carriers[value], F32)
             tensor, gain = x.name, scale.astype(float) * x.step
             if not fits_float32(gain):
                 tensor, gain = real(nodes, x, F32), scale
-            shape = ints(0, x.range.locations, x.range.channels)[: 2 if flat else 3]
+            shape = ints(0, x.range.locations, *scale.shape)
             scaled = nodes.affine(tensor, F32, gain, columns=x.columns)
-            parts.append(nodes("Reshape", scaled, shape, name=name if len(outputs) == 1 else ""))
-        if len(outputs) > 1:
+            parts.append(nodes("Reshape", scaled, shape, name=name if len(output) == 1 else ""))
+        if len(output) > 1:
             nodes("Concat", *parts, axis=1, name=name)

@@ -9,7 +9,7 @@ from onnx import helper
 
 from hcompile.compiler import ir
 from hcompile.compiler.ir.ranges import exact_type, prove, reachable_steps
-from hcompile.targets.integer_io import named_outputs
+from hcompile.targets.integer_io import output_ports
 from hcompile.targets.qonnx.tensors import DOMAIN, F32, I64, Tensor, Tensors
 
 OPSET, IR_VERSION = 13, 7
@@ -38,14 +38,14 @@ class Emitter:
         for value, proven in enumerate(self.ranges):
             self.tensors.scope = f"v{value}"
             self.values.append(replace(self.emit(value), bounds=(proven.low, proven.high)))
-        for name, output in named_outputs(graph).items():
+        for name, output in output_ports(graph).items():
             self.tensors.output(name, self.values[output.value])
 
     def emit(self, value: ir.Value) -> Tensor:
         tensors, op, result = self.tensors, self.graph.ops[value], self.ranges[value]
         shape, bounds = (1, *(result.grid or (1, 1)), result.channels), (result.low, result.high)
         if not op.inputs:
-            return tensors.input("features" if isinstance(op, ir.Features) else "exponent", shape, bounds)
+            return tensors.input(op.name if isinstance(op, ir.Input) else "exponent", shape, bounds)
         inputs = [tensors.cast(self.values[source], self.container(value)) for source in op.inputs]
         x = inputs[0]
         match op:

@@ -8,7 +8,7 @@ import numpy as np
 
 from hcompile.compiler import ir
 from hcompile.compiler.ir.ranges import Range, prove, reachable_steps
-from hcompile.targets.integer_io import named_outputs
+from hcompile.targets.integer_io import output_ports
 from hcompile.targets.verilog.netlist import Netlist, Stream, Unit, bits_of
 from hcompile.targets.verilog.schedule import Schedule, Source, window
 
@@ -32,7 +32,7 @@ class Lowering:
             self.streams.append(self.lower(op, self.ranges[value]))
         # Through a queue, an output's valid depends on no other port's ready.
         netlist.scope, netlist.comment = "out", "The outputs"
-        for name, output in named_outputs(graph).items():
+        for name, output in output_ports(graph).items():
             netlist.outputs[name] = netlist.add("fifo", [self.streams[output.value]], {"WORDS": 2}, name=name)
         schedule = Schedule(self.sources)
         for queue, reader in self.queues:
@@ -42,7 +42,7 @@ class Lowering:
     def lower(self, op: ir.Op, result: Range) -> Stream:
         add, rom, bits = self.netlist.add, self.netlist.rom, result.bits
         if not op.inputs:
-            name, sources = ("features", {0}) if isinstance(op, ir.Features) else ("exponent", set())
+            name, sources = (op.name, {0}) if isinstance(op, ir.Input) else ("exponent", set())
             self.netlist.inputs[name] = Stream(name, bits, result.channels, result.grid, frozenset(sources))
             return self.netlist.inputs[name]
         inputs = [self.streams[source] for source in op.inputs]

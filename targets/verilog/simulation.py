@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
+from hcompile.compiler import ir
 from hcompile.compiler.ir.interpreter import Outputs
 from hcompile.errors import InputError, TargetError, reading
 from hcompile.targets.integer_io import Host
@@ -44,9 +45,9 @@ class Simulation:
     """`clocks` is how many the last batch took. `stall` is the percentage of clocks on which each port pauses."""
 
     def __init__(
-        self, folder: Path, build: Callable[[Path, Path], list[str | Path]] = verilate, stall: int = 0
+        self, folder: Path, graph: ir.Graph, build: Callable[[Path, Path], list[str | Path]] = verilate, stall: int = 0
     ) -> None:
-        self.folder, self.host, self.stall, self.clocks = folder.resolve(), Host(folder), stall, 0
+        self.folder, self.host, self.stall, self.clocks = folder.resolve(), Host(folder, graph), stall, 0
         self._work = tempfile.TemporaryDirectory(prefix="hcompile-verilog-")
         try:
             self.command = build(self.folder, Path(self._work.name))
@@ -57,7 +58,9 @@ class Simulation:
     def __call__(self, features: np.ndarray) -> Outputs:
         with tempfile.TemporaryDirectory(dir=self._work.name) as name:
             data = Path(name)
-            for port, words in zip(("features", "exponent"), self.host.input_format.quantize(features), strict=True):
+            for port, words in zip(
+                (self.host.input_name, "exponent"), self.host.input_format.quantize(features), strict=True
+            ):
                 (data / f"{port}.hex").write_text(words.astype(">i4").tobytes().hex("\n", 4) + "\n")
             arguments = [f"+images={len(features)}", f"+data={data}", f"+stall={self.stall}"]
             log = call([*self.command, *arguments], self.folder)

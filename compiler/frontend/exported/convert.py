@@ -7,19 +7,20 @@ import numpy as np
 import torch
 
 from hcompile.compiler import ir
+from hcompile.compiler.detector import INPUT_NAME, OUTPUT_NAMES, Detector, finish_head
 from hcompile.compiler.frontend.exported.archive import MAX_ELEMENTS
 from hcompile.compiler.frontend.exported.calls import Exported, Unsupported, replay
 from hcompile.compiler.frontend.exported.index_tensor import CHANNEL_MASK, IMAGE, ROW, SIDE_MASK, Cells, Tracker, varies
 from hcompile.compiler.frontend.exported.output_activation import refuse_if_decoded
 from hcompile.compiler.frontend.exported.rules import Rules
-from hcompile.compiler.ir.floatgraph import FloatBand, FloatGraph, Input
+from hcompile.compiler.ir.floatgraph import FloatGraph, FloatInput
 from hcompile.errors import InputError
 from hcompile.settings import Settings
 
 WIDTHS = {"class_logits": None, "box_logs": 4, "centerness_logits": 1}
 
 
-def convert(exported: Exported, grid: ir.Grid, settings: Settings) -> FloatGraph:
+def convert(exported: Exported, grid: ir.Grid, settings: Settings) -> tuple[FloatGraph, Detector]:
     listing = exported.listing
     images, channels, *sides = listing.shape
     if any(side not in (None, wanted) for side, wanted in zip(sides, grid, strict=True)):
@@ -33,7 +34,7 @@ def convert(exported: Exported, grid: ir.Grid, settings: Settings) -> FloatGraph
     def constants() -> dict[str, Any]:
         return {name: (x.double() if x.is_floating_point() else x).clone() for name, x in exported.tensors.items()}
 
-    graph = Tracker(Input((), grid, channels), shape[0])
+    graph = Tracker(FloatInput((), INPUT_NAME, grid, channels), shape[0])
     outputs = replay(listing, constants() | {listing.input: graph.as_maps(0)}, Rules(graph))
     roles = _roles([path for path, _ in outputs], settings.outputs)
     by_role, orders = [], []
@@ -53,21 +54,21 @@ def convert(exported: Exported, grid: ir.Grid, settings: Settings) -> FloatGraph
     if len(set(spread)) < len(spread) and len({tuple(path[:-1]) for path in places}) > 1:
         listed = ", ".join(".".join(path) for path in places[:6])
         raise InputError(f"it returns {listed}, some for the same grid; return the main outputs alone")
-    head = graph.finish(list(map(FloatBand, _reductions(graph, grids[0]), zip(*by_role, strict=True))))
+    head, detector = finish_head(graph, _reductions(graph, grids[0]), by_role)
     refuse_if_decoded(head)
 
     features = torch.randn(shape, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
     direct = replay(listing, constants() | {listing.input: features.clone()}, lambda _, op, given: op(*given))
     values = head.evaluate(features)
     for role, name in enumerate(WIDTHS):
-        ours = torch.cat([values[band.outputs[role]].flatten(1, 2) for band in head.bands], dim=1)
+        ours = torch.cat([values[x].flatten(1, 2) for x in head.outputs[name].values], dim=1)
         theirs = torch.cat([direct[leaf][1].flatten()[order] for leaf, order in orders[role]], dim=1).double()
         if not theirs.isfinite().all():
             raise InputError(f"its {name} are not finite on ordinary features")
         # Not the largest difference: a value on the edge of a step may fall either way.
         if not (ours - theirs).abs().mean() <= 1e-4 * theirs.abs().mean():
             raise InputError(f"hcompile cannot follow how it computes its {name}: the result differs from torch's")
-    return head
+    return head, detector
 
 
 def _roles(paths: list[list[str]], named: str | None) -> list[list[int]]:
@@ -79,7 +80,7 @@ def _roles(paths: list[list[str]], named: str | None) -> list[list[int]]:
         return outermost or [k for k, path in enumerate(paths) if key in path and not key.isdecimal()]
 
     tops = list(dict.fromkeys(path[0] for path in paths if path))
-    default = tops if tops == ["0", "1", "2"] else ir.OUTPUT_NAMES
+    default = tops if tops == ["0", "1", "2"] else OUTPUT_NAMES
     roles = [under(key.strip()) for key in (named.split(",") if named else default)]
     if len(roles) != 3 or not all(roles):
         returned = ", ".join(dict.fromkeys(".".join(path) or "one tensor" for path in paths[:12]))

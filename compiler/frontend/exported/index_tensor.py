@@ -14,7 +14,7 @@ import torch
 
 from hcompile.compiler import ir
 from hcompile.compiler.frontend.exported.calls import Unsupported
-from hcompile.compiler.ir.floatgraph import FloatBuilder, Input
+from hcompile.compiler.ir.floatgraph import FloatBuilder, FloatInput
 from hcompile.settings import MAX_GRID_SIDE
 
 COLUMN, ROW, IMAGE, VALUE = 16, 26, 36, 46  # each field's lowest bit; the channel has those below
@@ -46,7 +46,7 @@ class Group(NamedTuple):
 
 
 class Tracker(FloatBuilder):
-    def __init__(self, first: Input, images: int) -> None:
+    def __init__(self, first: FloatInput, images: int) -> None:
         super().__init__(first)
         self.images, self.label = images, "input"
         self.grids, self.widths = [first.grid], [first.channels]

@@ -20,8 +20,8 @@ def refuse_if_decoded(head: FloatGraph) -> None:
     for op in head.ops:
         with np.errstate(invalid="ignore"):
             bounds.append(_bounds(op, [bounds[source] for source in op.inputs]))
-    for band in head.bands:
-        for name, value in zip(ir.OUTPUT_NAMES, band.outputs, strict=True):
+    for name, output in head.outputs.items():
+        for value in output.values:
             low, high = bounds[value]
             is_box = name == "box_logs"
             if 0 <= low < high and (high <= 1 or (is_box and high > LARGEST_LOG)):

@@ -5,7 +5,7 @@ import hcompile
 from hcompile.cli.options import CLASSES_HELP, Parser, model_or_default
 from hcompile.errors import InputError
 from hcompile.settings import describe_settings
-from hcompile.targets import TARGETS
+from hcompile.targets import TARGETS, target_facts
 from hcompile.terminal import format_table, say
 
 
@@ -38,7 +38,7 @@ def run(model: str | None = None, target: str = "onnx-int8", report: str = "budg
     print(*map(format_table, set_tables(held_out)), sep="\n\n", end="\n\n")
     for check in held_out.checks:
         say(f"{check.verdict.upper():9}{check.detail}")
-    for name, fact in summarise(result.program.graph).items():
+    for name, fact in (summarise(result.program.graph) | target_facts(result.program.graph)).items():
         say(f"{name}: {fact}")
     say(f"Compiled into {result.folder}; the trade is plotted in {Path(report, 'budget.png')}")
     return 0

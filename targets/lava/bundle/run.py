@@ -24,17 +24,17 @@ def main() -> None:
         load("worker").serve(int(sys.argv[2]))
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("features", type=Path, help="a .npy file [N, C, H, W]")
-    parser.add_argument("outputs", type=Path, help="a new .npz file for class_logits, box_logs and centerness_logits")
+    parser.add_argument("outputs", type=Path, help="a new .npz file for the outputs, by name")
     parser.add_argument("--stock-models", action="store_true", help="use Lava's own process models; slower")
     arguments = parser.parse_args()
-    streams, simulator = load("streams"), load("simulator")
+    streams, simulator = load("streams").Streams(), load("simulator")
     try:
         if arguments.outputs.exists():
             raise FileExistsError(f"{arguments.outputs} exists already")
         if not arguments.outputs.parent.is_dir():
             raise FileNotFoundError(f"there is no folder {arguments.outputs.parent}")
         features = np.lib.format.open_memmap(arguments.features, "r")
-        streams.Streams().check(features)
+        streams.check(features)
     except (OSError, ValueError) as error:
         parser.error(str(error))
     try:
@@ -42,7 +42,7 @@ def main() -> None:
             batches = [head(np.array(features[start : start + 16])) for start in range(0, len(features), 16)]
     except (ImportError, simulator.LavaError) as error:
         sys.exit(str(error))
-    outputs: Any = dict(zip(streams.OUTPUT_PORTS, map(np.concatenate, zip(*batches, strict=True)), strict=True))
+    outputs: Any = dict(zip(streams.output_names, map(np.concatenate, zip(*batches, strict=True)), strict=True))
     file = arguments.outputs.open("xb")
     try:
         with file:

@@ -33,7 +33,7 @@ class LavaError(RuntimeError):
 
 
 class Simulator:
-    """A callable from features [N, C, H, W] to the three outputs. Larger batches keep the pipeline fuller."""
+    """A callable from features [N, C, H, W] to the outputs. Larger batches keep the pipeline fuller."""
 
     def __init__(
         self,
@@ -58,11 +58,10 @@ class Simulator:
         self.close = weakref.finalize(self, _shut_down, self.process, self._link, self._log)
         self._exchange(stock_models, 1)
 
-    def __call__(self, features: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def __call__(self, features: np.ndarray) -> tuple[np.ndarray, ...]:
         if not self.close.alive:
             raise LavaError("this simulator is closed")
-        classes, boxes, centerness = map(np.concatenate, zip(*self._exchange(features, len(features)), strict=True))
-        return classes, boxes, centerness
+        return tuple(map(np.concatenate, zip(*self._exchange(features, len(features)), strict=True)))
 
     def __enter__(self) -> "Simulator":
         return self

@@ -7,8 +7,6 @@ import numpy as np
 from .host import dequantize
 from .network import Grid, Network, load
 
-OUTPUT_PORTS = ("class_logits", "box_logs", "centerness_logits")
-
 
 class Streams:
     """An image takes `steps` time steps. Its last outputs leave `latency` steps after its last inputs came."""
@@ -16,6 +14,7 @@ class Streams:
     def __init__(self, network: Network | None = None) -> None:
         self.network = network or load()
         self.steps, self.latency = self.network.strips.steps, self.network.latency
+        self.output_names = list(dict.fromkeys(each.layer.name for each in self.network.readouts))
         self.feature_shape = (len(self.network.input_format.scale), *self.network.grid)
 
     def check(self, features: np.ndarray) -> None:
@@ -24,8 +23,8 @@ class Streams:
             wanted = ", ".join(map(str, self.feature_shape))
             raise ValueError(f"features must be numbers [N > 0, {wanted}], not {features.dtype} {list(features.shape)}")
         for index, image in enumerate(features):
-            if objection := self.network.input_format.objection(image.astype(np.float32)):
-                raise ValueError(f"the features of image {index} {objection}")
+            if violation := self.network.input_format.range_violation(image.astype(np.float32)):
+                raise ValueError(f"the features of image {index} {violation}")
 
     def encode(self, features: np.ndarray) -> dict[str, np.ndarray]:
         """Features [N, C, H, W] to one integer array [N * steps, port size] for each input port."""
@@ -42,21 +41,19 @@ class Streams:
             messages[port.layer.name] = numbers
         return messages
 
-    def decode(self, messages: Mapping[str, np.ndarray]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Each output port's messages [N * steps + latency, port size] to the three float outputs."""
-        integers, scales = [], []
-        for port in OUTPUT_PORTS:
+    def decode(self, messages: Mapping[str, np.ndarray]) -> tuple[np.ndarray, ...]:
+        """Each output port's messages [N * steps + latency, port size] to the float outputs."""
+        outputs = []
+        for port in self.output_names:
             readouts = [each for each in self.network.readouts if each.layer.name == port]
             bands = np.split(messages[port], np.cumsum([each.layer.size for each in readouts])[:-1], axis=1)
             count = len(messages[port]) - self.latency
-            integers.append(
-                [
-                    self.unstrip(band[each.layer.latency :][:count], each.grid)
-                    for band, each in zip(bands, readouts, strict=True)
-                ]
-            )
-            scales.append([each.scale for each in readouts])
-        return dequantize(integers, scales)
+            integers = [
+                self.unstrip(band[each.layer.latency :][:count], each.grid)
+                for band, each in zip(bands, readouts, strict=True)
+            ]
+            outputs.append(dequantize(integers, [each.scale for each in readouts]))
+        return tuple(outputs)
 
     def unstrip(self, strips: np.ndarray, grid: Grid) -> np.ndarray:
         """[N * steps, cells * channels] to [N, H, W, channels]."""

@@ -7,9 +7,9 @@ import torch
 
 from hcompile.compiler import ir
 from hcompile.compiler.ir.floatgraph import Changes, FloatGraph, worst_error
-from hcompile.quantize.inputs import InputPlan
 from hcompile.quantize.matrices import Matrices
-from hcompile.quantize.values import Steps, input_steps
+from hcompile.quantize.plan import InputPlan
+from hcompile.quantize.simulation import Rounding, input_roundings
 from hcompile.settings import RoundingCost
 
 MOST_LISTED = 24  # each takes a run of the head
@@ -17,7 +17,7 @@ MOST_LISTED = 24  # each takes a run of the head
 
 @torch.no_grad()
 def rounding_costs(
-    graph: FloatGraph, plan: InputPlan, matrices: Matrices, hidden: Mapping[ir.Value, Steps], images: np.ndarray
+    graph: FloatGraph, plan: InputPlan, matrices: Matrices, hidden: Mapping[ir.Value, Rounding], images: np.ndarray
 ) -> list[RoundingCost]:
     """Largest first."""
     exact = graph(images)
@@ -25,10 +25,10 @@ def rounding_costs(
     def cost(tensor: str, option: str, bits: int, changes: Changes) -> RoundingCost:
         return RoundingCost(tensor, option, bits, float(f"{worst_error(exact, graph(images, changes)):.3g}"))
 
-    costs = [cost("the input", "--activation-bits", plan.bits, input_steps(graph, plan, images))]
+    costs = [cost("the input", "--activation-bits", plan.bits, input_roundings(graph, plan, images))]
     costs += [
-        cost(f"the weights of {graph.labels[leader]}", "--weight-bits", bits, matrices.in_float_graph(leader))
-        for leader, bits in matrices.bits.items()
+        cost(f"the weights of {graph.labels[owner]}", "--weight-bits", bits, matrices.in_float_graph(owner))
+        for owner, bits in matrices.bits.items()
     ]
     costs += [
         cost(f"the output of {graph.labels[v]}", "--activation-bits", steps.bits, {v: steps})

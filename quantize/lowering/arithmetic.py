@@ -7,9 +7,9 @@ import numpy as np
 
 from hcompile.compiler import ir
 from hcompile.compiler.ir.builder import Builder, integers
+from hcompile.compiler.ir.fixed_point import Fixed, shift, shift_to_fit
 from hcompile.compiler.passes.fold import as_integers
-from hcompile.quantize.fixed import Fixed, shift, shift_to_fit
-from hcompile.quantize.weights import integers_and_steps, rounded_layer
+from hcompile.quantize.weights import integers_and_scales, rounded_layer
 
 TAP_BITS = 7
 DEPTHWISE_BITS = 8  # a few weights a channel, with no neighbours to take up their error
@@ -77,7 +77,7 @@ def integer_sum(graph: Builder, terms: Sequence[Fixed], gains: np.ndarray) -> Fi
     if (weights := as_integers(steps, DEPTHWISE_BITS)) is not None:
         scale = peaks / np.maximum(np.abs(weights).max(axis=1), 1)
     elif len(terms) > 2 and all(np.array_equal(x.scale, terms[0].scale) for x in terms):
-        weights, unit = integers_and_steps(rounded_layer(steps / peaks[:, None], DEPTHWISE_BITS))
+        weights, unit = integers_and_scales(rounded_layer(steps / peaks[:, None], DEPTHWISE_BITS))
         scale = unit * peaks
     else:
         return None
@@ -86,7 +86,7 @@ def integer_sum(graph: Builder, terms: Sequence[Fixed], gains: np.ndarray) -> Fi
     total = graph.sum(
         [(weight, graph.requantize(x.value, dropped)) for weight, x in zip(weights.T, terms, strict=True)]
     )
-    return Fixed(total, scale * 2**dropped, np.zeros_like(scale), terms[0].by_image)
+    return Fixed(total, scale * 2**dropped, np.zeros_like(scale), terms[0].dynamic)
 
 
 def product(graph: Builder, a: Fixed, b: Fixed) -> Fixed:

@@ -4,8 +4,8 @@ import numpy as np
 
 from hcompile.compiler import ir
 from hcompile.compiler.ir.builder import Builder, integers
-from hcompile.quantize.fixed import Fixed, matrix_product, saturating_sum, shift_to_fit
-from hcompile.quantize.weights import Rounded
+from hcompile.compiler.ir.fixed_point import Fixed, matrix_product, saturating_sum, shift_to_fit
+from hcompile.quantize.plan import Weights
 
 MEAN_WEIGHT = 63  # adjacent pairs of these are safe without VNNI
 MEAN_MARGIN = 1.001  # a token that is the same in every channel must come out with no variance, despite rounding
@@ -18,7 +18,7 @@ ROUGH = 1056  # a 16-bit band less its mean just passes 2^17, which should not c
 GAIN_SHIFT = 12
 
 
-def normalized_narrow(graph: Builder, x: Fixed, unit: float, eps: float, rounded: Rounded, ceiling: int) -> Fixed:
+def normalized_narrow(graph: Builder, x: Fixed, unit: float, eps: float, rounded: Weights, ceiling: int) -> Fixed:
     """For x of a few bits, whose scales' squares are whole numbers of `unit` squared."""
     channels, rows = len(x.scale), len(rounded.integers)
     counts = integers((x.scale / unit) ** 2)
@@ -60,7 +60,7 @@ def normalized_narrow(graph: Builder, x: Fixed, unit: float, eps: float, rounded
 
 
 def normalized_wide(
-    graph: Builder, x: Fixed, eps: float, rounded: Rounded | None, exponent: ir.Value | None, centre: bool = True
+    graph: Builder, x: Fixed, eps: float, rounded: Weights | None, exponent: ir.Value | None, centre: bool = True
 ) -> Fixed:
     """For x of any width, with one scale; the norm alone if there is no matrix.
 
@@ -70,7 +70,7 @@ def normalized_wide(
     ones = np.ones(channels)
     # sqrt(eps) rides along as one more channel, so that it follows the image's scale and the gain.
     floor = np.sqrt(channels * eps) / x.scale[0]
-    if exponent is not None and x.by_image:
+    if exponent is not None and x.dynamic:
         exponents = np.arange(graph.ranges[exponent].magnitude + 1)
         extra = graph.staircase(exponent, exponents, floor / 2.0**exponents)
     else:
@@ -178,6 +178,6 @@ def _geometric(start: float, stop: float, ratio: float) -> np.ndarray:
 
 
 def _diffused(values: np.ndarray) -> np.ndarray:
-    """Rounded so that the errors of like values cancel."""
+    """Weights so that the errors of like values cancel."""
     order = np.argsort(values, kind="stable")
     return np.diff(integers(np.cumsum(values[order])), prepend=0)[np.argsort(order)]

@@ -18,12 +18,12 @@ SHARED_SHIFT_SPREAD = 4  # channels whose ideal shifts lie this close share one
 
 @dataclass(frozen=True, eq=False)
 class Fixed:
-    """Stands for scale * value + offset, by channel. If `by_image`, the scale is times 2^exponent too."""
+    """Stands for scale * value + offset, by channel. If `dynamic`, the scale is times 2^exponent too."""
 
     value: ir.Value
     scale: np.ndarray
     offset: np.ndarray
-    by_image: bool = False
+    dynamic: bool = False
 
     @classmethod
     def plain(cls, value: ir.Value, scale: np.ndarray) -> "Fixed":
@@ -140,7 +140,7 @@ def shift_channels(
     return replace(x, value=graph.select(graph.concat(parts), np.argsort(np.concatenate(members))), scale=scale)
 
 
-def to_output(graph: Builder, x: Fixed) -> ir.Output:
+def to_output(graph: Builder, x: Fixed) -> ir.Part:
     """Add the offset, at a scale that leaves the result exact in float32."""
     if (silent := x.scale == 0).any():
         x = replace(x, value=graph.sum([(~silent, x.value)]), scale=np.where(silent, 1e-30, x.scale))
@@ -151,4 +151,4 @@ def to_output(graph: Builder, x: Fixed) -> ir.Output:
     room = np.floor(np.log2(np.maximum(limit / (magnitude + 1), 1)))
     gain = 2 ** np.minimum(shift_to_fit(np.abs(x.scale), OUTPUT_STEP), room)
     scale = x.scale / gain
-    return ir.Output(graph.sum([(gain, x.value)], x.offset / scale), scale.astype(np.float32))
+    return ir.Part(graph.sum([(gain, x.value)], x.offset / scale), scale.astype(np.float32))

@@ -1,0 +1,25 @@
+"""The compiler's last stage: a target's files, and all that stands beside them in a compiled folder."""
+
+import shutil
+from pathlib import Path
+
+from hcompile import __version__
+from hcompile.compiler.ir import storage
+from hcompile.files import sha256, write_json
+from hcompile.outputs import files_in, replacing_folder
+from hcompile.runtime import decode
+from hcompile.runtime.artifact import CLASSES, GRAPH, KIND, MANIFEST, Program
+from hcompile.targets import get_target, options_of
+
+
+def emit(program: Program, target: str, folder: Path) -> Program:
+    with replacing_folder(folder, KIND) as draft:
+        options = options_of(target, program.manifest.settings)
+        get_target(target).emit(program.graph, program.detector, options, draft)
+        (draft / GRAPH).write_bytes(storage.to_bytes(program.graph))
+        shutil.copyfile(decode.__file__, draft / "decode.py")
+        write_json(draft / CLASSES, program.class_names)
+        files = {name: sha256(draft / name) for name in files_in(draft)}
+        program = program.with_manifest(hcompile_version=__version__, target=target, files=files)
+        write_json(draft / MANIFEST, program.manifest)
+    return program

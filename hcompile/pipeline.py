@@ -1,0 +1,58 @@
+"""The compiler from end to end."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from hcompile.compiler.detector import DetectionObjective
+from hcompile.compiler.ir.floatgraph import FloatGraph
+from hcompile.compiler.passes.decisions import with_decisions, with_fewest_layers
+from hcompile.compiler.passes.fold import fold
+from hcompile.emission import emit
+from hcompile.errors import prefixed
+from hcompile.job import Job, ModelLike, prepare
+from hcompile.quantize.check import check_error
+from hcompile.quantize.lowering import lower
+from hcompile.quantize.plan import Plan, describe_plan
+from hcompile.quantize.planner import Planner
+from hcompile.quantize.sensitivity import rounding_costs
+from hcompile.runtime.artifact import Program
+
+
+class Compiled(NamedTuple):
+    program: Program
+    float_head: FloatGraph  # what it is measured against
+
+
+def compile_model(
+    model: ModelLike,
+    given: Mapping[str, Any],
+    destination: tuple[str, Path] | None = None,
+    *,
+    progress: bool = False,
+    **sources: Any,
+) -> Compiled:
+    """`destination` is a target and its folder. `sources` are `prepare`'s."""
+    job = prepare(model, given, **sources)  # a front end makes the float graph
+    with prefixed(job.label):
+        planner = make_planner(job)  # passes rewrite it, and calibration runs it
+        plan = planner.plan(progress)  # Brevitas rounds its weights
+        program = lower_and_check(job, planner, plan)  # the threshold graph
+    if destination:
+        program = emit(program, *destination)  # a target writes its files
+    return Compiled(program, with_decisions(job.graph, job.settings))
+
+
+def make_planner(job: Job) -> Planner:
+    settings = job.settings
+    graph = fold(job.graph, settings.weight_bits, keep_shared=settings.matrices == "shared")
+    return Planner(
+        with_fewest_layers(graph) if settings.decisions else graph, job.images, settings, DetectionObjective()
+    )
+
+
+def lower_and_check(job: Job, planner: Planner, plan: Plan) -> Program:
+    graph = lower(planner.graph, plan)
+    check_error(planner, graph)
+    costs = rounding_costs(planner.graph, plan.input, planner.matrices, planner.roundings, planner.probe)
+    return job.program(graph).with_manifest(plan=describe_plan(planner.graph, plan), rounding_costs=costs)

@@ -1,0 +1,56 @@
+"""Chooses the width and the range of hidden values, and the height of each activation's steps."""
+
+import numpy as np
+import torch
+
+from hcompile.compiler import ir
+from hcompile.compiler.ir.floatgraph import Activation, FloatGraph, worst_error
+from hcompile.quantize.calibration import Calibration, Overflow, calibrate, noise
+from hcompile.quantize.lowering.activations import STEP_HEIGHT
+from hcompile.quantize.lowering.values import HIDDEN_BITS
+from hcompile.quantize.plan import InputPlan, Span
+
+HEADROOM = 1.5  # where there are bits to spare
+NOISE_HEADROOM, LEAST_RANGE, LOUDEST = 8, 64, 256  # without calibration data
+TOLERATED_ERROR, AIMED_ERROR = 0.01, 0.005  # in any output, from one staircase
+LEAST_HEIGHT = STEP_HEIGHT / 64
+
+
+def hidden_bits(chosen: int | None, first: InputPlan, calibration: Calibration | None) -> int | None:
+    return chosen or (None if calibration is None else HIDDEN_BITS if first.bits <= 8 else 16)
+
+
+def expected_spans(
+    graph: FloatGraph, first: InputPlan, calibration: Calibration | None, bits: int | None
+) -> dict[ir.Value, Span]:
+    if calibration and bits:
+        return {value: _calibrated_span(calibration, value, bits) for value in range(len(graph.ops))}
+    try:
+        loud = calibrate(graph, noise(graph) * min(first.format.ceiling.max() / 16, LOUDEST))
+    except Overflow:
+        return {}
+    peaks = (max(NOISE_HEADROOM * np.abs(loud.span(x, 16)).max(), LEAST_RANGE) for x in range(len(graph.ops)))
+    return {value: (np.array(-peak), np.array(peak)) for value, peak in enumerate(peaks)}
+
+
+def _calibrated_span(calibration: Calibration, value: ir.Value, bits: int) -> Span:
+    low, high = calibration.span(value, bits)
+    if bits <= 8:
+        return low, high
+    low, high = low * HEADROOM, high * HEADROOM
+    reserve = np.median(np.maximum(-low, high)) / 2  # a channel that calibration left still may not stay so
+    return np.minimum(low, -reserve), np.maximum(high, reserve)
+
+
+def step_heights(graph: FloatGraph, probe: np.ndarray) -> dict[ir.Value, float]:
+    """What follows an activation may magnify its steps, which then have to be lower."""
+    curves = [value for value, op in enumerate(graph.ops) if isinstance(op, Activation) and not op.is_relu]
+    exact = graph(probe) if curves else ()
+
+    def height(value: ir.Value) -> float:
+        random = torch.Generator().manual_seed(0)
+        rough = graph(probe, {value: lambda y, _: y + (torch.rand(y.shape, generator=random) - 0.5) * LEAST_HEIGHT})
+        error = worst_error(exact, rough) * (STEP_HEIGHT / LEAST_HEIGHT)
+        return max(STEP_HEIGHT * AIMED_ERROR / error, LEAST_HEIGHT) if error > TOLERATED_ERROR else STEP_HEIGHT
+
+    return {value: height(value) for value in curves}

@@ -1,0 +1,156 @@
+"""Turns a folded float graph and its plan into a threshold graph, op by op. It makes no choices of its own."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from hcompile.compiler import ir
+from hcompile.compiler.ir import fixed_point
+from hcompile.compiler.ir.builder import Builder
+from hcompile.compiler.ir.fixed_point import Fixed
+from hcompile.compiler.ir.floatgraph import Activation, FloatGraph, Maximum, Normalize, Quantize, UnroundedResample
+from hcompile.quantize.lowering import arithmetic
+from hcompile.quantize.lowering.activations import activate
+from hcompile.quantize.lowering.layernorm import normalized_narrow, normalized_wide
+from hcompile.quantize.lowering.values import Values
+from hcompile.quantize.plan import Plan
+
+
+def lower(source: FloatGraph, plan: Plan) -> ir.Graph:
+    lowering = Lowering(source, plan)
+    for value in range(1, len(source.ops)):
+        lowering.add(value)
+    # In the order of the ops, which keeps each output near the work that makes it.
+    parts = {value: lowering.output(value) for value in sorted(source.output_values)}
+    return lowering.graph.finish(
+        {
+            name: [parts[x]._replace(scale=parts[x].scale.squeeze()) if squeezed else parts[x] for x in values]
+            for name, (values, squeezed) in source.outputs.items()
+        }
+    )
+
+
+class MatrixOperand(NamedTuple):
+    """What a matrix is multiplied with, as far as its rounding depends on that."""
+
+    scale: np.ndarray  # one a channel
+    is_bytes: bool
+    is_centred: bool = False  # it is a norm's, which has no mean, so the rows need none either
+    headroom: np.ndarray | None = None  # how much each channel can be multiplied by first
+
+
+class Lowering:
+    """The threshold graph so far."""
+
+    def __init__(self, source: FloatGraph, plan: Plan) -> None:
+        self.source, self.plan, self.shared_scale = source, plan, plan.input.shared_scale
+        self.graph = Builder(plan.accumulator_bits)
+        self.values = Values(self.graph, source, plan)
+
+    def add(self, value: ir.Value) -> None:
+        op, self.graph.label = self.source.ops[value], self.source.labels[value]
+        # A norm is lowered with the matrix that reads it, where one does.
+        for source in () if isinstance(op, ir.Dense) else op.inputs:
+            self.lower_norm(source)
+        if not isinstance(op, Normalize):
+            self.values[value] = self.lower(op, value)
+
+    def output(self, value: ir.Value) -> ir.Part:
+        self.graph.label = self.source.labels[value]
+        self.lower_norm(value)
+        return fixed_point.to_output(self.graph, self.values.rescaled(self.values[value], ir.OUTPUT_LIMIT // 2))
+
+    def lower(self, op: ir.Op, value: ir.Value) -> Fixed:
+        graph, values, first = self.graph, self.values, op.inputs[0]
+        match op:
+            case ir.Dense():
+                return self.dense(value).times(1, op.bias)
+            case ir.Resample() if value in self.shared_scale:
+                return arithmetic.resample(graph, op, values[first], keep_scale=True)
+            case ir.Resample():
+                x = values.operand(first)
+                return arithmetic.resample(graph, op, x if op.is_copy else values.refined(x), keep_scale=False)
+            case ir.Sum() if value in self.shared_scale:
+                round_once = isinstance(self.source.ops[op.inputs[1]], UnroundedResample)
+                return arithmetic.difference(graph, values[first], values[op.inputs[1]], round_once)
+            case ir.Sum() if len(op.inputs) == 1:
+                return values[first].times(op.gains[0], op.bias)
+            case ir.Sum():
+                operands = [fixed_point.spread(graph, x, len(op.bias)) for x in values.operands(op.inputs)]
+                if exact := arithmetic.integer_sum(graph, operands, op.gains):
+                    return exact.times(1, op.bias)
+                scaled = [values.rescaled(x).times(gain) for gain, x in zip(op.gains, operands, strict=True)]
+                return values.narrowed(value, [scaled[0].times(1, op.bias), *scaled[1:]])
+            case ir.Product():
+                a, b = (values.rescaled(x) for x in values.operands(op.inputs))
+                return arithmetic.product(graph, a, b)
+            case Maximum():
+                return arithmetic.maximum(graph, values.comparable(op.inputs))
+            case ir.Select():
+                x, channels = values[first], op.channels
+                return Fixed(graph.select(x.value, channels), x.scale[channels], x.offset[channels], x.dynamic)
+            case ir.Concat():
+                parts = values.balanced(op.inputs)
+                scale = np.concatenate([x.scale for x in parts])
+                return Fixed(graph.concat([x.value for x in parts]), scale, np.zeros_like(scale), parts[0].dynamic)
+            case Quantize():
+                before = self.source.ops[first]
+                clips_itself = op.low == 0 and isinstance(before, Activation) and before.is_relu
+                x = values.rescaled(values[before.inputs[0] if clips_itself else first])
+                return fixed_point.rescale(graph, [x], np.full_like(x.scale, op.step), op.low, op.high)
+            case Activation() if op.is_relu:
+                return values.narrowed(value, [values[first]], rectified=True)
+            case Activation():
+                x = values.rescaled(values.operand(first, 1, dynamic=False))
+                return activate(graph, values.refined(x), op.function, self.plan.step_heights[value])
+        raise TypeError(f"there is no lowering for {type(op).__name__}")
+
+    def matrix_operand(self, value: ir.Value, scales: np.ndarray | None) -> tuple[Fixed, MatrixOperand]:
+        """For the Dense `value`. After a norm, it reads what the norm reads, and the division follows it."""
+        self.graph.label = self.source.labels[value]
+        (source,) = self.source.ops[value].inputs
+        norm = self.source.ops[source]
+        if isinstance(norm, Normalize) and not self.is_narrow(norm):
+            x = self.wide_operand(norm)
+            return x, MatrixOperand(np.ones_like(x.scale), is_bytes=False)
+        is_norm = isinstance(norm, Normalize)
+        x = self.values.operand(norm.inputs[0]) if is_norm else self.values.operand(source, scales)
+        proven = self.graph.ranges[x.value]
+        is_hidden = not is_norm and source not in self.shared_scale
+        headroom = self.graph.value_limit / 4 / (proven.magnitudes + 1) if is_hidden else None
+        # Targets split an input that is scaled for each image into two bytes.
+        return x, MatrixOperand(x.scale, proven.span < 256 or x.dynamic, is_norm, headroom)
+
+    def dense(self, value: ir.Value) -> Fixed:
+        graph, weights, (source,) = self.graph, self.plan.weights[value], self.source.ops[value].inputs
+        x, norm = self.matrix_operand(value, weights.input_scale)[0], self.source.ops[source]
+        if isinstance(norm, Normalize) and self.is_narrow(norm):
+            unit, bits = self.plan.input.unit, self.plan.input.bits
+            assert unit
+            roomy = bits > 8 or 2 * self.plan.peak_energies[norm.inputs[0]] / unit**2 > ir.FLOAT32_LIMIT
+            return normalized_narrow(
+                graph, x, unit, norm.eps, weights, ir.SUM_LIMIT // 2 if roomy else ir.FLOAT32_LIMIT
+            )
+        if isinstance(norm, Normalize):
+            return normalized_wide(graph, x, norm.eps, weights, self.values.exponent, norm.centred)
+        equalized = graph.sum([(weights.equalization, x.value)])
+        sums, dropped = fixed_point.matrix_product(graph, equalized, weights.integers)
+        bias = weights.bias - self.drift(source) * weights.integers.sum(axis=1) * weights.scale
+        return Fixed(sums, weights.scale * 2**dropped, bias, x.dynamic)
+
+    def drift(self, source: ir.Value) -> float:
+        """It is worth correcting only where steps are coarse."""
+        coarse = source in self.shared_scale and self.plan.input.bits <= 8 and not self.values[source].dynamic
+        return arithmetic.drift(self.graph, self.values[source].value) if coarse else 0
+
+    def is_narrow(self, norm: Normalize) -> bool:
+        return bool(norm.centred and norm.inputs[0] in self.shared_scale and self.plan.input.unit)
+
+    def wide_operand(self, norm: Normalize) -> Fixed:
+        self.lower_norm(norm.inputs[0])
+        return self.values.refined(self.values.operand(norm.inputs[0], 1))
+
+    def lower_norm(self, value: ir.Value) -> None:
+        if isinstance(norm := self.source.ops[value], Normalize) and value not in self.values:
+            x, exponent = self.wide_operand(norm), self.values.exponent
+            self.values[value] = normalized_wide(self.graph, x, norm.eps, None, exponent, norm.centred)

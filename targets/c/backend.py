@@ -1,0 +1,21 @@
+"""Writes the folder, and runs it."""
+
+from pathlib import Path
+
+from hcompile.compiler import ir
+from hcompile.targets.base import Description, RunOptions
+from hcompile.targets.c.library import Library, compiler
+
+
+def emit(graph: ir.Graph, description: Description, options: None, folder: Path) -> None:
+    from hcompile.targets.c.emitter import sources
+
+    for name, text in sources(graph, description).items():
+        (folder / name).write_bytes(text.encode())
+
+
+start = Library
+
+
+def runtime(options: RunOptions) -> str:
+    return f"generated C, built by {Path(compiler()[0]).name}"
