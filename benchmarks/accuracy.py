@@ -71,7 +71,7 @@ def publish(arguments, results):
         rows.append([f"`{name}`", f"{100 * forms['float']['mAP']:.2f}"])
         for form in ("8-bit", "uncalibrated"):
             rows[-1] += [f"{100 * forms[form]['mAP']:.2f}", errors(forms[form]), ratios(forms, form)]
-    common.publish(arguments, "accuracy.md", "defaults", rows, f"{common.hardware()}.")
+    common.publish(arguments, "results/accuracy.md", "defaults", rows, f"{common.hardware()}.")
 
     columns = ["8-bit, 16-bit activations", "8-bit", "4-bit", "ternary", *PEERS]
     rows = [["head", *(each.replace("OpenVINO int8", "NNCF") for each in columns)]]
@@ -80,7 +80,7 @@ def publish(arguments, results):
         rows.append([f"`{name}`", *(f"{x['errors'][0]:.4f}<br>{100 * x['mAP']:.2f}{size}" for x, size in cells)])
     pooled = {form: sum(forms[form]["mAP"] for forms in results.values()) for form in ("float", *columns)}
     rows.append(["mAP kept, pooled", *(f"{pooled[form] / pooled['float']:.1%}" for form in columns)])
-    common.publish(arguments, "accuracy.md", "widths", rows)
+    common.publish(arguments, "results/accuracy.md", "widths", rows)
 
 
 def main():

@@ -50,7 +50,7 @@ def main():
             with tempfile.TemporaryDirectory() as scratch:
                 rows.append(count(arguments, name, calibrated, Path(scratch)))
             print(*rows[-1], file=sys.stderr, flush=True)
-    common.publish(arguments, "accuracy.md", "exactness", rows, f"{common.hardware()}. Lava is simulated.")
+    common.publish(arguments, "results/accuracy.md", "exactness", rows, f"{common.hardware()}. Lava is simulated.")
 
 
 if __name__ == "__main__":

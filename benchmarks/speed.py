@@ -152,10 +152,10 @@ def publish(arguments, results):
         )
         rows.append([*label, *cells])
     versions = ", ".join(f"{name} {version(name)}" for name in ("torch", "onnxruntime", "openvino", "nncf"))
-    common.publish(arguments, "speed.md", "ratios", rows, f"{common.hardware()}; {versions}.")
+    common.publish(arguments, "results/speed.md", "ratios", rows, f"{common.hardware()}; {versions}.")
     for threads in arguments.threads:
         rows = [[*label, *(f"{each:.2f}" for each in times[threads].values())] for label, times in results]
-        common.publish(arguments, "speed.md", f"times-{threads}", [["head", "grid", "batch", *first], *rows])
+        common.publish(arguments, "results/speed.md", f"times-{threads}", [["head", "grid", "batch", *first], *rows])
 
 
 def main():
@@ -186,7 +186,7 @@ def main():
         results.append((contest.label, times))
     if not arguments.prepare:
         publish(arguments, results)
-        common.publish(arguments, "speed.md", "profile", profiles)
+        common.publish(arguments, "results/speed.md", "profile", profiles)
 
 
 if __name__ == "__main__":

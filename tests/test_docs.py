@@ -16,7 +16,7 @@ import hcompile
 from hcompile.data.features import open_features
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 RUN_ELSEWHERE = {"tutorial.md"}
 WITH_WHOLE_PYTHON_EXAMPLES = {"README.md", "commands.md", "heads.md", "loihi.md"}
 NEEDS = {"c.md": "cc", "verilog.md": "verilator"}
