@@ -74,7 +74,7 @@ def blaming(kind: type[HcompileError], what: str) -> Iterator[None]:
     except HcompileError:
         raise
     except Exception as error:
-        raise kind(f"{what}: {next(iter(str(error).strip().splitlines()), type(error).__name__)}") from error
+        raise kind(f"{what}: {' '.join(str(error).split()) or type(error).__name__}") from error
 
 
 def check_version(what: object, found: object, version: int) -> None:

@@ -51,7 +51,7 @@ class Job:
         images = self.images
         manifest = Manifest(
             checkpoint=self.origin,
-            provenance=self.provenance,
+            provenance=self.provenance.without_hashes(),
             settings=self.settings,
             bands=self.detector.bands,
             class_names=self.class_names,

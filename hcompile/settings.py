@@ -1,18 +1,19 @@
 """What a state dict does not say about a head, and how to quantize it. The command's options are made from this."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar, get_args, get_origin
 
 import msgspec
 from msgspec import Meta
 
 from hcompile.errors import InputError, did_you_mean
+from hcompile.provenance import Provenance
 from hcompile.targets import option_types
 
 MAX_GRID_SIDE = 512
 DEFAULT_GRID = (40, 40)
-ASSUMED = ("grid", "activation", "stride", "letterbox", "box_units", "norm_eps")
+ASSUMED = ("grid", "activation", "bands", "stride", "letterbox", "box_form", "box_units", "norm_eps")
 DECODING = ("score_threshold", "max_candidates", "nms_iou", "max_detections")
 
 T = TypeVar("T", bound=msgspec.Struct)
@@ -151,17 +152,24 @@ def choices_of(hint: Any) -> list[str]:
     return list(inner) if get_origin(hint) is Literal else [choice for each in inner for choice in choices_of(each)]
 
 
-def describe_settings(settings: Settings) -> list[str]:
-    """Lines that say what was taken for granted about the head and its decoding, and which other options were set."""
-    stated = {name: value for name, value in msgspec.structs.asdict(settings).items() if value is not None}
-    stated["grid"] = "x".join(map(str, stated["grid"]))
-    unusual = [name for name, value in stated.items() if value != getattr(Settings(), name) and name != "channels"]
-    groups = {
+def describe_settings(settings: Settings, provenance: Provenance | None) -> list[str]:
+    """Lines that say where each setting came from, what made the features, and what the head was trained on."""
+    provenance, defaults = provenance or Provenance(), Settings()
+    values = {name: value for name, value in msgspec.structs.asdict(settings).items() if value is not None}
+    values |= {"grid": "{}x{}".format(*settings.grid)} if settings.grid else {}
+    groups: dict[str, Sequence[str]] = {
+        "given": provenance.given,
+        "from the features": provenance.from_data,
+        "recorded": provenance.recorded,
         "assumed": ASSUMED,
         "decoding": DECODING,
-        "options": [name for name in unusual if name not in ASSUMED + DECODING],
+        "options": [x for x in values if getattr(settings, x) != getattr(defaults, x) and x != "channels"],
     }
-    lines = {
-        title: [f"{x.replace('_', '-')} {stated[x]}" for x in names if x in stated] for title, names in groups.items()
-    }
-    return [f"{title}: {', '.join(parts)}" for title, parts in lines.items() if parts]
+    lines = []
+    for title, names in groups.items():  # a setting goes in the first group that has it
+        if parts := [f"{name.replace('_', '-')} {values.pop(name)}" for name in names if name in values]:
+            lines.append(f"{title}: {', '.join(parts)}")
+    lines.append(f"backbone: {provenance.backbone or 'not recorded, so no features can be checked against it'}")
+    if images := provenance.training_images:
+        lines.append(f"trained on: {images.count:,} images (digest {images.digest})")
+    return [*lines, *(f"note: {note}" for note in provenance.notes)]

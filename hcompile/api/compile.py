@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -13,13 +14,20 @@ from hcompile.data.features import FeaturesLike
 from hcompile.files import StrPath
 from hcompile.job import ModelLike
 from hcompile.runtime.artifact import Program, check_output
-from hcompile.targets import get_target
+from hcompile.targets import get_target, options_of
 
 
 @dataclass(frozen=True)
 class Artifact:
     folder: Path
     program: Program = field(repr=False)
+
+    @cached_property
+    def notes(self) -> list[str]:
+        """What the target has to say about this head."""
+        manifest = self.program.manifest
+        notes = getattr(get_target(manifest.target), "notes", None)
+        return notes(self.program.graph, options_of(manifest.target, manifest.settings), self.folder) if notes else []
 
 
 def compile_head(

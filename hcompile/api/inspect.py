@@ -23,6 +23,7 @@ def inspect_head(
         **summarise(program.graph),
         **target_facts(program.graph),
     }
-    lines = [*(f"{name}: {fact}" for name, fact in facts.items()), *describe_settings(manifest.settings)]
+    lines = [f"{name}: {fact}" for name, fact in facts.items()]
+    lines += describe_settings(manifest.settings, manifest.provenance)
     plan = [plain(f"{layer}: {choice}") for layer, choice in manifest.plan]
     return "\n".join([*(["plan", *plan, ""] if plan else []), format_graph(program.graph), "", *map(plain, lines)])

@@ -31,7 +31,7 @@ def run(model: str | None = None, target: str = "onnx-int8", report: str = "budg
     from hcompile.verify.tradeoff import tradeoff_table
 
     tradeoff, held_out = result.tradeoff, result.tradeoff.held_out
-    say(*describe_settings(result.program.manifest.settings))
+    say(*describe_settings(result.program.manifest.settings, result.program.manifest.provenance))
     say(f"matrices: {', '.join(tradeoff.points[0].bits) or 'all keep their trained integers'}")
     print(f"\n{format_table(tradeoff_table(tradeoff))}\n")
     say(f"On {held_out.images} images that the search did not use:")
@@ -40,5 +40,5 @@ def run(model: str | None = None, target: str = "onnx-int8", report: str = "budg
         say(f"{check.verdict.upper():9}{check.detail}")
     for name, fact in (summarise(result.program.graph) | target_facts(result.program.graph)).items():
         say(f"{name}: {fact}")
-    say(f"Compiled into {result.folder}; the trade is plotted in {Path(report, 'budget.png')}")
+    say(*result.notes, f"Compiled into {result.folder}; the trade is plotted in {Path(report, 'budget.png')}")
     return 0

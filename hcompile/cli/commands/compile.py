@@ -27,7 +27,7 @@ def run(target: str | None = None, model: str | None = None, **options: Any) -> 
     program, manifest = artifact.program, artifact.program.manifest
     say(f"Compiled {manifest.checkpoint.path} into {artifact.folder} ({target}, {program.class_count} classes)")
     say(f"input: {describe_input(program.graph)}")
-    say(*describe_settings(manifest.settings))
+    say(*describe_settings(manifest.settings, manifest.provenance), *artifact.notes)
     if not manifest.calibration:
         say("Without --calib the head takes any backbone's features; with it, it runs faster.")
     return 0

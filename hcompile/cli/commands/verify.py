@@ -42,6 +42,6 @@ def run(model: list[str] | str | None = None, output: str = "parity", **options:
 def _show(report: "Report", output: str) -> None:
     from hcompile.verify.render import render_text
 
-    say(*dict.fromkeys(line for each in report.sets for line in describe_settings(each.settings)))
+    say(*dict.fromkeys(line for each in report.sets for line in describe_settings(each.settings, each.provenance)))
     print(f"\n{render_text(report)}")
     say(f"reports: {Path(output, 'report.html')}, with report.json, junit.xml and summary.md beside it")
