@@ -7,7 +7,7 @@ import numpy as np
 
 from hcompile.data.dataset import Sample
 from hcompile.verify import scoring, verdict
-from hcompile.verify.columns import TARGET_OF, Subject
+from hcompile.verify.backends import TARGET_OF, ModelUnderTest
 from hcompile.verify.comparison import FLOAT, INTEGER, agreement, gives_gates
 from hcompile.verify.matching import match
 from hcompile.verify.measurement import Measured
@@ -15,7 +15,7 @@ from hcompile.verify.report import Check, HeadResult
 
 
 def assess(
-    subject: Subject,
+    model: ModelUnderTest,
     names: Sequence[str],
     measured: Measured,
     samples: Sequence[Sample] | None,
@@ -23,8 +23,8 @@ def assess(
     max_drop: float,
 ) -> tuple[dict[str, HeadResult], dict[str, list[Check]]]:
     """Figures and checks, by head. `samples` is None where there are no labels."""
-    spread = agreement(measured.by_head[FLOAT], subject.band_sizes)
-    gates = gives_gates(subject.program.decoder())
+    spread = agreement(measured.by_head[FLOAT], model.band_sizes)
+    gates = gives_gates(model.program.decoder())
     heads: dict[str, HeadResult] = {}
     checks: dict[str, list[Check]] = {}
     for name in names:
@@ -34,7 +34,7 @@ def assess(
             continue
         result = heads[name] = HeadResult()
         if name != FLOAT:
-            result.agreement = agreement(own, subject.band_sizes)
+            result.agreement = agreement(own, model.band_sizes)
             result.limits = verdict.agreement_limits(result.agreement, spread, max_drop, gates)
             checks[name] = [verdict.agreement_check(name, result.limits)]
         if not samples:

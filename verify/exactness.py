@@ -6,7 +6,7 @@ from contextlib import closing
 import numpy as np
 
 from hcompile.targets import get_target
-from hcompile.verify.columns import TARGET_OF, Columns
+from hcompile.verify.backends import TARGET_OF, Backends
 from hcompile.verify.comparison import INTEGER, Observation, count_mismatches
 from hcompile.verify.divergence import first_divergence
 from hcompile.verify.measurement import ImageSet
@@ -16,23 +16,23 @@ SECOND_SAMPLE = 2
 
 
 def check_exactness(
-    columns: Columns, name: str, observations: Sequence[Observation], images: ImageSet
+    backends: Backends, name: str, observations: Sequence[Observation], images: ImageSet
 ) -> tuple[int, Check]:
     counts = [each.mismatches for each in observations if each.mismatches is not None]
     mismatches, target = sum(counts), TARGET_OF[name]
     detail = f"{name} head: {mismatches} outputs differ from the integer head's in {len(counts)} images"
     if len(counts) < len(observations):
         detail += f" (add {INTEGER} to --heads for all {len(observations)})"
-    backend, graph = get_target(target), columns.subject.program.graph
-    if options := getattr(backend, "second_runtime", lambda _: None)(columns.options):
+    backend, graph = get_target(target), backends.model.program.graph
+    if options := getattr(backend, "second_runtime", lambda _: None)(backends.options):
         sample = np.stack([images[k] for k in range(min(SECOND_SAMPLE, len(counts)))], dtype=np.float32)
-        with closing(backend.start(columns.folder(name), graph, options)) as second:
-            on_second = count_mismatches(second(sample), columns.head(INTEGER)(sample))
+        with closing(backend.start(backends.folder(name), graph, options)) as second:
+            on_second = count_mismatches(second(sample), backends.head(INTEGER)(sample))
         detail += f", and {on_second} in {len(sample)} images by {backend.runtime(options)}"
         mismatches += on_second
     if any(counts):
         position = next(k for k, count in enumerate(counts) if count)
         features = images[position][None].astype(np.float32)
-        place = first_divergence(graph, target, columns.folder(name), features, columns.head(name)(features))
+        place = first_divergence(graph, target, backends.folder(name), features, backends.head(name)(features))
         detail += f"; first in image {images.rows[position][0].name}, at {place}"
     return mismatches, Check(f"{name} equals integer", "fail" if mismatches else "pass", detail)

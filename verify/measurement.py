@@ -19,9 +19,9 @@ from hcompile.runtime.arrays import as_float32
 from hcompile.runtime.artifact import Program
 from hcompile.runtime.loader import checked_features
 from hcompile.terminal import progress_bar
-from hcompile.verify.columns import TARGET_OF, Columns
+from hcompile.verify.backends import TARGET_OF, Backends
 from hcompile.verify.comparison import FLOAT, INTEGER, Observation, observe
-from hcompile.verify.journal import Batch, Journal
+from hcompile.verify.resume import Batch, ResumeCheckpoint
 
 BATCH = 16
 BATCH_VALUES = 20_000_000
@@ -42,7 +42,7 @@ class ImageSet:
     def __getitem__(self, position: int) -> np.ndarray:
         return self.features[self.rows[position][1]]
 
-    def file_mark(self, position: int) -> str:
+    def file_hash(self, position: int) -> str:
         assert self.features.folder and self.features.names
         return sha256(self.features.folder / self.features.names[self.rows[position][1]])
 
@@ -53,30 +53,32 @@ class Measured:
     out_of_range: list[str]
 
 
-def measure(columns: Columns, names: Sequence[str], images: ImageSet, journal: Journal, progress: bool) -> Measured:
-    size = max(1, min(BATCH, BATCH_VALUES // math.prod(columns.subject.program.feature_shape)))
+def measure(
+    backends: Backends, names: Sequence[str], images: ImageSet, resume: ResumeCheckpoint, progress: bool
+) -> Measured:
+    size = max(1, min(BATCH, BATCH_VALUES // math.prod(backends.model.program.feature_shape)))
     positions = range(len(images.rows))
     mine = shards.mine([positions[start : start + size] for start in positions[::size]])
     batches: dict[int, Batch] = {}
 
-    def finish(start: int, marks: list[str], observations: Iterator[Observations], out_of_range: list[str]) -> None:
-        batches[start] = Batch(marks, [*observations], out_of_range)
-        journal.write(start, batches[start])
+    def finish(start: int, hashes: list[str], observations: Iterator[Observations], out_of_range: list[str]) -> None:
+        batches[start] = Batch(hashes, [*observations], out_of_range)
+        resume.write(start, batches[start])
 
     with progress_bar("verify", sum(map(len, mine)), progress and shards.is_first()) as bar, _workers() as workers:
         under_way: list[Future[None]] = []
         for own in mine:
             # Features that a backbone has yet to compute go by their images' files, so that resuming spares it.
             stored = [] if images.features.backbone else [images[k] for k in own]
-            marks = [*map(fingerprint, stored)] or [*map(images.file_mark, own)]
-            if done := journal.read(own.start, marks):
+            hashes = [*map(fingerprint, stored)] or [*map(images.file_hash, own)]
+            if done := resume.read(own.start, hashes):
                 batches[own.start] = done
             else:
                 heads = names if own.start else list(dict.fromkeys([FLOAT, INTEGER, *names]))
                 samples = [images.rows[k][0] for k in own]
-                features, out_of_range = _admit(columns.subject.program, samples, stored or [images[k] for k in own])
-                observations = workers.map(_run_targets(columns, heads, samples, features), range(len(own)))
-                under_way.append(workers.submit(finish, own.start, marks, observations, out_of_range))
+                features, out_of_range = _admit(backends.model.program, samples, stored or [images[k] for k in own])
+                observations = workers.map(_run_targets(backends, heads, samples, features), range(len(own)))
+                under_way.append(workers.submit(finish, own.start, hashes, observations, out_of_range))
             if len(under_way) > 1:  # the targets run one batch ahead of the workers
                 under_way.pop(0).result()
             bar.update(len(own))
@@ -123,16 +125,16 @@ def _admit(program: Program, samples: list[Sample], images: list[np.ndarray]) ->
 
 
 def _run_targets(
-    columns: Columns, names: Sequence[str], samples: list[Sample], features: np.ndarray
+    backends: Backends, names: Sequence[str], samples: list[Sample], features: np.ndarray
 ) -> Callable[[int], Observations]:
     """Returns the rest of the work on an image, which any thread may do."""
-    decoder, band_sizes = columns.subject.program.decoder(), columns.subject.band_sizes
-    emitted = {name: columns.head(name)(features) for name in names if name in TARGET_OF}
+    decoder, band_sizes = backends.model.program.decoder(), backends.model.band_sizes
+    emitted = {name: backends.head(name)(features) for name in names if name in TARGET_OF}
 
     def compare(k: int) -> Observations:
         outputs = {}
         for name in names:
-            (a, b, c), row = (emitted[name], k) if name in emitted else (columns.head(name)(features[k, None]), 0)
+            (a, b, c), row = (emitted[name], k) if name in emitted else (backends.head(name)(features[k, None]), 0)
             outputs[name] = a[row], b[row], c[row]
         with np.errstate(all="ignore"):  # a damaged head may give anything, and the report says so
             return observe(outputs, samples[k].size, decoder, band_sizes)

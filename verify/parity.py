@@ -22,13 +22,13 @@ from hcompile.targets import get_target
 from hcompile.targets.base import RunOptions
 from hcompile.verify import verdict
 from hcompile.verify.assessment import assess
-from hcompile.verify.columns import TARGET_OF, Columns, Subject, choose_columns
+from hcompile.verify.backends import TARGET_OF, Backends, ModelUnderTest, choose_backends
 from hcompile.verify.comparison import FLOAT
 from hcompile.verify.exactness import check_exactness
 from hcompile.verify.explanation import explain_loss
-from hcompile.verify.journal import Journal
 from hcompile.verify.measurement import ImageSet, Measured, measure
 from hcompile.verify.report import Check, SetReport, worst
+from hcompile.verify.resume import ResumeCheckpoint
 
 
 @dataclass(frozen=True)
@@ -54,34 +54,32 @@ class Evidence:
 class SetRun:
     """One head and one set. Making it finds what is wrong with them, so that a run of many sets fails early."""
 
-    def __init__(self, name: str, subject: Subject, images: ImageSet, dataset: Dataset | None, gate: Gate) -> None:
-        self.name, self.subject, self.images, self.dataset, self.gate = name, subject, images, dataset, gate
-        program = subject.program
+    def __init__(self, name: str, model: ModelUnderTest, images: ImageSet, dataset: Dataset | None, gate: Gate) -> None:
+        self.name, self.model, self.images, self.dataset, self.gate = name, model, images, dataset, gate
+        program = model.program
         self.category_ids, self.class_names = dataset.classes_for(program) if dataset else ([], program.class_names)
-        self.data_mark = _digest([(sample.name, sample.size, sample.boxes) for sample in images.samples])
-        if gate.baseline and gate.baseline.fingerprint != self.data_mark:
+        self.data_hash = _digest([(sample.name, sample.size, sample.boxes) for sample in images.samples])
+        if gate.baseline and gate.baseline.fingerprint != self.data_hash:
             raise InputError(f"the baseline scored other images or labels than {name} has")
 
     def run(self, output: Path | None, progress: bool) -> Evidence:
-        subject, images, dataset, gate = self.subject, self.images, self.dataset, self.gate
-        manifest, samples = subject.program.manifest, images.samples
+        model, images, dataset, gate = self.model, self.images, self.dataset, self.gate
+        manifest, samples = model.program.manifest, images.samples
         with prefixed(images.features.label):
-            check_shape(subject.program, images[0].shape)
+            check_shape(model.program, images[0].shape)
 
-        checks = [verdict.files_check(subject.folder, subject.faults)] if subject.folder else []
+        checks = [verdict.files_check(model.folder, model.faults)] if model.folder else []
         mismatches = {}
-        with Columns(subject, gate.options) as columns:
-            names = self._runnable(columns, checks)
-            measured = measure(columns, names, images, Journal(output, self._key(names)), progress)
+        with Backends(model, gate.options) as backends:
+            names = self._runnable(backends, checks)
+            measured = measure(backends, names, images, ResumeCheckpoint(output, self._key(names)), progress)
             for target in (each for each in names if each in TARGET_OF):
-                mismatches[target], check = check_exactness(columns, target, measured.by_head[target], images)
+                mismatches[target], check = check_exactness(backends, target, measured.by_head[target], images)
                 checks.append(check)
         if measured.out_of_range:
             checks.append(verdict.range_check(measured.out_of_range, len(samples)))
 
-        heads, accuracy = assess(
-            subject, names, measured, samples if dataset else None, self.category_ids, gate.max_drop
-        )
+        heads, accuracy = assess(model, names, measured, samples if dataset else None, self.category_ids, gate.max_drop)
         for name, result in heads.items():
             result.runtime = _runtime(name, gate.options)
         checks += [check for own in accuracy.values() for check in own]
@@ -94,14 +92,14 @@ class SetRun:
 
         notes = self._notes(measured)
         if lossy := next((name for name, own in accuracy.items() if worst(own) == "fail"), None):
-            only_rounded = not (subject.faults or measured.out_of_range or mismatches.get(lossy))
+            only_rounded = not (model.faults or measured.out_of_range or mismatches.get(lossy))
             notes += explain_loss(heads[lossy], heads[FLOAT], self.class_names, manifest if only_rounded else None)
         report = SetReport(
             name=self.name,
             verdict=worst(checks),
             images=len(samples),
             annotated_images=len(dataset.samples) if dataset else None,
-            fingerprint=self.data_mark,
+            fingerprint=self.data_hash,
             heads=heads,
             mismatches=mismatches,
             checks=checks,
@@ -115,19 +113,19 @@ class SetRun:
         pictures = images.features.folder or (dataset.image_folder if dataset else None)
         return Evidence(_in_unicode(report), samples, measured, self.category_ids, pictures)
 
-    def _runnable(self, columns: Columns, checks: list[Check]) -> list[str]:
+    def _runnable(self, backends: Backends, checks: list[Check]) -> list[str]:
         """An artifact that is already known to be altered may not run at all, which is one more failure."""
-        names = choose_columns(self.subject, self.gate.heads)
-        for name in [each for each in names if each in TARGET_OF] if self.subject.faults else ():
+        names = choose_backends(self.model, self.gate.heads)
+        for name in [each for each in names if each in TARGET_OF] if self.model.faults else ():
             try:
-                columns.head(name)(self.images[0][None].astype("float32"))
+                backends.head(name)(self.images[0][None].astype("float32"))
             except HcompileError as error:
                 checks.append(Check(f"{name} runs", "fail", f"{name} head: {error}"))
                 names.remove(name)
         return names
 
     def _notes(self, measured: Measured) -> list[str]:
-        settings = self.subject.program.manifest.settings
+        settings = self.model.program.manifest.settings
         notes, scored, cap = [], len(self.images.rows), settings.max_detections
         if self.dataset and scored < len(self.dataset.samples):
             notes.append(f"Scored {scored} of {len(self.dataset.samples)} annotated images.")
@@ -146,11 +144,11 @@ class SetRun:
 
     def _key(self, names: list[str]) -> str:
         """The first image's features stand for the backbone."""
-        subject, folder = self.subject, self.subject.folder
+        model, folder = self.model, self.model.folder
         shipped = [sha256(folder / name) for name in files_in(folder)] if folder else []
-        head = [storage.to_bytes(subject.program.graph), subject.program.manifest, subject.float_mark, shipped]
+        head = [storage.to_bytes(model.program.graph), model.program.manifest, model.checkpoint_hash, shipped]
         runtimes = [(name, _runtime(name, self.gate.options)) for name in names]
-        return _digest([__version__, head, runtimes, self.data_mark, fingerprint(self.images[0])])
+        return _digest([__version__, head, runtimes, self.data_hash, fingerprint(self.images[0])])
 
 
 def _digest(value: object) -> str:

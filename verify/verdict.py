@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from pathlib import Path
 
-from hcompile.verify.columns import TARGET_OF
+from hcompile.verify.backends import TARGET_OF
 from hcompile.verify.comparison import FLOAT, INTEGER
 from hcompile.verify.report import Agreement, Check, HeadResult, Interval, Limit, SetReport
 
@@ -74,9 +74,9 @@ def files_check(folder: Path, faults: Sequence[str]) -> Check:
     return Check("files are as compiled", "fail" if faults else "pass", detail)
 
 
-def range_check(objections: Sequence[str], images: int) -> Check:
+def range_check(violations: Sequence[str], images: int) -> Check:
     return Check(
-        "features are in range", "fail", f"{len(objections)} of {images} images are out of range: {objections[0]}"
+        "features are in range", "fail", f"{len(violations)} of {images} images are out of range: {violations[0]}"
     )
 
 

@@ -25,7 +25,7 @@ from hcompile.runtime.decode import frame_of
 from hcompile.settings import parse_share
 from hcompile.targets.base import RunOptions
 from hcompile.terminal import counted
-from hcompile.verify.columns import Subject
+from hcompile.verify.backends import ModelUnderTest
 from hcompile.verify.measurement import ImageSet
 from hcompile.verify.parity import Gate, SetRun
 from hcompile.verify.report import SetReport
@@ -85,7 +85,7 @@ def compile_within(
     float_head = with_decisions(job.graph, job.settings)
 
     def verify(program: Program, name: str, own_rows: list[Any]) -> SetReport:
-        subject, gate = Subject(program, float_head), Gate([COLUMN], allowed, RunOptions())
+        subject, gate = ModelUnderTest(program, float_head), Gate([COLUMN], allowed, RunOptions())
         return SetRun(name, subject, ImageSet(source, own_rows), dataset, gate).run(None, progress=False).report
 
     with prefixed(job.label):

@@ -17,7 +17,7 @@ from hcompile.files import sha256
 from hcompile.pipeline import compile_model
 from hcompile.runtime import shards
 from hcompile.runtime.artifact import Program, altered_files, read_artifact
-from hcompile.verify.columns import Subject
+from hcompile.verify.backends import ModelUnderTest
 
 
 class Subjects:
@@ -25,9 +25,9 @@ class Subjects:
 
     def __init__(self, backbone: BackboneLike | None, settings: Mapping[str, Any], progress: bool) -> None:
         self.backbone, self.settings, self.progress = backbone, settings, progress
-        self._made: dict[object, Subject] = {}
+        self._made: dict[object, ModelUnderTest] = {}
 
-    def get(self, given: Mapping[str, Any]) -> Subject:
+    def get(self, given: Mapping[str, Any]) -> ModelUnderTest:
         sources = [_as_path(given[name]) for name in ("model", "checkpoint", "calib", "classes")]
         model, checkpoint, calib, classes = sources
         is_folder = compiled_folder(model) is not None
@@ -48,7 +48,7 @@ class Subjects:
                 progress=self.progress,
             )
             # Quantizing may differ between machines, and every process must measure the same integers.
-            self._made[key] = Subject(shards.gather(program)[0], float_head)
+            self._made[key] = ModelUnderTest(shards.gather(program)[0], float_head)
         return self._made[key]
 
 
@@ -56,7 +56,7 @@ def _as_path(value: Any) -> Any:
     return Path(value) if isinstance(value, str | PathLike) else value
 
 
-def _shipped(folder: Path, program: Program, checkpoint: Any) -> Subject:
+def _shipped(folder: Path, program: Program, checkpoint: Any) -> ModelUnderTest:
     manifest = program.manifest
     if manifest.target == "lava" and manifest.settings != read_artifact(folder).manifest.settings:
         raise InputError(f"{folder} is verified as it is; to change its spikes or time steps, compile it again")
@@ -70,7 +70,7 @@ def _shipped(folder: Path, program: Program, checkpoint: Any) -> Subject:
         shape = (float_head.input.channels, detector.class_count, len(detector.bands))
         if shape != (program.feature_shape[0], program.class_count, len(manifest.bands)):
             raise MismatchError(f"{faults[-1]}, and its shape is another too")
-    return Subject(program, with_decisions(float_head, manifest.settings), folder, faults, head.origin.sha256)
+    return ModelUnderTest(program, with_decisions(float_head, manifest.settings), folder, faults, head.origin.sha256)
 
 
 def _find_checkpoint(folder: Path, program: Program) -> Path:

@@ -21,8 +21,8 @@ from hcompile.runtime import shards
 from hcompile.settings import parse_share
 from hcompile.targets import column_of
 from hcompile.targets.base import RunOptions
-from hcompile.verify import journal, render
-from hcompile.verify.columns import parse_columns
+from hcompile.verify import render, resume
+from hcompile.verify.backends import parse_backends
 from hcompile.verify.measurement import ImageSet
 from hcompile.verify.parity import Gate, SetRun
 from hcompile.verify.report import FORMAT_VERSION, Report, SetReport, combine
@@ -66,7 +66,7 @@ def verify_head(
     )
     options = RunOptions(max(1, torch.get_num_threads() // 2), stock_models)  # the float head runs beside a target
     gate = Gate(
-        parse_columns(heads or (target and ["integer", column_of(target)])),
+        parse_backends(heads or (target and ["integer", column_of(target)])),
         parse_share(max_drop, "--max-drop"),
         options,
     )
@@ -87,7 +87,7 @@ def verify_head(
         if shards.is_first():
             render.write_reports(report, evidence, strict, folder)
         shards.gather(None)  # the progress is kept until the reports are safe
-        journal.forget(folder)
+        resume.forget(folder)
     return report
 
 

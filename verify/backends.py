@@ -19,63 +19,63 @@ from hcompile.targets import TARGETS, get_target
 from hcompile.targets.base import RunOptions
 from hcompile.verify.comparison import FLOAT, INTEGER
 
-TARGET_OF = {column: target for target, column in TARGETS.items()}
-COLUMNS = (FLOAT, INTEGER, *TARGET_OF)
-DEFAULT_COLUMNS = (FLOAT, INTEGER, "onnx", "spiking")
+TARGET_OF = {backend: target for target, backend in TARGETS.items()}
+BACKENDS = (FLOAT, INTEGER, *TARGET_OF)
+DEFAULT_BACKENDS = (FLOAT, INTEGER, "onnx", "spiking")
 
 
 @dataclass(frozen=True)
-class Subject:
+class ModelUnderTest:
     """What is being verified. `folder` is the artifact that ships, if there is one."""
 
     program: Program
     float_head: FloatGraph
     folder: Path | None = None
     faults: Sequence[str] = ()  # known before anything runs
-    float_mark: str = ""  # the hash of the float head's checkpoint, if it may not be the manifest's
+    checkpoint_hash: str = ""  # the hash of the float head's checkpoint, if it may not be the manifest's
 
     @property
     def band_sizes(self) -> list[int]:
         return [rows * columns for _, rows, columns in self.program.manifest.bands]
 
 
-def parse_columns(wanted: str | Sequence[str] | None) -> list[str] | None:
+def parse_backends(wanted: str | Sequence[str] | None) -> list[str] | None:
     names = [name.strip() for name in wanted.split(",")] if isinstance(wanted, str) else list(wanted or ())
-    names = [TARGETS.get(name, name) for name in names]  # a target's name stands for its column
-    if unknown := [name for name in names if name not in COLUMNS]:
-        raise InputError(f"there is no head {unknown[0]!r}; choose from {', '.join(COLUMNS)}")
+    names = [TARGETS.get(name, name) for name in names]  # a target's name stands for its backend
+    if unknown := [name for name in names if name not in BACKENDS]:
+        raise InputError(f"there is no head {unknown[0]!r}; choose from {', '.join(BACKENDS)}")
     return names or None
 
 
-def choose_columns(subject: Subject, wanted: Sequence[str] | None) -> list[str]:
+def choose_backends(model: ModelUnderTest, wanted: Sequence[str] | None) -> list[str]:
     """The float head is the measure of all others, so it always runs."""
-    shipped = TARGETS.get(subject.program.manifest.target)
-    wanted = wanted or ([INTEGER, shipped] if shipped else DEFAULT_COLUMNS)
-    return [name for name in COLUMNS if name == FLOAT or name in wanted]
+    shipped = TARGETS.get(model.program.manifest.target)
+    wanted = wanted or ([INTEGER, shipped] if shipped else DEFAULT_BACKENDS)
+    return [name for name in BACKENDS if name == FLOAT or name in wanted]
 
 
-class Columns(ExitStack):
-    def __init__(self, subject: Subject, options: RunOptions) -> None:
+class Backends(ExitStack):
+    def __init__(self, model: ModelUnderTest, options: RunOptions) -> None:
         super().__init__()
-        self.subject, self.options = subject, options
+        self.model, self.options = model, options
         self._folders: dict[str, Path] = {}
         self._heads: dict[str, Callable[[np.ndarray], Outputs]] = {
-            FLOAT: subject.float_head,
-            INTEGER: partial(interpreter.run, subject.program.graph),
+            FLOAT: model.float_head,
+            INTEGER: partial(interpreter.run, model.program.graph),
         }
 
     def folder(self, name: str) -> Path:
         """The artifact that ships, or one emitted from its graph."""
-        subject, target = self.subject, TARGET_OF[name]
-        if subject.folder and subject.program.manifest.target == target:
-            return subject.folder
+        model, target = self.model, TARGET_OF[name]
+        if model.folder and model.program.manifest.target == target:
+            return model.folder
         if name not in self._folders:
             self._folders[name] = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="hcompile-")), "head")
-            emit(subject.program, target, self._folders[name])
+            emit(model.program, target, self._folders[name])
         return self._folders[name]
 
     def head(self, name: str) -> Callable[[np.ndarray], Outputs]:
         if name not in self._heads:
-            runner = get_target(TARGET_OF[name]).start(self.folder(name), self.subject.program.graph, self.options)
+            runner = get_target(TARGET_OF[name]).start(self.folder(name), self.model.program.graph, self.options)
             self._heads[name] = self.enter_context(closing(runner))
         return self._heads[name]

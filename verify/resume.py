@@ -12,25 +12,25 @@ FORMAT_VERSION = 1
 
 
 class Batch(msgspec.Struct):
-    marks: list[str]  # of each image's features, or of its file
+    hashes: list[str]  # of each image's features, or of its file
     observations: list[dict[str, Observation]]
     out_of_range: list[str]
 
 
-class Journal:
-    """`key` stands for all that a result depends on, bar the images, whose marks each batch carries."""
+class ResumeCheckpoint:
+    """`key` stands for all that a result depends on, bar the images, whose hashes each batch carries."""
 
     def __init__(self, output: Path | None, key: str) -> None:
         self.folder = output and _folder(output) / f"{FORMAT_VERSION}-{key}"
 
-    def read(self, number: int, marks: list[str]) -> Batch | None:
+    def read(self, number: int, hashes: list[str]) -> Batch | None:
         if self.folder is None:
             return None
         try:
             batch = msgspec.msgpack.decode((self.folder / str(number)).read_bytes(), type=Batch)
         except (FileNotFoundError, msgspec.MsgspecError):
             return None
-        return batch if batch.marks == marks else None
+        return batch if batch.hashes == hashes else None
 
     def write(self, number: int, batch: Batch) -> None:
         if self.folder is not None:
