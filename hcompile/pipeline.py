@@ -11,7 +11,7 @@ from hcompile.compiler.passes.fold import fold
 from hcompile.emission import emit
 from hcompile.errors import prefixed
 from hcompile.job import Job, ModelLike, prepare
-from hcompile.quantize.check import check_error
+from hcompile.quantize.check import checked_errors
 from hcompile.quantize.lowering import lower
 from hcompile.quantize.plan import Plan, describe_plan
 from hcompile.quantize.planner import Planner
@@ -53,6 +53,8 @@ def make_planner(job: Job) -> Planner:
 
 def lower_and_check(job: Job, planner: Planner, plan: Plan) -> Program:
     graph = lower(planner.graph, plan)
-    check_error(planner, graph)
-    costs = rounding_costs(planner.graph, plan.input, planner.matrices, planner.roundings, planner.probe)
-    return job.program(graph).with_manifest(plan=describe_plan(planner.graph, plan), rounding_costs=costs)
+    errors = checked_errors(planner, plan, graph)
+    costs = rounding_costs(planner.tile, plan.input, planner.matrices, planner.roundings, planner.probe)
+    return job.program(graph).with_manifest(
+        plan=describe_plan(planner.graph, plan), errors=errors, rounding_costs=costs
+    )

@@ -1,33 +1,58 @@
 """Runs the integer graph against the float one, so that a broken one is never handed over."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from hcompile.compiler import ir
 from hcompile.compiler.ir import interpreter
+from hcompile.compiler.ir.interpreter import Outputs
 from hcompile.errors import InputError
-from hcompile.quantize.lowering.values import HIDDEN_BITS
+from hcompile.quantize.plan import Plan
 from hcompile.quantize.planner import Planner
+from hcompile.quantize.simulation import input_roundings
 
 LOUDNESSES = (1, 4)  # of noise; backbones' features have a deviation of about 2
 BROKEN_SHARE, BROKEN_ERROR = 0.1, 0.1  # of an output's spread, and in its own units
+CHOSEN_MARGIN = 1.5  # two roundings of one width fall differently, so their errors are alike and not equal
 
 
-def check_error(planner: Planner, graph: ir.Graph) -> None:
-    settings, matrices, probe = planner.settings, planner.matrices, planner.probe
-    bits, ranges_are_known = settings.activation_bits, planner.calibration is not None or not planner.roundings
-    if settings.accumulator_bits or (bits is not None and bits < HIDDEN_BITS and ranges_are_known):
-        return
-    narrow = [owner for owner, bits in matrices.bits.items() if bits < 8]
-    weights = {k: v for owner in narrow for k, v in matrices.in_float_graph(owner).items()}
-    for images in [probe] if planner.calibration else [probe * loudness for loudness in LOUDNESSES]:
-        wanted, given = planner.graph(images, weights), interpreter.run(graph, images)
-        for name, exact, found in zip(graph.outputs, wanted, given, strict=True):
-            error = np.sqrt(np.mean((found - exact) ** 2))
-            if not error <= max(BROKEN_SHARE * exact.std(), BROKEN_ERROR):
+def checked_errors(planner: Planner, plan: Plan, graph: ir.Graph) -> dict[str, float]:
+    """Each output's root mean square error. It is refused if large, beyond what the widths that the user chose cost."""
+    worst, graph = np.zeros(len(graph.outputs)), planner.tiling.of_integers(graph)
+    for images in [planner.probe] if planner.calibration else [planner.probe * each for each in LOUDNESSES]:
+        exact = planner.tile(images)
+        errors, chosen = (
+            _errors(exact, x) for x in (interpreter.run(graph, images), _as_chosen(planner, plan, images))
+        )
+        for name, wanted, error, own in zip(graph.outputs, exact, errors, chosen, strict=True):
+            if not error <= np.hypot(max(BROKEN_SHARE * wanted.std(), BROKEN_ERROR), CHOSEN_MARGIN * own):
                 raise InputError(f"in integers its {name} would be off by {error:.2g}; {_remedy(planner)}")
+        worst = np.maximum(worst, errors)
+    return {name: float(f"{error:.3g}") for name, error in zip(graph.outputs, worst, strict=True)}
+
+
+def _as_chosen(planner: Planner, plan: Plan, images: np.ndarray) -> Outputs:
+    """The float outputs, with only the roundings whose widths the user set."""
+    matrices, changes = planner.matrices, dict[ir.Value, Callable]()
+    for owner in (owner for owner, bits in matrices.bits.items() if bits < 8):
+        changes |= matrices.in_float_graph(owner)
+    # Without calibration a hidden value spends its bits on a range that nobody chose.
+    if planner.settings.activation_bits and (planner.calibration or not planner.roundings):
+        for value, rounding in (input_roundings(planner.tile, plan.input, images) | planner.roundings).items():
+            first = changes.get(value, lambda y, _: y)
+            changes[value] = lambda y, inputs, first=first, then=rounding: then(first(y, inputs), inputs)
+    return planner.tile(images, changes)
+
+
+def _errors(exact: Outputs, found: Outputs) -> list[float]:
+    return [float(np.sqrt(np.mean((a - b) ** 2))) for a, b in zip(exact, found, strict=True)]
 
 
 def _remedy(planner: Planner) -> str:
+    settings = planner.settings
     if planner.calibration is None:
         return "give --calib, so that its ranges are known"
-    return "no width holds it" if planner.settings.activation_bits == 16 else "try --activation-bits 16"
+    if settings.accumulator_bits:
+        return f"its sums do not fit {settings.accumulator_bits} bits that closely, so leave out --accumulator-bits"
+    return "no width holds it" if settings.activation_bits == 16 else "try --activation-bits 16"

@@ -13,6 +13,7 @@ from hcompile.quantize.inputs import plan_input
 from hcompile.quantize.lowering import Lowering
 from hcompile.quantize.matrices import Matrices
 from hcompile.quantize.plan import Plan, Weights
+from hcompile.quantize.tiling import Tiling
 from hcompile.settings import Settings
 
 FINE_TUNED_BITS = 3  # at this width and below, fine-tuning is the default
@@ -25,7 +26,10 @@ class Planner:
     def __init__(self, graph: FloatGraph, images: Images | None, settings: Settings, objective: Objective) -> None:
         if settings.fine_tune and images is None:
             raise InputError("--fine-tune needs --calib, the features to tune on")
-        self.graph, self.images, self.settings, self.objective = graph, images, settings, objective
+        self.graph, self.tiling, self.settings, self.objective = graph, Tiling(graph), settings, objective
+        # All that runs on data runs on tiles. Only the proofs need the whole grid.
+        self.tile = graph = self.tiling.graph
+        self.images = images = None if images is None else self.tiling.of_images(images)
         self.calibration = calibration = None if images is None else calibrate(graph, images)
         self.probe = probe_images(graph, calibration)
         self.matrices = Matrices(graph, calibration, settings)
@@ -49,7 +53,7 @@ class Planner:
         steps = FINE_TUNING_STEPS * low_bit if settings.fine_tune is None else settings.fine_tune
         if not (steps and self.images is not None and self.matrices.bits):
             return plan
-        distil(self.graph, plan.input, self.matrices, self.roundings, self.images, self.objective, steps, progress)
+        distil(self.tile, plan.input, self.matrices, self.roundings, self.images, self.objective, steps, progress)
         return self.untuned_plan()
 
     def untuned_plan(self) -> Plan:

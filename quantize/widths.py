@@ -35,7 +35,7 @@ def frontier(planner: Planner, max_bytes: int | None) -> list[Choice]:
     """Largest first. It holds the best choice within `max_bytes`, and none that overflows the accumulators."""
     assert planner.calibration is not None
     matrices, images = planner.matrices, planner.calibration.images
-    exact, widest = planner.graph(images), planner.settings.weight_bits
+    exact, widest = planner.tile(images), planner.settings.weight_bits
     harm, overflow = [planner.objective.output_weights[name] for name in planner.graph.outputs], None
 
     def squared_error(found: interpreter.Outputs) -> float:
@@ -49,7 +49,8 @@ def frontier(planner: Planner, max_bytes: int | None) -> list[Choice]:
         except TooWide as error:
             overflow = error
             return None
-        return Choice(bits, graph, weight_bytes(graph), squared_error(interpreter.run(graph, images)) ** 0.5)
+        outputs = interpreter.run(planner.tiling.of_integers(graph), images)
+        return Choice(bits, graph, weight_bytes(graph), squared_error(outputs) ** 0.5)
 
     full = lowered(dict.fromkeys(matrices.bits, widest))
     # The errors of different matrices are nearly independent, so their squares add up.
@@ -59,7 +60,7 @@ def frontier(planner: Planner, max_bytes: int | None) -> list[Choice]:
         for bits in range(2, widest + 1):
             matrices.bits[owner] = bits
             with torch.no_grad():
-                error = squared_error(planner.graph(images, matrices.in_float_graph(owner)))
+                error = squared_error(planner.tile(images, matrices.in_float_graph(owner)))
             options.append((np.ceil(matrices.ops[owner].weight.size * bits / 8), error, bits))
         estimates = _best(
             [

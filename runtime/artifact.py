@@ -34,6 +34,7 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     category_ids: list[int] | None
     calibration: list[str]  # a fingerprint of each image's features
     plan: list[tuple[str, str]] = []  # each layer, and how it was quantized
+    errors: dict[str, float] = {}  # root mean square, of each output against the float head's, while compiling
     rounding_costs: list[RoundingCost] = []
     files: dict[str, str] = {}  # and their SHA-256
 
@@ -70,6 +71,12 @@ class Program:
 
     def decoder(self) -> decode.Decoder:
         return decode.Decoder(msgspec.structs.asdict(self.manifest.settings), self.manifest.bands)
+
+
+def describe_errors(manifest: Manifest) -> list[str]:
+    errors = ", ".join(f"{name} {error:.2g}" for name, error in manifest.errors.items())
+    data = "calibration images" if manifest.calibration else "noise"
+    return [f"error against the float head (root mean square, on {data}): {errors}"] if errors else []
 
 
 def check_output(folder: Path) -> None:

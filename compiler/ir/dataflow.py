@@ -17,6 +17,12 @@ def users(ops: Sequence[ir.Op], outputs: Iterable[ir.Value]) -> list[list[ir.Op 
     return readers
 
 
+def last_uses(ops: Sequence[ir.Op], outputs: Iterable[ir.Value]) -> list[list[ir.Value]]:
+    """For each op, the values that nothing needs after it."""
+    readers = users(ops, outputs)
+    return [[source for source in op.inputs if readers[source][-1] is op] for op in ops]
+
+
 def live_ops(ops: Sequence[ir.Op], outputs: Iterable[ir.Value]) -> tuple[tuple[ir.Op, ...], dict[ir.Value, ir.Value]]:
     """The inputs and the ops that the outputs depend on, renumbered, and where each kept value went."""
     live = {*outputs, *(value for value, op in enumerate(ops) if not op.inputs)}

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 
 from hcompile.compiler import ir
-from hcompile.compiler.ir.dataflow import live_ops
+from hcompile.compiler.ir.dataflow import last_uses, live_ops
 from hcompile.compiler.ir.interpreter import Outputs
 
 # What to put in a value's place, given that value and its op's inputs.
@@ -107,14 +107,13 @@ class FloatGraph:
     ) -> list[torch.Tensor]:
         """Every value, as [N, H, W, C]. Freeing all but the outputs early halves the time."""
         values: list[torch.Tensor] = []
-        last_use = {x: v for v, op in enumerate(self.ops) for x in op.inputs} | dict.fromkeys(self.output_values)
+        finished = last_uses(self.ops, self.output_values)
         for value, op in enumerate(self.ops):
             inputs = [values[source] for source in op.inputs]
             result = apply(op, inputs) if value else features.permute(0, 2, 3, 1).contiguous()
             values.append(changes[value](result, inputs) if changes and value in changes else result)
-            for source in op.inputs:
-                if outputs_only and last_use[source] == value:
-                    values[source] = torch.empty(0)
+            for source in finished[value] if outputs_only else ():
+                values[source] = torch.empty(0)
         return values
 
     def __call__(self, features: np.ndarray, changes: Changes | None = None) -> Outputs:

@@ -7,6 +7,7 @@ import numpy as np
 
 from hcompile.compiler import ir
 from hcompile.compiler.ir import host
+from hcompile.compiler.ir.dataflow import last_uses
 
 Outputs = tuple[np.ndarray, ...]  # in the order of the graph's
 
@@ -20,17 +21,17 @@ class Images(Protocol):
 
 def run(graph: ir.Graph, *inputs: np.ndarray) -> Outputs:
     """Float inputs [N, C, H, W], in the graph's order, to its float outputs."""
-    values = evaluate(graph, *inputs)
+    values = evaluate(graph, *inputs, outputs_only=True)
     return tuple(
         host.dequantize([values[part.value] for part in output], [part.scale for part in output])
         for output in graph.outputs.values()
     )
 
 
-def evaluate(graph: ir.Graph, *inputs: np.ndarray) -> list[np.ndarray]:
-    """Every value of a proven graph, as int32 [N, H, W, C]."""
+def evaluate(graph: ir.Graph, *inputs: np.ndarray, outputs_only: bool = False) -> list[np.ndarray]:
+    """Every value of a proven graph, as int32 [N, H, W, C]. `outputs_only` frees the others early."""
     rounded = {value: graph.format_of(value).quantize(x) for value, x in zip(graph.inputs, inputs, strict=True)}
-    values = []
+    values, finished = [], last_uses(graph.ops, graph.output_values)
     for value, op in enumerate(graph.ops):
         if isinstance(op, ir.Input):
             values.append(rounded[value][0])
@@ -38,6 +39,8 @@ def evaluate(graph: ir.Graph, *inputs: np.ndarray) -> list[np.ndarray]:
             values.append(rounded[value - 1][1].reshape(-1, 1, 1, 1))
         else:
             values.append(apply(op, [values[source] for source in op.inputs]).astype(np.int32, copy=False))
+        for source in finished[value] if outputs_only else ():
+            values[source] = np.empty(0)
     return values
 
 

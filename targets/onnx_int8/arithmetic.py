@@ -6,9 +6,10 @@ import numpy as np
 
 from hcompile.compiler import ir
 from hcompile.compiler.ir.ranges import Range, exact_type
+from hcompile.targets.onnx_builder import ints
 from hcompile.targets.onnx_int8 import bytewise
 from hcompile.targets.onnx_int8.carriers import Carrier, Wanted, rebased, restepped
-from hcompile.targets.onnx_int8.nodes import F32, F64, I32, U8, Nodes, ints
+from hcompile.targets.onnx_int8.nodes import F32, F64, I32, U8, Nodes
 from hcompile.targets.onnx_int8.rounding import byte_planes
 
 MOST_RUNS = 6

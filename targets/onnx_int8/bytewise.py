@@ -6,8 +6,9 @@ import numpy as np
 
 from hcompile.compiler import ir
 from hcompile.compiler.ir.ranges import Range
+from hcompile.targets.onnx_builder import ints
 from hcompile.targets.onnx_int8.carriers import Carrier
-from hcompile.targets.onnx_int8.nodes import ONE, U8, ZERO, Nodes, ints
+from hcompile.targets.onnx_int8.nodes import ONE, U8, ZERO, Nodes
 
 MOST_PHASES = 2
 

@@ -4,8 +4,9 @@ import numpy as np
 
 from hcompile.compiler.ir.host import InputFormat
 from hcompile.compiler.ir.ranges import Range
+from hcompile.targets.onnx_builder import ints
 from hcompile.targets.onnx_int8.carriers import Carrier
-from hcompile.targets.onnx_int8.nodes import F32, I32, LIFT, U8, Nodes, ints
+from hcompile.targets.onnx_int8.nodes import F32, I32, LIFT, U8, Nodes
 
 CHANNELS_LAST = [0, 2, 3, 1]
 

@@ -5,37 +5,23 @@ from typing import cast
 
 import numpy as np
 import onnx
-from onnx import TensorProto, helper
 
 from hcompile.compiler import ir
 from hcompile.compiler.ir.dataflow import users
 from hcompile.compiler.ir.ranges import Range, exact_type, output_shapes, prove
 from hcompile.compiler.passes.patterns import squared_operand
+from hcompile.targets.onnx_builder import float_batch, ints
 from hcompile.targets.onnx_int8 import arithmetic, bytewise, inputs, rounding, spatial
 from hcompile.targets.onnx_int8.carriers import Carrier, Wanted, fits_float32, real, rebased, restepped
-from hcompile.targets.onnx_int8.nodes import F32, Nodes, ints
+from hcompile.targets.onnx_int8.nodes import F32, Nodes
 from hcompile.targets.onnx_int8.staircase import look_up, sum_of_staircases
 
-OPSET, IR_VERSION = 13, 7
+OPSET = 13
 
 
 def build_model(graph: ir.Graph) -> onnx.ModelProto:
-    emitter = Emitter(graph)
-    first = graph.input
-    nodes, constants = emitter.nodes.needed_for(graph.outputs)
-    body = helper.make_graph(
-        nodes,
-        "head",
-        [helper.make_tensor_value_info(first.name, TensorProto.FLOAT, ["N", len(first.scale), *first.grid])],
-        [
-            helper.make_tensor_value_info(name, TensorProto.FLOAT, ["N", *shape])
-            for name, shape in output_shapes(graph).items()
-        ],
-        constants,
-    )
-    model = helper.make_model(
-        body, opset_imports=[helper.make_opsetid("", OPSET)], ir_version=IR_VERSION, producer_name="hcompile"
-    )
+    first, outputs = graph.input, [float_batch(*each) for each in output_shapes(graph).items()]
+    model = Emitter(graph).nodes.model([float_batch(first.name, (len(first.scale), *first.grid))], outputs, {"": OPSET})
     onnx.checker.check_model(model, full_check=True)
     return model
 

@@ -7,8 +7,9 @@ import numpy as np
 
 from hcompile.compiler import ir
 from hcompile.compiler.ir.ranges import Range, exact_type
+from hcompile.targets.onnx_builder import ints
 from hcompile.targets.onnx_int8.carriers import Carrier, Wanted, rebased
-from hcompile.targets.onnx_int8.nodes import F32, U8, Nodes, ints
+from hcompile.targets.onnx_int8.nodes import F32, U8, Nodes
 
 
 def copies(nodes: Nodes, ops: Sequence[ir.Resample], x: Carrier, result: Range) -> Carrier:

@@ -7,8 +7,9 @@ import numpy as np
 from hcompile.compiler import ir
 from hcompile.compiler.ir import interpreter
 from hcompile.compiler.ir.ranges import Range, exact_type
+from hcompile.targets.onnx_builder import ints
 from hcompile.targets.onnx_int8.carriers import Carrier, real
-from hcompile.targets.onnx_int8.nodes import F32, I32, Nodes, ints
+from hcompile.targets.onnx_int8.nodes import F32, I32, Nodes
 
 LARGEST_TABLE = 2**13
 BUCKETS = 2**11
