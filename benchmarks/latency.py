@@ -1,4 +1,4 @@
-"""Times all that users wait for, on a small job and on one ten times its size, each in a process of its own."""
+"""The latency of each command and call, on a small job and on one ten times its size, each in a process of its own."""
 
 import importlib
 import itertools
@@ -192,7 +192,7 @@ def main():
             if re.search(arguments.only, f"{name} {interface}"):
                 add(name, interface, *(measure(arguments, name, interface, scale) for scale in SCALES))
     clock = "Wall-clock" if arguments.clock is time.perf_counter else "Processor"
-    publish(arguments, "results/latency.md", "waits", rows, f"{clock} time on {hardware()}.")
+    publish(arguments, "results/latency.md", "latency", rows, f"{clock} time on {hardware()}.")
 
 
 if __name__ == "__main__":

@@ -21,14 +21,14 @@ def main(arguments, path):
         open_examples(*labelled(arguments, split).values(), None, {}, lambda _: [PERSON]) for split in ("train", "val")
     )
     decoder = make_decoder(settings, 1)
-    sides = circuits.Sides(seen, decoder, progress=False)
+    moments = circuits.ClassMoments(seen, decoder, progress=False)
     rows = [
         ["K", "gates, at 85 a channel", "greedy F1", "evolved F1", "evolved and compiled F1", "CPU seconds to evolve"]
     ]
     for count in COUNTS:
         with timed() as clock:
-            evolved = sides.circuit(circuits.choose_by_evolution(sides, count, SEED))
-        greedy = sides.circuit(circuits.choose_greedily(sides, count, SEED))
+            evolved = moments.circuit(circuits.choose_by_evolution(moments, count, SEED))
+        greedy = moments.circuit(circuits.choose_greedily(moments, count, SEED))
         save_head(path, evolved, seen, settings, {})
         with compiled(arguments, path) as integer:
             scores = [f"{circuits.score_unit(unit, unseen, decoder).f1:.3f}" for unit in (greedy, evolved, integer)]

@@ -15,7 +15,7 @@ from hcompile.train.evaluation import evaluate
 from hcompile.train.examples import make_decoder
 from hcompile.train.saving import load_head
 
-PAGE = "training.md"
+PAGE = "results/training.md"
 COCO, AQUARIUM = "small/box32", "small/aquarium_box32"
 
 

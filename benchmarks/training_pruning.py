@@ -32,7 +32,7 @@ def main(arguments, path):
         curves[method] = [(trial.nonzero, trial.mAP) for trial in pruned.trials if trial.images == SEARCH]
     common.publish(arguments, PAGE, "pruning", rows, measured_on())
     if arguments.write:
-        (common.DOCS / "pruning.png").write_bytes(plot_sparsity(curves, 0.95))
+        (common.DOCS / "results/pruning.png").write_bytes(plot_sparsity(curves, 0.95))
 
 
 if __name__ == "__main__":

@@ -28,7 +28,7 @@ ModelLike = Union[StrPath, "Module"]
 
 
 @dataclass(frozen=True)
-class Job:
+class CompileJob:
     """A float head that is ready to quantize."""
 
     graph: "FloatGraph"
@@ -69,7 +69,7 @@ def prepare(
     backbone: BackboneLike | None = None,
     classes: StrPath | Sequence[str] | None = None,
     grid: ir.Grid | None = None,
-) -> Job:
+) -> CompileJob:
     """`grid` is that of the features that the head is about to meet."""
     from hcompile.compiler.frontend.head import read_head
     from hcompile.data.labels import read_class_names
@@ -93,4 +93,4 @@ def prepare(
         raise InputError(f"{head.origin.path} has {count} classes, but names {len(listed)}")
     if images and (channels := len(images[0])) != graph.input.channels:
         raise InputError(f"the head takes {graph.input.channels} channels, but {images.label} has {channels}")
-    return Job(graph, detector, head.origin, head.provenance, settings, images, names, ids)
+    return CompileJob(graph, detector, head.origin, head.provenance, settings, images, names, ids)

@@ -10,7 +10,7 @@ from hcompile.compiler.passes.decisions import with_decisions, with_fewest_layer
 from hcompile.compiler.passes.fold import fold
 from hcompile.emission import emit
 from hcompile.errors import prefixed
-from hcompile.job import Job, ModelLike, prepare
+from hcompile.job import CompileJob, ModelLike, prepare
 from hcompile.quantize.check import checked_errors
 from hcompile.quantize.lowering import lower
 from hcompile.quantize.plan import Plan, describe_plan
@@ -43,7 +43,7 @@ def compile_model(
     return Compiled(program, with_decisions(job.graph, job.settings))
 
 
-def make_planner(job: Job) -> Planner:
+def make_planner(job: CompileJob) -> Planner:
     settings = job.settings
     graph = fold(job.graph, settings.weight_bits, keep_shared=settings.matrices == "shared")
     return Planner(
@@ -51,7 +51,7 @@ def make_planner(job: Job) -> Planner:
     )
 
 
-def lower_and_check(job: Job, planner: Planner, plan: Plan) -> Program:
+def lower_and_check(job: CompileJob, planner: Planner, plan: Plan) -> Program:
     graph = lower(planner.graph, plan)
     errors = checked_errors(planner, plan, graph)
     costs = rounding_costs(planner.tile, plan.input, planner.matrices, planner.roundings, planner.probe)

@@ -4,8 +4,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from lessons import write_lesson
 from reference import features_like_a_backbone, make_state
+from synthetic import write_labelled
 
 import hcompile
 from hcompile import cli
@@ -49,5 +49,5 @@ def tiny(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def lesson(tmp_path_factory):
-    return write_lesson(tmp_path_factory.mktemp("lesson"))
+def labelled(tmp_path_factory):
+    return write_labelled(tmp_path_factory.mktemp("labelled"))

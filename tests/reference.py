@@ -8,7 +8,7 @@ from hcompile.compiler.detector import OUTPUT_NAMES, Band, Detector
 from hcompile.compiler.frontend.cofiber import build_head
 from hcompile.compiler.frontend.roles import assign_roles
 from hcompile.compiler.ir.ranges import output_grids
-from hcompile.job import Job
+from hcompile.job import CompileJob
 from hcompile.pipeline import lower_and_check, make_planner
 from hcompile.provenance import Provenance
 from hcompile.settings import Origin, Settings, parse_settings
@@ -113,7 +113,7 @@ def integer_head(state, calibration=None, grid=GRID, **settings):
 
 def as_job(float_head, calibration):
     graph, detector, settings = float_head
-    return Job(graph, detector, Origin("head", "", 0, 0), Provenance(), settings, calibration, None, None)
+    return CompileJob(graph, detector, Origin("head", "", 0, 0), Provenance(), settings, calibration, None, None)
 
 
 def quantized(float_head, calibration=None):

@@ -3,8 +3,8 @@ import json
 import pytest
 import torch
 from faults import contents, edited_json, refusal
-from lessons import CHANNELS, GRID, coco_map, write_lesson
 from parity_cases import flags
+from synthetic import CHANNELS, GRID, coco_map, write_labelled
 from torch import nn
 
 import hcompile
@@ -40,32 +40,34 @@ class Pointwise(nn.Module):
         return joint[..., 5:], joint[..., 1:5], joint[..., 0]
 
 
-def test_heads_are_ranked_by_what_their_compiled_forms_score(lesson, tmp_path):
-    other, exam = write_lesson(tmp_path / "other", seed=2), write_lesson(tmp_path / "exam", 12, seed=1)
-    with edited_json(exam["annotations"]) as content:  # the same classes, numbered in another order
+def test_heads_are_ranked_by_what_their_compiled_forms_score(labelled, tmp_path):
+    other, held_out = write_labelled(tmp_path / "other", seed=2), write_labelled(tmp_path / "held_out", 12, seed=1)
+    with edited_json(held_out["annotations"]) as content:  # the same classes, numbered in another order
         for each in content["categories"] + content["annotations"]:
             key = "id" if "name" in each else "category_id"
             each[key] = 20 - each[key]
     recipe = {"steps": 150, "locations": 256, "learning_rate": 0.03}
-    sets = {name: [lesson[name], other[name]] for name in lesson} | {f"val_{name}": exam[name] for name in exam}
+    sets = {name: [labelled[name], other[name]] for name in labelled} | {
+        f"val_{name}": held_out[name] for name in held_out
+    }
     ranking = hcompile.run_arena(["dim5", "prototype"], tmp_path / "arena", **sets, **recipe)
     assert [row[:2] for row in ranking.table()[1:]] == [["prototype", "1"]] * 2 + [["dim5", "2"]] * 2
     for entry in ranking.entries:
-        assert entry.integer_mAP == pytest.approx(coco_map(tmp_path / "arena" / entry.folder / "onnx-int8", exam))
+        assert entry.integer_mAP == pytest.approx(coco_map(tmp_path / "arena" / entry.folder / "onnx-int8", held_out))
         assert entry.float_mAP == pytest.approx(entry.integer_mAP, abs=0.03) and entry.images == 12
     assert {json.loads(x.read_text())["checkpoint"]["path"] for x in tmp_path.rglob("manifest.json")} == {"model.pt"}
     prototype = ranking.entries[1]
     assert (prototype.parameters, prototype.bytes) == (8 * CHANNELS + 8, 8 * CHANNELS)
     assert 0.5 < prototype.synaptic_operations / (8 * CHANNELS * GRID[0] * GRID[1]) < 1.5
     assert min(prototype.precision, prototype.recall) > 0.5
-    alone = hcompile.train_head("prototype", tmp_path / "alone.pt", **lesson, **recipe).path
+    alone = hcompile.train_head("prototype", tmp_path / "alone.pt", **labelled, **recipe).path
     ranked = tmp_path / "arena" / prototype.folder / "model.pt"
     assert torch.equal(*(torch.load(path)["state_dict"]["cls_weight"] for path in (alone, ranked)))
 
 
-def test_a_users_own_head_enters_by_the_command_line(command, lesson, tmp_path):
+def test_a_users_own_head_enters_by_the_command_line(command, labelled, tmp_path):
     (tmp_path / "my|head.py").write_text(OWN)
-    options = flags(lesson | {"head": "linear,my|head.py:Mine", "steps": 200, "learning_rate": 0.02})
+    options = flags(labelled | {"head": "linear,my|head.py:Mine", "steps": 200, "learning_rate": 0.02})
     status, output, _ = command("arena", *options)
     assert status == 0 and "my|head.py:Mine" in output and r"my\|head.py" in (tmp_path / "arena/arena.md").read_text()
     result = json.loads((tmp_path / "arena/arena.json").read_text())
@@ -75,27 +77,27 @@ def test_a_users_own_head_enters_by_the_command_line(command, lesson, tmp_path):
     (tmp_path / "my|head.py").unlink()
     assert command(f"arena/{mine['folder']}/model.pt", "--target", "onnx-int8")[0] == 0
     status, output, _ = command(
-        "verify", f"arena/{mine['folder']}/onnx-int8", *flags(write_lesson(tmp_path, 4, seed=3))
+        "verify", f"arena/{mine['folder']}/onnx-int8", *flags(write_labelled(tmp_path, 4, seed=3))
     )
     assert status == 0, output
 
 
-def test_images_that_were_learned_are_not_scored(lesson, tmp_path):
-    same = {f"val_{name}": value for name, value in lesson.items()}
+def test_images_that_were_learned_are_not_scored(labelled, tmp_path):
+    same = {f"val_{name}": value for name, value in labelled.items()}
     with pytest.raises(hcompile.InputError, match="every validation image"):
-        hcompile.run_arena(["prototype"], tmp_path / "arena", **lesson, **same)
-    ranking = hcompile.run_arena(["prototype"], tmp_path / "arena", **lesson, **same, limit=30, steps=3)
+        hcompile.run_arena(["prototype"], tmp_path / "arena", **labelled, **same)
+    ranking = hcompile.run_arena(["prototype"], tmp_path / "arena", **labelled, **same, limit=30, steps=3)
     assert ranking.entries[0].images == 10
 
 
-def test_a_module_is_copied_and_left_as_it_was(lesson, tmp_path):
+def test_a_module_is_copied_and_left_as_it_was(labelled, tmp_path):
     module = Pointwise()
     before = module.linear.weight.clone()
-    ranking = hcompile.run_arena({"../mine": module}, tmp_path / "arena", **lesson, steps=3)
+    ranking = hcompile.run_arena({"../mine": module}, tmp_path / "arena", **labelled, steps=3)
     assert ranking.ranked() == ["../mine"] and ranking.entries[0].folder.endswith("/1-mine")
     assert torch.equal(module.linear.weight, before) and module.training
     with pytest.raises(hcompile.InputError, match=r"Pointwise on .* has 2 classes"):
-        hcompile.run_arena([Pointwise(2)], tmp_path / "arena", **lesson)
+        hcompile.run_arena([Pointwise(2)], tmp_path / "arena", **labelled)
 
 
 @pytest.mark.parametrize(
@@ -111,7 +113,7 @@ def test_a_module_is_copied_and_left_as_it_was(lesson, tmp_path):
         ({"output": "."}, "own.py"),
     ],
 )
-def test_bad_entries_are_refused_before_any_training(options, words, command, lesson, tmp_path):
+def test_bad_entries_are_refused_before_any_training(options, words, command, labelled, tmp_path):
     (tmp_path / "own.py").write_text(OWN)
-    assert words in refusal(command("arena", *flags(lesson | options), "--steps", 10**8))
+    assert words in refusal(command("arena", *flags(labelled | options), "--steps", 10**8))
     assert list(contents(tmp_path)) == ["own.py"]

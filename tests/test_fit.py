@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 import torch
 from faults import contents, refusal
-from lessons import CHANNELS, GRID, coco_map, compiled, write_lesson
 from parity_cases import flags
+from synthetic import CHANNELS, GRID, coco_map, compiled, write_labelled
 
 import hcompile
 from hcompile.api.training_data import open_examples
@@ -18,14 +18,14 @@ from hcompile.train.examples import make_decoder
 
 
 @pytest.fixture(scope="module")
-def sides(lesson):
-    examples, settings = open_examples(*lesson.values(), None, {}, lambda _: [5])
-    return circuits.Sides(examples, make_decoder(settings, 1), progress=False)
+def moments(labelled):
+    examples, settings = open_examples(*labelled.values(), None, {}, lambda _: [5])
+    return circuits.ClassMoments(examples, make_decoder(settings, 1), progress=False)
 
 
-def within_boxes(lesson, category):
+def within_boxes(labelled, category):
     """[image, row, column]"""
-    content = json.loads(lesson["annotations"].read_text())
+    content = json.loads(labelled["annotations"].read_text())
     rows, columns = (np.indices(GRID) + 0.5) * 32
     inside = np.zeros((len(content["images"]), *GRID), bool)
     for each in content["annotations"]:
@@ -68,14 +68,16 @@ def test_the_neighbours_of_a_location():
         ("linear", "mean,differences", 0.1),
     ],
 )
-def test_a_fitted_head_detects_and_compiles_with_no_options(head, neighbours, least, command, lesson, tmp_path):
-    assert command("fit", *flags(lesson | {"head": head} | ({"neighbours": neighbours} if neighbours else {})))[0] == 0
-    assert coco_map(compiled(tmp_path / "model.pt"), write_lesson(tmp_path, 16, seed=1)) > least
+def test_a_fitted_head_detects_and_compiles_with_no_options(head, neighbours, least, command, labelled, tmp_path):
+    assert (
+        command("fit", *flags(labelled | {"head": head} | ({"neighbours": neighbours} if neighbours else {})))[0] == 0
+    )
+    assert coco_map(compiled(tmp_path / "model.pt"), write_labelled(tmp_path, 16, seed=1)) > least
 
 
-def test_each_greedy_channel_lowers_the_squared_error_most(lesson, sides):
-    x = np.load(lesson["features"]).astype(float).transpose(0, 2, 3, 1).reshape(-1, CHANNELS)
-    y, chosen = within_boxes(lesson, 5).ravel().astype(float), []
+def test_each_greedy_channel_lowers_the_squared_error_most(labelled, moments):
+    x = np.load(labelled["features"]).astype(float).transpose(0, 2, 3, 1).reshape(-1, CHANNELS)
+    y, chosen = within_boxes(labelled, 5).ravel().astype(float), []
     for _ in range(4):
         errors = {
             c: np.linalg.lstsq(np.column_stack([x[:, [*chosen, c]], np.ones(len(x))]), y, rcond=None)[1][0]
@@ -83,38 +85,41 @@ def test_each_greedy_channel_lowers_the_squared_error_most(lesson, sides):
             if c not in chosen
         }
         chosen.append(min(errors, key=errors.get))
-    assert circuits.choose_greedily(sides, 4, 0) == sorted(chosen)
+    assert circuits.choose_greedily(moments, 4, 0) == sorted(chosen)
 
 
-def test_evolution_finds_the_best_set_that_greed_misses(sides):
+def test_evolution_finds_the_best_set_that_greed_misses(moments):
     best = {}
     for count in (2, 3, 4):
         every = torch.tensor(list(itertools.combinations(range(CHANNELS), count)))
-        best[count] = every[sides.fit(every)[2].argmax()].tolist()
-        assert circuits.choose_by_evolution(sides, count, 0) == best[count]
-    assert any(circuits.choose_greedily(sides, count, 0) != channels for count, channels in best.items())
+        best[count] = every[moments.fit(every)[2].argmax()].tolist()
+        assert circuits.choose_by_evolution(moments, count, 0) == best[count]
+    assert any(circuits.choose_greedily(moments, count, 0) != channels for count, channels in best.items())
 
 
 @pytest.mark.parametrize("search", ["greedy", "evolve"])
 def test_a_circuit_compiles_and_reads_only_its_channels(search, tmp_path):
-    lesson, exam = write_lesson(tmp_path / "a", mixed=False), write_lesson(tmp_path / "b", 16, seed=1, mixed=False)
-    fitted = hcompile.fit_head(tmp_path / "model.pt", **lesson, circuit="dog", channels=3, search=search)
+    labelled, held_out = (
+        write_labelled(tmp_path / "a", mixed=False),
+        write_labelled(tmp_path / "b", 16, seed=1, mixed=False),
+    )
+    fitted = hcompile.fit_head(tmp_path / "model.pt", **labelled, circuit="dog", channels=3, search=search)
     unit = fitted.circuit
     assert 1 in unit.channels and (len(unit.channels), unit.gates, unit.images) == (3, 255, 8) and unit.f1 > 0.99
-    features = np.load(exam["features"])
+    features = np.load(held_out["features"])
     others = np.where(np.isin(np.arange(CHANNELS), unit.channels)[:, None, None], features, features[::-1])
-    with hcompile.load(compiled(fitted.path, calib=lesson["features"])) as head:
+    with hcompile.load(compiled(fitted.path, calib=labelled["features"])) as head:
         assert head.class_names == ["dog"]
         assert [op.weight.shape[1] for op in head.program.graph.ops if isinstance(op, ir.Dense)] == [3]
         assert all(map(np.array_equal, head(features), head(others)))
-        assert ((head(features)[0].ravel() >= 0) == within_boxes(exam, 5).ravel()).mean() > 0.999
+        assert ((head(features)[0].ravel() >= 0) == within_boxes(held_out, 5).ravel()).mean() > 0.999
 
 
-def test_f1_counts_locations(lesson, sides):
-    examples, settings = open_examples(*lesson.values(), None, {}, lambda _: [5])
-    unit = sides.circuit([0, 1, 2, 3, 4, 5, 6, 7])
-    fires = unit(torch.tensor(np.load(lesson["features"])).float())[0].detach().numpy().ravel() >= 0
-    inside = within_boxes(lesson, 5).ravel()
+def test_f1_counts_locations(labelled, moments):
+    examples, settings = open_examples(*labelled.values(), None, {}, lambda _: [5])
+    unit = moments.circuit([0, 1, 2, 3, 4, 5, 6, 7])
+    fires = unit(torch.tensor(np.load(labelled["features"])).float())[0].detach().numpy().ravel() >= 0
+    inside = within_boxes(labelled, 5).ravel()
     precision, recall = inside[fires].mean(), fires[inside].mean()
     assert 0.2 < precision < 0.99
     found = circuits.score_unit(unit, examples, make_decoder(settings, 1))
@@ -135,12 +140,15 @@ def test_f1_counts_locations(lesson, sides):
         ({"circuit": "cat", "limit": 1}, "held out"),
     ],
 )
-def test_bad_options_are_refused(options, words, command, lesson, tmp_path):
-    assert words in refusal(command("fit", *flags(lesson | options)))
+def test_bad_options_are_refused(options, words, command, labelled, tmp_path):
+    assert words in refusal(command("fit", *flags(labelled | options)))
     assert not contents(tmp_path)
 
 
 def test_a_circuit_is_scored_on_its_own_class_among_others(tmp_path):
-    lesson, exam = write_lesson(tmp_path / "a", mixed=False), write_lesson(tmp_path / "b", 16, seed=1, mixed=False)
-    path = hcompile.fit_head(tmp_path / "model.pt", **lesson, circuit="owl", channels=CHANNELS, search="greedy").path
-    assert coco_map(compiled(path), exam) > 0.1  # of the 1/3 that one class in three can reach
+    labelled, held_out = (
+        write_labelled(tmp_path / "a", mixed=False),
+        write_labelled(tmp_path / "b", 16, seed=1, mixed=False),
+    )
+    path = hcompile.fit_head(tmp_path / "model.pt", **labelled, circuit="owl", channels=CHANNELS, search="greedy").path
+    assert coco_map(compiled(path), held_out) > 0.1  # of the 1/3 that one class in three can reach

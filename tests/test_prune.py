@@ -5,35 +5,35 @@ import pytest
 import reference
 import torch
 from faults import contents, refusal
-from lessons import CHANNELS, NAMES, coco_map, compiled, write_lesson
 from parity_cases import flags
+from synthetic import CHANNELS, NAMES, coco_map, compiled, write_labelled
 
 import hcompile
 from hcompile.api import prune
 from hcompile.compiler.frontend.checkpoint import read_checkpoint
 from hcompile.settings import Settings
 from hcompile.train import sparsity
-from hcompile.train.bisection import CONFIRMATION, SEARCH, climb
+from hcompile.train.bisection import CONFIRMATION, SEARCH, bisect
 from hcompile.train.saving import load_head
 
 
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory):
     folder = tmp_path_factory.mktemp("trained")
-    lesson = write_lesson(folder)
+    labelled = write_labelled(folder)
     return hcompile.train_head(
-        "box32", folder / "model.pt", **lesson, steps=300, locations=256, learning_rate=0.03
+        "box32", folder / "model.pt", **labelled, steps=300, locations=256, learning_rate=0.03
     ).path
 
 
 @pytest.fixture(scope="module")
 def unseen(tmp_path_factory):
-    return write_lesson(tmp_path_factory.mktemp("unseen"), 40, seed=1)
+    return write_labelled(tmp_path_factory.mktemp("unseen"), 40, seed=1)
 
 
 @pytest.fixture(autouse=True)
-def short_rungs(monkeypatch):
-    monkeypatch.setattr(sparsity, "STEPS_A_RUNG", 15)
+def short_levels(monkeypatch):
+    monkeypatch.setattr(sparsity, "STEPS_A_LEVEL", 15)
 
 
 def weights(path):
@@ -56,11 +56,11 @@ def test_a_bare_state_dict_is_read_whatever_it_calls_its_tensors(kind, tmp_path)
 def test_bisection_finds_the_edge_and_rolls_back_what_fails_confirmation(searched, confirmed, wanted):
     asked = []
 
-    def passes(rung, images):
+    def passes(level, images):
         asked.append(images)
-        return rung <= {SEARCH: searched, CONFIRMATION: confirmed}[images]
+        return level <= {SEARCH: searched, CONFIRMATION: confirmed}[images]
 
-    assert climb(sparsity.Ladder(99, lambda rung: rung), SimpleNamespace(passes=passes)) == wanted
+    assert bisect(sparsity.Schedule(99, lambda level: level), SimpleNamespace(passes=passes)) == wanted
     assert asked[:6] == [SEARCH] * 6 and len(asked) <= 21
 
 
@@ -83,15 +83,17 @@ def test_tuning_keeps_the_map_with_fewer_weights_than_magnitudes_need(trained, u
     )
     assert tuned.nonzero < joint.nonzero
     assert tuned.interval.change >= -0.05 and tuned.interval.low < tuned.interval.change
-    exam = write_lesson(tmp_path, 40, seed=2)
-    assert coco_map(compiled(tuned.path), exam) > 0.85 * coco_map(compiled(trained), exam)
+    held_out = write_labelled(tmp_path, 40, seed=2)
+    assert coco_map(compiled(tuned.path), held_out) > 0.85 * coco_map(compiled(trained), held_out)
 
 
 def test_the_confirmation_images_are_never_tuned_on(trained, unseen, tmp_path, monkeypatch):
     seen = {}
 
-    def spy(head, method, judge, lessons, recipe):
-        seen.update({name: {row for _, row in each.rows} for name, each in (judge.sets | {"tuned": lessons}).items()})
+    def spy(head, method, evaluator, tuning, recipe):
+        seen.update(
+            {name: {row for _, row in each.rows} for name, each in (evaluator.sets | {"tuned": tuning}).items()}
+        )
         raise KeyboardInterrupt
 
     monkeypatch.setattr(prune, "_prune", spy)
@@ -115,11 +117,11 @@ def test_the_command_prunes_a_bare_state_dict_into_a_checkpoint_that_needs_no_op
 
 @pytest.mark.parametrize("name", ["centernet", "neighbours"])
 def test_a_variant_is_pruned_as_itself(name, unseen, tmp_path):
-    lesson, path = write_lesson(tmp_path), tmp_path / "model.pt"
+    labelled, path = write_labelled(tmp_path), tmp_path / "model.pt"
     if name == "neighbours":
-        hcompile.fit_head(path, **lesson, neighbours="mean")
+        hcompile.fit_head(path, **labelled, neighbours="mean")
     else:
-        hcompile.train_head(name, path, **lesson, steps=150, locations=256, learning_rate=0.03)
+        hcompile.train_head(name, path, **labelled, steps=150, locations=256, learning_rate=0.03)
     pruned = hcompile.prune_head(path, **unseen, method="joint", keep=0.8)
     assert pruned.nonzero < pruned.trials[0].nonzero
     assert coco_map(compiled(pruned.path), unseen) > 0.7 * coco_map(compiled(path), unseen) > 0

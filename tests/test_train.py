@@ -6,8 +6,8 @@ import reference
 import torch
 import torch.nn.functional as F
 from faults import contents, edited_json, refusal
-from lessons import CHANNELS, GRID, NAMES, coco_map, compiled, write_lesson
 from parity_cases import flags
+from synthetic import CHANNELS, GRID, NAMES, coco_map, compiled, write_labelled
 
 import hcompile
 from hcompile.api.training_data import open_examples
@@ -29,8 +29,8 @@ SETTINGS = Settings(grid=GRID, activation="gelu")
 
 
 @pytest.fixture(scope="module")
-def exam(tmp_path_factory):
-    return write_lesson(tmp_path_factory.mktemp("exam"), 16, seed=1)
+def held_out(tmp_path_factory):
+    return write_labelled(tmp_path_factory.mktemp("held_out"), 16, seed=1)
 
 
 def weights(path):
@@ -118,8 +118,8 @@ def test_the_losses_are_those_of_the_textbook():
     assert crossed.item() == pytest.approx(1 - 4 / 12 + 4 / 16)
 
 
-def test_sampled_locations_estimate_the_loss_on_whole_images(lesson):
-    examples, _ = open_examples(*lesson.values(), None, {})
+def test_sampled_locations_estimate_the_loss_on_whole_images(labelled):
+    examples, _ = open_examples(*labelled.values(), None, {})
     head, objective = shaken("box32"), Fcos(examples.category_ids, make_decoder(SETTINGS, 3))
     whole = objective.losses(*batches.whole_images(examples, objective, Recipe(batch=40))(head, 0, 1))
     sampled = batches.SampledLocations(head, examples, objective, Recipe(locations=256))
@@ -135,25 +135,25 @@ def test_the_published_recipe():
 
 
 @pytest.mark.parametrize("name", [name for name in LAYOUTS if name not in ("dim20", "dim15", "dim5")])
-def test_every_head_learns_and_compiles_with_no_options(name, lesson, exam, tmp_path):
-    trained = hcompile.train_head(name, tmp_path / "model.pt", **lesson, **QUICK)
+def test_every_head_learns_and_compiles_with_no_options(name, labelled, held_out, tmp_path):
+    trained = hcompile.train_head(name, tmp_path / "model.pt", **labelled, **QUICK)
     folder = compiled(trained.path)
-    assert coco_map(folder, exam) > 0.1
-    features = np.load(exam["features"])[:2]
+    assert coco_map(folder, held_out) > 0.1
+    features = np.load(held_out["features"])[:2]
     with hcompile.load(folder) as head, torch.no_grad():
         assert head.class_names == NAMES and head.program.manifest.category_ids == [2, 5, 9]
         wanted = load_head(read_checkpoint(trained.path), SETTINGS)(torch.tensor(features).float())
         assert max(reference.errors(head(features), [each.numpy() for each in wanted])) < 0.05
 
 
-def test_the_command_trains_on_whole_images_and_records_its_settings(command, lesson, exam, tmp_path):
+def test_the_command_trains_on_whole_images_and_records_its_settings(command, labelled, held_out, tmp_path):
     options = {"recipe": "published", "batch": 2, "learning_rate": 0.03, "box_units": "strides", "activation": "relu"}
-    status, output, _ = command("train", *flags(lesson | options))
+    status, output, _ = command("train", *flags(labelled | options))
     assert status == 0 and "160 steps" in output
     assert sorted(contents(tmp_path)) == ["model.loss.png", "model.pt"]
     recorded = read_checkpoint(tmp_path / "model.pt").settings
     assert (recorded["box_units"], recorded["activation"], tuple(recorded["grid"])) == ("strides", "relu", GRID)
-    assert coco_map(compiled(tmp_path / "model.pt"), exam) > 0.1
+    assert coco_map(compiled(tmp_path / "model.pt"), held_out) > 0.1
 
 
 def test_a_bottleneck_as_wide_as_its_source_starts_as_its_equal():
@@ -164,9 +164,9 @@ def test_a_bottleneck_as_wide_as_its_source_starts_as_its_equal():
     torch.testing.assert_close(head.project.weight @ head.project.weight.T, torch.eye(5), atol=1e-5, rtol=0)
 
 
-def test_a_bottleneck_starts_from_a_given_head(command, lesson, tmp_path):
+def test_a_bottleneck_starts_from_a_given_head(command, labelled, tmp_path):
     torch.save(state := reference.make_state("box32", CHANNELS, 3), tmp_path / "source.pt")
-    options = flags(lesson | {"head": "dim2", "steps": 1, "learning_rate": 1e-9, "start": "source.pt"})
+    options = flags(labelled | {"head": "dim2", "steps": 1, "learning_rate": 1e-9, "start": "source.pt"})
     assert command("train", *options)[0] == 0
     top = np.linalg.svd(state["cls_weight"].numpy())[2][:2]
     np.testing.assert_allclose(np.abs(weights("model.pt")["project.weight"].numpy() @ top.T), np.eye(2), atol=0.01)
@@ -177,20 +177,20 @@ def test_a_bottleneck_starts_from_a_given_head(command, lesson, tmp_path):
 
 @pytest.mark.parametrize("calibrated", [False, True])
 @pytest.mark.parametrize(("name", "bits"), [("box32", 2), ("prototype", 4)])
-def test_the_compiler_finds_the_integers_that_were_trained(name, bits, calibrated, lesson, exam, tmp_path):
-    path = hcompile.train_head(name, tmp_path / "model.pt", **lesson, **QUICK, weight_bits=bits).path
+def test_the_compiler_finds_the_integers_that_were_trained(name, bits, calibrated, labelled, held_out, tmp_path):
+    path = hcompile.train_head(name, tmp_path / "model.pt", **labelled, **QUICK, weight_bits=bits).path
     rows = weights(path)["cls_weight"].numpy()
     steps = rows / np.abs(rows).max(axis=1, keepdims=True) * (2 ** (bits - 1) - 1)
     np.testing.assert_allclose(steps, steps.round(), atol=1e-4)
-    folder = compiled(path, calib=lesson["features"] if calibrated else None)
+    folder = compiled(path, calib=labelled["features"] if calibrated else None)
     with hcompile.load(folder) as head:
         assert head.program.manifest.settings.weight_bits == bits
         stored = [row.tolist() for op in head.program.graph.ops if isinstance(op, ir.Dense) for row in op.weight]
     assert all(row in stored for row in steps.round().tolist())
-    assert coco_map(folder, exam) > 0.1
+    assert coco_map(folder, held_out) > 0.1
 
 
-def test_a_cache_larger_than_memory_is_streamed_whole(lesson, exam, tmp_path, monkeypatch):
+def test_a_cache_larger_than_memory_is_streamed_whole(labelled, held_out, tmp_path, monkeypatch):
     held, pool = [], batches.Pool
 
     def spy(head, examples, *rest):
@@ -198,19 +198,19 @@ def test_a_cache_larger_than_memory_is_streamed_whole(lesson, exam, tmp_path, mo
         return pool(head, examples, *rest)
 
     monkeypatch.setattr(batches, "Pool", spy)
-    large = write_lesson(tmp_path, 100)
+    large = write_labelled(tmp_path, 100)
     path = hcompile.train_head("linear", tmp_path / "model.pt", **large, **QUICK, memory=1, epochs=2).path
     assert max(map(len, held)) * 420 * CHANNELS * 2 < 10**6
     assert sorted(image for chunk in held for image in chunk) == sorted([*range(100)] * 2)
-    assert coco_map(compiled(path), exam) > 0.1
+    assert coco_map(compiled(path), held_out) > 0.1
 
 
 @pytest.mark.parametrize(
     ("options", "stop"),
     [({"memory": 1}, 13), ({"head": "dim5"}, 13), ({"batch": 3}, 13), ({"weight_bits": 3}, 25), ({"head": "dim5"}, 3)],
 )
-def test_an_interrupted_run_resumes_to_the_same_weights(options, stop, command, lesson, tmp_path, monkeypatch):
-    arguments, taken, take_step = flags(lesson | options | {"steps": 20}), [], descent.take_step
+def test_an_interrupted_run_resumes_to_the_same_weights(options, stop, command, labelled, tmp_path, monkeypatch):
+    arguments, taken, take_step = flags(labelled | options | {"steps": 20}), [], descent.take_step
     assert command("train", *arguments, "-o", "whole/model.pt")[0] == 0
 
     def counted(*given):
@@ -229,19 +229,19 @@ def test_an_interrupted_run_resumes_to_the_same_weights(options, stop, command, 
     assert sorted(contents(tmp_path / "cut")) == ["model.loss.png", "model.pt"]
 
 
-def test_the_seed_decides_the_weights_and_the_callers_is_left_alone(lesson, tmp_path):
+def test_the_seed_decides_the_weights_and_the_callers_is_left_alone(labelled, tmp_path):
     before = torch.get_rng_state()
-    paths = [hcompile.train_head(output=tmp_path / f"{k}.pt", **lesson, steps=2, seed=k // 2).path for k in range(3)]
+    paths = [hcompile.train_head(output=tmp_path / f"{k}.pt", **labelled, steps=2, seed=k // 2).path for k in range(3)]
     assert same_weights(*paths[:2]) and not same_weights(*paths[1:])
     assert torch.equal(before, torch.get_rng_state())
 
 
 @pytest.mark.parametrize("name", ["model.pt", "model.loss.png"])
-def test_only_an_earlier_training_is_replaced(name, command, lesson, tmp_path):
-    assert [command("train", *flags(lesson), "--steps", 1)[0] for _ in range(2)] == [0, 0]
+def test_only_an_earlier_training_is_replaced(name, command, labelled, tmp_path):
+    assert [command("train", *flags(labelled), "--steps", 1)[0] for _ in range(2)] == [0, 0]
     torch.save(reference.make_state("linear"), tmp_path / name)
     before = contents(tmp_path)
-    assert name in refusal(command("train", *flags(lesson), "--steps", 1))
+    assert name in refusal(command("train", *flags(labelled), "--steps", 1))
     assert contents(tmp_path) == before
 
 
@@ -256,7 +256,7 @@ def test_only_an_earlier_training_is_replaced(name, command, lesson, tmp_path):
     ],
 )
 def test_a_flawed_label_is_named(change, status, words, command, tmp_path):
-    small = write_lesson(tmp_path, 4)
+    small = write_labelled(tmp_path, 4)
     with edited_json(small["annotations"]) as content:
         content["annotations"][3] |= change
     outcome = command("train", *flags(small), "--steps", 1)
@@ -265,7 +265,7 @@ def test_a_flawed_label_is_named(change, status, words, command, tmp_path):
 
 @pytest.mark.parametrize("boxes", [[], [[0.1, 0.2, 0.5, 0.5]]])
 def test_labels_with_nothing_to_learn_are_refused(boxes, command, tmp_path):
-    small = write_lesson(tmp_path, 4)
+    small = write_labelled(tmp_path, 4)
     content = json.loads(small["annotations"].read_text())
     content["annotations"] = [{"image_id": 0, "category_id": 2, "bbox": box} for box in boxes]
     small["annotations"].write_text(json.dumps(content))
@@ -274,7 +274,7 @@ def test_labels_with_nothing_to_learn_are_refused(boxes, command, tmp_path):
 
 @pytest.mark.parametrize(("value", "words"), [(np.nan, "2.jpg hold NaN"), (1e9, "scale the features down")])
 def test_unusable_features_are_refused(value, words, command, tmp_path):
-    small = write_lesson(tmp_path, 4)
+    small = write_labelled(tmp_path, 4)
     features = np.load(small["features"]).astype(np.float32)
     features[2, 3] = value
     np.save(small["features"], features)
@@ -298,14 +298,16 @@ def test_unusable_features_are_refused(value, words, command, tmp_path):
         ({"output": "model.onnx"}, ".pt"),
     ],
 )
-def test_bad_options_are_refused(options, words, command, lesson, tmp_path):
-    assert words in refusal(command("train", *flags({"steps": 4} | lesson | options)))
+def test_bad_options_are_refused(options, words, command, labelled, tmp_path):
+    assert words in refusal(command("train", *flags({"steps": 4} | labelled | options)))
     assert not contents(tmp_path)
 
 
 def test_of_a_whole_export_the_training_split_is_learned(tmp_path):
     for split, count in (("valid", 2), ("train", 3)):
-        lesson = write_lesson(tmp_path / split, count)
-        lesson["annotations"].rename(tmp_path / split / "_annotations.coco.json")
-    trained = hcompile.train_head(output=tmp_path / "a.pt", annotations=tmp_path, features=lesson["features"], steps=1)
+        labelled = write_labelled(tmp_path / split, count)
+        labelled["annotations"].rename(tmp_path / split / "_annotations.coco.json")
+    trained = hcompile.train_head(
+        output=tmp_path / "a.pt", annotations=tmp_path, features=labelled["features"], steps=1
+    )
     assert read_checkpoint(trained.path).training["images"] == 3

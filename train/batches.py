@@ -11,13 +11,13 @@ from torch import Tensor, nn
 from hcompile.errors import InputError
 from hcompile.heads.models import Head, Outputs
 from hcompile.train.examples import Examples
-from hcompile.train.objectives import Objective
+from hcompile.train.objectives import Criterion
 from hcompile.train.recipe import Recipe
 
 POSITIVE_SHARE = 0.25
 
 
-class Batch(NamedTuple):
+class Minibatch(NamedTuple):
     """One entry a location."""
 
     outputs: Outputs
@@ -25,21 +25,21 @@ class Batch(NamedTuple):
     weights: Tensor
 
 
-Batches = Callable[[Any, int, int], Batch]  # for a head, at a step of so many
+Batches = Callable[[Any, int, int], Minibatch]  # for a head, at a step of so many
 
 
-def whole_images(examples: Examples, objective: Objective, recipe: Recipe) -> Batches:
+def whole_images(examples: Examples, objective: Criterion, recipe: Recipe) -> Batches:
     """Any module can learn from these. Nothing is held in memory between steps."""
     size = min(recipe.batch or 1, len(examples))
 
-    def batch(head: nn.Module, step: int, steps: int) -> Batch:
+    def batch(head: nn.Module, step: int, steps: int) -> Minibatch:
         epoch, position = divmod(step, math.ceil(len(examples) / size))
         order = np.random.default_rng([recipe.seed, epoch]).permutation(len(examples))
         chosen = order.take(np.arange(size) + position * size, mode="wrap")
         classes, boxes, centerness = head(torch.cat([examples.image(k) for k in chosen]).to(recipe.device))
         targets = torch.cat([objective.targets(examples.rows[k][0], None)[0] for k in chosen]).to(recipe.device)
         outputs = classes.flatten(0, 1), boxes.flatten(0, 1), centerness.flatten()
-        return Batch(outputs, targets, targets.new_ones(len(targets)))
+        return Minibatch(outputs, targets, targets.new_ones(len(targets)))
 
     return batch
 
@@ -48,7 +48,7 @@ class Pool:
     """Some images' inputs in float16, band by band, with their targets."""
 
     @torch.no_grad()
-    def __init__(self, head: Head, examples: Examples, objective: Objective, device: str) -> None:
+    def __init__(self, head: Head, examples: Examples, objective: Criterion, device: str) -> None:
         for index, sample in enumerate(examples.samples):
             inputs = head.inputs(examples.image(index).to(device))
             targets, holds = objective.targets(sample, inputs)
@@ -63,7 +63,7 @@ class Pool:
         # Numbered location by location, then image by image, so that sorting a draw groups it by band.
         self.kinds = [np.flatnonzero(positive.T), np.flatnonzero(~positive.T)]
 
-    def draw(self, head: Head, count: int, random: np.random.Generator) -> Batch:
+    def draw(self, head: Head, count: int, random: np.random.Generator) -> Minibatch:
         positives, negatives = self.kinds
         most = math.ceil(count * max(POSITIVE_SHARE, len(positives) / (len(positives) + len(negatives))))
         first = random.choice(positives, min(most, len(positives)), replace=False)
@@ -82,13 +82,13 @@ class Pool:
         inputs = [gather(rows, slice(*edges[k : k + 2]), self.starts[k])[None] for k, rows in enumerate(self.inputs)]
         classes, boxes, centerness = head.predict(inputs)
         weights = self.targets.new_tensor(np.where(order < len(first), 1, weight))
-        return Batch((classes[0], boxes[0], centerness[0]), gather(self.targets, slice(None), 0), weights)
+        return Minibatch((classes[0], boxes[0], centerness[0]), gather(self.targets, slice(None), 0), weights)
 
 
 class SampledLocations:
     """Draws from all the images at once if they fit in memory, and else from one shuffled chunk after another."""
 
-    def __init__(self, head: Head, examples: Examples, objective: Objective, recipe: Recipe) -> None:
+    def __init__(self, head: Head, examples: Examples, objective: Criterion, recipe: Recipe) -> None:
         self.examples, self.objective, self.recipe = examples, objective, recipe
         with torch.no_grad():
             inputs = head.inputs(examples.image(0).to(recipe.device))
@@ -96,7 +96,7 @@ class SampledLocations:
         self.chunks = math.ceil(len(examples) / max(1, recipe.memory * 10**6 // size))
         self.held: dict[int, Pool] = {}
 
-    def __call__(self, head: Head, step: int, steps: int) -> Batch:
+    def __call__(self, head: Head, step: int, steps: int) -> Minibatch:
         if steps < self.chunks:
             raise InputError(f"{steps} steps cannot visit all {self.chunks} chunks; raise --steps or --memory")
         passes = min(self.recipe.epochs, steps // self.chunks) if self.chunks > 1 else 1

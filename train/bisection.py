@@ -1,4 +1,4 @@
-"""Finds the sparsest rung that keeps enough mAP, and confirms it on images that took no part in finding it."""
+"""Finds the sparsest level that keeps enough mAP, and confirms it on images that took no part in finding it."""
 
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -9,7 +9,7 @@ from hcompile.errors import InputError
 from hcompile.heads.models import Head
 from hcompile.train.evaluation import evaluate, mean_precision
 from hcompile.train.examples import Examples, make_decoder
-from hcompile.train.sparsity import Ladder, count_nonzero
+from hcompile.train.sparsity import Schedule, count_nonzero
 from hcompile.verify.matching import Matches
 
 SEARCH, CONFIRMATION = "search", "confirmation"
@@ -23,7 +23,7 @@ class Trial(NamedTuple):
 
 
 @dataclass
-class Judge:
+class Evaluator:
     """The first head that it sees on each set of images sets the standard there."""
 
     sets: dict[str, Examples]
@@ -45,16 +45,16 @@ class Judge:
         return passed
 
 
-def climb(ladder: Ladder, judge: Judge) -> Head:
-    """A rung that fails confirmation is rolled back, by twice as many rungs each time, at worst to rung 0."""
-    low, high = 0, ladder.top + 1
+def bisect(schedule: Schedule, evaluator: Evaluator) -> Head:
+    """A level that fails confirmation is rolled back, by twice as many levels each time, at worst to level 0."""
+    low, high = 0, schedule.top + 1
     while high - low > 1:
         middle = (low + high) // 2
-        low, high = (middle, high) if judge.passes(ladder.rung(middle), SEARCH) else (low, middle)
+        low, high = (middle, high) if evaluator.passes(schedule.level(middle), SEARCH) else (low, middle)
     found, retreat = low, 1
     while low:
-        head = ladder.rung(low)
-        if (low == found or judge.passes(head, SEARCH)) and judge.passes(head, CONFIRMATION):
+        head = schedule.level(low)
+        if (low == found or evaluator.passes(head, SEARCH)) and evaluator.passes(head, CONFIRMATION):
             break
         low, retreat = max(0, low - retreat), 2 * retreat
-    return ladder.rung(low)
+    return schedule.level(low)

@@ -17,10 +17,10 @@ from hcompile.settings import Settings
 from hcompile.train.examples import Examples
 from hcompile.train.trainer import seeded
 
-Own = nn.Module | Callable[[int, int], nn.Module]  # a module, or what makes one for so many channels and classes
+CustomHead = nn.Module | Callable[[int, int], nn.Module]  # a module, or what makes one for so many channels and classes
 
 
-def find_entrant(given: str | Own) -> Layout | Own:
+def find_candidate(given: str | CustomHead) -> Layout | CustomHead:
     """A built-in head's name, or FILE.py:CLASS. The file is run, as an import would run it."""
     if not isinstance(given, str):
         return given
@@ -35,7 +35,7 @@ def find_entrant(given: str | Own) -> Layout | Own:
     return maker
 
 
-def make_own(own: Own, examples: Examples, settings: Settings, seed: int) -> tuple[nn.Module, Decoder]:
+def make_custom(own: CustomHead, examples: Examples, settings: Settings, seed: int) -> tuple[nn.Module, Decoder]:
     """A fresh module. It is traced now, so that one which would not compile is refused before any training."""
     classes = len(examples.category_ids)
     try:

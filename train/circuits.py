@@ -23,7 +23,7 @@ LEAST_MUTATION, MOST_MUTATION = 0.5, 3.0  # channels swapped in a child, on aver
 THRESHOLDS = torch.linspace(0, 1.5, 61)  # from the background's mean output, at 0, to the class's, at 1
 
 
-class Circuit(nn.Module):
+class ThresholdUnit(nn.Module):
     """The class logit is the unit's weighted sum, so the unit fires where that is at least 0."""
 
     def __init__(self, channels: list[int], layer: Linear) -> None:
@@ -44,7 +44,7 @@ class Score(NamedTuple):
     recall: float
 
 
-class Sides:
+class ClassMoments:
     """The locations within the boxes of the examples' one class, and all the others."""
 
     def __init__(self, examples: Examples, decoder: Decoder, progress: bool) -> None:
@@ -73,7 +73,7 @@ class Sides:
         f1, best = (2 * hits / (hits + alarms + self.counts[0])).max(1)
         return weights, thresholds.gather(1, best[:, None])[:, 0], f1
 
-    def circuit(self, channels: list[int]) -> Circuit:
+    def circuit(self, channels: list[int]) -> ThresholdUnit:
         """Boxes and centerness come from the same channels, by ridge regression."""
         weights, threshold, _ = self.fit(torch.tensor([channels]))
         kept = [*channels, -1]
@@ -83,12 +83,12 @@ class Sides:
             Linear(placed.weight[:4], placed.bias[:4]),
             centerness_logits(Linear(placed.weight[4:], placed.bias[4:])),
         ]
-        return Circuit(channels, Linear(*map(torch.cat, zip(*layers, strict=True))))
+        return ThresholdUnit(channels, Linear(*map(torch.cat, zip(*layers, strict=True))))
 
 
-def choose_greedily(sides: Sides, count: int, seed: int) -> list[int]:
+def choose_greedily(moments: ClassMoments, count: int, seed: int) -> list[int]:
     """Each next channel explains the most of what those before it leave unexplained."""
-    covariance, gap = sides.covariance.clone(), sides.gap.clone()
+    covariance, gap = moments.covariance.clone(), moments.gap.clone()
     chosen: list[int] = []
     for _ in range(count):
         gains = gap**2 / covariance.diagonal()
@@ -99,14 +99,14 @@ def choose_greedily(sides: Sides, count: int, seed: int) -> list[int]:
     return sorted(chosen)
 
 
-def choose_by_evolution(sides: Sides, count: int, seed: int) -> list[int]:
+def choose_by_evolution(moments: ClassMoments, count: int, seed: int) -> list[int]:
     """From random sets and the greedy one. Mutation grows while the best stands still, and shrinks when it moves."""
-    random, channels = np.random.default_rng(seed), len(sides.gap)
+    random, channels = np.random.default_rng(seed), len(moments.gap)
     members = np.argsort(random.random((POPULATION, channels)))[:, :count]
-    members[0] = choose_greedily(sides, count, seed)
+    members[0] = choose_greedily(moments, count, seed)
     best, stalled, mutation = 0.0, 0, LEAST_MUTATION
     for _ in range(GENERATIONS):
-        fitness = sides.fit(torch.from_numpy(members))[2].numpy()
+        fitness = moments.fit(torch.from_numpy(members))[2].numpy()
         members = members[np.argsort(-fitness, kind="stable")]
         stalled, best = 0 if fitness.max() > best + 1e-5 else stalled + 1, max(best, fitness.max())
         if stalled == PATIENCE:
@@ -116,7 +116,10 @@ def choose_by_evolution(sides: Sides, count: int, seed: int) -> list[int]:
     return sorted(members[0].tolist())
 
 
-SEARCHES: dict[str, Callable[[Sides, int, int], list[int]]] = {"greedy": choose_greedily, "evolve": choose_by_evolution}
+SEARCHES: dict[str, Callable[[ClassMoments, int, int], list[int]]] = {
+    "greedy": choose_greedily,
+    "evolve": choose_by_evolution,
+}
 
 
 @torch.no_grad()

@@ -1,4 +1,4 @@
-"""The optimiser's loop, and the journal that lets it resume."""
+"""The optimiser's loop, and the checkpoint that lets it resume."""
 
 import time
 from collections.abc import Iterator
@@ -12,8 +12,8 @@ from tqdm import tqdm
 from hcompile.compiler.frontend.tensorfile import load_safely
 from hcompile.errors import InputError
 from hcompile.outputs import replacing_file
-from hcompile.train.batches import Batch, Batches
-from hcompile.train.objectives import Objective
+from hcompile.train.batches import Batches, Minibatch
+from hcompile.train.objectives import Criterion
 from hcompile.train.recipe import GRADIENT_LIMIT, Recipe, learning_rate
 
 FORMAT_VERSION = 1
@@ -22,16 +22,16 @@ SAVE_SECONDS = 5
 Losses = list[list[float]]  # for each step: classes, boxes, centerness
 
 
-class Journal:
+class ResumeCheckpoint:
     """The state of each phase of one run. Without a path, nothing is kept."""
 
     def __init__(self, path: Path | None = None) -> None:
         self.path, self.saved_at = path, time.monotonic()
         self.phases: dict[str, Any] = {}
         if path and path.exists():
-            content = load_safely(path, "training journal")
+            content = load_safely(path, "resume checkpoint")
             if not isinstance(content, dict) or content.get("format_version") != FORMAT_VERSION:
-                raise InputError(f"{path} is not a training journal in format {FORMAT_VERSION}; delete it")
+                raise InputError(f"{path} is not a resume checkpoint in format {FORMAT_VERSION}; delete it")
             self.phases = content["phases"]
 
     def restore(self, phase: str, head: nn.Module, optimiser: torch.optim.Optimizer) -> Losses:
@@ -61,7 +61,7 @@ def make_optimiser(head: nn.Module, recipe: Recipe) -> torch.optim.AdamW:
     return torch.optim.AdamW(groups, recipe.learning_rate, weight_decay=0, fused=True)
 
 
-def take_step(optimiser: torch.optim.Optimizer, objective: Objective, batch: Batch) -> list[float]:
+def take_step(optimiser: torch.optim.Optimizer, objective: Criterion, batch: Minibatch) -> list[float]:
     losses = objective.losses(*batch)
     if not losses.sum().isfinite():
         raise InputError("the loss is not finite; scale the features down, or lower --learning-rate")
@@ -82,22 +82,22 @@ def scheduled(optimiser: torch.optim.Optimizer, recipe: Recipe, start: int, step
 def descend(
     phase: str,
     head: nn.Module,
-    objective: Objective,
+    objective: Criterion,
     batches: Batches,
     recipe: Recipe,
     steps: int,
-    journal: Journal,
+    resume: ResumeCheckpoint,
     bar: tqdm,
 ) -> Losses:
     optimiser = make_optimiser(head.train(), recipe)
-    losses = journal.restore(phase, head, optimiser)
+    losses = resume.restore(phase, head, optimiser)
     bar.initial = len(losses)
     bar.update(len(losses))
     for step in scheduled(optimiser, recipe, len(losses), steps):
         losses.append(take_step(optimiser, objective, batches(head, step, steps)))
         bar.set_postfix(loss=f"{sum(losses[-1]):.3f}", refresh=False)
         bar.update()
-        if step == steps - 1 or journal.is_due():
-            journal.save(phase, head, optimiser, losses)
+        if step == steps - 1 or resume.is_due():
+            resume.save(phase, head, optimiser, losses)
     head.eval()
     return losses

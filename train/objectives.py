@@ -18,7 +18,7 @@ FOCAL_ALPHA = 0.25
 NOTABLE_SCORE = 0.05
 
 
-class Objective(Protocol):
+class Criterion(Protocol):
     def targets(self, sample: Sample, inputs: Sequence[Tensor] | None) -> tuple[Tensor, Tensor]:
         """[L, T] for one image, and which of its locations hold something."""
 

@@ -37,7 +37,7 @@ class Recipe(msgspec.Struct, frozen=True, kw_only=True):
             return self.steps or self.epochs * math.ceil(images / self.batch)
         return self.steps or math.ceil(self.epochs * max(images, LEAST_IMAGES) * DRAWS_AN_IMAGE / self.locations)
 
-    def settled(self, images: int) -> "Recipe":
+    def resolved(self, images: int) -> "Recipe":
         """With its steps and weight decay chosen. A few images need strong decay, and a long run on many does not."""
         steps = self.count_steps(images)
         decay = (

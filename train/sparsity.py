@@ -1,4 +1,4 @@
-"""Ladders of ever sparser heads. Rung 0 is the head as it was."""
+"""Schedules of ever sparser heads. Level 0 is the head as it was."""
 
 import copy
 from collections.abc import Callable, Sequence
@@ -14,55 +14,55 @@ from hcompile.train.examples import Examples
 from hcompile.train.objectives import Imitation
 from hcompile.train.recipe import Recipe
 
-LAST_SHARE = 0.02  # of the weights, left on the top rung
-MAGNITUDE_RUNGS, TUNED_RUNGS = 127, 31
-STEPS_A_RUNG = 80
+LAST_SHARE = 0.02  # of the weights, left on the top level
+MAGNITUDE_LEVELS, TUNED_LEVELS = 127, 31
+STEPS_A_LEVEL = 80
 SPARED_SHARE = 0.02  # tuning leaves a smaller matrix whole: centerness costs little, and ranks every detection
 TUNING = {"learning_rate": 2e-3, "weight_decay": 0, "epochs": 1}
 
 
-class Ladder(NamedTuple):
+class Schedule(NamedTuple):
     top: int
-    rung: Callable[[int], Head]
+    level: Callable[[int], Head]
 
 
 def count_nonzero(head: torch.nn.Module) -> int:
     return sum(int(tensor.count_nonzero()) for tensor in head.state_dict().values())
 
 
-def by_magnitude(head: Head, names: Sequence[str]) -> Ladder:
+def by_magnitude(head: Head, names: Sequence[str]) -> Schedule:
     """Zeroes the smallest weights of the named matrices, taken together."""
 
-    def rung(number: int) -> Head:
+    def level(number: int) -> Head:
         sparse = copy.deepcopy(head)
         weights = [sparse.get_parameter(name).data for name in names]
-        _keep_largest(weights, _budget(weights, number / MAGNITUDE_RUNGS))
+        _keep_largest(weights, _budget(weights, number / MAGNITUDE_LEVELS))
         return sparse
 
-    return Ladder(MAGNITUDE_RUNGS, rung)
+    return Schedule(MAGNITUDE_LEVELS, level)
 
 
-def by_tuning(head: Head, examples: Examples, recipe: Recipe) -> Ladder:
-    """Each rung drops the smallest weights, then tunes the rest until the head again acts as it first did."""
-    objective, student, rungs = Imitation(head), copy.deepcopy(head), [head]
+def by_tuning(head: Head, examples: Examples, recipe: Recipe) -> Schedule:
+    """Each level drops the smallest weights, then tunes the rest until the head again acts as it first did."""
+    objective, student, levels = Imitation(head), copy.deepcopy(head), [head]
     batches, optimiser = SampledLocations(head, examples, objective, recipe), make_optimiser(student, recipe)
     matrices = [each.data for each in student.matrices().values()]
     weights = [each for each in matrices if each.numel() >= SPARED_SHARE * sum(map(torch.numel, matrices))]
-    budgets = [_budget(weights, number / TUNED_RUNGS) for number in range(TUNED_RUNGS + 1)]
+    budgets = [_budget(weights, number / TUNED_LEVELS) for number in range(TUNED_LEVELS + 1)]
 
-    def rung(number: int) -> Head:
-        while len(rungs) <= number:
-            _keep_largest(weights, budgets[len(rungs)])
+    def level(number: int) -> Head:
+        while len(levels) <= number:
+            _keep_largest(weights, budgets[len(levels)])
             masks = [each != 0 for each in matrices]
-            for step in scheduled(optimiser, recipe, 0, STEPS_A_RUNG):
-                overall = (len(rungs) - 1) * STEPS_A_RUNG + step
-                take_step(optimiser, objective, batches(student, overall, TUNED_RUNGS * STEPS_A_RUNG))
+            for step in scheduled(optimiser, recipe, 0, STEPS_A_LEVEL):
+                overall = (len(levels) - 1) * STEPS_A_LEVEL + step
+                take_step(optimiser, objective, batches(student, overall, TUNED_LEVELS * STEPS_A_LEVEL))
                 for each, mask in zip(matrices, masks, strict=True):
                     each.mul_(mask)
-            rungs.append(copy.deepcopy(student))
-        return rungs[number]
+            levels.append(copy.deepcopy(student))
+        return levels[number]
 
-    return Ladder(TUNED_RUNGS, rung)
+    return Schedule(TUNED_LEVELS, level)
 
 
 def _budget(weights: Sequence[Tensor], height: float) -> int:

@@ -15,7 +15,7 @@ from hcompile.runtime.decode import Decoder
 from hcompile.settings import Settings
 from hcompile.terminal import progress_bar
 from hcompile.train.batches import Batches, SampledLocations, whole_images
-from hcompile.train.descent import Journal, Losses, descend
+from hcompile.train.descent import Losses, ResumeCheckpoint, descend
 from hcompile.train.examples import Examples, make_decoder
 from hcompile.train.objectives import Fcos, Heatmap
 from hcompile.train.recipe import Recipe
@@ -41,17 +41,17 @@ class Trainer:
     examples: Examples
     settings: Settings
     recipe: Recipe
-    journal: Journal = field(default_factory=Journal)
+    resume: ResumeCheckpoint = field(default_factory=ResumeCheckpoint)
     progress: bool = False
     label: str = ""
     losses: dict[str, Losses] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        self.recipe = self.recipe.settled(len(self.examples))
+        self.recipe = self.recipe.resolved(len(self.examples))
 
     def train(self, layout: Layout, weight_bits: int | None = None, start: Head | None = None) -> Head:
         head = self.new_head(layout)
-        objective, batches = self.lessons(head, make_decoder(self.settings, layout.bands))
+        objective, batches = self.loss_and_batches(head, make_decoder(self.settings, layout.bands))
         if layout.bottleneck:
             start_bottleneck(head, start or self.pruned_box32(objective, batches))
         if weight_bits:
@@ -66,7 +66,7 @@ class Trainer:
     def train_module(self, module: nn.Module, decoder: Decoder) -> nn.Module:
         """Anyone's module, on whole images."""
         with seeded(self.recipe.seed):
-            self.phase("train", module.to(self.recipe.device), *self.lessons(module, decoder))
+            self.phase("train", module.to(self.recipe.device), *self.loss_and_batches(module, decoder))
         return module.cpu()
 
     def record(self, command: str, head: str) -> dict[str, Any]:
@@ -83,7 +83,7 @@ class Trainer:
             head = make_head(layout, self.examples.channels, len(self.examples.category_ids), self.settings)
         return head.to(self.recipe.device)
 
-    def lessons(self, head: nn.Module, decoder: Decoder) -> tuple[Fcos, Batches]:
+    def loss_and_batches(self, head: nn.Module, decoder: Decoder) -> tuple[Fcos, Batches]:
         kind = Heatmap if isinstance(head, Head) and head.layout.variant == "centernet" else Fcos
         objective = kind(self.examples.category_ids, decoder)
         if isinstance(head, Head) and not self.recipe.batch:
@@ -96,7 +96,7 @@ class Trainer:
         recipe = msgspec.structs.replace(self.recipe, learning_rate=self.recipe.learning_rate * rate)
         steps = max(1, round(recipe.count_steps(len(self.examples)) * length))
         with progress_bar(f"{self.label} {name}".strip(), steps, self.progress, "step") as bar:
-            self.losses[name] = descend(name, head, objective, batches, recipe, steps, self.journal, bar)
+            self.losses[name] = descend(name, head, objective, batches, recipe, steps, self.resume, bar)
 
     def pruned_box32(self, objective: Fcos, batches: Batches) -> Head:
         head = self.new_head(LAYOUTS["box32"])

@@ -24,7 +24,7 @@ from hcompile.runtime.decode import Decoder
 from hcompile.runtime.loader import load
 from hcompile.settings import Settings
 from hcompile.targets.lava.activity import synaptic_operations
-from hcompile.train.candidates import Own, find_entrant, make_own
+from hcompile.train.candidates import CustomHead, find_candidate, make_custom
 from hcompile.train.evaluation import evaluate, mean_precision
 from hcompile.train.examples import HELD_OUT, Examples, make_decoder
 from hcompile.train.ranking import Entry, Ranking
@@ -39,7 +39,7 @@ CALIBRATION_IMAGES, COSTED_IMAGES = 48, 2
 
 
 @dataclass(frozen=True)
-class Ground:
+class ArenaDataset:
     name: str
     training: Examples
     scored: Examples
@@ -48,7 +48,7 @@ class Ground:
 
 
 def run_arena(
-    heads: Sequence[str | Own] | Mapping[str, str | Own] | None = None,
+    heads: Sequence[str | CustomHead] | Mapping[str, str | CustomHead] | None = None,
     output: StrPath = "arena",
     *,
     annotations: OneOrEach[StrPath],
@@ -64,8 +64,8 @@ def run_arena(
     A head is a built-in name, an nn.Module (which is copied), or what makes one from the numbers of channels and
     classes. If there is such a head, all train on whole images.
     """
-    entrants, folder = _entrants(list(LAYOUTS) if heads is None else heads), Path(output)
-    if not all(isinstance(each, Layout) for each in entrants.values()):
+    candidates, folder = _candidates(list(LAYOUTS) if heads is None else heads), Path(output)
+    if not all(isinstance(each, Layout) for each in candidates.values()):
         if options.get("locations"):
             raise InputError(
                 "your own module needs whole images, so every head gets them: give --batch, not --locations"
@@ -77,25 +77,25 @@ def run_arena(
     sets = each_set(
         annotations=annotations, features=features, val_annotations=val_annotations, val_features=val_features
     )
-    grounds = [_open_ground(each, limit, given, recipe.seed) for each in sets]
-    contests = []
-    for ground, place in zip(grounds, _folder_names([each.name for each in grounds]), strict=True):
-        for (name, entrant), own_place in zip(entrants.items(), _folder_names(list(entrants)), strict=True):
-            with prefixed(f"{name} on {ground.name}"):
-                contests.append((name, ground, f"{place}/{own_place}", *_prepare(entrant, ground, recipe)))
+    datasets = [_open_dataset(each, limit, given, recipe.seed) for each in sets]
+    runs = []
+    for dataset, place in zip(datasets, _folder_names([each.name for each in datasets]), strict=True):
+        for (name, candidate), own_place in zip(candidates.items(), _folder_names(list(candidates)), strict=True):
+            with prefixed(f"{name} on {dataset.name}"):
+                runs.append((name, dataset, f"{place}/{own_place}", *_prepare(candidate, dataset, recipe)))
     with replacing_folder(folder, KIND) as draft:
         entries = []
-        for name, ground, place, head, decoder in contests:
-            with prefixed(f"{name} on {ground.name}"):
-                module = _train(name, head, decoder, ground, recipe, draft / place, progress)
-                entries.append(_measure(name, module, decoder, ground, draft, place))
+        for name, dataset, place, head, decoder in runs:
+            with prefixed(f"{name} on {dataset.name}"):
+                module = _train(name, head, decoder, dataset, recipe, draft / place, progress)
+                entries.append(_measure(name, module, decoder, dataset, draft, place))
         ranking = Ranking(recipe=recipe, entries=entries)
         write_json(draft / "arena.json", ranking)
         (draft / "arena.md").write_text(markdown_table(ranking.table()) + "\n", "utf-8")
     return ranking
 
 
-def _entrants(heads: Sequence[str | Own] | Mapping[str, str | Own]) -> dict[str, Layout | Own]:
+def _candidates(heads: Sequence[str | CustomHead] | Mapping[str, str | CustomHead]) -> dict[str, Layout | CustomHead]:
     if not isinstance(heads, Mapping):
         listed = heads.split(",") if isinstance(heads, str) else heads
         names = [x.strip() if isinstance(x, str) else getattr(x, "__name__", type(x).__name__) for x in listed]
@@ -104,10 +104,10 @@ def _entrants(heads: Sequence[str | Own] | Mapping[str, str | Own]) -> dict[str,
         heads = dict(zip(names, listed, strict=True))
     if not heads:
         raise InputError("there are no heads to rank")
-    return {name: find_entrant(head) for name, head in heads.items()}
+    return {name: find_candidate(head) for name, head in heads.items()}
 
 
-def _open_ground(files: Mapping[str, Any], limit: int | None, given: Mapping[str, Any], seed: int) -> Ground:
+def _open_dataset(files: Mapping[str, Any], limit: int | None, given: Mapping[str, Any], seed: int) -> ArenaDataset:
     if (files["val_annotations"] is None) != (files["val_features"] is None):
         raise InputError("--val-annotations and --val-features go together")
     training, settings = open_examples(files["annotations"], files["features"], limit, given)
@@ -129,49 +129,57 @@ def _open_ground(files: Mapping[str, Any], limit: int | None, given: Mapping[str
         if not scored.rows:
             raise InputError(f"every validation image is in {training.features.label} too, where the heads learn it")
     bits = settings.weight_bits if "weight_bits" in given else None
-    return Ground(str(files["annotations"]), training, scored, settings, bits)
+    return ArenaDataset(str(files["annotations"]), training, scored, settings, bits)
 
 
-def _prepare(entrant: Layout | Own, ground: Ground, recipe: Recipe) -> tuple[Layout | nn.Module, Decoder]:
-    if isinstance(entrant, Layout):
-        return entrant, make_decoder(ground.settings, entrant.bands)
-    if ground.weight_bits:
+def _prepare(
+    candidate: Layout | CustomHead, dataset: ArenaDataset, recipe: Recipe
+) -> tuple[Layout | nn.Module, Decoder]:
+    if isinstance(candidate, Layout):
+        return candidate, make_decoder(dataset.settings, candidate.bands)
+    if dataset.weight_bits:
         raise InputError("--weight-bits trains only the built-in heads for few bits; build your own of Brevitas layers")
-    return make_own(entrant, ground.training, ground.settings, recipe.seed)
+    return make_custom(candidate, dataset.training, dataset.settings, recipe.seed)
 
 
 def _train(
-    name: str, head: Layout | nn.Module, decoder: Decoder, ground: Ground, recipe: Recipe, folder: Path, progress: bool
+    name: str,
+    head: Layout | nn.Module,
+    decoder: Decoder,
+    dataset: ArenaDataset,
+    recipe: Recipe,
+    folder: Path,
+    progress: bool,
 ) -> nn.Module:
-    settings = settings_for(head, ground.settings) if isinstance(head, Layout) else ground.settings
-    trainer = Trainer(ground.training, settings, recipe, progress=progress, label=name)
+    settings = settings_for(head, dataset.settings) if isinstance(head, Layout) else dataset.settings
+    trainer = Trainer(dataset.training, settings, recipe, progress=progress, label=name)
     module = (
-        trainer.train(head, ground.weight_bits) if isinstance(head, Layout) else trainer.train_module(head, decoder)
+        trainer.train(head, dataset.weight_bits) if isinstance(head, Layout) else trainer.train_module(head, decoder)
     )
     folder.mkdir(parents=True)
-    save_head(folder / "model.pt", module, ground.training, settings, trainer.record("arena", name))
+    save_head(folder / "model.pt", module, dataset.training, settings, trainer.record("arena", name))
     return module
 
 
-def _measure(name: str, module: nn.Module, decoder: Decoder, ground: Ground, draft: Path, place: str) -> Entry:
-    program, _ = compile_model(draft / place / "model.pt", {}, calib=_spread(ground.training, CALIBRATION_IMAGES))
+def _measure(name: str, module: nn.Module, decoder: Decoder, dataset: ArenaDataset, draft: Path, place: str) -> Entry:
+    program, _ = compile_model(draft / place / "model.pt", {}, calib=_spread(dataset.training, CALIBRATION_IMAGES))
     origin = msgspec.structs.replace(program.manifest.checkpoint, path="model.pt")  # beside it, wherever they move
     emit(program.with_manifest(checkpoint=origin), TARGET, draft / place / TARGET)
     with load(draft / place / TARGET) as compiled:
-        matches = evaluate(compiled, ground.scored, decoder)
+        matches = evaluate(compiled, dataset.scored, decoder)
     point = operating_point(matches)
     return Entry(
         head=name,
-        set=ground.name,
+        set=dataset.name,
         folder=place,
-        images=len(ground.scored),
+        images=len(dataset.scored),
         parameters=count_parameters(module),
         bytes=weight_bytes(program.graph),
         precision=point.precision,
         recall=point.recall,
-        float_mAP=mean_precision(evaluate(module, ground.scored, decoder)),
+        float_mAP=mean_precision(evaluate(module, dataset.scored, decoder)),
         integer_mAP=mean_precision(matches),
-        synaptic_operations=synaptic_operations(program.graph, _spread(ground.scored, COSTED_IMAGES)),
+        synaptic_operations=synaptic_operations(program.graph, _spread(dataset.scored, COSTED_IMAGES)),
     )
 
 

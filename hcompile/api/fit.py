@@ -24,7 +24,7 @@ LINEAR_HEADS = [name for name, layout in LAYOUTS.items() if layout.is_standard a
 
 
 @dataclass(frozen=True)
-class Unit:
+class FittedCircuit:
     """A circuit, and how its decisions score on images that were held out of its fit."""
 
     channels: list[int]
@@ -40,7 +40,7 @@ class Fitted:
     path: Path
     parameters: int
     class_names: list[str]
-    circuit: Unit | None = None
+    circuit: FittedCircuit | None = None
 
 
 def fit_head(
@@ -92,10 +92,10 @@ def _fit_circuit(
     if search not in circuits.SEARCHES:
         raise InputError(f"there is no search {search!r}; choose from {', '.join(circuits.SEARCHES)}")
     (seen, held_out), decoder = examples.split(HELD_OUT, seed), make_decoder(settings, 1)
-    sides = circuits.Sides(seen, decoder, progress)
-    module = sides.circuit(circuits.SEARCHES[search](sides, count, seed))
+    moments = circuits.ClassMoments(seen, decoder, progress)
+    module = moments.circuit(circuits.SEARCHES[search](moments, count, seed))
     score = circuits.score_unit(module, held_out, decoder)
-    unit = Unit(module.channels, circuits.GATES_A_CHANNEL * count, len(held_out), *score)
+    unit = FittedCircuit(module.channels, circuits.GATES_A_CHANNEL * count, len(held_out), *score)
     record = {"command": "fit", "images": len(seen), "search": search, "circuit": msgspec.to_builtins(unit)}
     saving.save_head(path, module, examples, settings, record)
     return Fitted(path, count_parameters(module), examples.class_names, unit)

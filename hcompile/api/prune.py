@@ -17,7 +17,7 @@ from hcompile.heads.models import Head
 from hcompile.settings import parse_settings, parse_share
 from hcompile.terminal import progress_bar
 from hcompile.train import saving
-from hcompile.train.bisection import CONFIRMATION, SEARCH, Judge, Trial, climb
+from hcompile.train.bisection import CONFIRMATION, SEARCH, Evaluator, Trial, bisect
 from hcompile.train.examples import Examples
 from hcompile.train.plots import plot_sparsity
 from hcompile.train.recipe import Recipe, parse_recipe
@@ -91,33 +91,33 @@ def prune_head(
     saving.check_output(path, "prune", plot)
 
     halves = dict(zip((SEARCH, CONFIRMATION), examples.split(0.5, recipe.seed), strict=True))
-    lessons = (
+    tuning = (
         halves[SEARCH] if tune_features is None else _apart(tune_features, halves[CONFIRMATION], resolved.letterbox)
     )
     with progress_bar("prune", None, progress) as bar:
-        judge = Judge(halves, share, bar)
-        head = _prune(head, method, judge, lessons, recipe)
-    nonzero, before, after = count_nonzero(head), judge.originals[CONFIRMATION], judge.accepted[CONFIRMATION]
-    curves = {f"{name} images": [trial[1:3] for trial in judge.trials if trial.images == name] for name in halves}
+        evaluator = Evaluator(halves, share, bar)
+        head = _prune(head, method, evaluator, tuning, recipe)
+    nonzero, before, after = count_nonzero(head), evaluator.originals[CONFIRMATION], evaluator.accepted[CONFIRMATION]
+    curves = {f"{name} images": [trial[1:3] for trial in evaluator.trials if trial.images == name] for name in halves}
     picture = plot_sparsity(curves, share, nonzero)
     record = {"command": "prune", "method": method, "keep": share, "from": checkpoint.sha256}
     names, ids = stated.class_names or examples.class_names, stated.category_ids or examples.category_ids
     saving.save_head(path, head, replace(examples, class_names=names, category_ids=ids), resolved, record)
     saving.save_plot(plot, picture)
     return Pruned(
-        path, plot, nonzero, judge.trials, paired_interval(resampled_maps(before), resampled_maps(after), before)
+        path, plot, nonzero, evaluator.trials, paired_interval(resampled_maps(before), resampled_maps(after), before)
     )
 
 
-def _prune(head: Head, method: str, judge: Judge, lessons: Examples, recipe: Recipe) -> Head:
-    for images in judge.sets:
-        judge.passes(head, images)
+def _prune(head: Head, method: str, evaluator: Evaluator, tuning: Examples, recipe: Recipe) -> Head:
+    for images in evaluator.sets:
+        evaluator.passes(head, images)
     if method == "tuned":
-        return climb(by_tuning(head, lessons, recipe), judge)
+        return bisect(by_tuning(head, tuning, recipe), evaluator)
     sizes = {name: weight.numel() for name, weight in head.matrices().items()}
     largest_first = sorted(sizes, key=lambda name: -sizes[name])
     for names in [largest_first] if method == "joint" else [[name] for name in largest_first]:
-        head = climb(by_magnitude(head, names), judge)
+        head = bisect(by_magnitude(head, names), evaluator)
     return head
 
 
@@ -125,7 +125,7 @@ def _apart(features: FeaturesLike, confirmation: Examples, letterbox: str) -> Ex
     """Unlabelled images, less any that are to confirm the result."""
     source = open_features(features, confirmation.features.grid)
     source.check_letterbox(letterbox)
-    lessons = replace(confirmation, features=source, rows=unlabelled_rows(source, (1, 1))).unlike(confirmation)
-    if not lessons.rows:
+    tuning = replace(confirmation, features=source, rows=unlabelled_rows(source, (1, 1))).unlike(confirmation)
+    if not tuning.rows:
         raise InputError(f"{source.label} holds only images that are kept for confirmation")
-    return lessons
+    return tuning

@@ -14,7 +14,7 @@ from hcompile.files import StrPath, sha256
 from hcompile.heads.models import count_parameters, find_layout, settings_for
 from hcompile.terminal import say
 from hcompile.train import saving
-from hcompile.train.descent import Journal
+from hcompile.train.descent import ResumeCheckpoint
 from hcompile.train.examples import Examples
 from hcompile.train.plots import plot_losses
 from hcompile.train.recipe import split_options
@@ -58,10 +58,10 @@ def train_head(
     source = saving.load_head(read_checkpoint(Path(start)), settings) if start else None
     weight_bits = settings.weight_bits if "weight_bits" in given else None
     run = _name_of_run(examples, head, settings, recipe, weight_bits, start and sha256(Path(start)))
-    journal = Journal(path.with_name(f"{path.name}.{run}.resume"))
-    if progress and journal.phases:
-        say(f"Resuming from {journal.path}")
-    trainer = Trainer(examples, settings, recipe, journal, progress)
+    resume = ResumeCheckpoint(path.with_name(f"{path.name}.{run}.resume"))
+    if progress and resume.phases:
+        say(f"Resuming from {resume.path}")
+    trainer = Trainer(examples, settings, recipe, resume, progress)
     module = trainer.train(layout, weight_bits, source)
 
     picture = plot_losses(trainer.losses)

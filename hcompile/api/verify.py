@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from hcompile.api.programs import compiled_folder
-from hcompile.api.subjects import Subjects
+from hcompile.api.under_test import Subjects
 from hcompile.data.backbone import BackboneLike
 from hcompile.data.dataset import rows_of
 from hcompile.data.features import FeaturesLike

@@ -12,7 +12,7 @@ CATEGORIES = {0: "things", 2: "cat", 5: "dog", 9: "owl"}  # with Roboflow's unus
 NAMES = ["cat", "dog", "owl"]
 
 
-def write_lesson(folder, images=40, seed=0, mixed=True):
+def write_labelled(folder, images=40, seed=0, mixed=True):
     """Within a box, the features hold its class and the log distances to its sides; if `mixed`, in every channel."""
     random = np.random.default_rng(seed)
     rows, columns = (np.indices(GRID) + 0.5) * 32
@@ -49,6 +49,8 @@ def compiled(checkpoint, **options):
     return hcompile.compile_head(checkpoint, "onnx-int8", checkpoint.with_suffix(""), **options).folder
 
 
-def coco_map(folder, lesson):
+def coco_map(folder, labelled):
     """A compiled head's mAP, by pycocotools."""
-    return coco_evaluation(json.loads(lesson["annotations"].read_text()), hcompile.run_head(folder, **lesson)).stats[0]
+    return coco_evaluation(
+        json.loads(labelled["annotations"].read_text()), hcompile.run_head(folder, **labelled)
+    ).stats[0]
