@@ -1,40 +1,68 @@
 """Reading images, letterboxing them, and drawing boxes on them."""
 
 import colorsys
-import os
+import re
 import struct
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageDraw, ImageFont, ImageOps
+from PIL import Image, ImageDraw, ImageFile, ImageFont, ImageOps
 
+from hcompile.data.paths import first_existing, list_files
 from hcompile.errors import InputError, reading
-from hcompile.outputs import LISTING
 from hcompile.runtime.decode import placement
+from hcompile.terminal import complain
 
-SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif", ".ppm", ".pgm"}
 # Pillow goes by content, not by suffix, and hands some other formats to outside programs.
-FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP")
+FORMATS = {
+    "JPEG": ".jpg .jpeg .jpe .jfif .mpo",
+    "PNG": ".png .apng",
+    "AVIF": ".avif",
+    "BMP": ".bmp",
+    "GIF": ".gif",
+    "JPEG2000": ".jp2 .j2k .jpf .jpx",
+    "PPM": ".ppm .pgm .pbm .pnm",
+    "QOI": ".qoi",
+    "TIFF": ".tif .tiff",
+    "WEBP": ".webp",
+    "TGA": ".tga",
+}
+SUFFIXES = set(" ".join(FORMATS.values()).split())
+UNSUPPORTED = re.compile(
+    r"(?i)\.(hei[cf]s?|hif|jx[lr]|dng|cr[23w]|n(ef|rw)|arw|orf|raf|rw2|pef|srw|raw|psd|xcf|svg|eps|ico|dib|dds|pcx|sgi"
+    r"|exr|hdr|pfm|dcm|dicom|fits?|nii|svs|ndpi|czi)$"
+)
 EXIF_ORIENTATION = 0x0112
+SENSOR_BITS = (8, 10, 12, 14, 16)
 
 Size = tuple[int, int]  # width, height
+
+_complain_once = cache(complain)
 
 
 def list_images(folder: Path) -> list[str]:
     if not folder.is_dir():
         raise InputError(f"{folder} is not a folder of images")
-    found = []
-    for root, folders, names in os.walk(folder):
-        # Pictures that `run` drew into a folder within this one are no input.
-        folders[:] = [name for name in folders if name[0] != "." and not Path(root, name, LISTING).exists()]
-        within = Path(root).relative_to(folder)
-        found += [(within / n).as_posix() for n in names if n[0] != "." and Path(n).suffix.lower() in SUFFIXES]
+    files = list_files(folder)
+    found, unread = images_among(files), [name for name in files if UNSUPPORTED.search(name)]
+    examples = ", ".join(sorted({Path(name).suffix.lower(): name for name in unread}.values()))
+    note = f"{len(unread)} in an unsupported format, such as {examples}; convert them to JPEG or PNG"
     if not found:
-        raise InputError(f"{folder} holds no images")
-    return sorted(found)
+        raise InputError(f"{folder} holds no images" + (f" but {note}" if unread else ""))
+    if unread:
+        complain(f"not every image in {folder} is read: it has {note}")
+    for name in files:
+        if not Path(name).suffix and not first_existing([folder / name]):
+            complain(f"the link {folder / name} leads nowhere, so no images are read from it")
+    return found
+
+
+def images_among(names: Iterable[str]) -> list[str]:
+    return [name for name in names if Path(name).suffix.lower() in SUFFIXES]
 
 
 def same_shape(a: Size, b: Size) -> bool:
@@ -43,11 +71,13 @@ def same_shape(a: Size, b: Size) -> bool:
 
 
 @contextmanager
-def _stored_image(path: Path) -> Iterator[Image.Image]:
-    faults = (Image.DecompressionBombError, SyntaxError, struct.error)
+def _stored_image(path: Path) -> Iterator[ImageFile.ImageFile]:
+    faults = (Image.DecompressionBombError, SyntaxError, RuntimeError, struct.error)
     with reading(f"the image {path}", *faults), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # of odd EXIF tags, palettes with alpha and large sizes: none is a fault
-        with Image.open(path, formats=FORMATS) as image:
+        if UNSUPPORTED.search(path.name):
+            raise ValueError(f"{path.suffix} files are not supported; convert it to JPEG or PNG")
+        with Image.open(path, formats=list(FORMATS)) as image:
             yield image
 
 
@@ -63,18 +93,43 @@ def image_size(path: Path) -> Size:
 def open_image(path: Path, labelled_size: Size | None = None) -> Image.Image:
     """Upright and in RGB, unless its labels were evidently drawn on it as it is stored."""
     with _stored_image(path) as stored:
+        layout = str(stored.tile[0].args) if stored.tile else ""
+        deep_colour = stored.mode in ("RGB", "RGBA") and re.search(r";16[BLN]|, 65535", layout)
         image = ImageOps.exif_transpose(stored)
         if labelled_size and not same_shape(image.size, labelled_size):
             if not same_shape(stored.size, labelled_size):
                 width, height = labelled_size
                 raise InputError(f"{path} is {image.width} x {image.height}, but is labelled as {width} x {height}")
+            _complain_once(f"images in {path.parent} whose labels give their size before EXIF rotation stay unrotated")
             image = stored
         if image.mode[0] in "IF":  # converting would clip these at 255
-            values = np.asarray(image)
-            if image.mode == "F" or values.min() < 0 or values.max() > 65535:
-                raise InputError(f"{path} has 32-bit pixels, whose white is unknown; save it with 8 or 16 bits")
-            image = Image.fromarray((values >> 8).astype(np.uint8))
+            return _to_eight_bits(np.asarray(image), path)
+        if deep_colour and (high := np.asarray(image)[..., :3]).max() < 64:
+            return _to_eight_bits(high.astype(np.uint16) << 8 | _low_bytes(path, upright=image is not stored), path)
         return image.convert("RGB")
+
+
+def _to_eight_bits(values: np.ndarray, path: Path) -> Image.Image:
+    """Cameras put 10, 12 or 14 bits in a 16-bit file, and seldom say so."""
+    if values.dtype.kind == "f" or values.min() < 0 or values.max() > 65535:
+        raise InputError(f"{path} has signed or 32-bit pixels, whose white is unknown; save it with 8 or 16 bits")
+    widened = not (values % 257).any() or not (values % 16).any()  # so it is merely dark
+    bits = 16 if widened else next(bits for bits in SENSOR_BITS if int(values.max()) < 2**bits)
+    if bits < 16:
+        _complain_once(f"16-bit images in {path.parent} that use only {bits} bits are read with {2**bits - 1} as white")
+    return Image.fromarray((values >> bits - 8).astype(np.uint8)).convert("RGB")
+
+
+def _low_bytes(path: Path, upright: bool) -> np.ndarray:
+    """Of 16-bit colour, Pillow keeps the high bytes. Told the other byte order, it keeps the low ones."""
+    swapped = {f"{mode};16{a}": f"{mode};16{b}" for mode in ("RGB", "RGBA", "RGBX") for a, b in ("BL", "LB", "NB")}
+    with _stored_image(path) as image:
+        for at, tile in enumerate(image.tile):
+            mode, *rest = tile.args if isinstance(tile.args, tuple) else [tile.args]
+            if mode not in swapped:
+                raise ValueError("it uses only the low part of its 16 bits; save it as a grey or RGB PNG")
+            image.tile[at] = tile._replace(args=(swapped[mode], *rest) if rest else swapped[mode])
+        return np.asarray(ImageOps.exif_transpose(image) if upright else image)[..., :3]
 
 
 def letterboxed(image: Image.Image, frame: Size, letterbox: str) -> np.ndarray:

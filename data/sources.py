@@ -40,7 +40,7 @@ def open_scored_features(
     if folder is None:
         raise InputError("give --features, or --images and --backbone")
     grid = grid or settings.grid or DEFAULT_GRID
-    return from_images(folder, backbone, grid, settings.letterbox, dataset.sizes if dataset else None, limit)
+    return from_images(folder, backbone, grid, settings.letterbox, dataset.sizes_in(folder) if dataset else None, limit)
 
 
 def open_data(

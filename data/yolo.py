@@ -1,138 +1,145 @@
-"""Reads YOLO folders: images, a text file of boxes for each, and class names in data.yaml or classes.txt."""
+"""Reads YOLO labels: a text file of boxes for each image."""
 
 import os
 from pathlib import Path
-from typing import Annotated, Any
 
-import msgspec
-import yaml
-
-from hcompile.data.dataset import Box, ClassName, Dataset, Sample
-from hcompile.data.images import Size, image_size, list_images
+from hcompile.data.dataset import MAX_LABEL_BYTES, SLACK, Box, Dataset, Sample
+from hcompile.data.images import UNSUPPORTED, Size, image_size, images_among, list_images
+from hcompile.data.paths import (
+    IMAGE_FOLDERS,
+    absolute,
+    first_existing,
+    list_files,
+    match_names,
+    twin,
+    without_suffix,
+)
+from hcompile.data.splits import in_list, in_split, read_list, root_of
+from hcompile.data.yolo_config import NAME_FILES, DataFile, Names, classes_and_keypoints
 from hcompile.errors import InputError, reading
 from hcompile.files import read_text
-
-YAML_SUFFIXES = (".yaml", ".yml")
-NAME_FILES = ("data.yaml", "dataset.yaml", "classes.txt", "obj.names", "_darknet.labels")
-SLACK = 0.01  # labelling programs round a little past the edge
-MAX_LABEL_BYTES = 16 << 20
-
-Names = dict[int, str]
+from hcompile.terminal import complain
 
 
-class _DataFile(msgspec.Struct):
-    """Aliases can make a small YAML file vast. Only these fields are looked into, and none of them nests."""
+def read_split(data: DataFile, split: str) -> Dataset:
+    """The split that a data file names."""
+    sources = data.sources(split)
+    if not sources:
+        raise InputError(f"{data.path} names no {split} split; name the folder or list of images to use")
+    if lost := next((named for named, place in sources.items() if place is None), None):
+        raise InputError(f"{data.path} names {lost} for {split}, which is not there; correct that path")
+    if dataset := read_yolo(data.path, list(filter(None, sources.values())), split, data):
+        return dataset
+    raise InputError(
+        f"no image in {', '.join(sources)} of {data.path} has a YOLO label file, beside it or in the same place "
+        "under labels/ as it is under images/"
+    )
 
-    names: list[ClassName] | dict[Annotated[int, msgspec.Meta(ge=0)], ClassName]
-    path: str = ""
-    train: Any = None
-    val: Any = None
-    kpt_shape: Any = None
 
-
-def read_yolo(path: Path, split: str) -> Dataset:
-    """From a split of data.yaml, from a folder that holds images/ and labels/, or from a folder within either."""
-    named = not path.is_dir()
-    folder = _split_folder(path, split) if named else path
-    images = _twin(folder / "images" if (folder / "labels").is_dir() else folder, "images")
-    labels = _twin(images, "labels")
-    files = {
-        file.relative_to(labels).with_suffix(""): file
-        for file in labels.rglob("*.[tT][xX][tT]")
-        if file.name not in NAME_FILES and not file.name.startswith(".")
-    }
-    stems = {name: Path(name).with_suffix("") for name in list_images(images)} if files else {}
-    # Beside the images there may be other text files. In a folder of labels, each must have its image.
-    if labels != images and (unclaimed := files.keys() - stems.values()):
-        raise InputError(f"{files[min(unclaimed)]} labels an image that is not in {images}")
-    if files.keys().isdisjoint(stems.values()):
-        raise InputError(f"{path} holds neither COCO annotations nor YOLO labels; name the annotation file")
-    nearby = (place / name for place in (labels, *labels.absolute().parents[:3]) for name in NAME_FILES)
-    names = next((read_names(file) for file in ([path] if named else nearby) if file.is_file()), None)
-    samples = []
-    for position, (name, stem) in enumerate(stems.items()):
-        size = image_size(images / name)
-        samples.append(Sample(position, name, size, _boxes(files[stem], size, names) if stem in files else []))
+def read_yolo(path: Path, sources: list[Path], split: str, data: DataFile | None) -> Dataset | None:
+    """From folders, or lists, of images. None if no image there has a label file."""
+    labelled = [_labelled_images(source, split, data) for source in sources]
+    images = {image: file for _, files in labelled for image, file in files.items()}
+    if not (first := next(filter(None, images.values()), None)):
+        return None
+    folder = Path(os.path.commonpath([folder for folder, _ in labelled]))
+    names, keypoints = classes_and_keypoints(first.parent, data)
+    samples, notes = [], {}
+    for position, (image, file) in enumerate(images.items()):
+        size, rows = image_size(image), _read_rows(file, names, keypoints) if file else []
+        if len(set(rows)) < len(rows):
+            notes["repeats a row; a repeated row counts once"] = file
+        if any(len(row) == 6 for row in rows):
+            notes["has a sixth column; it is taken for a confidence or a track, and every row counts"] = file
+        # Rows that differ only in the sixth column are one box. Two outlines with one box are two objects.
+        boxes = [_box(row, size, keypoints) for row in dict.fromkeys(row[:5] if len(row) == 6 else row for row in rows)]
+        samples.append(Sample(position, image.relative_to(folder).as_posix(), size, boxes))
+    for note, file in notes.items():
+        complain(f"{file} {note}")
     used = sorted({box.category for sample in samples for box in sample.boxes})
-    return Dataset(path, samples, names or {id_: f"class {id_}" for id_ in used}, images, bool(names))
+    return Dataset(path, samples, names or {id_: f"class {id_}" for id_ in used}, folder, bool(names))
 
 
-def data_file_with_splits(folder: Path) -> Path | None:
-    files = (folder / name for name in NAME_FILES if name.endswith(YAML_SUFFIXES) and (folder / name).is_file())
-    return next((file for file in files if (content := _read_data_file(file)).train and content.val), None)
+def _labelled_images(source: Path, split: str, data: DataFile | None) -> tuple[Path, dict[Path, Path | None]]:
+    """A folder that holds the images of `source`, and the label file of each."""
+    if not source.is_dir():
+        images = _listed_images(source, data)
+        return _common_folder(images) if images else absolute(source).parent, _label_files(images)
+    inner = first_existing(source / name for name in IMAGE_FOLDERS) if (source / "labels").is_dir() else None
+    folder = absolute(inner or twin(source, ["labels"], IMAGE_FOLDERS))
+    names = list_files(folder)
+    names = list_images(folder) if any(map(UNSUPPORTED.search, names)) else images_among(names)  # which names those
+    files = _label_files([folder / name for name in names])
+    if not any(files.values()):
+        return folder, files
+    if (labels := twin(folder, IMAGE_FOLDERS, ["labels"])) != folder:  # beside the images are other text files too
+        texts = {labels / name for name in list_files(labels) if name.endswith(".txt") and name not in NAME_FILES}
+        if stray := texts - set(files.values()):
+            complain(f"label files with no image in {folder} are left out: {len(stray)}, such as {min(stray)}")
+    images = [folder / name for name in in_split(folder, names, split)]
+    return folder if len(images) == len(names) else _common_folder(images), {image: files[image] for image in images}
 
 
-def is_stale(data_file: Path, split: str) -> bool:
-    """Whether it names a folder that is not here, as a file from another machine does."""
-    return _named_folder(data_file, split)[1] is None
+def _listed_images(file: Path, data: DataFile | None) -> list[Path]:
+    entries = read_list(file)
+    root = data.path.parent if data and absolute(file).is_relative_to(absolute(data.path.parent)) else root_of(file)
+    for start in (file.parent, root, absolute(root).parent, Path()):
+        if images_among(entries) == entries and all(first_existing([start / entry]) for entry in entries):
+            return sorted({absolute(start / entry) for entry in entries})
+    present = images_among(list_files(root))
+    return [absolute(root / name) for name in in_list(file, root, present)] if present else []
 
 
-def read_names(path: Path) -> Names:
-    """From a data file, or from one name a line."""
-    if path.suffix.lower() not in YAML_SUFFIXES:
-        return dict(enumerate(line.strip() for line in read_text(path).splitlines() if line.strip()))
-    names = _read_data_file(path).names
-    return dict(sorted(names.items()) if isinstance(names, dict) else enumerate(names))
+def _common_folder(images: list[Path]) -> Path:
+    return Path(os.path.commonpath([image.parent for image in images]))
 
 
-def _twin(folder: Path, kind: str) -> Path:
-    """The same place under images/ or labels/; the folder itself where both lie together."""
-    parts = Path(os.path.normpath(folder.absolute())).parts  # not resolved: either may be a link
-    for at in reversed(range(len(parts))):
-        if parts[at] in ("images", "labels") and (twin := Path(*parts[:at], kind, *parts[at + 1 :])).is_dir():
-            return folder if parts[at] == kind else twin
-    return folder
+def _label_files(images: list[Path]) -> dict[Path, Path | None]:
+    """Each lies where its image does, but under labels/ for the last images/; else beside it."""
+    by_folder: dict[Path, list[Path]] = {}
+    for image in images:
+        by_folder.setdefault(image.parent, []).append(image)
+    files: dict[Path, Path | None] = dict.fromkeys(images)
+    for folder, own in by_folder.items():
+        labels = twin(folder, IMAGE_FOLDERS, ["labels"])
+        texts = {
+            without_suffix(file.name): file for file in labels.glob("*.[tT][xX][tT]") if file.name not in NAME_FILES
+        }
+        found = match_names([image.stem for image in own], list(texts), None, folder)
+        files |= {image: texts[found[image.stem]] for image in own if image.stem in found}
+    return files
 
 
-def _read_data_file(path: Path) -> _DataFile:
-    with reading(f"{path} as a YOLO data file", yaml.YAMLError, msgspec.ValidationError, OverflowError):
-        # BaseLoader keeps a class named no, or 007, as text.
-        content = msgspec.convert(yaml.load(read_text(path), yaml.BaseLoader), _DataFile, strict=False)
-    if content.kpt_shape:
-        raise InputError(f"{path} describes keypoints, which would be misread as polygons; export boxes alone")
-    return content
-
-
-def _split_folder(path: Path, split: str) -> Path:
-    named, folder = _named_folder(path, split)
-    if folder is None:
-        raise InputError(f"{path}: there is no {split} folder {named}; name the folder of images itself")
-    return folder
-
-
-def _named_folder(path: Path, split: str) -> tuple[str, Path | None]:
-    """What the data file says, and where that is."""
-    content = _read_data_file(path)
-    named = getattr(content, split)
-    named = named[0] if isinstance(named, list) and len(named) == 1 else named
-    if not isinstance(named, str) or not named:
-        raise InputError(f"{path} does not name one {split} folder; name the folder of images itself")
-    named, root = (each.replace("\\", "/") for each in (named, content.path))
-    # Roboflow writes ../valid/images for a folder that lies beside the file.
-    places = [base / each for base in (path.parent / root, path.parent) for each in (named, named.removeprefix("../"))]
-    return named, next((place for place in places if os.path.isdir(place)), None)  # noqa: PTH112 - it never raises
-
-
-def _boxes(path: Path, size: Size, names: Names | None) -> list[Box]:
-    boxes = []
+def _read_rows(path: Path, names: Names, keypoints: int) -> list[tuple[float, ...]]:
+    rows = []
     for number, line in enumerate(read_text(path, MAX_LABEL_BYTES).splitlines(), start=1):
         if line.strip():
             with reading(f"{path}, line {number}"):
-                boxes.append(_box(line, size, names))
-    return boxes
+                rows.append(tuple(map(float, line.split())))
+                _check_row(rows[-1], names, keypoints)
+    return rows
 
 
-def _box(line: str, size: Size, names: Names | None) -> Box:
-    category, *values = map(float, line.split())
+def _check_row(row: tuple[float, ...], names: Names, keypoints: int) -> None:
+    category, *values = row
     if not category.is_integer() or category < 0 or (names and category not in names):
-        raise ValueError(f"there is no class {category:g}")
-    if len(values) < 4 or len(values) % 2 or not all(-SLACK <= value <= 1 + SLACK for value in values):
+        raise ValueError(f"there is no class {category:g}" + (f" among the {len(names)} named" if names else ""))
+    is_box = _is_box(row, keypoints)
+    if not is_box and keypoints:
+        raise ValueError(f"by kpt_shape, a row has {5 + keypoints} numbers, not {len(row)}")
+    if not is_box and len(values) > 5 and (len(values) % 2 or 2 in values[6::3]):
+        raise ValueError("it is no polygon; if keypoints follow the box, give their kpt_shape in data.yaml")
+    if len(values) < 4 or not all(-SLACK <= value <= 1 + SLACK for value in (values[:4] if is_box else values)):
         raise ValueError("expected a class, then centre x, centre y, width and height (or a polygon) from 0 to 1")
-    if len(values) == 4:
-        width, height = max(values[2], 0), max(values[3], 0)
-        x, y = values[0] - width / 2, values[1] - height / 2
-    else:
-        x, y = min(values[::2]), min(values[1::2])
-        width, height = max(values[::2]) - x, max(values[1::2]) - y
-    width, height = width * size[0], height * size[1]
-    return Box(int(category), x * size[0], y * size[1], width, height, width * height)
+
+
+def _is_box(row: tuple[float, ...], keypoints: int) -> bool:
+    """Keypoints may follow a box, and then a confidence or a track."""
+    return len(row) in (5, 6, 5 + keypoints, 6 + keypoints)
+
+
+def _box(row: tuple[float, ...], size: Size, keypoints: int) -> Box:
+    xs, ys = row[1::2], row[2::2]
+    if _is_box(row, keypoints):
+        xs, ys = ((centre - max(side, 0) / 2, centre + max(side, 0) / 2) for centre, side in (xs[:2], ys[:2]))
+    return Box.around(int(row[0]), [x * size[0] for x in xs], [y * size[1] for y in ys])

@@ -13,6 +13,7 @@ from hcompile.data.images import draw_boxes, image_size, letterboxed, list_image
 
 pytestmark = pytest.mark.filterwarnings("error")
 
+OTHERS = ["webp", "bmp", "avif", "jp2", "mpo", "tga", "qoi"]
 BOX = np.array([0.25, 0.125, 0.75, 0.5])
 # What a camera stores, given the upright picture, for each EXIF orientation.
 STORED = {
@@ -59,7 +60,7 @@ def test_a_box_survives_the_letterbox(tmp_path, size, letterbox):
 
 @pytest.mark.parametrize(
     ("mode", "name"),
-    [("CMYK", "a.jpg"), ("RGBA", "a.png"), ("LA", "a.png"), ("P", "a.gif"), ("RGB", "a.webp"), ("RGB", "a.bmp")],
+    [("CMYK", "a.jpg"), ("RGBA", "a.png"), ("LA", "a.png"), ("P", "a.gif"), *(("RGB", f"a.{x}") for x in OTHERS)],
 )
 def test_every_colour_mode_gives_the_same_box(tmp_path, mode, name):
     Image.fromarray(grey_box(320, 200)).convert(mode).save(tmp_path / name)
@@ -72,7 +73,40 @@ def test_sixteen_bits_are_scaled_and_not_clipped(tmp_path, name):
     assert_round_trip(tmp_path / name, (320, 200))
 
 
-@pytest.mark.parametrize("name", ["a.jpg", "a.png", "a.tif", "a.webp"])
+def write_deep_colour(path, values):
+    """Pillow cannot write 16-bit colour."""
+    height, width, _ = values.shape
+    if path.suffix == ".png":
+        rows = b"".join(b"\0" + row.astype(">u2").tobytes() for row in values)
+        header = b"IHDR" + struct.pack(">IIBBBBB", width, height, 16, 2, 0, 0, 0)
+        chunks = [header, b"IDAT" + zlib.compress(rows), b"IEND"]
+        content = b"".join(struct.pack(">I", len(x) - 4) + x + struct.pack(">I", zlib.crc32(x)) for x in chunks)
+        return path.write_bytes(b"\x89PNG\r\n\x1a\n" + content)
+    pixels, packed = values.astype("<u2").tobytes(), "zip" in path.name
+    pixels = zlib.compress(pixels) if packed else pixels
+    tags = {256: width, 257: height, 258: 16, 259: 8 if packed else 1, 262: 2, 273: 110, 277: 3, 279: len(pixels)}
+    entries = b"".join(struct.pack("<HHII", tag, 4, 1, value) for tag, value in tags.items())
+    return path.write_bytes(b"II*\0" + struct.pack("<IH", 8, len(tags)) + entries + bytes(4) + pixels)
+
+
+@pytest.mark.parametrize("name", ["grey.png", "grey.tif", "grey.pgm", "colour.png", "colour.tif", "colour-zip.tif"])
+@pytest.mark.parametrize("bits", [8, 10, 12, 14, 16])
+def test_white_is_that_of_the_bits_in_use(tmp_path, capsys, name, bits):
+    values = np.random.default_rng(0).integers(0, 2**bits, (5, 7, 3 if "colour" in name else 1)).astype(np.uint16)
+    if "colour" in name:
+        write_deep_colour(tmp_path / name, values)
+    else:
+        Image.fromarray(values[..., 0]).save(tmp_path / name)
+    assert np.abs(np.asarray(open_image(tmp_path / name)) - values / (2**bits - 1) * 255).max() < 1
+    assert (f"{2**bits - 1} as white" in capsys.readouterr().err) == (bits < 16)
+
+
+def test_a_dark_image_that_was_widened_to_sixteen_bits_stays_dark(tmp_path):
+    Image.fromarray(np.uint16([[0, 3, 15]]) * 257).save(tmp_path / "a.png")
+    assert np.asarray(open_image(tmp_path / "a.png"))[0, :, 0].tolist() == [0, 3, 15]
+
+
+@pytest.mark.parametrize("name", ["a.jpg", "a.png", "a.tif", "a.webp", "a.avif"])
 @pytest.mark.parametrize("orientation", STORED)
 def test_exif_rotation_is_applied_once(tmp_path, orientation, name):
     exif = Image.Exif()
@@ -125,3 +159,33 @@ def test_a_box_is_drawn_at_its_edges_whatever_its_class_is_called():
     draw_boxes(image, np.float32([[50, 60, 150, 180, 0.9, 0]]), ["two\nlines 猫\0"])
     lit = np.asarray(image).any(axis=2)
     assert lit[120, [50, 150]].all() and lit[[60, 180], 100].all() and not lit[120, 100] and not lit[:59].any()
+
+
+@pytest.mark.parametrize("suffix", OTHERS)
+def test_every_format_is_listed_and_a_damaged_file_of_it_is_named(tmp_path, suffix):
+    (name,) = list_images(write_images(tmp_path, [f"a.{suffix}"]))
+    whole = (tmp_path / name).read_bytes()
+    for length in (20, len(whole) // 2):
+        (tmp_path / name).write_bytes(whole[:length])
+        with pytest.raises(InputError, match=name):
+            open_image(tmp_path / name)
+
+
+def test_unsupported_images_are_named(tmp_path, capsys):
+    for name in ("a.HEIC", "b.dng"):
+        (tmp_path / name).touch()
+    with pytest.raises(InputError, match=r"a\.HEIC.*convert them"):
+        list_images(tmp_path)
+    with pytest.raises(InputError, match="HEIC files are not supported"):
+        open_image(tmp_path / "a.HEIC")
+    assert list_images(write_images(tmp_path, ["c.jpg"])) == ["c.jpg"]
+    assert "2 in an unsupported format, such as a.HEIC, b.dng" in capsys.readouterr().err
+
+
+def test_listing_follows_links_to_each_folder_once(tmp_path, capsys):
+    write_images(tmp_path, ["val/z/a.jpg", "store/b.jpg", "train/c.jpg"])
+    links = {"val/more": "store", "val/again": "val/z", "val/up": "", "store/back": "val", "val/lost": "gone"}
+    for link, target in (links | {"val/self": "val/self"}).items():
+        (tmp_path / link).symlink_to(tmp_path / target)
+    assert list_images(tmp_path / "val") == ["more/b.jpg", "z/a.jpg"]
+    assert "lost leads nowhere" in capsys.readouterr().err
