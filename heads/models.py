@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from hcompile.compiler.frontend.cofiber import ACTIVATIONS
+from hcompile.compiler.ir.expression import ACTIVATIONS
 from hcompile.errors import InputError
 from hcompile.settings import Settings
 

@@ -1,14 +1,11 @@
 """Builds the float graph of a Threshold Prototype, Cofiber Linear or Cofiber Threshold head from its tensors."""
 
-from collections.abc import Callable
-
 import numpy as np
-import torch.nn.functional as F
-from torch import Tensor
 
 from hcompile.compiler import ir
 from hcompile.compiler.detector import INPUT_NAME, Detector, finish_head
 from hcompile.compiler.frontend.roles import Layer, Roles
+from hcompile.compiler.ir.expression import ACTIVATIONS
 from hcompile.compiler.ir.floatgraph import (
     Activation,
     FloatBuilder,
@@ -20,8 +17,6 @@ from hcompile.compiler.ir.floatgraph import (
 )
 from hcompile.errors import InputError
 from hcompile.settings import Settings
-
-ACTIVATIONS: dict[str, Callable[..., Tensor]] = {"gelu": F.gelu, "relu": F.relu}
 
 
 def build_head(roles: Roles, grid: ir.Grid, settings: Settings) -> tuple[FloatGraph, Detector]:

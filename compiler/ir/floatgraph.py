@@ -11,6 +11,7 @@ import torch.nn.functional as F
 
 from hcompile.compiler import ir
 from hcompile.compiler.ir.dataflow import last_uses, live_ops
+from hcompile.compiler.ir.expression import RELU, Expression
 from hcompile.compiler.ir.interpreter import Outputs
 
 # What to put in a value's place, given that value and its op's inputs.
@@ -59,12 +60,11 @@ class TrainedDense(ir.Dense):
 class Activation(ir.Op):
     """y = function(x), element by element."""
 
-    function: Callable[[torch.Tensor], torch.Tensor]
+    function: Expression
 
     @property
     def is_relu(self) -> bool:
-        points = torch.tensor(np.outer([-1, 1], np.geomspace(1e-4, 1e6, 200)).ravel())
-        return torch.equal(self.function(points), points.relu())
+        return self.function == RELU
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,11 +1,11 @@
 """The decision circuit: a Heaviside gate for each class and location. Boxes and centerness leave only beside one."""
 
 import numpy as np
-import torch
 
 from hcompile.compiler import ir
 from hcompile.compiler.ir.builder import Builder, integers
 from hcompile.compiler.ir.dataflow import users
+from hcompile.compiler.ir.expression import SIGMOID, Expression, X
 from hcompile.compiler.ir.fixed_point import Fixed, rescale
 from hcompile.compiler.ir.floatgraph import (
     Activation,
@@ -63,12 +63,12 @@ def with_decisions(head: FloatGraph, settings: Settings) -> FloatGraph:
         return graph.add(op, "decision")
 
     for classes, boxes, centerness in zip(*(output.values for output in head.outputs.values()), strict=True):
-        score = add(Activation((classes,), torch.sigmoid))
+        score = add(Activation((classes,), SIGMOID))
         if settings.decisions == "score":
-            score = add(ir.Product((score, add(Activation((centerness,), torch.sigmoid)))))
-        gates = add(Activation((score,), lambda x: (x >= settings.decision_threshold).to(x.dtype)))
+            score = add(ir.Product((score, add(Activation((centerness,), SIGMOID)))))
+        gates = add(Activation((score,), Expression("ge", (X, settings.decision_threshold), "Scalar")))
         count = add(ir.Dense((gates,), np.ones((1, head.shapes[classes].channels)), np.zeros(1)))
-        fired = add(Activation((count,), torch.sign))
+        fired = add(Activation((count,), Expression("sign", (X,))))
         bands.append((gates, *(add(ir.Product((x, fired))) for x in (boxes, centerness))))
     outputs = zip(head.outputs.items(), zip(*bands, strict=True), strict=True)
     return graph.finish({name: output._replace(values=values) for (name, output), values in outputs})

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -10,6 +10,7 @@ import torch
 from hcompile.compiler import ir
 from hcompile.compiler.frontend.exported.calls import Operator, Unsupported
 from hcompile.compiler.frontend.exported.index_tensor import CHANNEL_MASK, PLACE_MASK, Cells, Group, Tracker, varies
+from hcompile.compiler.ir.expression import RELU, Expression, X
 from hcompile.compiler.ir.floatgraph import Activation, Maximum, Normalize, is_difference
 
 # Elementwise, but composites that torch does not tag so.
@@ -17,7 +18,12 @@ UNTAGGED = {
     *("relu6", "hardtanh", "hardswish", "hardsigmoid", "hardshrink", "softshrink", "softplus", "log_sigmoid", "mish"),
     *("elu", "selu", "celu", "gelu", "silu", "leaky_relu", "threshold", "prelu", "square", "clip", "where", "rsub"),
 }
-MOST_NESTING = 200  # calls in one composed function
+RELU_ARGUMENTS = {  # with which other ops are a ReLU
+    **{op: [(X, 0), (0, X)] for op in ("max", "maximum")},
+    **{op: [(X, 0), (X, 0, None)] for op in ("clamp", "clip", "clamp_min", "leaky_relu")},
+    "threshold": [(X, 0, 0)],
+}
+MOST_NESTING = 200  # ops in one composed function
 PROBE = torch.linspace(-9, 9, 37, dtype=torch.float64)
 
 # An operand within a group: a value, a constant for each channel, or anything else that the op takes.
@@ -29,16 +35,11 @@ class Tracked:
     value: ir.Value
 
 
-@dataclass(frozen=True, eq=False)
-class Curve:
+class Curve(NamedTuple):
     """An elementwise function of `base`."""
 
     base: ir.Value
-    function: Callable[[torch.Tensor], torch.Tensor] = torch.positive
-    calls: int = 0
-
-    def __call__(self, x: torch.Tensor) -> torch.Tensor:
-        return self.function(x)
+    function: Expression = X
 
 
 def is_elementwise(op: Operator) -> bool:
@@ -105,19 +106,14 @@ def _apply(graph: Tracker, op: Operator, given: Sequence[Operand]) -> ir.Value:
         factor = np.asarray(b if isinstance(a, Tracked) else a, float)
         return graph.sum([(1 / factor if is_division else factor, values[0])])
     if one_curve:
-
-        def function(x: torch.Tensor) -> torch.Tensor:
-            operands = [curves[each.value](x) if isinstance(each, Tracked) else each for each in given]
-            if op.name == "where":
-                operands[0] = operands[0] != 0
-            return op(*operands).to(x.dtype)
-
-        return _activation(graph, curves[values[0]].base, function, sum(curves[value].calls for value in values))
+        inner = {Tracked(value): curve.function for value, curve in curves.items()}
+        arguments = tuple(x.item() if isinstance(x, torch.Tensor) else inner.get(x, x) for x in given)
+        return _activation(graph, curves[values[0]].base, Expression(op.name, arguments, op.overload._overloadname))
     if op.name in ("maximum", "max", "minimum", "min"):
         return _extreme(graph, a, b, 1 if op.name.startswith("max") else -1)
     if is_division:
         divisor = curves[values[-1]]
-        inverse = _activation(graph, divisor.base, lambda x: 1 / divisor(x), divisor.calls)
+        inverse = _activation(graph, divisor.base, Expression("reciprocal", (divisor.function,)))
         return _product(graph, a.value, inverse) if isinstance(a, Tracked) else graph.sum([(a, inverse)])
     if op.name == "mul":
         return _product(graph, *values)
@@ -125,23 +121,26 @@ def _apply(graph: Tracker, op: Operator, given: Sequence[Operand]) -> ir.Value:
 
 
 def square(graph: Tracker, x: ir.Value) -> ir.Value:
-    curve = curve_of(graph, x)
-    return _activation(graph, curve.base, lambda z: curve(z) ** 2, curve.calls)
+    base, function = curve_of(graph, x)
+    return _activation(graph, base, Expression("square", (function,)))
 
 
 def curve_of(graph: Tracker, value: ir.Value) -> Curve:
     """The value as a function of the earliest one that it depends on element by element."""
     op = graph.ops[value]
-    if isinstance(op, Activation) and isinstance(op.function, Curve) and op.function.calls < MOST_NESTING:
-        return op.function
+    if isinstance(op, Activation) and op.function.size < MOST_NESTING:
+        return Curve(op.inputs[0], op.function)
     if isinstance(op, ir.Sum) and len(op.inputs) == 1 and not np.ptp(op.gains) and not np.ptp(op.bias):
-        inner, gain, bias = curve_of(graph, op.inputs[0]), op.gains[0, 0], op.bias[0]
-        return Curve(inner.base, lambda x: inner(x) * gain + bias, inner.calls + 1)
+        base, inner = curve_of(graph, op.inputs[0])
+        scaled = Expression("mul", (inner, float(op.gains[0, 0])), "Tensor")
+        return Curve(base, Expression("add", (scaled, float(op.bias[0])), "Tensor"))
     return Curve(value)
 
 
-def _activation(graph: Tracker, base: ir.Value, function: Callable[..., torch.Tensor], calls: int) -> ir.Value:
-    return graph.emit(Activation((base,), Curve(base, function, calls + 1)))
+def _activation(graph: Tracker, base: ir.Value, function: Expression) -> ir.Value:
+    function(PROBE)  # one that torch cannot apply to floats is refused here, where its place is known
+    is_relu = function.arguments in RELU_ARGUMENTS.get(function.op, ())
+    return graph.emit(Activation((base,), RELU if is_relu else function))
 
 
 def _extreme(graph: Tracker, a: Operand, b: Operand, sign: int) -> ir.Value:
@@ -149,13 +148,13 @@ def _extreme(graph: Tracker, a: Operand, b: Operand, sign: int) -> ir.Value:
     if isinstance(a, Tracked) and isinstance(b, Tracked):
         return graph.sum([(sign, graph.emit(Maximum(tuple(graph.sum([(sign, x.value)]) for x in (a, b)))))])
     x, bound = (a.value, b.numpy()) if isinstance(a, Tracked) else (b.value, a.numpy())
-    shortfall = graph.emit(Activation((graph.sum([(-sign, x)], sign * bound),), torch.relu))
+    shortfall = graph.emit(Activation((graph.sum([(-sign, x)], sign * bound),), RELU))
     return graph.sum([(1, x), (sign, shortfall)])
 
 
 def _leaky(graph: Tracker, x: ir.Value, slope: Any) -> ir.Value:
     slopes = np.asarray(slope, float)
-    return graph.sum([(slopes, x), (1 - slopes, graph.emit(Activation((x,), torch.relu)))])
+    return graph.sum([(slopes, x), (1 - slopes, graph.emit(Activation((x,), RELU)))])
 
 
 def _product(graph: Tracker, a: ir.Value, b: ir.Value) -> ir.Value:
@@ -180,10 +179,11 @@ def _as_plain_norm(graph: Tracker, x: ir.Value, factor: ir.Value) -> ir.Value | 
         return None
     assert isinstance(total, ir.Dense)
     own, squares = curve_of(graph, x), curve_of(graph, total.inputs[0])
-    if own.base != squares.base or not torch.allclose(squares(PROBE), own(PROBE) ** 2, equal_nan=True):
+    is_square = torch.allclose(squares.function(PROBE), own.function(PROBE) ** 2, equal_nan=True)
+    if own.base != squares.base or not is_square:
         return None
     means = torch.cat([torch.zeros(1), torch.logspace(-5, 9, 29)]).double()
-    factors = inverse(means * channels * total.weight[0, 0])
+    factors = inverse.function(means * channels * total.weight[0, 0])
     gain = float(factors[-1] * means[-1].sqrt())
     eps = float((gain / factors[0]) ** 2)
     if not torch.allclose(factors[1:], gain / (means[1:] + eps).sqrt(), rtol=1e-3, atol=0):
