@@ -11,9 +11,9 @@ import hcompile
 from hcompile.api.training_data import open_examples
 from hcompile.compiler.frontend.checkpoint import read_checkpoint
 from hcompile.compiler.frontend.head import read_head
+from hcompile.heads.loading import load_head
 from hcompile.train.evaluation import evaluate
 from hcompile.train.examples import make_decoder
-from hcompile.train.saving import load_head
 
 PAGE = "results/training.md"
 COCO, AQUARIUM = "small/box32", "small/aquarium_box32"

@@ -2,8 +2,9 @@
 
 import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 
 import msgspec
 import torch
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 
 from hcompile.compiler.ir.expression import ACTIVATIONS
 from hcompile.errors import InputError
+from hcompile.heads.cofiber import Layer, Layers, predict, split
 from hcompile.settings import Settings
 
 Outputs = tuple[Tensor, Tensor, Tensor]  # class logits, box logs, centerness logits
@@ -64,6 +66,8 @@ def find_layout(name: str) -> Layout:
 def settings_for(layout: Layout, settings: Settings) -> Settings:
     if settings.bands not in (None, layout.bands):
         raise InputError(f"this head has {layout.bands} bands, not {settings.bands}")
+    if settings.box_form == "distances":
+        raise InputError("training makes logarithms of distances; --box-form distances is unsupported here")
     return msgspec.structs.replace(settings, activation=(settings.activation or "gelu") if layout.hidden else None)
 
 
@@ -71,24 +75,13 @@ def count_parameters(module: nn.Module) -> int:
     return sum(each.numel() for each in module.parameters())
 
 
-def make_head(layout: Layout, channels: int, classes: int, settings: Settings) -> "Head":
+def make_head(layout: Layout, channels: int, classes: int, settings: Settings) -> "CofiberHead":
     if (layout.bottleneck or 0) > channels:
         raise InputError(f"a bottleneck of {layout.bottleneck} is wider than the features' {channels} channels")
-    variants: dict[str | None, type[Head]] = {"adaptive": Adaptive, "centernet": CenterNet}
-    return variants.get(layout.variant, WithNeighbours if layout.neighbours else Head)(
+    variants: dict[str | None, type[CofiberHead]] = {"adaptive": Adaptive, "centernet": CenterNet}
+    return variants.get(layout.variant, WithNeighbours if layout.neighbours else CofiberHead)(
         layout, channels, classes, settings
     )
-
-
-def cofiber(features: Tensor, count: int, smooth: Callable[[Tensor, int], Tensor] | None = None) -> list[Tensor]:
-    """`smooth` changes what is subtracted from a band, given the pooled grid and the band's number."""
-    bands = []
-    for number in range(count - 1):
-        coarse = F.avg_pool2d(features, 2)
-        subtracted = smooth(coarse, number) if smooth else coarse
-        bands.append(features - F.interpolate(subtracted, features.shape[2:], mode="bilinear", align_corners=False))
-        features = coarse
-    return [*bands, features]
 
 
 def as_rows(band: Tensor) -> Tensor:
@@ -99,8 +92,8 @@ def window_mean(grid: Tensor, size: int) -> Tensor:
     return F.avg_pool2d(F.pad(grid, (size // 2,) * 4, mode="replicate"), size, stride=1) if size > 1 else grid
 
 
-class Head(nn.Module):
-    """Its state dict has the names of the published heads."""
+class CofiberHead(nn.Module):
+    """Its state dict has the names of the published heads. It is its own forward pass's `Ops`."""
 
     def __init__(self, layout: Layout, channels: int, classes: int, settings: Settings) -> None:
         super().__init__()
@@ -127,47 +120,56 @@ class Head(nn.Module):
 
     def inputs(self, features: Tensor) -> list[Tensor]:
         """For each band, [N, locations, width]. No parameter takes part, so training computes this once."""
-        return [self.normalized(as_rows(band)) for band in cofiber(features, self.layout.bands)]
+        return [self.normalized(as_rows(band)) for band in split(self, features, self.layout.bands)]
 
     def normalized(self, rows: Tensor) -> Tensor:
         return F.layer_norm(rows, rows.shape[-1:], eps=self.settings.norm_eps) if self.layout.norm else rows
 
     def predict(self, inputs: Sequence[Tensor]) -> Outputs:
         """From any of each band's locations."""
-        box_weight, box_bias = (
-            (self.reg_hidden.weight, self.reg_hidden.bias) if self.layout.hidden else (self.reg_weight, self.reg_bias)
-        )
-        weight = torch.cat([self.cls_weight, self.ctr_weight, box_weight])
-        bias = torch.cat([self.cls_bias, self.ctr_bias, box_bias])
-        classes, boxes, centerness = [], [], []
-        for band, rows in enumerate(inputs):
-            if self.layout.bottleneck:
-                joint = F.linear(self.after_gains(rows, band, self.project.weight, None), weight, bias)
-            else:
-                joint = self.after_gains(rows, band, weight, bias)
-            classes.append(joint[..., : self.classes])
-            centerness.append(joint[..., self.classes : self.classes + 1])
-            boxes.append(self.box_logs(joint[..., self.classes + 1 :], band))
-        return torch.cat(classes, 1), torch.cat(boxes, 1), torch.cat(centerness, 1)[..., 0]
+        classes, boxes, centerness = (torch.cat(x, 1) for x in zip(*predict(self, inputs, self.layers), strict=True))
+        return classes, boxes, centerness[..., 0]
 
-    def after_gains(self, rows: Tensor, band: int, weight: Tensor, bias: Tensor | None) -> Tensor:
-        """W (g x + b) = (W g) x + W b, which needs no gradient for the rows: a third less work."""
-        if not self.scale_norms:
-            return F.linear(rows, weight, bias)
-        gain, shift = self.scale_norms[band].weight, self.scale_norms[band].bias
-        assert isinstance(gain, Tensor) and isinstance(shift, Tensor)
-        return F.linear(rows, weight * gain, F.linear(shift, weight, bias))
+    @property
+    def layers(self) -> Layers:
+        def layer(stem: str) -> Layer:
+            return Layer(stem, *attrgetter(f"{stem}weight", f"{stem}bias")(self))
 
-    def box_logs(self, values: Tensor, band: int) -> Tensor:
-        if self.layout.hidden:
-            values = self.reg_out(ACTIVATIONS[self.settings.activation or "gelu"](values))
-        return values if self.scale_params is None else values * self.scale_params[band]
+        boxes, hidden = (layer("reg_out."), layer("reg_hidden.")) if self.layout.hidden else (layer("reg_"), None)
+        project = layer("project.") if self.layout.bottleneck else None
+        norms = [layer(f"scale_norms.{band}.") for band in range(len(self.scale_norms))]
+        return Layers(layer("cls_"), boxes, layer("ctr_"), hidden, project, norms, self.scale_params)
+
+    def pool(self, x: Tensor) -> Tensor:
+        return F.avg_pool2d(x, 2)
+
+    def subtract_upsampled(self, x: Tensor, coarse: Tensor) -> Tensor:
+        return x - F.interpolate(coarse, x.shape[2:], mode="bilinear", align_corners=False)
+
+    def linear(self, *layers: Layer) -> Callable[[Tensor, Layer | None], Iterator[Tensor]]:
+        """One product for all. W (g x + b) = (W g) x + W b needs no gradient for the rows: a third less work."""
+        _, weights, biases = zip(*layers, strict=True)
+        weight, bias = (torch.cat(weights), torch.cat(biases)) if len(layers) > 1 else layers[0][1:]
+
+        def results(x: Tensor, norm: Layer | None) -> Iterator[Tensor]:
+            folded = (weight * norm.weight, F.linear(norm.bias, weight, bias)) if norm else (weight, bias)
+            joint = F.linear(x, *folded)
+            return iter(joint.split([len(each) for each in weights], -1) if len(layers) > 1 else [joint])
+
+        return results
+
+    def activate(self, x: Tensor) -> Tensor:
+        name = self.settings.activation or (self.layout.hidden and "gelu")
+        return ACTIVATIONS[name](x) if name else x
+
+    def finish_boxes(self, x: Tensor, scale: Tensor | None) -> Tensor:
+        return x if scale is None else x * scale
 
     def matrices(self) -> dict[str, nn.Parameter]:
         return {name: each for name, each in self.named_parameters() if name.endswith("weight") and each.ndim == 2}
 
 
-class Adaptive(Head):
+class Adaptive(CofiberHead):
     """Each band subtracts a learned mixture of three pool sizes."""
 
     def __init__(self, layout: Layout, channels: int, classes: int, settings: Settings) -> None:
@@ -178,14 +180,14 @@ class Adaptive(Head):
         def smooth(coarse: Tensor, band: int) -> Tensor:
             return self.mixed([window_mean(coarse, size) for size in SMOOTHING_WINDOWS], band)
 
-        bands = cofiber(features, self.layout.bands, smooth)
+        bands = split(self, features, self.layout.bands, smooth)
         return super().predict([self.normalized(as_rows(band)) for band in bands])
 
     def inputs(self, features: Tensor) -> list[Tensor]:
         """Side by side, the band that each pool size would give. The shares add up to 1, so these mix alike."""
 
-        def bands(size: int) -> list[Tensor]:
-            return cofiber(features, self.layout.bands, lambda coarse, _: window_mean(coarse, size))
+        def bands(size: int) -> Iterator[Tensor]:
+            return split(self, features, self.layout.bands, lambda coarse, _: window_mean(coarse, size))
 
         *mixable, last = zip(*map(bands, SMOOTHING_WINDOWS), strict=True)
         return [*(torch.cat([as_rows(each) for each in band], 2) for band in mixable), as_rows(last[0])]
@@ -199,7 +201,7 @@ class Adaptive(Head):
         return sum((term * shares[k] for k, term in enumerate(terms[1:], start=1)), terms[0] * shares[0])
 
 
-class CenterNet(Head):
+class CenterNet(CofiberHead):
     """A heatmap, the log of a box's width and height, and the logit of where the location lies across each."""
 
     def __init__(self, layout: Layout, channels: int, classes: int, settings: Settings) -> None:
@@ -210,17 +212,17 @@ class CenterNet(Head):
         self.reg_bias.data[:2] += math.log(2)
         self.reg_bias.data[2:] = 0
 
-    def box_logs(self, values: Tensor, band: int) -> Tensor:
-        size, offset = super().box_logs(values[..., :2], band), values[..., 2:]
+    def finish_boxes(self, x: Tensor, scale: Tensor | None) -> Tensor:
+        size, offset = super().finish_boxes(x[..., :2], scale), x[..., 2:]
         return torch.cat([size + F.logsigmoid(offset), size + F.logsigmoid(-offset)], 2)
 
 
-class WithNeighbours(Head):
+class WithNeighbours(CofiberHead):
     """Beside each location: the mean of its 3 x 3 window, and below minus above and right minus left. Edges repeat."""
 
     def inputs(self, features: Tensor) -> list[Tensor]:
         inputs = []
-        for band in cofiber(features, self.layout.bands):
+        for band in split(self, features, self.layout.bands):
             own = self.normalized(band.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
             parts, padded = [own], F.pad(own, (1, 1, 1, 1), mode="replicate")
             if "mean" in self.layout.neighbours:

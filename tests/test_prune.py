@@ -11,10 +11,10 @@ from synthetic import CHANNELS, NAMES, coco_map, compiled, write_labelled
 import hcompile
 from hcompile.api import prune
 from hcompile.compiler.frontend.checkpoint import read_checkpoint
+from hcompile.heads.loading import load_head
 from hcompile.settings import Settings
 from hcompile.train import sparsity
 from hcompile.train.bisection import CONFIRMATION, SEARCH, bisect
-from hcompile.train.saving import load_head
 
 
 @pytest.fixture(scope="module")

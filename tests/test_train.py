@@ -14,6 +14,7 @@ from hcompile.api.training_data import open_examples
 from hcompile.compiler import ir
 from hcompile.compiler.frontend.checkpoint import read_checkpoint
 from hcompile.data.dataset import Box, Sample
+from hcompile.heads.loading import load_head
 from hcompile.heads.models import LAYOUTS, make_head
 from hcompile.settings import Settings
 from hcompile.train import batches, descent
@@ -21,7 +22,6 @@ from hcompile.train.assignment import assign_fcos, assign_heat, boxes_in_frame
 from hcompile.train.examples import make_decoder
 from hcompile.train.objectives import Fcos, giou_loss
 from hcompile.train.recipe import Recipe, learning_rate, parse_recipe
-from hcompile.train.saving import load_head
 from hcompile.train.trainer import start_bottleneck
 
 QUICK = {"steps": 150, "locations": 256, "learning_rate": 0.03, "weight_decay": 0.01}

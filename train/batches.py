@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from hcompile.errors import InputError
-from hcompile.heads.models import Head, Outputs
+from hcompile.heads.models import CofiberHead, Outputs
 from hcompile.train.examples import Examples
 from hcompile.train.objectives import Criterion
 from hcompile.train.recipe import Recipe
@@ -48,7 +48,7 @@ class Pool:
     """Some images' inputs in float16, band by band, with their targets."""
 
     @torch.no_grad()
-    def __init__(self, head: Head, examples: Examples, objective: Criterion, device: str) -> None:
+    def __init__(self, head: CofiberHead, examples: Examples, objective: Criterion, device: str) -> None:
         for index, sample in enumerate(examples.samples):
             inputs = head.inputs(examples.image(index).to(device))
             targets, holds = objective.targets(sample, inputs)
@@ -63,7 +63,7 @@ class Pool:
         # Numbered location by location, then image by image, so that sorting a draw groups it by band.
         self.kinds = [np.flatnonzero(positive.T), np.flatnonzero(~positive.T)]
 
-    def draw(self, head: Head, count: int, random: np.random.Generator) -> Minibatch:
+    def draw(self, head: CofiberHead, count: int, random: np.random.Generator) -> Minibatch:
         positives, negatives = self.kinds
         most = math.ceil(count * max(POSITIVE_SHARE, len(positives) / (len(positives) + len(negatives))))
         first = random.choice(positives, min(most, len(positives)), replace=False)
@@ -88,7 +88,7 @@ class Pool:
 class SampledLocations:
     """Draws from all the images at once if they fit in memory, and else from one shuffled chunk after another."""
 
-    def __init__(self, head: Head, examples: Examples, objective: Criterion, recipe: Recipe) -> None:
+    def __init__(self, head: CofiberHead, examples: Examples, objective: Criterion, recipe: Recipe) -> None:
         self.examples, self.objective, self.recipe = examples, objective, recipe
         with torch.no_grad():
             inputs = head.inputs(examples.image(0).to(recipe.device))
@@ -96,7 +96,7 @@ class SampledLocations:
         self.chunks = math.ceil(len(examples) / max(1, recipe.memory * 10**6 // size))
         self.held: dict[int, Pool] = {}
 
-    def __call__(self, head: Head, step: int, steps: int) -> Minibatch:
+    def __call__(self, head: CofiberHead, step: int, steps: int) -> Minibatch:
         if steps < self.chunks:
             raise InputError(f"{steps} steps cannot visit all {self.chunks} chunks; raise --steps or --memory")
         passes = min(self.recipe.epochs, steps // self.chunks) if self.chunks > 1 else 1

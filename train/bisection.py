@@ -6,7 +6,7 @@ from typing import NamedTuple
 from tqdm import tqdm
 
 from hcompile.errors import InputError
-from hcompile.heads.models import Head
+from hcompile.heads.models import CofiberHead
 from hcompile.train.evaluation import evaluate, mean_precision
 from hcompile.train.examples import Examples, make_decoder
 from hcompile.train.sparsity import Schedule, count_nonzero
@@ -33,7 +33,7 @@ class Evaluator:
     originals: dict[str, Matches] = field(default_factory=dict)
     accepted: dict[str, Matches] = field(default_factory=dict)  # of the last head that passed
 
-    def passes(self, head: Head, images: str) -> bool:
+    def passes(self, head: CofiberHead, images: str) -> bool:
         matches = evaluate(head, self.sets[images], make_decoder(head.settings, head.layout.bands))
         found, original = mean_precision(matches), mean_precision(self.originals.setdefault(images, matches))
         if not original:
@@ -45,7 +45,7 @@ class Evaluator:
         return passed
 
 
-def bisect(schedule: Schedule, evaluator: Evaluator) -> Head:
+def bisect(schedule: Schedule, evaluator: Evaluator) -> CofiberHead:
     """A level that fails confirmation is rolled back, by twice as many levels each time, at worst to level 0."""
     low, high = 0, schedule.top + 1
     while high - low > 1:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
-from hcompile.heads.models import Head
+from hcompile.heads.models import CofiberHead
 from hcompile.quantize.weights import quant_layer
 
 Change = Callable[[Tensor], Tensor]
@@ -22,13 +22,13 @@ class _Changed(nn.Module):
         return self.change(tensor)
 
 
-def one_gain_a_band(head: Head) -> AbstractContextManager[None]:
+def one_gain_a_band(head: CofiberHead) -> AbstractContextManager[None]:
     """The compiler folds each band's gains into the shared matrices. Only equal gains leave those on their grid."""
     names = [f"scale_norms.{band}.weight" for band in range(len(head.scale_norms))]
     return _changing(head, [(name, lambda gain: gain.mean().repeat(len(gain))) for name in names])
 
 
-def rounded_weights(head: Head, bits: int) -> AbstractContextManager[None]:
+def rounded_weights(head: CofiberHead, bits: int) -> AbstractContextManager[None]:
     """Each row keeps the scale that the compiler's own Brevitas quantizer fits to it now."""
     return _changing(head, [(name, _rounding(weight, bits)) for name, weight in head.matrices().items()])
 
@@ -39,7 +39,7 @@ def _rounding(weight: Tensor, bits: int) -> Change:
 
 
 @contextmanager
-def _changing(head: Head, changes: Iterable[tuple[str, Change]]) -> Iterator[None]:
+def _changing(head: CofiberHead, changes: Iterable[tuple[str, Change]]) -> Iterator[None]:
     """Afterwards the tensors hold their changed values."""
     places = []
     for name, change in changes:

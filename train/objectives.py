@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hcompile.data.dataset import Sample
-from hcompile.heads.models import Head, Outputs
+from hcompile.heads.models import CofiberHead, Outputs
 from hcompile.runtime.decode import Decoder
 from hcompile.train.assignment import Assigned, assign_fcos, assign_heat, boxes_in_frame
 
@@ -72,7 +72,7 @@ class Heatmap(Fcos):
 class Imitation:
     """Another head's outputs, where they matter to its detections. It needs no labels."""
 
-    teacher: Head
+    teacher: CofiberHead
 
     def targets(self, sample: Sample, inputs: Sequence[Tensor] | None) -> tuple[Tensor, Tensor]:
         assert inputs is not None

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hcompile.errors import InputError
-from hcompile.heads.models import Head
+from hcompile.heads.models import CofiberHead
 from hcompile.terminal import counted
 from hcompile.train.examples import Examples, make_decoder
 from hcompile.train.objectives import Fcos
@@ -69,7 +69,7 @@ def centerness_logits(fitted: Linear) -> Linear:
 
 
 @torch.no_grad()
-def gather(head: Head, examples: Examples, seed: int, progress: bool) -> tuple[Moments, Moments]:
+def gather(head: CofiberHead, examples: Examples, seed: int, progress: bool) -> tuple[Moments, Moments]:
     """Over the positive locations, each weighted by its centerness, and over a sample of the background."""
     objective = Fcos(examples.category_ids, make_decoder(head.settings, head.layout.bands))
     width, random = head.cls_weight.shape[1], np.random.default_rng(seed)
@@ -87,7 +87,7 @@ def gather(head: Head, examples: Examples, seed: int, progress: bool) -> tuple[M
 
 
 @torch.no_grad()
-def solve(head: Head, positives: Moments, background: Moments, ridge: float) -> None:
+def solve(head: CofiberHead, positives: Moments, background: Moments, ridge: float) -> None:
     """Sets the weights of a head with linear boxes, in units of strides so that the bands can share them."""
     (gram, cross), (others, _) = positives.sums(), background.sums()
     if not gram[-1, -1]:

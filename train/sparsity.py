@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from hcompile.heads.models import Head
+from hcompile.heads.models import CofiberHead
 from hcompile.train.batches import SampledLocations
 from hcompile.train.descent import make_optimiser, scheduled, take_step
 from hcompile.train.examples import Examples
@@ -23,17 +23,17 @@ TUNING = {"learning_rate": 2e-3, "weight_decay": 0, "epochs": 1}
 
 class Schedule(NamedTuple):
     top: int
-    level: Callable[[int], Head]
+    level: Callable[[int], CofiberHead]
 
 
 def count_nonzero(head: torch.nn.Module) -> int:
     return sum(int(tensor.count_nonzero()) for tensor in head.state_dict().values())
 
 
-def by_magnitude(head: Head, names: Sequence[str]) -> Schedule:
+def by_magnitude(head: CofiberHead, names: Sequence[str]) -> Schedule:
     """Zeroes the smallest weights of the named matrices, taken together."""
 
-    def level(number: int) -> Head:
+    def level(number: int) -> CofiberHead:
         sparse = copy.deepcopy(head)
         weights = [sparse.get_parameter(name).data for name in names]
         _keep_largest(weights, _budget(weights, number / MAGNITUDE_LEVELS))
@@ -42,7 +42,7 @@ def by_magnitude(head: Head, names: Sequence[str]) -> Schedule:
     return Schedule(MAGNITUDE_LEVELS, level)
 
 
-def by_tuning(head: Head, examples: Examples, recipe: Recipe) -> Schedule:
+def by_tuning(head: CofiberHead, examples: Examples, recipe: Recipe) -> Schedule:
     """Each level drops the smallest weights, then tunes the rest until the head again acts as it first did."""
     objective, student, levels = Imitation(head), copy.deepcopy(head), [head]
     batches, optimiser = SampledLocations(head, examples, objective, recipe), make_optimiser(student, recipe)
@@ -50,7 +50,7 @@ def by_tuning(head: Head, examples: Examples, recipe: Recipe) -> Schedule:
     weights = [each for each in matrices if each.numel() >= SPARED_SHARE * sum(map(torch.numel, matrices))]
     budgets = [_budget(weights, number / TUNED_LEVELS) for number in range(TUNED_LEVELS + 1)]
 
-    def level(number: int) -> Head:
+    def level(number: int) -> CofiberHead:
         while len(levels) <= number:
             _keep_largest(weights, budgets[len(levels)])
             masks = [each != 0 for each in matrices]

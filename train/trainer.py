@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from hcompile.errors import InputError
-from hcompile.heads.models import LAYOUTS, Head, Layout, make_head
+from hcompile.heads.models import LAYOUTS, CofiberHead, Layout, make_head
 from hcompile.runtime.decode import Decoder
 from hcompile.settings import Settings
 from hcompile.terminal import progress_bar
@@ -49,7 +49,7 @@ class Trainer:
     def __post_init__(self) -> None:
         self.recipe = self.recipe.resolved(len(self.examples))
 
-    def train(self, layout: Layout, weight_bits: int | None = None, start: Head | None = None) -> Head:
+    def train(self, layout: Layout, weight_bits: int | None = None, start: CofiberHead | None = None) -> CofiberHead:
         head = self.new_head(layout)
         objective, batches = self.loss_and_batches(head, make_decoder(self.settings, layout.bands))
         if layout.bottleneck:
@@ -78,15 +78,15 @@ class Trainer:
             "recipe": msgspec.structs.asdict(self.recipe),
         }
 
-    def new_head(self, layout: Layout) -> Head:
+    def new_head(self, layout: Layout) -> CofiberHead:
         with seeded(self.recipe.seed):
             head = make_head(layout, self.examples.channels, len(self.examples.category_ids), self.settings)
         return head.to(self.recipe.device)
 
     def loss_and_batches(self, head: nn.Module, decoder: Decoder) -> tuple[Fcos, Batches]:
-        kind = Heatmap if isinstance(head, Head) and head.layout.variant == "centernet" else Fcos
+        kind = Heatmap if isinstance(head, CofiberHead) and head.layout.variant == "centernet" else Fcos
         objective = kind(self.examples.category_ids, decoder)
-        if isinstance(head, Head) and not self.recipe.batch:
+        if isinstance(head, CofiberHead) and not self.recipe.batch:
             return objective, SampledLocations(head, self.examples, objective, self.recipe)
         return objective, whole_images(self.examples, objective, self.recipe)
 
@@ -98,7 +98,7 @@ class Trainer:
         with progress_bar(f"{self.label} {name}".strip(), steps, self.progress, "step") as bar:
             self.losses[name] = descend(name, head, objective, batches, recipe, steps, self.resume, bar)
 
-    def pruned_box32(self, objective: Fcos, batches: Batches) -> Head:
+    def pruned_box32(self, objective: Fcos, batches: Batches) -> CofiberHead:
         head = self.new_head(LAYOUTS["box32"])
         self.phase("start", head, objective, batches, START_SHARE)
         sizes = head.cls_weight.detach().abs()
@@ -107,7 +107,7 @@ class Trainer:
 
 
 @torch.no_grad()
-def start_bottleneck(head: Head, source: Head) -> None:
+def start_bottleneck(head: CofiberHead, source: CofiberHead) -> None:
     """The top singular vectors of `source`'s prototypes. They are orthonormal, so least squares is one product."""
     width, channels = head.project.weight.shape
     if source.cls_weight.shape != (head.classes, channels) or len(source.scale_norms) != len(head.scale_norms):

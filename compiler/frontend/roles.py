@@ -3,12 +3,11 @@
 import itertools
 import os
 import re
-from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 
 from hcompile.errors import InputError
+from hcompile.heads.cofiber import Layer, Layers
 
 # Each is matched at the start of a word, so that `block` is no hint of `loc`.
 HINTS = {
@@ -24,28 +23,7 @@ MAX_MATRICES = 5
 OTHER_HEADS = "save another architecture with torch.export, as a .pt2 file"
 
 
-class Layer(NamedTuple):
-    name: str
-    weight: np.ndarray
-    bias: np.ndarray
-
-
-@dataclass(frozen=True)
-class Roles:
-    classes: Layer
-    boxes: Layer
-    centerness: Layer
-    hidden: Layer | None
-    project: Layer | None
-    norms: list[Layer]
-    box_scales: np.ndarray | None
-
-    @property
-    def channels(self) -> int:
-        return (self.project or self.classes).weight.shape[1]
-
-
-def assign_roles(tensors: dict[str, np.ndarray]) -> Roles:
+def assign_roles(tensors: dict[str, np.ndarray]) -> Layers:
     tensors = {name: _without_unit_kernel(tensor) for name, tensor in _without_prefix(tensors).items()}
     for name, tensor in tensors.items():
         if tensor.ndim > 2 or not tensor.size:
@@ -89,7 +67,7 @@ def assign_roles(tensors: dict[str, np.ndarray]) -> Roles:
         return Layer(_stem(name), weight, bias)
 
     layers = {role: layer(name, matrices[name], role != "project") for role, name in assigned.items()}
-    roles = Roles(
+    roles = Layers(
         layers["classes"],
         layers["boxes"],
         layers["centerness"],

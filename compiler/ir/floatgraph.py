@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 import torch.nn.functional as F
+from numpy.typing import ArrayLike
 
 from hcompile.compiler import ir
 from hcompile.compiler.ir.dataflow import last_uses, live_ops
@@ -130,12 +131,28 @@ class FloatBuilder:
     def __init__(self, first: FloatInput) -> None:
         self.ops: list[ir.Op] = [first]
         self.shapes, self.labels = [Shape(first.grid, first.channels)], ["input"]
+        self.label = "input"  # of the ops that are added without one
 
-    def add(self, op: ir.Op, label: str) -> ir.Value:
+    def add(self, op: ir.Op, label: str | None = None) -> ir.Value:
         self.shapes.append(shape_of(op, [self.shapes[source] for source in op.inputs]))
         self.ops.append(op)
-        self.labels.append(label)
+        self.labels.append(self.label if label is None else label)
         return len(self.ops) - 1
+
+    def sum(
+        self, terms: Sequence[tuple[ArrayLike, ir.Value]], bias: ArrayLike = 0, label: str | None = None
+    ) -> ir.Value:
+        width = max(self.shapes[x].channels for _, x in terms)
+        offsets, *gains = (np.broadcast_to(np.asarray(x, float), width) for x in (bias, *(gain for gain, _ in terms)))
+        return self.add(ir.Sum(tuple(x for _, x in terms), np.stack(gains), offsets.copy()), label)
+
+    def select(self, x: ir.Value, channels: np.ndarray) -> ir.Value:
+        return (
+            x if np.array_equal(channels, np.arange(self.shapes[x].channels)) else self.add(ir.Select((x,), channels))
+        )
+
+    def concat(self, parts: Sequence[ir.Value]) -> ir.Value:
+        return parts[0] if len(parts) == 1 else self.add(ir.Concat(tuple(parts)))
 
     def finish(self, outputs: Mapping[str, FloatOutput]) -> FloatGraph:
         ops, position = live_ops(self.ops, [value for output in outputs.values() for value in output.values])

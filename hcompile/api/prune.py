@@ -13,7 +13,8 @@ from hcompile.data.dataset import unlabelled_rows
 from hcompile.data.features import FeaturesLike, open_features
 from hcompile.errors import InputError
 from hcompile.files import StrPath
-from hcompile.heads.models import Head
+from hcompile.heads.loading import load_head
+from hcompile.heads.models import CofiberHead
 from hcompile.settings import parse_settings, parse_share
 from hcompile.terminal import progress_bar
 from hcompile.train import saving
@@ -75,7 +76,7 @@ def prune_head(
     checkpoint, stated = read_checkpoint(source), read_head(source, settings)
     if method == "tuned" and checkpoint.settings.get("weight_bits", 8) < 8:
         raise InputError(f"tuning would move the weights of {source} off their integer grid; use --method joint")
-    head = saving.load_head(checkpoint, stated.settings)
+    head = load_head(checkpoint, stated.settings)
     given = msgspec.structs.asdict(stated.settings) | {"grid": parse_settings(settings).grid}
     examples, resolved = open_examples(
         annotations,
@@ -109,7 +110,7 @@ def prune_head(
     )
 
 
-def _prune(head: Head, method: str, evaluator: Evaluator, tuning: Examples, recipe: Recipe) -> Head:
+def _prune(head: CofiberHead, method: str, evaluator: Evaluator, tuning: Examples, recipe: Recipe) -> CofiberHead:
     for images in evaluator.sets:
         evaluator.passes(head, images)
     if method == "tuned":

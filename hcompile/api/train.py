@@ -11,6 +11,7 @@ from hcompile.compiler.frontend.checkpoint import read_checkpoint
 from hcompile.data.features import FeaturesLike, fingerprint
 from hcompile.errors import InputError
 from hcompile.files import StrPath, sha256
+from hcompile.heads.loading import load_head
 from hcompile.heads.models import count_parameters, find_layout, settings_for
 from hcompile.terminal import say
 from hcompile.train import saving
@@ -55,7 +56,7 @@ def train_head(
     examples, settings = open_examples(annotations, features, limit, given)
     settings = settings_for(layout, settings)
     saving.check_output(path, "train", plot)
-    source = saving.load_head(read_checkpoint(Path(start)), settings) if start else None
+    source = load_head(read_checkpoint(Path(start)), settings) if start else None
     weight_bits = settings.weight_bits if "weight_bits" in given else None
     run = _name_of_run(examples, head, settings, recipe, weight_bits, start and sha256(Path(start)))
     resume = ResumeCheckpoint(path.with_name(f"{path.name}.{run}.resume"))
