@@ -147,19 +147,22 @@ class Dataset:
                 rotated = ", as after an EXIF rotation" if same_shape(sample.size[::-1], size(row)) else ""
                 raise InputError(
                     f"{sample.name} is {_format_size(sample.size)} for {self.path}, but {_format_size(size(row))} in "
-                    f"{features.label}{rotated}; make the features again from these labels: "
-                    f"hcompile features --annotations {self.path}"
+                    f"{features.label}{rotated}; make the features again, with these labels as --annotations"
                 )
         return pairs
 
     def _on_disk(self, folder: Path) -> list[Sample]:
         """The samples, under their files' names where `folder` has them."""
         found = {sample.name: sample.name for sample in self.samples}
-        if not all(first_existing([folder / name]) and not Path(name).is_absolute() for name in found):
+        # A folder that the user names comes before the absolute paths in the labels.
+        overruled = folder != self.image_folder and any(Path(name).is_absolute() for name in found)
+        if overruled or not all(first_existing([folder / name]) for name in found):
             present = images_among(list_files(folder)) if folder.is_dir() else []
             found |= match_names(list(found), present, folder, self.path)
         samples = [replace(sample, name=found[sample.name]) for sample in self.samples]
-        return _with_true_sizes(samples, lambda name: (file := first_existing([folder / name])) and image_size(file))
+        return _with_true_sizes(
+            samples, lambda name: image_size(file) if (file := first_existing([folder / name])) else None
+        )
 
     def _check_boxes(self, samples: list[Sample], folder: Path) -> None:
         """Boxes that mostly miss their images are in other units, or another orientation, than they claim."""

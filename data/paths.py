@@ -124,5 +124,5 @@ def _closest(name: str, others: list[str], place: Path | None, doubt: str) -> st
     }
     if Counter(merits.values())[best := max(merits.values())] > 1:
         rivals = " or ".join([other for other in others if merits[other] == best][:2])
-        raise InputError(f"{doubt} {rivals}; use a folder of images, and labels, in which each name is one image")
+        raise InputError(f"{doubt} {rivals}; take the images from the one folder that was labelled")
     return max(merits, key=merits.__getitem__)

@@ -84,8 +84,8 @@ def _listed_images(file: Path, data: DataFile | None) -> list[Path]:
     entries = read_list(file)
     root = data.path.parent if data and absolute(file).is_relative_to(absolute(data.path.parent)) else root_of(file)
     for start in (file.parent, root, absolute(root).parent, Path()):
-        if images_among(entries) == entries and all(first_existing([start / entry]) for entry in entries):
-            return sorted({absolute(start / entry) for entry in entries})
+        if entries and images_among(entries) == entries and all(first_existing([start / entry]) for entry in entries):
+            return sorted({absolute(start / entry) for entry in entries}, key=str)
     present = images_among(list_files(root))
     return [absolute(root / name) for name in in_list(file, root, present)] if present else []
 
@@ -102,6 +102,7 @@ def _label_files(images: list[Path]) -> dict[Path, Path | None]:
     files: dict[Path, Path | None] = dict.fromkeys(images)
     for folder, own in by_folder.items():
         labels = twin(folder, IMAGE_FOLDERS, ["labels"])
+        labels = (labels == folder and first_existing([folder / "labels"])) or labels  # as predictions are saved
         texts = {
             without_suffix(file.name): file for file in labels.glob("*.[tT][xX][tT]") if file.name not in NAME_FILES
         }

@@ -215,6 +215,7 @@ def test_the_real_sets_map_to_their_heads(shared):
         ("images", "labels", ["", "images", "labels", "data.yaml"]),
         ("images/val", "labels/val", ["", "images/val", "labels/val", "data.yaml"]),
         ("valid/images", "valid/labels", ["", "valid", "valid/images", "data.yaml"]),
+        ("predict", "predict/labels", ["predict", "data.yaml"]),
         ("together", "together", ["together", "data.yaml"]),
     ],
 )
@@ -550,6 +551,13 @@ def test_an_image_is_never_taken_for_its_namesake(tmp_path, labelled, present, e
             dataset.rows_in(cached(present.split()))
 
 
+def test_absolute_paths_hold_until_another_folder_is_named(tmp_path):
+    original, other = (write_images(tmp_path / name, MEANING) for name in ("original", "labels/other"))
+    dataset = read_dataset(coco_file(other.parent, each("images", file_name=lambda name: str(original / name))))
+    assert list(dataset.sizes_in(dataset.image_folder)) == [str(original / name) for name in MEANING]
+    assert list(dataset.sizes_in(other)) == list(MEANING)
+
+
 @pytest.mark.parametrize(
     ("name", "images"),
     [
@@ -712,3 +720,26 @@ def test_labelme_shapes_give_their_boxes(tmp_path):
 def test_another_tools_json_is_called_unsupported(tmp_path):
     with pytest.raises(InputError, match=r"Label Studio.*not supported"):
         read_dataset(write(tmp_path, {"tasks.json": '[{"data": {"image": "a.jpg"}, "annotations": []}]'}))
+
+
+@pytest.mark.slow
+def test_the_aquarium_set_means_the_same_in_every_format(shared, tmp_path):
+    coco = read_dataset(shared / "data/aquarium/valid")
+    names = coco.names_of(coco.category_ids(7))
+    texts = {"data.yaml": f"names: {names}\nval: images"}
+    for sample in coco.samples:
+        (width, height), stem, rows, objects = sample.size, sample.name.removesuffix(".jpg"), [], []
+        for category, x, y, w, h, *_ in sample.boxes:
+            rows.append(f"{category - 1} {(x + w / 2) / width} {(y + h / 2) / height} {w / width} {h / height}")
+            corners = f"<xmin>{x}</xmin><ymin>{y}</ymin><xmax>{x + w}</xmax><ymax>{y + h}</ymax>"
+            objects.append(f"<object><name>{names[category - 1]}</name><bndbox>{corners}</bndbox></object>")
+        texts[f"labels/{stem}.txt"] = "\n".join(rows)
+        texts[f"Annotations/{stem}.xml"] = f"<annotation>{''.join(objects)}</annotation>"
+    (write(tmp_path, texts) / "images").symlink_to(coco.image_folder)
+    expected = {sample.name: sample for sample in coco.samples}
+    for dataset in map(read_dataset, (tmp_path, tmp_path / "Annotations")):
+        ids = dataset.category_ids(7, names)
+        assert dataset.sizes_in(dataset.image_folder) == coco.sizes_in(coco.image_folder)
+        for sample in dataset.samples:
+            boxes = [(ids.index(box.category) + 1, *box[1:5]) for box in sample.boxes]
+            np.testing.assert_allclose(boxes, [box[:5] for box in expected[sample.name].boxes], atol=1e-6)
