@@ -5,17 +5,24 @@ from pathlib import Path
 
 from hcompile import __version__
 from hcompile.compiler.ir import storage
+from hcompile.errors import InputError
 from hcompile.files import sha256, write_json
 from hcompile.outputs import files_in, replacing_folder
 from hcompile.runtime import decode
 from hcompile.runtime.artifact import CLASSES, GRAPH, KIND, MANIFEST, Program
-from hcompile.targets import get_target, options_of
+from hcompile.targets import get_target, is_exact, options_of
 
 
 def emit(program: Program, target: str, folder: Path) -> Program:
+    graph = program.graph if is_exact(target) else program.fake_quantized
+    if not is_exact(target) and program.manifest.settings.decisions:
+        raise InputError(f"{target} does not support --decisions; choose an exact target, such as onnx-int8")
+    if graph is None:
+        checkpoint = program.manifest.checkpoint.path
+        raise InputError(f"{target} cannot be made from a compiled folder; name its checkpoint, {checkpoint}")
     with replacing_folder(folder, KIND) as draft:
         options = options_of(target, program.manifest.settings)
-        get_target(target).emit(program.graph, program.detector, options, draft)
+        get_target(target).emit(graph, program.detector, options, draft)
         (draft / GRAPH).write_bytes(storage.to_bytes(program.graph))
         shutil.copyfile(decode.__file__, draft / "decode.py")
         write_json(draft / CLASSES, program.class_names)

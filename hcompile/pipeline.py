@@ -1,6 +1,7 @@
 """The compiler from end to end."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,11 +13,13 @@ from hcompile.emission import emit
 from hcompile.errors import prefixed
 from hcompile.job import CompileJob, ModelLike, prepare
 from hcompile.quantize.check import checked_errors
+from hcompile.quantize.fake import fake_quantized
 from hcompile.quantize.lowering import lower
 from hcompile.quantize.plan import Plan, describe_plan
 from hcompile.quantize.planner import Planner
 from hcompile.quantize.sensitivity import rounding_costs
 from hcompile.runtime.artifact import Program
+from hcompile.targets import is_exact
 
 
 class Compiled(NamedTuple):
@@ -37,7 +40,7 @@ def compile_model(
     with prefixed(job.label):
         planner = make_planner(job)  # passes rewrite it, and calibration runs it
         plan = planner.plan(progress)  # Brevitas rounds its weights
-        program = lower_and_check(job, planner, plan)  # the threshold graph
+        program = lower_and_check(job, planner, plan, destination and destination[0])  # the threshold graph
     if destination:
         program = emit(program, *destination)  # a target writes its files
     return Compiled(program, with_decisions(job.graph, job.settings))
@@ -51,10 +54,10 @@ def make_planner(job: CompileJob) -> Planner:
     )
 
 
-def lower_and_check(job: CompileJob, planner: Planner, plan: Plan) -> Program:
-    graph = lower(planner.graph, plan)
-    errors = checked_errors(planner, plan, graph)
-    costs = rounding_costs(planner.tile, plan.input, planner.matrices, planner.roundings, planner.probe)
-    return job.program(graph).with_manifest(
-        plan=describe_plan(planner.graph, plan), errors=errors, rounding_costs=costs
+def lower_and_check(job: CompileJob, planner: Planner, plan: Plan, target: str | None = None) -> Program:
+    graph, fake = lower(planner.graph, plan), fake_quantized(planner, plan)
+    return replace(job.program(graph), fake_quantized=fake).with_manifest(
+        plan=describe_plan(planner.graph, plan),
+        errors=checked_errors(planner, plan, fake if target and not is_exact(target) else graph),
+        rounding_costs=rounding_costs(planner.tile, plan.input, planner.matrices, planner.roundings, planner.probe),
     )

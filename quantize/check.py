@@ -1,30 +1,36 @@
 """Runs the integer graph against the float one, so that a broken one is never handed over."""
 
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
 from hcompile.compiler import ir
 from hcompile.compiler.ir import interpreter
+from hcompile.compiler.ir.floatgraph import FloatGraph
 from hcompile.compiler.ir.interpreter import Outputs
 from hcompile.errors import InputError
 from hcompile.quantize.plan import Plan
 from hcompile.quantize.planner import Planner
 from hcompile.quantize.simulation import input_roundings
+from hcompile.quantize.tiling import Tiling
 
 LOUDNESSES = (1, 4)  # of noise; backbones' features have a deviation of about 2
 BROKEN_SHARE, BROKEN_ERROR = 0.1, 0.1  # of an output's spread, and in its own units
 CHOSEN_MARGIN = 1.5  # two roundings of one width fall differently, so their errors are alike and not equal
 
 
-def checked_errors(planner: Planner, plan: Plan, graph: ir.Graph) -> dict[str, float]:
+def checked_errors(planner: Planner, plan: Plan, graph: ir.Graph | FloatGraph) -> dict[str, float]:
     """Each output's root mean square error. It is refused if large, beyond what the widths that the user chose cost."""
-    worst, graph = np.zeros(len(graph.outputs)), planner.tiling.of_integers(graph)
+    worst = np.zeros(len(graph.outputs))
+    run = (
+        Tiling(graph).graph
+        if isinstance(graph, FloatGraph)
+        else partial(interpreter.run, planner.tiling.of_integers(graph))
+    )
     for images in [planner.probe] if planner.calibration else [planner.probe * each for each in LOUDNESSES]:
         exact = planner.tile(images)
-        errors, chosen = (
-            _errors(exact, x) for x in (interpreter.run(graph, images), _as_chosen(planner, plan, images))
-        )
+        errors, chosen = (_errors(exact, x) for x in (run(images), _as_chosen(planner, plan, images)))
         for name, wanted, error, own in zip(graph.outputs, exact, errors, chosen, strict=True):
             if not error <= np.hypot(max(BROKEN_SHARE * wanted.std(), BROKEN_ERROR), CHOSEN_MARGIN * own):
                 raise InputError(f"in integers its {name} would be off by {error:.2g}; {_remedy(planner)}")

@@ -70,9 +70,7 @@ class Matrices:
     def rounded(self, value: ir.Value, operand: MatrixOperand) -> Weights:
         op, required = self.ops[value], self.required_scale(value)
         if isinstance(op, TrainedDense):
-            scale = (op.weight * op.integers).sum(axis=1) / np.maximum(np.square(op.integers).sum(axis=1), 1)
-            scale[scale == 0] = np.abs(scale).max() or 1
-            return Weights(op.integers, scale * operand.scale[0], np.zeros(len(scale)), input_scale=required)
+            return Weights(op.integers, op.scales * operand.scale[0], np.zeros(len(op.bias)), input_scale=required)
         if (owner := self.owner[value]) not in self._operands:
             gains = self._equalization(owner, operand)
             self._operands[owner] = operand._replace(scale=operand.scale / gains), gains

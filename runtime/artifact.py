@@ -1,8 +1,9 @@
 """An emitted folder: a target's files, the saved graph, a decoder, class names and a manifest."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import msgspec
 
@@ -16,6 +17,9 @@ from hcompile.outputs import check_replaceable, files_in
 from hcompile.provenance import Provenance
 from hcompile.runtime import decode
 from hcompile.settings import Origin, RoundingCost, Settings
+
+if TYPE_CHECKING:
+    from hcompile.compiler.ir.floatgraph import FloatGraph
 
 FORMAT_VERSION = 1
 MANIFEST, GRAPH, CLASSES = "manifest.json", "graph.safetensors", "classes.json"
@@ -45,6 +49,7 @@ class Program:
 
     graph: ir.Graph
     manifest: Manifest
+    fake_quantized: "FloatGraph | None" = None  # for a target that is not exact; a folder does not store it
 
     @property
     def feature_shape(self) -> tuple[int, int, int]:
@@ -67,7 +72,7 @@ class Program:
         return self.manifest.class_names or [f"class {index}" for index in range(self.class_count)]
 
     def with_manifest(self, **changes: object) -> "Program":
-        return Program(self.graph, msgspec.structs.replace(self.manifest, **changes))
+        return replace(self, manifest=msgspec.structs.replace(self.manifest, **changes))
 
     def decoder(self) -> decode.Decoder:
         return decode.Decoder(msgspec.structs.asdict(self.manifest.settings), self.manifest.bands)

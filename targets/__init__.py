@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 # The name after --target, and the name of its column in a parity report.
 TARGETS = {
     "onnx-int8": "onnx",
+    "onnx-qdq": "qdq",
     "lava": "spiking",
     "c": "c",
     "nir": "nir",
@@ -30,6 +31,10 @@ def column_of(name: str) -> str:
 
 def get_target(name: str) -> "Target":
     return cast("Target", importlib.import_module(f"{_package(name)}.backend"))
+
+
+def is_exact(name: str) -> bool:
+    return getattr(get_target(name), "EXACT", True)
 
 
 def option_types() -> dict[str, type[msgspec.Struct]]:

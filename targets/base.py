@@ -41,9 +41,10 @@ class Target(Protocol):
 
     `trace(folder, graph, features)` gives the values that it can show.
     `second_runtime(options)` gives the options of a slower runtime, which `verify` checks on a sample.
-    `facts(graph)` gives lines for `inspect`.
+    `facts(graph)` gives lines for `inspect`, and `notes(graph, options, folder)` lines to print after compiling.
+    `EXACT = False` says that it emits the fake-quantized float graph, and is only close to the integer one.
     """
 
-    emit: Callable[[ir.Graph, Description, Any, Path], None]  # the third is the target's own Options
+    emit: Callable[[Any, Description, Any, Path], None]  # from the graph, and the target's own Options
     start: Callable[[Path, ir.Graph, RunOptions], Runner]
     runtime: Callable[[RunOptions], str]  # what runs it, in words for a report

@@ -56,6 +56,11 @@ class TrainedDense(ir.Dense):
 
     integers: np.ndarray
 
+    @property
+    def scales(self) -> np.ndarray:
+        scales = (self.weight * self.integers).sum(axis=1) / np.maximum(np.square(self.integers).sum(axis=1), 1)
+        return np.where(scales, scales, np.abs(scales).max() or 1)
+
 
 @dataclass(frozen=True, eq=False)
 class Activation(ir.Op):
