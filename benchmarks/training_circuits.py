@@ -6,9 +6,9 @@ from pathlib import Path
 import common
 from training_data import PAGE, compiled, labelled, measured_on, start, timed
 
-from hcompile.api.training_data import open_examples
+from hcompile.settings import Given
 from hcompile.train import circuits
-from hcompile.train.examples import make_decoder
+from hcompile.train.examples import make_decoder, open_training_set
 from hcompile.train.recipe import SEED
 from hcompile.train.saving import save_head
 
@@ -18,7 +18,8 @@ COUNTS = (10, 20, 50, 100)
 
 def main(arguments, path):
     (seen, settings), (unseen, _) = (
-        open_examples(*labelled(arguments, split).values(), None, {}, lambda _: [PERSON]) for split in ("train", "val")
+        open_training_set(*labelled(arguments, split).values(), Given({}), None, lambda _: [PERSON])
+        for split in ("train", "val")
     )
     decoder = make_decoder(settings, 1)
     moments = circuits.ClassMoments(seen, decoder, progress=False)

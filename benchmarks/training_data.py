@@ -8,12 +8,12 @@ import common
 import torch
 
 import hcompile
-from hcompile.api.training_data import open_examples
 from hcompile.compiler.frontend.checkpoint import read_checkpoint
 from hcompile.compiler.frontend.head import read_head
 from hcompile.heads.loading import load_head
+from hcompile.settings import Given
 from hcompile.train.evaluation import evaluate
-from hcompile.train.examples import make_decoder
+from hcompile.train.examples import make_decoder, open_training_set
 
 PAGE = "results/training.md"
 COCO, AQUARIUM = "small/box32", "small/aquarium_box32"
@@ -39,7 +39,7 @@ def timed():
 
 
 def validation(arguments, head=COCO):
-    return open_examples(*labelled(arguments, "val", head).values(), None, {})[0]
+    return open_training_set(*labelled(arguments, "val", head).values(), Given({}))[0]
 
 
 def float_matches(checkpoint, examples, **given):

@@ -1,33 +1,46 @@
 """Frozen backbones: a Hugging Face model by name, or any callable."""
 
 import inspect
+import math
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
 from PIL import Image
 
 from hcompile.compiler import ir
 from hcompile.data.images import letterboxed
-from hcompile.errors import InputError, blaming, require
+from hcompile.errors import InputError, blaming, prefixed, reading, require
+from hcompile.provenance import BackboneRecord
+from hcompile.terminal import complain
 
 DEFAULT_PATCH = 16
 MOST_EXTRA_TOKENS = 16  # class and register tokens
+PROBE_VALUES, PROBE_GRID = 64, (8, 8)
+PROCESSOR = "preprocessor_config.json"
 IMAGENET = ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
+# By model type, where its makers always use the same. A "vit" or a "clip" may have any, and the defaults of
+# transformers' processors are no guide: it gives DINOv2 those of CLIP.
+USUAL_STATISTICS = dict.fromkeys(("dinov2", "dinov2_with_registers", "vit_mae"), IMAGENET) | dict.fromkeys(
+    ("siglip", "siglip_vision_model"), ((0.5, 0.5, 0.5), (0.5, 0.5, 0.5))
+)
 
 # A callable takes normalised images, a torch tensor [N, 3, height, width]. It returns features [N, C, H, W], or
-# tokens [N, L, C] that end with the patches'. Its attribute `patch_size`, if any, gives the pixels of a patch.
+# tokens [N, L, C] that end with the patches'. It may have the attributes `patch_size`, `image_mean` and `image_std`.
 BackboneLike = str | Callable[[Any], Any]
 
 
 @dataclass(frozen=True)
 class Backbone:
     function: Callable[[Any], Any]
+    name: str
+    loadable: bool
     patch_size: int
-    mean_and_deviation: ArrayLike = IMAGENET
+    mean: list[float]
+    deviation: list[float]
 
     def features(self, image: Image.Image, grid: ir.Grid, letterbox: str) -> np.ndarray:
         """float16 [C, H, W]."""
@@ -35,7 +48,7 @@ class Backbone:
 
         rows, columns = grid
         pixels = letterboxed(image, (columns * self.patch_size, rows * self.patch_size), letterbox)
-        mean, deviation = np.asarray(self.mean_and_deviation, np.float32).reshape(2, -1, 1, 1)
+        mean, deviation = np.asarray([self.mean, self.deviation], np.float32).reshape(2, -1, 1, 1)
         with torch.inference_mode(), blaming(InputError, f"the backbone fails on a {rows}x{columns} grid"):
             output = self.function(torch.from_numpy((pixels - mean) / deviation)[None])
         output = getattr(output, "last_hidden_state", output)
@@ -55,24 +68,50 @@ class Backbone:
             raise InputError("the backbone's features hold NaN, or values beyond float16")
         return np.ascontiguousarray(stored.numpy())
 
+    def record(self, grid: ir.Grid, letterbox: str) -> BackboneRecord:
+        """The small probe lets records of different grids compare, unless the backbone takes only one size."""
+        probes = self._probe(grid)
+        with suppress(InputError):
+            probes |= self._probe(PROBE_GRID) if grid != PROBE_GRID else {}
+        return BackboneRecord(
+            name=self.name,
+            letterbox=letterbox,
+            probes=probes,
+            loadable=self.loadable,
+            input_size=(grid[1] * self.patch_size, grid[0] * self.patch_size),
+            mean=self.mean,
+            deviation=self.deviation,
+        )
 
-def backbone_name(backbone: BackboneLike) -> str:
-    return backbone if isinstance(backbone, str) else getattr(backbone, "__qualname__", type(backbone).__qualname__)
+    def check_gives(self, wanted: BackboneRecord, whose: str) -> None:
+        rows, columns = min((tuple(map(int, grid.split("x"))) for grid in wanted.probes), key=math.prod)
+        with prefixed(f"comparing {self.name} with {wanted.name}"):
+            found = self.record((rows, columns), wanted.letterbox)
+        if not wanted.matches(found):
+            raise InputError(f"{whose} features of {wanted}, but {self.name} gives other ones; use that backbone")
+
+    def _probe(self, grid: ir.Grid) -> dict[str, list[float]]:
+        picture = Image.fromarray((np.arange(48 * 48 * 3) ** 2 % 251).astype(np.uint8).reshape(48, 48, 3))
+        values = self.features(picture, grid, "top-left").ravel()
+        return {"{}x{}".format(*grid): values[:: len(values) // PROBE_VALUES | 1].tolist()}
 
 
 def open_backbone(backbone: BackboneLike) -> Backbone:
     import torch
 
-    model: Any = backbone if callable(backbone) else _pretrained(backbone)
-    is_hugging_face = type(model).__module__.startswith("transformers.")
-    statistics = _statistics(model.name_or_path) if is_hugging_face and model.name_or_path else IMAGENET
-    model = getattr(model, "vision_model", model) if is_hugging_face else model
+    whole: Any = backbone if callable(backbone) else _pretrained(str(backbone))
+    is_hugging_face = type(whole).__module__.startswith("transformers.")
+    model = getattr(whole, "vision_model", whole) if is_hugging_face else whole
     patch_size = getattr(model, "patch_size", None) or getattr(getattr(model, "config", None), "patch_size", None)
     if not callable(backbone) and not isinstance(patch_size, int):
         raise InputError(f"{backbone} is not a vision transformer: it has no patch size")
-    patch = patch_size or DEFAULT_PATCH
+    patch, path = patch_size or DEFAULT_PATCH, str(whole.name_or_path) if is_hugging_face else ""
+    name = path or getattr(whole, "__qualname__", type(whole).__qualname__)
+    with reading(f"the mean and deviation of {name}", TypeError):
+        statistics = _own_statistics(whole) or (_processor_statistics(whole, name) if is_hugging_face else IMAGENET)
+        mean, deviation = (np.broadcast_to(each, 3).astype(float).tolist() for each in statistics)
     if not isinstance(model, torch.nn.Module):
-        return Backbone(model, patch)
+        return Backbone(model, name, False, patch, mean, deviation)
     model.eval()  # or dropout would be on, and batch norm would learn from these images
     takes, like = inspect.signature(model.forward).parameters, next(model.parameters(), torch.empty(0))
 
@@ -82,22 +121,35 @@ def open_backbone(backbone: BackboneLike) -> Backbone:
             options["noise"] = torch.arange(pixels[0, 0].numel() // patch**2, device=like.device)[None].float()
         return model(pixels.to(like), **options)
 
-    return Backbone(run, patch, statistics)
+    return Backbone(run, name, bool(path), patch, mean, deviation)
 
 
-def _statistics(name: str) -> ArrayLike:
-    """What the model's own image processor normalises with, if it has one."""
+def _own_statistics(model: Any) -> tuple[Any, Any] | None:
+    if hasattr(model, "image_mean") or hasattr(model, "image_std"):
+        return getattr(model, "image_mean", IMAGENET[0]), getattr(model, "image_std", IMAGENET[1])
+    return (0, 1) if hasattr(getattr(model, "input_conditioner", None), "norm_mean") else None  # RADIO normalises
+
+
+def _processor_statistics(model: Any, name: str) -> tuple[Any, Any]:
+    """For pixels from 0 to 1."""
     from transformers import ImageProcessingMixin
 
-    with suppress(OSError):
-        found, _ = ImageProcessingMixin.get_image_processor_dict(name)
-        if not found.get("do_normalize", True):
-            return 0, 1
-        return [
-            np.broadcast_to(found.get(key) or usual, 3)
-            for key, usual in zip(("image_mean", "image_std"), IMAGENET, strict=True)
-        ]
-    return IMAGENET
+    found: dict[str, Any] = {}
+    with suppress(*() if Path(name, PROCESSOR).exists() else [OSError]):
+        found = ImageProcessingMixin.get_image_processor_dict(name)[0] if model.name_or_path else {}
+    gain = 255 * found.get("rescale_factor", 1 / 255) if found.get("do_rescale", True) else 255
+    if found.get("do_normalize") is False:
+        return 0, 1 / gain
+    if None not in (stated := [found.get("image_mean"), found.get("image_std")]):
+        return np.divide(stated[0], gain), np.divide(stated[1], gain)
+    if usual := USUAL_STATISTICS.get(kind := model.config.model_type):
+        complain(f"{name} states no mean and deviation, so those usual for {kind} are assumed: {usual}")
+        return usual
+    remedy = f"put the {PROCESSOR} that it was published with in its folder"
+    raise InputError(
+        f"the backbone {name} does not say how its images are normalised; "
+        + (remedy if model.name_or_path else "set its attributes image_mean and image_std")
+    )
 
 
 def _pretrained(name: str) -> Any:
@@ -107,7 +159,10 @@ def _pretrained(name: str) -> Any:
     transformers.logging.disable_progress_bar()
     transformers.logging.set_verbosity_error()
     with blaming(InputError, f"cannot load the backbone {name}"):
-        model, loading = transformers.AutoModel.from_pretrained(name, trust_remote_code=False, output_loading_info=True)
+        # A checkpoint may have chosen this name. A model's configuration can ask for code: its own, or a hub's kernel.
+        model, loading = transformers.AutoModel.from_pretrained(
+            name, trust_remote_code=False, attn_implementation=None, output_loading_info=True
+        )
     # The library fills in random numbers for these. Patch features use neither a pooler nor a mask token.
     if missing := sorted(key for key in loading["missing_keys"] if "pooler" not in key and "mask_token" not in key):
         raise InputError(f"the backbone {name} has no weights for {missing[0]}")

@@ -6,17 +6,16 @@ from pathlib import Path
 from typing import Annotated
 
 import msgspec
-import numpy as np
 from msgspec import Meta
 
 from hcompile.errors import InputError
 from hcompile.files import read_versioned, sha256
 from hcompile.outputs import DRAFTS, files_in
+from hcompile.provenance import BackboneRecord, Number
 from hcompile.settings import Side
 
 FORMAT_VERSION = 1
 INDEX = "cache.json"
-SAME_PROBE = 0.01  # machines differ by a tenth of this at most, and backbones by far more
 
 Pixels = Annotated[int, Meta(ge=1, le=1_000_000)]
 
@@ -30,11 +29,19 @@ class Row(msgspec.Struct, frozen=True):
 class Index(msgspec.Struct, frozen=True, kw_only=True):
     format_version: int = FORMAT_VERSION
     backbone: str
-    probe: list[float]  # some of the backbone's features of a fixed picture
+    probe: list[Number]  # some of the backbone's features of a fixed picture
     grid: tuple[Side, Side]
     letterbox: str
     folder: str  # of the images, relative to the cache
     images: list[Row]
+    recipe: BackboneRecord | None = None  # 0.1.0 wrote none
+
+    @property
+    def record(self) -> BackboneRecord:
+        probes, loadable = {"{}x{}".format(*self.grid): self.probe}, "/" in self.backbone
+        return self.recipe or BackboneRecord(
+            name=self.backbone, letterbox=self.letterbox, probes=probes, loadable=loadable
+        )
 
 
 def read_index(folder: Path) -> Index:
@@ -74,16 +81,14 @@ def resumed(folder: Path, wanted: Index) -> Index:
 
 
 def _check_same_features(folder: Path, found: Index, wanted: Index) -> None:
-    """A name does not identify a backbone: every lambda has the same one, and a folder's weights can change."""
     for setting in ("grid", "letterbox"):
         if getattr(found, setting) != getattr(wanted, setting):
             raise InputError(
                 f"the cache {folder} was made with the {setting} {getattr(found, setting)}, "
                 f"not {getattr(wanted, setting)}; choose another folder with -o"
             )
-    ours, theirs = np.array(wanted.probe), np.array(found.probe)
-    if ours.shape != theirs.shape or not np.abs(ours - theirs).sum() <= SAME_PROBE * np.abs(ours).sum():
+    if not wanted.record.matches(found.record):
         raise InputError(
-            f"the cache {folder} was made with a backbone ({found.backbone}) that gives other features than this one; "
+            f"the cache {folder} was made with {found.record}, which gives other features than {wanted.record}; "
             "choose another folder with -o"
         )

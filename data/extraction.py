@@ -4,33 +4,30 @@ import os
 from contextlib import nullcontext
 from pathlib import Path
 
-import numpy as np
-from PIL import Image
+import msgspec
 
-from hcompile.compiler import ir
-from hcompile.data.backbone import Backbone
 from hcompile.data.cache import INDEX, Index, Row, check_cache_output, resumed, row_path
 from hcompile.data.features import Features
-from hcompile.errors import writing
-from hcompile.files import sha256, write_array, write_json
+from hcompile.errors import InputError, SkippedImagesError, writing
+from hcompile.files import write_array, write_json
 from hcompile.outputs import DRAFTS, replacing_file, sole_writer
 from hcompile.runtime import shards
 from hcompile.terminal import counted
 
-PROBE_VALUES = 64
 
-
-def fill_cache(images: Features, backbone: str, folder: Path, progress: bool) -> int:
-    """Returns how many images were not in it yet."""
-    assert images.names and images.size and images.folder and images.letterbox and images.backbone
+def fill_cache(images: Features, folder: Path, progress: bool) -> int:
+    """Returns how many images were not in it yet. Those that cannot be read are left out, and raised at the end."""
+    assert images.names and images.size and images.folder and images.record
     check_cache_output(folder)
+    record, faults = images.record, {}
     index = Index(
-        images=[Row(name, images.size(k), sha256(images.folder / name)) for k, name in enumerate(images.names)],
-        backbone=backbone,
-        probe=_probe(images.backbone(), images.grid),
+        images=[Row(name, images.size(k), images.file_hash(k)) for k, name in enumerate(images.names)],
+        backbone=record.name,
+        probe=record.probes["{}x{}".format(*images.grid)],
         grid=images.grid,
-        letterbox=images.letterbox,
+        letterbox=record.letterbox,
         folder=Path(os.path.relpath(images.folder.resolve(), folder.resolve())).as_posix(),
+        recipe=record,
     )
     paths = [row_path(folder, row) for row in index.images]
     distinct = list({path: position for position, path in enumerate(paths)}.values())
@@ -44,11 +41,22 @@ def fill_cache(images: Features, backbone: str, folder: Path, progress: bool) ->
         shards.gather(None)  # the others wait until the folder is ready
         wanted = [position for position in shards.mine(distinct) if not paths[position].exists()]
         for position in counted("features", wanted, progress and shards.is_first()):
+            try:
+                features = images[position]
+            except InputError as error:
+                faults[paths[position]] = str(error)
+                continue
             with replacing_file(paths[position]) as draft:
-                write_array(draft, images[position])
-        computed = sum(shards.gather(len(wanted)))
-        if shards.is_first():
-            _write_index(folder, index)  # only now, so that an earlier cache stays whole while it grows
+                write_array(draft, features)
+        faults = {path: fault for each in shards.gather(faults) for path, fault in each.items()}
+        computed = sum(shards.gather(len(wanted))) - len(faults)
+        if len(faults) == len(distinct):
+            raise InputError(next(iter(faults.values())))
+        rows = [row for row in index.images if row_path(folder, row) not in faults]
+        if shards.is_first():  # only now, so that an earlier cache stays whole while it grows
+            _write_index(folder, msgspec.structs.replace(index, images=rows))
+    if faults:
+        raise SkippedImagesError(f"the cache {folder} has {len(rows)} images", list(faults.values()), computed)
     return computed
 
 
@@ -56,9 +64,3 @@ def _write_index(folder: Path, index: Index) -> None:
     folder.mkdir(exist_ok=True)
     with replacing_file(folder / INDEX) as draft:
         write_json(draft, index)
-
-
-def _probe(backbone: Backbone, grid: ir.Grid) -> list[float]:
-    picture = Image.fromarray((np.arange(48 * 48 * 3) ** 2 % 251).astype(np.uint8).reshape(48, 48, 3))
-    values = backbone.features(picture, grid, "top-left").ravel()
-    return values[:: len(values) // PROBE_VALUES | 1].tolist()

@@ -2,8 +2,10 @@
 
 import hashlib
 import math
+import os
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from functools import cache, lru_cache
 from os import PathLike
 from pathlib import Path
@@ -13,11 +15,17 @@ from typing import Any
 import numpy as np
 
 from hcompile.compiler import ir
-from hcompile.data.backbone import Backbone, BackboneLike, open_backbone
+from hcompile.data.backbone import Backbone
 from hcompile.data.cache import INDEX, read_index, row_path
 from hcompile.data.images import Size, image_size, list_images, open_image
-from hcompile.errors import InputError, reading
+from hcompile.errors import InputError, prefixed, reading
+from hcompile.files import sha256
+from hcompile.provenance import BackboneRecord
 from hcompile.runtime.arrays import as_array
+from hcompile.settings import MAX_GRID_SIDE
+from hcompile.terminal import complain
+
+CHANNELS_LAST = "if it is [N, H, W, C], save it as [N, C, H, W] by transpose(0, 3, 1, 2)"
 
 FeaturesLike = str | PathLike[str] | np.ndarray
 
@@ -31,8 +39,14 @@ class Features:
     names: list[str] | None = None  # of the images, relative to `folder`
     size: Callable[[int], Size] | None = None
     folder: Path | None = None
-    letterbox: str | None = None
-    backbone: Callable[[], Backbone] | None = None  # opened on first use
+    describe: Callable[[], BackboneRecord] | None = None
+    file_hash: Callable[[int], str] = field(default=lambda _: "")  # the SHA-256 of an image's file, if it is known
+    backbone: Backbone | None = None  # if reading runs one
+
+    @property
+    def record(self) -> BackboneRecord | None:
+        """What made them. A plain array does not say."""
+        return self.describe() if self.describe else None
 
     def __len__(self) -> int:
         return self.count
@@ -41,16 +55,25 @@ class Features:
         """[C, H, W]"""
         return self.read(index)
 
-    def check_letterbox(self, letterbox: str) -> None:
-        if self.letterbox not in (None, letterbox):
+    def check_channels(self, wanted: int) -> None:
+        if (channels := len(self[0])) != wanted:
+            advice = f"; {CHANNELS_LAST}" if self.grid[1] == wanted else ""
+            raise InputError(f"the head takes {wanted} channels, but {self.label} has {channels}{advice}")
+
+    def check_layout(self) -> None:
+        """For when no head or grid says which axis holds the channels."""
+        channels, rows, columns = self[0].shape
+        if not self.names and (columns > max(channels, rows) or channels == rows != columns):
             raise InputError(
-                f"{self.label} was made with the letterbox {self.letterbox}, but the head's is {letterbox}"
+                f"{self.label} is {[len(self), channels, rows, columns]}, which is ambiguous: {CHANNELS_LAST}; "
+                f"if it does have {channels} channels, say so with --grid {rows}x{columns}"
             )
 
 
-def fingerprint(image: np.ndarray) -> str:
+def fingerprint(image: np.ndarray, precision: type = np.float32) -> str:
     """Tells images apart, whichever float type their features came in. Empty for a constant, which is no image."""
-    sample = image.ravel()[:: max(1, image.size // 4096) | 1].astype(np.float32)
+    with np.errstate(over="ignore"):
+        sample: np.ndarray = image.ravel()[:: max(1, image.size // 4096) | 1].astype(precision)
     return hashlib.sha256(sample.tobytes()).hexdigest()[:16] if sample.min() < sample.max() else ""
 
 
@@ -58,57 +81,72 @@ def is_image_folder(source: FeaturesLike) -> bool:
     return isinstance(source, str | PathLike) and Path(source).is_dir() and not (Path(source) / INDEX).exists()
 
 
-def open_features(source: FeaturesLike, grid: ir.Grid | None) -> Features:
-    """`grid`, if given, must be the data's; tokens are laid out on it."""
+def open_features(source: FeaturesLike, grid: ir.Grid | None, default_grid: ir.Grid | None = None) -> Features:
+    """`grid`, if given, must be the data's. Tokens are laid out on it, or else on `default_grid` if they fill that."""
     if not isinstance(source, str | PathLike):
         array = as_array(source)
-        features = _from_array("the features", lambda: array, grid)
+        features = _from_array("the features", lambda: array, grid, default_grid)
     elif (path := Path(source)).is_dir():
         features = _from_cache(path)
     elif path.suffix.lower() in (".pt", ".pth", ".npz", ".safetensors"):
         tensor = _load_tensor(path)
-        features = _from_array(str(path), lambda: tensor, grid)
+        features = _from_array(str(path), lambda: tensor, grid, default_grid)
     else:
         # Mapped anew for each image, so that pages already read do not count as this process's memory.
-        features = _from_array(str(path), lambda: _map_array(path), grid)
+        features = _from_array(str(path), lambda: _map_array(path), grid, default_grid)
     if not features.count:
         raise InputError(f"{features.label} holds no images")
+    own = "{}x{}".format(*features.grid)
     if grid and features.grid != grid:
-        own = "x".join(map(str, features.grid))
-        raise InputError(f"{features.label} has a {own} grid, not {grid[0]}x{grid[1]}; its head needs --grid {own}")
+        advice = f"use features of that grid, or make the head for {own}"
+        is_turned = not features.names and features[0].shape[:2] == grid
+        raise InputError(
+            f"{features.label} has a {own} grid, not {grid[0]}x{grid[1]}; {CHANNELS_LAST if is_turned else advice}"
+        )
+    if max(features.grid) > MAX_GRID_SIDE:
+        raise InputError(f"{features.label} has a {own} grid, and the limit is {MAX_GRID_SIDE} a side; {CHANNELS_LAST}")
     return features
 
 
 def from_images(
     folder: Path,
-    backbone: BackboneLike | None,
+    open_backbone: Callable[[], Backbone],
     grid: ir.Grid,
     letterbox: str,
-    sizes: Mapping[str, Size] | None = None,
-    limit: int | None = None,
+    sizes: Mapping[str, Size] | None,
+    limit: int | None,
+    lenient: bool,
 ) -> Features:
     """The images named in `sizes`, else all; `folder` may be one image. Reading one runs the backbone."""
     if not folder.exists():
         raise InputError(f"there is no folder or image {folder}")
-    if backbone is None:
-        raise InputError(f"{folder} is not a feature cache; to use the images in it, name a --backbone")
     if folder.is_file():
         folder, names = folder.parent, [folder.name]
     else:
         names = (list(sizes) if sizes else list_images(folder))[:limit]
-    if missing := next((name for name in names if not (folder / name).is_file()), None):
-        raise InputError(f"the image {missing} is not in {folder}")
-    opened = cache(lambda: open_backbone(backbone))
+    missing = [name for name in names if not os.path.isfile(folder / name)]  # noqa: PTH113, a name may be too long
+    if missing and (not lenient or missing == names):
+        raise InputError(f"the image {missing[0]} is not in {folder}")
+    backbone, deferred = open_backbone(), suppress(*[InputError] * lenient)  # reading the image raises it again
 
     @lru_cache(maxsize=64)
     def read(index: int) -> np.ndarray:
         image = open_image(folder / names[index], sizes.get(names[index]) if sizes else None)
-        return opened().features(image, grid, letterbox)
+        with prefixed(names[index]):
+            return backbone.features(image, grid, letterbox)
 
     def size(index: int) -> Size:
-        return (sizes or {}).get(names[index]) or image_size(folder / names[index])
+        with deferred:
+            return (sizes or {}).get(names[index]) or image_size(folder / names[index])
+        return 1, 1
 
-    return Features(str(folder), len(names), read, grid, names, size, folder, letterbox, opened)
+    def file_hash(index: int) -> str:
+        with deferred:
+            return sha256(folder / names[index])
+        return names[index]
+
+    describe = cache(lambda: backbone.record(grid, letterbox))
+    return Features(str(folder), len(names), read, grid, names, size, folder, describe, file_hash, backbone)
 
 
 def _from_cache(folder: Path) -> Features:
@@ -129,22 +167,36 @@ def _from_cache(folder: Path) -> Features:
 
     names, sizes = [row.name for row in index.images], [row.size for row in index.images]
     return Features(
-        str(folder), len(names), read, index.grid, names, sizes.__getitem__, folder / index.folder, index.letterbox
+        str(folder),
+        len(names),
+        read,
+        index.grid,
+        names,
+        sizes.__getitem__,
+        folder / index.folder,
+        lambda: index.record,
+        lambda row: index.images[row].sha256,
     )
 
 
-def _from_array(label: str, array: Callable[[], Any], grid: ir.Grid | None) -> Features:
+def _from_array(label: str, array: Callable[[], Any], grid: ir.Grid | None, default_grid: ir.Grid | None) -> Features:
     shape, dtype = array().shape, array().dtype
     if len(shape) not in (3, 4) or dtype.kind != "f" or not all(shape[1:]):
         raise InputError(f"{label} must be floats [N, C, H, W] or tokens [N, L, C], not {dtype} {list(shape)}")
     features = Features(label, shape[0], lambda index: np.array(array()[index]), shape[2:])
     if len(shape) == 4:
         return features
-    rows, columns = grid or (math.isqrt(shape[1]),) * 2
+    # A head made for an oblong grid is no reason to guess a square one.
+    is_known = default_grid and (math.prod(default_grid) == shape[1] or default_grid[0] != default_grid[1])
+    rows, columns = (known := grid or (default_grid if is_known else None)) or (math.isqrt(shape[1]),) * 2
     if rows * columns != shape[1]:
         raise InputError(
             f"{label} is {list(shape)}: as tokens [N, L, C], its {shape[1]} do not fill a {rows}x{columns} grid; "
-            "drop any class token, or give --grid, or save [N, C, H, W]"
+            "drop any class token, or make the head for their own --grid, or save [N, C, H, W]"
+        )
+    if not known:
+        complain(
+            f"the {shape[1]} tokens of {label} are taken as a {rows}x{columns} grid; if that is wrong, give --grid"
         )
     return replace(features, read=lambda index: features[index].T.reshape(-1, rows, columns), grid=(rows, columns))
 

@@ -1,62 +1,172 @@
-"""Features and labels as the user names them."""
+"""The one place where the features that a user names are opened, and checked against the head and the images."""
 
-from collections.abc import Mapping
-from dataclasses import replace
+import os
+from dataclasses import dataclass, replace
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any, TypeAlias, TypeVar
 
+import msgspec
+
 from hcompile.compiler import ir
-from hcompile.data.backbone import BackboneLike
-from hcompile.data.dataset import Dataset
+from hcompile.data.backbone import Backbone, BackboneLike, open_backbone
+from hcompile.data.dataset import Dataset, Sample, rows_of
 from hcompile.data.features import Features, FeaturesLike, from_images, is_image_folder, open_features
+from hcompile.data.images import Size
 from hcompile.data.labels import read_dataset
-from hcompile.errors import InputError
-from hcompile.files import StrPath
-from hcompile.settings import DEFAULT_GRID, Settings, parse_settings
+from hcompile.errors import InputError, prefixed, refuse_unused
+from hcompile.files import StrPath, sha256
+from hcompile.provenance import BackboneRecord, Provenance
+from hcompile.runtime.decode import frame_of
+from hcompile.settings import DEFAULT_GRID, Settings
+from hcompile.terminal import complain
 
 T = TypeVar("T")
 OneOrEach: TypeAlias = T | list[T] | None
+Rows = list[tuple[Sample, int]]  # each image, and its row of the features
 
 
-def open_scored_features(
-    features: FeaturesLike | None,
-    images: StrPath | None,
-    backbone: BackboneLike | None,
-    dataset: Dataset | None,
-    settings: Settings,
-    grid: ir.Grid | None,
-    limit: int | None,
-) -> Features:
-    """Stored features, if given, with `images` only for pictures. `grid` is one that they must have."""
-    if limit is not None and limit < 1:
-        raise InputError(f"--limit must be at least 1, not {limit}")
-    if features is not None:
-        stored = open_features(features, grid)
-        stored.check_letterbox(settings.letterbox)
+@dataclass(frozen=True)
+class Requirements:
+    """What a head asks of its features. None stands for anything."""
+
+    letterbox: str | None = None
+    grid: ir.Grid | None = None
+    backbone: BackboneRecord | None = None
+    default_grid: ir.Grid | None = None  # for images and tokens, which have none of their own
+    frame: Size = (1, 1)  # the size of an image whose own is unknown
+
+    @classmethod
+    def of_head(cls, settings: Settings, provenance: Provenance) -> "Requirements":
+        grid = settings.grid if "grid" in provenance.given else None
+        return cls(settings.letterbox, grid, provenance.backbone, settings.grid)
+
+    @classmethod
+    def of_compiled(cls, settings: Settings, provenance: Provenance) -> "Requirements":
+        frame = frame_of(msgspec.structs.asdict(settings))
+        return cls(settings.letterbox, settings.grid, provenance.backbone, frame=frame)
+
+
+class FeatureReader:
+    """Serves one command, so that its backbone is loaded once."""
+
+    def __init__(self, backbone: BackboneLike | None = None) -> None:
+        self.backbone, self._is_used, self._load = backbone, False, cache(open_backbone)
+
+    def open(
+        self,
+        needs: Requirements,
+        features: FeaturesLike | None,
+        images: StrPath | None = None,
+        dataset: Dataset | None = None,
+        limit: int | None = None,
+        lenient: bool = False,
+    ) -> tuple[Features, Rows]:
+        """Stored `features`, or else those of the images. If `lenient`, a bad image raises only when it is read."""
+        if limit is not None and limit < 1:
+            raise InputError(f"--limit must be at least 1, not {limit}")
+        if features is not None:
+            source = self._stored(needs, features, images)
+        elif folder := Path(images) if images else dataset and dataset.image_folder:
+            grid, sizes = (
+                needs.grid or needs.default_grid or DEFAULT_GRID,
+                dataset.sizes_in(folder) if dataset else None,
+            )
+            backbone = partial(self._backbone_for, folder, needs.backbone)
+            source = from_images(folder, backbone, grid, needs.letterbox or "top-left", sizes, limit, lenient)
+        else:
+            raise InputError(
+                "give --features, or --images" + " and --backbone" * (not self.backbone and not needs.backbone)
+            )
+        rows = rows_of(source, dataset, needs.frame)[:limit]
+        if dataset and len(rows) < min(count := len(dataset.samples), limit or count):
+            complain(
+                f"{source.label} has only {len(rows)} of the {count} images of {dataset.path}; the rest are left out"
+            )
+        return (source if source.backbone else _with_images(source, rows, dataset, bool(images))), rows
+
+    def open_data(self, needs: Requirements, source: FeaturesLike, limit: int | None = None) -> Features:
+        """For an option that takes stored features or a folder of images."""
+        stored, images = (None, str(source)) if is_image_folder(source) else (source, None)
+        return self.open(needs, stored, images, limit=limit)[0]
+
+    def check_backbone(self, record: BackboneRecord | None) -> None:
+        """After the last `open`. A backbone that no image or cache has met can still be compared with the head's."""
+        if self.backbone is None or self._is_used:
+            return
+        if record:
+            self._compare(record, "the head is for")
+        else:
+            refuse_unused("backbone", "no images are read, and nothing records a backbone to compare it with")
+
+    @cached_property
+    def _given(self) -> Backbone:
+        assert self.backbone is not None
+        return open_backbone(self.backbone)
+
+    def _compare(self, record: BackboneRecord, whose: str) -> None:
+        self._is_used = True
+        if self.backbone != record.name:
+            self._given.check_gives(record, whose)
+
+    def _backbone_for(self, folder: Path, record: BackboneRecord | None) -> Backbone:
+        if self.backbone is not None:
+            backbone, self._is_used = self._given, True
+        elif record and record.loadable:
+            with prefixed("the head's own backbone is not at hand, so name it with --backbone"):
+                backbone = self._load(record.name)
+        else:
+            advice = f"pass the head's own backbone, {record.name}, from Python" if record else "name a --backbone"
+            raise InputError(f"to use the images in {folder}, {advice}; or give stored features")
+        if record:
+            backbone.check_gives(record, "the head is for")
+        return backbone
+
+    def _stored(self, needs: Requirements, features: FeaturesLike, images: StrPath | None) -> Features:
+        source = open_features(features, needs.grid, needs.default_grid)
+        if record := source.record:
+            if needs.letterbox not in (None, record.letterbox):
+                raise InputError(
+                    f"{source.label} has the letterbox {record.letterbox}, but the head's is {needs.letterbox}"
+                )
+            if needs.backbone and not needs.backbone.matches(record):
+                raise InputError(
+                    f"{source.label} holds features of {record}, but the head is for other ones, of {needs.backbone}; "
+                    "make a new cache with that backbone"
+                )
+            if self.backbone is not None:
+                self._compare(record, f"{source.label} holds")
         if images and not Path(images).is_dir():
             raise InputError(f"{images} is not a folder of images")
-        return replace(stored, folder=Path(images)) if images else stored
-    folder = Path(images) if images else dataset.image_folder if dataset and backbone else None
-    if folder is None:
-        raise InputError("give --features, or --images and --backbone")
-    grid = grid or settings.grid or DEFAULT_GRID
-    return from_images(folder, backbone, grid, settings.letterbox, dataset.sizes_in(folder) if dataset else None, limit)
+        return replace(source, folder=Path(images)) if images else source
 
 
-def open_data(
-    source: FeaturesLike, backbone: BackboneLike | None, settings: Settings, grid: ir.Grid | None
-) -> Features:
-    """Stored features, or a folder of images. `grid` is one that they must have; else the settings' is a default."""
-    if is_image_folder(source):
-        return from_images(Path(str(source)), backbone, grid or settings.grid or DEFAULT_GRID, settings.letterbox)
-    features = open_features(source, grid)
-    features.check_letterbox(settings.letterbox)
-    return features
+def _with_images(source: Features, rows: Rows, dataset: Dataset | None, named: bool) -> Features:
+    """Compares a cache with the image files that are at hand. A plain array takes its hashes from them."""
+    labelled = {each.id: dataset.image_folder / each.name for each in dataset.samples} if dataset and not named else {}
+    files: dict[int, Path] = {}
+    for sample, row in rows:
+        places = dict.fromkeys(filter(None, (source.folder and source.folder / sample.name, labelled.get(sample.id))))
+        for file in filter(os.path.isfile, places):
+            files[row] = file
+            if source.names and sha256(file) != source.file_hash(row):
+                raise InputError(
+                    f"{file} is not the image that {source.label} has features of under that name; run `hcompile "
+                    "features` on its folder: into the same cache if the image was edited, else into a new one"
+                )
+    if named and not files:
+        advice = "" if source.names or dataset else "; a plain array needs --annotations to name them"
+        refuse_unused("images", f"none of the images of {source.label} is in {source.folder}{advice}")
+    return source if source.names else replace(source, file_hash=lambda row: sha256(files[row]) if row in files else "")
 
 
-def stored_grid(source: FeaturesLike | None, given: Mapping[str, Any]) -> ir.Grid | None:
+def stored_grid(source: FeaturesLike | None, needs: Requirements) -> ir.Grid | None:
     """The grid to compile for, if stored features decide it."""
-    return None if source is None or is_image_folder(source) else open_features(source, parse_settings(given).grid).grid
+    return (
+        None
+        if source is None or is_image_folder(source)
+        else open_features(source, needs.grid, needs.default_grid).grid
+    )
 
 
 def open_labels(annotations: StrPath | None) -> Dataset | None:

@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from hcompile.errors import HcompileError, InputError, RangeError, TargetError
+from hcompile.errors import HcompileError, InputError, RangeError, SkippedImagesError, TargetError
 
 if TYPE_CHECKING:
     from hcompile.api.arena import run_arena as run_arena
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from hcompile.api.verify import verify_head as verify_head
     from hcompile.runtime.loader import load as load
 
-__all__ = ["HcompileError", "InputError", "RangeError", "TargetError"]
+__all__ = ["HcompileError", "InputError", "RangeError", "SkippedImagesError", "TargetError"]
 __version__ = "0.1.0"
 
 # Imported on first use: torch alone takes seconds, and running an artifact does not need it.

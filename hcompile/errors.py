@@ -2,8 +2,16 @@
 
 import difflib
 import importlib.util
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+from hcompile.terminal import complain
+
+# The options that came from a configuration file. It serves many commands and targets, so they need not all apply.
+CONFIGURED: ContextVar[Collection[str]] = ContextVar("configured", default=())
+MOST_NAMED = 10
 
 
 class HcompileError(Exception):
@@ -18,6 +26,15 @@ class InputError(HcompileError):
 
 class RangeError(InputError):
     """Features far outside the range that a head was compiled for."""
+
+
+class SkippedImagesError(InputError):
+    """Some images could not be used. The work on the others is done, and `result` is what the call would return."""
+
+    def __init__(self, done: str, faults: list[str], result: Any) -> None:
+        more = f"; and {len(faults) - MOST_NAMED} more" if len(faults) > MOST_NAMED else ""
+        super().__init__(f"{done}, but left out {len(faults)}: {'; '.join(faults[:MOST_NAMED])}{more}")
+        self.faults, self.result = faults, result
 
 
 class MismatchError(HcompileError):
@@ -75,6 +92,14 @@ def blaming(kind: type[HcompileError], what: str) -> Iterator[None]:
         raise
     except Exception as error:
         raise kind(f"{what}: {' '.join(str(error).split()) or type(error).__name__}") from error
+
+
+def refuse_unused(option: str, reason: str) -> None:
+    """For an option that would change nothing. One from the configuration file gets only a note."""
+    flag = option.replace("_", "-")
+    if option not in CONFIGURED.get():
+        raise InputError(f"--{flag} would not be used: {reason}; leave it out")
+    complain(f"the configuration file's {flag} is not used here: {reason}")
 
 
 def check_version(what: object, found: object, version: int) -> None:

@@ -1,7 +1,7 @@
 """A model, its settings and its calibration data, opened and checked against each other."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Union
@@ -12,12 +12,12 @@ from hcompile.compiler import ir
 from hcompile.compiler.detector import Detector
 from hcompile.data.backbone import BackboneLike
 from hcompile.data.features import Features, FeaturesLike, fingerprint
-from hcompile.data.sources import open_data
-from hcompile.errors import InputError
+from hcompile.data.sources import FeatureReader, Requirements
+from hcompile.errors import InputError, refuse_unused
 from hcompile.files import StrPath
 from hcompile.provenance import Provenance
 from hcompile.runtime.artifact import Manifest, Program
-from hcompile.settings import Origin, Settings, parse_settings
+from hcompile.settings import Origin, Settings
 
 if TYPE_CHECKING:
     from torch.nn import Module
@@ -69,20 +69,26 @@ def prepare(
     backbone: BackboneLike | None = None,
     classes: StrPath | Sequence[str] | None = None,
     grid: ir.Grid | None = None,
+    reader: FeatureReader | None = None,
 ) -> CompileJob:
-    """`grid` is that of the features that the head is about to meet."""
+    """`grid` is that of stored features that the head is about to meet.
+
+    A caller that goes on to open those gives its `reader` in place of a `backbone`.
+    """
     from hcompile.compiler.frontend.head import read_head
     from hcompile.data.labels import read_class_names
 
-    head = read_head(model, given)
-    grid = parse_settings(given).grid or grid
-    images = None if calib is None else open_data(calib, backbone, head.settings, grid)
-    graph, detector, settings = head.on_grid(images.grid, len(images[0])) if images else head.on_grid(grid)
+    head, own_reader = read_head(model, given), FeatureReader(backbone)
+    needs = Requirements.of_head(head.settings, head.provenance)
+    needs = replace(needs, grid=needs.grid or grid)
+    images = None if calib is None else (reader or own_reader).open_data(needs, calib)
+    own_reader.check_backbone(needs.backbone)
+    graph, detector, settings = head.on_grid(images.grid, len(images[0])) if images else head.on_grid(needs.grid)
     if given.get("decision_threshold") is not None and not settings.decisions:
-        raise InputError("--decision-threshold needs --decisions")
+        refuse_unused("decision_threshold", "it needs --decisions")
     if images is None:
         if given.get("rounding") not in (None, "nearest"):
-            raise InputError(f"--rounding {settings.rounding} needs --calib, the features to correct the error on")
+            refuse_unused("rounding", f"{settings.rounding} needs --calib, the features to correct the error on")
         settings = msgspec.structs.replace(settings, rounding="nearest")
     names, ids, count = head.class_names, head.category_ids, detector.class_count
     if isinstance(classes, str | PathLike):
@@ -91,6 +97,11 @@ def prepare(
         names, ids = list(map(str, classes)), None
     if listed := next((each for each in (names, ids) if each and len(each) != count), None):
         raise InputError(f"{head.origin.path} has {count} classes, but names {len(listed)}")
-    if images and (channels := len(images[0])) != graph.input.channels:
-        raise InputError(f"the head takes {graph.input.channels} channels, but {images.label} has {channels}")
-    return CompileJob(graph, detector, head.origin, head.provenance, settings, images, names, ids)
+    provenance = head.provenance
+    if images:
+        images.check_channels(graph.input.channels)
+        provenance = msgspec.structs.replace(provenance, backbone=needs.backbone or images.record)
+    if (grid or (images and not images.backbone)) and settings.grid != head.settings.grid:
+        notes = ["the checkpoint records the grid {}x{}".format(*own)] if (own := head.settings.grid) else []
+        provenance = msgspec.structs.replace(provenance, from_data=["grid"], notes=provenance.notes + notes)
+    return CompileJob(graph, detector, head.origin, provenance, settings, images, names, ids)

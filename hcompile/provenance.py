@@ -1,6 +1,14 @@
 """Where a head came from. It goes from the feature cache into the checkpoint, the manifest and the report."""
 
+from typing import Annotated
+
 import msgspec
+from msgspec import Meta
+
+SAME_PROBE = 0.01  # machines differ by a tenth of this at most, and backbones by far more
+
+Number = Annotated[float, Meta(ge=-1e9, le=1e9)]
+GridName = Annotated[str, Meta(pattern=r"^[1-9]\d{0,2}x[1-9]\d{0,2}$")]
 
 
 class BackboneRecord(msgspec.Struct, frozen=True, kw_only=True):
@@ -10,13 +18,21 @@ class BackboneRecord(msgspec.Struct, frozen=True, kw_only=True):
     letterbox: str
     # Some of its features of a fixed picture, by grid, as "32x32". A name does not identify a backbone: every lambda
     # has the same one, and a folder's weights can change.
-    probes: dict[str, list[float]]
-    loadable: bool | None = None  # by its name, unlike a callable
+    probes: Annotated[dict[GridName, list[Number]], Meta(min_length=1)]
+    loadable: bool  # by its name, unlike a callable
     input_size: tuple[int, int] | None = None  # width, height
     resize_filter: str = "bilinear"
-    mean: list[float] | None = None
-    deviation: list[float] | None = None
+    mean: list[Number] | None = None
+    deviation: list[Number] | None = None
     blocks: list[int] = msgspec.field(default_factory=lambda: [-1])  # whose outputs are the features; -1 is the last
+
+    def matches(self, other: "BackboneRecord") -> bool:
+        """Whether they make the same features of one image on one grid. Names decide only if no probes compare."""
+        stated = [(getattr(self, x), getattr(other, x)) for x in ("resize_filter", "mean", "deviation", "blocks")]
+        if any(ours and theirs and ours != theirs for ours, theirs in stated):
+            return False
+        probes = [(probe, other.probes[grid]) for grid, probe in self.probes.items() if grid in other.probes]
+        return all(_is_close(*pair) for pair in probes) if probes else self.name == other.name
 
     def __str__(self) -> str:
         facts = {
@@ -52,6 +68,11 @@ class Provenance(msgspec.Struct, frozen=True, kw_only=True):
         return msgspec.structs.replace(
             self, training_images=images and TrainingImages(count=images.count, digest=images.digest)
         )
+
+
+def _is_close(ours: list[float], theirs: list[float]) -> bool:
+    gaps = (abs(a - b) for a, b in zip(ours, theirs, strict=True))
+    return len(ours) == len(theirs) and sum(gaps) <= SAME_PROBE * sum(map(abs, ours))
 
 
 def _numbers(values: list[float] | list[int] | None) -> str:

@@ -1,13 +1,13 @@
 """What a state dict does not say about a head, and how to quantize it. The command's options are made from this."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar, get_args, get_origin
 
 import msgspec
 from msgspec import Meta
 
-from hcompile.errors import InputError, did_you_mean
+from hcompile.errors import InputError, did_you_mean, refuse_unused
 from hcompile.provenance import Provenance
 from hcompile.targets import option_types
 
@@ -88,6 +88,25 @@ if TYPE_CHECKING:
 else:  # users give the targets' own options beside the head's, and folders and reports store them so
     _fields = [(field.name, field.type, field.default) for field in _TARGET_FIELDS]
     Settings = msgspec.defstruct("Settings", _fields, bases=(_HeadSettings,), module=__name__, kw_only=True)
+
+
+class Given(dict[str, Any]):
+    """The settings that a user stated, checked and converted. `settings` has the defaults for the rest."""
+
+    def __init__(self, values: Mapping[str, Any]) -> None:
+        self.settings = parse_settings(values)
+        super().__init__({name: getattr(self.settings, name) for name in values if values[name] is not None})
+
+    def refuse(self, names: Iterable[str], reason: str) -> None:
+        for name in filter(self.__contains__, names):
+            refuse_unused(name, reason)
+
+    def check_targets(self, *targets: str) -> None:
+        """A target's own options need that target."""
+        kinds = option_types()
+        used = {name for target in kinds.keys() & targets for name in kinds[target].__struct_fields__}
+        for target, kind in kinds.items():
+            self.refuse(sorted({*kind.__struct_fields__} - used), f"it is an option of the target {target}")
 
 
 class Origin(msgspec.Struct, frozen=True):

@@ -1,5 +1,6 @@
 """An emitted folder: a target's files, the saved graph, a decoder, class names and a manifest."""
 
+import os
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -105,3 +106,10 @@ def read_artifact(folder: Path) -> Program:
 def altered_files(folder: Path, manifest: Manifest) -> list[str]:
     present = set(files_in(folder))
     return [name for name, digest in manifest.files.items() if name not in present or sha256(folder / name) != digest]
+
+
+def check_unaltered(folder: Path, manifest: Manifest) -> None:
+    """Pages for people may be edited. A file that is gone is missed by whatever needs it."""
+    for name in altered_files(folder, manifest):
+        if not name.endswith(".md") and os.path.lexists(folder / name):
+            raise InputError(f"{folder / name} has changed since it was compiled; compile the checkpoint again")

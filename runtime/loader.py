@@ -8,11 +8,15 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from hcompile.compiler.ir.interpreter import Outputs
-from hcompile.errors import InputError, RangeError
+from hcompile.errors import InputError, RangeError, refuse_unused
 from hcompile.runtime.arrays import as_array, as_float32
-from hcompile.runtime.artifact import Program, read_artifact
+from hcompile.runtime.artifact import Program, check_unaltered, read_artifact
 from hcompile.targets import get_target
 from hcompile.targets.base import RunOptions
+
+
+class ShapeError(InputError):
+    """A fault of all the features, and not of one image."""
 
 
 def load(folder: str | PathLike[str], *, threads: int | None = None, stock_models: bool = False) -> "CompiledHead":
@@ -23,9 +27,13 @@ def load(folder: str | PathLike[str], *, threads: int | None = None, stock_model
 class CompiledHead:
     def __init__(self, folder: Path, options: RunOptions) -> None:
         self.program = read_artifact(folder)
+        check_unaltered(folder, self.program.manifest)
+        target = get_target(self.program.manifest.target)
+        if options.stock_models and not hasattr(target, "second_runtime"):
+            refuse_unused("stock_models", f"{folder} is not a Lava network")
         self.class_names = self.program.class_names
         self.decoder = self.program.decoder()
-        self._runner = get_target(self.program.manifest.target).start(folder, self.program.graph, options)
+        self._runner = target.start(folder, self.program.graph, options)
         self._closed = False
 
     def __call__(self, features: ArrayLike, names: Sequence[str] | None = None) -> Outputs:
@@ -70,7 +78,7 @@ def check_shape(program: Program, shape: Sequence[int]) -> None:
     """`shape` is one image's."""
     if tuple(shape) != program.feature_shape:
         wanted, found = (" x ".join(map(str, each)) for each in (program.feature_shape, shape))
-        raise InputError(f"the head takes features of {wanted} (channels, rows, columns), but these are {found}")
+        raise ShapeError(f"the head takes features of {wanted} (channels, rows, columns), but these are {found}")
 
 
 def checked_features(program: Program, features: ArrayLike, names: Sequence[object] | None = None) -> np.ndarray:

@@ -40,6 +40,7 @@ class Pointwise(nn.Module):
         return joint[..., 5:], joint[..., 1:5], joint[..., 0]
 
 
+@pytest.mark.slow
 def test_heads_are_ranked_by_what_their_compiled_forms_score(labelled, tmp_path):
     other, held_out = write_labelled(tmp_path / "other", seed=2), write_labelled(tmp_path / "held_out", 12, seed=1)
     with edited_json(held_out["annotations"]) as content:  # the same classes, numbered in another order
@@ -65,6 +66,7 @@ def test_heads_are_ranked_by_what_their_compiled_forms_score(labelled, tmp_path)
     assert torch.equal(*(torch.load(path)["state_dict"]["cls_weight"] for path in (alone, ranked)))
 
 
+@pytest.mark.slow
 def test_a_users_own_head_enters_by_the_command_line(command, labelled, tmp_path):
     (tmp_path / "my|head.py").write_text(OWN)
     options = flags(labelled | {"head": "linear,my|head.py:Mine", "steps": 200, "learning_rate": 0.02})
@@ -90,6 +92,7 @@ def test_images_that_were_learned_are_not_scored(labelled, tmp_path):
     assert ranking.entries[0].images == 10
 
 
+@pytest.mark.slow
 def test_a_module_is_copied_and_left_as_it_was(labelled, tmp_path):
     module = Pointwise()
     before = module.linear.weight.clone()

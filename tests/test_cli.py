@@ -8,6 +8,7 @@ import pytest
 import torch
 from faults import contents, full_disk, python, refusal
 from reference import make_state
+from scenery import write_images
 
 import hcompile
 from hcompile.cli.commands import SUMMARIES
@@ -30,6 +31,7 @@ def test_the_headline_command_finds_model_pt_and_says_what_it_assumed(project, c
     assert (project / "model_onnx_int8/model.onnx").read_bytes() == (project / "onnx/model.onnx").read_bytes()
 
 
+@pytest.mark.slow
 def test_two_processes_compile_to_identical_bytes(project):
     for seed in "12":
         environment = os.environ | {"PYTHONHASHSEED": seed}
@@ -63,7 +65,7 @@ def test_two_processes_compile_to_identical_bytes(project):
         ("{} --calib empty.npy", "no images"),
         ("{} --calib nan.npy", "NaN"),
         ("{} --calib missing.npy", "missing.npy"),
-        ("{} --calib mine", "--backbone"),
+        ("{} --calib pictures", "--backbone"),
         ("{} --classes mine/notes.txt", "6 classes"),
         ("{} -o mine", "notes.txt"),
         ("{} -o model.pt", "is a file"),
@@ -74,12 +76,12 @@ def test_two_processes_compile_to_identical_bytes(project):
         ("run model.pt --features features.npy", "compile it first"),
         ("run mine --features features.npy", "no manifest.json"),
         ("run onnx --features narrow.npy", "48 x 8 x 12"),
-        ("run onnx --features nan.npy", "image 3 hold NaN"),
+        ("run onnx --features nan.npy", "image 0 hold NaN"),
         ("run onnx --features features.npy --limit 0", "--limit"),
         ("run onnx --features features.npy --draw-threshold 30", "--draw-threshold"),
         ("run onnx --features features.npy --images missing", "missing"),
         ("run onnx --features features.npy -o onnx", "did not write"),
-        ("features mine", "--backbone"),
+        ("features pictures", "--backbone"),
         ("features mine --backbone mine", "holds no images"),
         ("demo -o mine", "notes.txt"),
     ],
@@ -88,11 +90,12 @@ def test_bad_input_gives_status_2_and_one_message_and_touches_nothing(project, c
     features = np.load("calib.npy")
     np.save("narrow.npy", features[:, :5])
     np.save("empty.npy", features[:0])
-    features[3, 0, 0, 0] = np.nan
+    features[:, 0, 0, 0] = np.nan
     np.save("nan.npy", features)
     torch.save({"conv1.weight": torch.ones(8, 3, 7, 7), "fc.weight": torch.ones(9, 8)}, "resnet.pt")
     (project / "cut.pt").write_bytes((project / "model.pt").read_bytes()[:3000])
     (project / "mine").mkdir()
+    write_images(project / "pictures", ["a.png"])
     (project / "mine/notes.txt").write_text("mine")
     before = contents(project)
     assert cause in refusal(command(*line.format(" ".join([*COMPILE, "-o", "onnx"])).split()))
@@ -114,6 +117,15 @@ def test_the_api_takes_a_list_of_names_and_names_other_mistakes(project, monkeyp
             mistake()
 
 
+def test_a_targets_notes_are_printed_and_returned(project, command, monkeypatch):
+    def notes(graph, options, folder):
+        return [f"{folder} has {len(graph.outputs)} outputs"]
+
+    monkeypatch.setattr("hcompile.targets.onnx_int8.backend.notes", notes, raising=False)
+    assert "\nout has 3 outputs\n" in command("onnx", "--target", "onnx-int8", "-o", "out")[1]
+    assert hcompile.compile_head("onnx", "onnx-int8", "out").notes == ["out has 3 outputs"]
+
+
 def test_a_full_disk_leaves_the_earlier_head(project, command):
     before = contents(project)
     with full_disk():
@@ -121,6 +133,7 @@ def test_a_full_disk_leaves_the_earlier_head(project, command):
     assert "cannot write onnx" in refusal(outcome) and contents(project) == before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
 def test_an_interruption_leaves_the_earlier_head(project, stop):
     stall = """
@@ -141,6 +154,7 @@ target.emit = emit
     assert contents(project) == before
 
 
+@pytest.mark.slow
 def test_names_stay_text(project, command):
     names = ['"quoted"', "<b>", "two\nlines", "=1+1", "\x1b[2J", "猫"]
     (project / "names.json").write_text(json.dumps(names))

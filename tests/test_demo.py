@@ -1,10 +1,13 @@
 import json
 import os
 
+import pytest
+
 import hcompile
 from hcompile.targets.lava.bundle.lava_setup import find_lava
 
 
+@pytest.mark.slow
 def test_the_demo_is_exact_on_both_targets_and_leaves_a_project_that_works(command, tmp_path, monkeypatch):
     monkeypatch.delenv("HCOMPILE_DATA", raising=False)
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")

@@ -58,6 +58,7 @@ def stand_ins(tmp_path_factory):
     sizes = {"hidden_size": CHANNELS, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 8}
     config = transformers.ViTConfig(image_size=32, patch_size=4, **sizes)
     transformers.ViTModel(config, add_pooling_layer=False).save_pretrained(folder / BACKBONE)  # found before the hub's
+    (folder / BACKBONE / "preprocessor_config.json").write_text(json.dumps({"image_mean": 0.5, "image_std": 0.5}))
     write_images(folder / "val", names, SIZE)
     (folder / "calib").mkdir()
     for name in names[20:]:

@@ -44,6 +44,7 @@ def test_a_cache_holds_the_backbones_features_of_the_normalised_images(images):
     assert (cache.names, cache.size(0), cache.folder.resolve()) == (NAMES, (96, 64), images)
 
 
+@pytest.mark.slow
 def test_dinov2_gives_the_expected_features(shared, tmp_path, command):
     pytest.importorskip("transformers")
     image = shared / "data/coco/val/000000000139.jpg"
@@ -54,12 +55,18 @@ def test_dinov2_gives_the_expected_features(shared, tmp_path, command):
     assert status == 0 and found.shape == wanted.shape and np.sqrt(np.mean((found - wanted) ** 2)) < 1e-3
 
 
+@pytest.mark.slow
 def test_a_model_in_a_folder_by_name_or_as_an_object(images, tmp_path, command):
     transformers = pytest.importorskip("transformers")
     sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 8}
     config = transformers.ViTConfig(image_size=32, patch_size=8, hidden_dropout_prob=0.5, **sizes)
     model = transformers.ViTModel(config, add_pooling_layer=False)
     model.save_pretrained(tmp_path / "vit")
+    assert "put the preprocessor_config.json" in refusal(command("features", images, "--backbone", "vit"))
+    with pytest.raises(InputError, match="set its attributes image_mean and image_std"):
+        extract(images, model)
+    (tmp_path / "vit/preprocessor_config.json").write_text('{"image_mean": 0.5, "image_std": 0.5}')
+    model.image_mean = model.image_std = 0.5
     assert command("features", images, "--backbone", "vit", "--grid", "4x6", "-o", "cache")[0] == 0
     assert stacked(tmp_path / "cache").shape == (4, 8, 4, 6) and extract(images, model) == 0
 
@@ -71,6 +78,7 @@ def test_a_model_in_a_folder_by_name_or_as_an_object(images, tmp_path, command):
     assert not (tmp_path / "features").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["ViT", "ViTMAE"])
 def test_a_named_model_gets_its_own_normalisation_and_all_its_patches_in_order(family, images, tmp_path):
     transformers = pytest.importorskip("transformers")
@@ -87,6 +95,45 @@ def test_a_named_model_gets_its_own_normalisation_and_all_its_patches_in_order(f
         result = model(torch.tensor(pixels).float().permute(2, 0, 1)[None])
     tokens = result.last_hidden_state[0, 1:][result.ids_restore[0] if family == "ViTMAE" else ...]
     np.testing.assert_allclose(stacked(tmp_path / "cache")[0].reshape(8, 16).T, tokens, atol=3e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "processor", "mean", "deviation"),
+    [
+        ("SiglipVision", None, 0.5, 0.5),
+        ("Dinov2", None, [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]),
+        ("Radio", None, 0, 1),  # the model normalises for itself
+        ("Dinov2", {"do_normalize": False}, 0, 1),
+        ("Dinov2", {"do_rescale": False, "image_mean": 127.5, "image_std": 51}, 0.5, 0.2),
+    ],
+)
+def test_a_folder_is_normalised_as_its_model_expects(family, processor, mean, deviation, images, tmp_path):
+    transformers = pytest.importorskip("transformers")
+    if not hasattr(transformers, f"{family}Model"):
+        pytest.skip(f"this transformers has no {family}")
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "image_size": 64, "patch_size": 8}
+    model = getattr(transformers, f"{family}Model")(getattr(transformers, f"{family}Config")(**sizes)).eval()
+    model.save_pretrained(tmp_path / "model")
+    if processor:
+        (tmp_path / "model/preprocessor_config.json").write_text(json.dumps(processor))
+    extract(square := write_images(tmp_path / "square", ["a.png"], (64, 64)), str(tmp_path / "model"), grid=8)
+    pixels = (np.asarray(Image.open(square / "a.png")) / 255 - mean) / deviation
+    with torch.no_grad():
+        tokens = model(torch.tensor(pixels).float().permute(2, 0, 1)[None]).last_hidden_state[0, -64:]
+    np.testing.assert_allclose(stacked(tmp_path / "cache")[0].reshape(8, 64).T, tokens, atol=3e-3)
+
+
+def test_a_damaged_image_is_named_and_the_rest_are_cached(images, tmp_path):
+    whole = (images / "b.jpg").read_bytes()
+    (images / "b.jpg").write_bytes(whole[:-300])
+    (images / "a.png").write_text("no image")
+    with pytest.raises(hcompile.SkippedImagesError, match=r"has 2 images, but left out 2: .*a\.png.*b\.jpg"):
+        extract(images, patch_backbone())
+    assert open_features(tmp_path / "cache", None).names == NAMES[2:]
+    (images / "b.jpg").write_bytes(whole)
+    (images / "a.png").unlink()
+    assert extract(images, patch_backbone()) == 1 and open_features(tmp_path / "cache", None).names == NAMES[1:]
 
 
 def test_a_wrapper_keeps_its_own_forward(images):
@@ -110,6 +157,7 @@ def test_tokens_after_class_and_register_tokens(images, extra):
         (lambda x: x.mean(dim=(2, 3)), r"not \[1, 3\]"),
         (lambda x: F.avg_pool2d(x, 14).flatten(2).transpose(1, 2), "patch_size"),
         (lambda x: F.avg_pool2d(x, 16) * 1e9, "beyond float16"),
+        (lambda x: torch._assert(False, "one line\n  and the next"), "one line and the next"),
         (lambda x: x.view(5), "the backbone fails on a 7x7 grid: shape"),
     ],
 )
@@ -123,7 +171,7 @@ def test_only_new_and_edited_images_are_computed_again(images):
     assert [extract(images, patch_backbone(), limit=limit) for limit in (2, None, None)] == [2, 2, 0]
     (images / "b.jpg").rename(images / "renamed.jpg")
     Image.new("RGB", (96, 64), "red").save(images / "a.png")
-    assert extract(images, backbone := patch_backbone()) == 1 and backbone.calls == 2  # one is the probe
+    assert extract(images, backbone := patch_backbone()) == 1 and backbone.calls == 3  # two are probes
     extract(images, patch_backbone(), "fresh")
     assert np.array_equal(stacked(images.parent / "cache"), stacked(images.parent / "fresh"))
 
@@ -165,6 +213,7 @@ def test_a_full_disk_leaves_the_earlier_cache_whole(images, tmp_path):
     assert contents(tmp_path) == before
 
 
+@pytest.mark.slow
 def test_a_killed_run_is_unusable_until_it_is_resumed(images, tmp_path, monkeypatch):
     script = """
 import sys, hcompile, torch
@@ -245,7 +294,7 @@ def test_a_tensor_in_memory_even_in_bfloat16():
         (np.zeros((0, 8, *GRID)), "holds no images"),
         (np.zeros((2, 8)), r"\[2, 8\]"),
         (np.zeros((2, 8, *GRID), np.uint8), "not uint8"),
-        (np.zeros((2, *GRID, 8)), "has a 6x8 grid, not 4x6"),
+        (np.zeros((2, *GRID, 8)), "has a 6x8 grid, not 4x6; if it is"),
         (np.zeros((2, 25, 8)), "class token"),
         (np.array([{}]), "Python objects"),
     ],

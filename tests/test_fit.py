@@ -9,17 +9,16 @@ from parity_cases import flags
 from synthetic import CHANNELS, GRID, coco_map, compiled, write_labelled
 
 import hcompile
-from hcompile.api.training_data import open_examples
 from hcompile.compiler import ir
 from hcompile.heads.models import Layout, make_head
-from hcompile.settings import Settings
+from hcompile.settings import Given, Settings
 from hcompile.train import circuits, ridge
-from hcompile.train.examples import make_decoder
+from hcompile.train.examples import make_decoder, open_training_set
 
 
 @pytest.fixture(scope="module")
 def moments(labelled):
-    examples, settings = open_examples(*labelled.values(), None, {}, lambda _: [5])
+    examples, settings = open_training_set(*labelled.values(), Given({}), None, lambda _: [5])
     return circuits.ClassMoments(examples, make_decoder(settings, 1), progress=False)
 
 
@@ -58,6 +57,7 @@ def test_the_neighbours_of_a_location():
     np.testing.assert_allclose(rows[0, 0], [0, (2 * 1 + 2 * 16 + 25) / 9, 16, 1], rtol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("head", "neighbours", "least"),
     [
@@ -97,6 +97,7 @@ def test_evolution_finds_the_best_set_that_greed_misses(moments):
     assert any(circuits.choose_greedily(moments, count, 0) != channels for count, channels in best.items())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("search", ["greedy", "evolve"])
 def test_a_circuit_compiles_and_reads_only_its_channels(search, tmp_path):
     labelled, held_out = (
@@ -116,7 +117,7 @@ def test_a_circuit_compiles_and_reads_only_its_channels(search, tmp_path):
 
 
 def test_f1_counts_locations(labelled, moments):
-    examples, settings = open_examples(*labelled.values(), None, {}, lambda _: [5])
+    examples, settings = open_training_set(*labelled.values(), Given({}), None, lambda _: [5])
     unit = moments.circuit([0, 1, 2, 3, 4, 5, 6, 7])
     fires = unit(torch.tensor(np.load(labelled["features"])).float())[0].detach().numpy().ravel() >= 0
     inside = within_boxes(labelled, 5).ravel()
@@ -145,6 +146,7 @@ def test_bad_options_are_refused(options, words, command, labelled, tmp_path):
     assert not contents(tmp_path)
 
 
+@pytest.mark.slow
 def test_a_circuit_is_scored_on_its_own_class_among_others(tmp_path):
     labelled, held_out = (
         write_labelled(tmp_path / "a", mixed=False),

@@ -76,6 +76,7 @@ def test_the_version_1_files_of_other_targets_quantize_as_their_graph_does():
         np.testing.assert_equal(saved.input_format.quantize(FEATURES), wanted)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("reader", fuzz.READERS)
 def test_mutated_files_are_read_or_refused(reader, tmp_path, monkeypatch):
@@ -84,6 +85,7 @@ def test_mutated_files_are_read_or_refused(reader, tmp_path, monkeypatch):
     assert faults == [] and 0 < accepted < 150
 
 
+@pytest.mark.slow
 def test_the_fuzzer_notices_a_reader_that_checks_nothing(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("hcompile.compiler.ir.storage.prove", lambda graph: None)

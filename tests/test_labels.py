@@ -11,8 +11,9 @@ from pycocotools import mask
 from scenery import patch_backbone, write_images
 
 from hcompile import InputError
-from hcompile.data.features import from_images, open_features
+from hcompile.data.features import open_features
 from hcompile.data.labels import read_class_names, read_dataset
+from hcompile.data.sources import FeatureReader, Requirements
 
 CLEAN = {
     "info": {},
@@ -522,7 +523,7 @@ def test_names_from_another_machine_line_up_with_files_and_caches(tmp_path, form
     names = [within + name for name in here.values()]
     write_images(tmp_path, [*names, within + "other.jpg"])
     dataset = read_dataset(coco_file(tmp_path, each("images", file_name=lambda name: form.format(there[name]))))
-    live = from_images(tmp_path, patch_backbone(), (2, 2), "top-left", dataset.sizes_in(tmp_path))
+    live = FeatureReader(patch_backbone()).open(Requirements(grid=(2, 2)), None, tmp_path, dataset)[0]
     for features in (live, cached(["other.jpg", *names[::-1]]), replace(plain_features(), folder=tmp_path)):
         rows = dataset.rows_in(features)
         assert [(sample.id, sample.name) for sample, _ in rows] == list(zip([7, 3, 9], names, strict=True))

@@ -4,7 +4,8 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from faults import edited_json, python
+from faults import edited_json, python, refusal
+from parity_cases import edited_copy
 from reference import CLASSES, errors, forward, make_state, mismatches
 
 import hcompile
@@ -114,6 +115,17 @@ def test_a_missing_file_is_named(tiny, tmp_path, name):
         hcompile.load(tmp_path / "head")
 
 
+def test_a_swapped_model_is_refused_until_it_is_compiled_again(tiny, tmp_path, command):
+    folder = edited_copy(tiny / "onnx", tmp_path / "head")
+    with pytest.raises(InputError, match=r"model\.onnx has changed since it was compiled"):
+        hcompile.load(folder)
+    for line in (("run", folder, "--features", tiny / "features.npy"), ("inspect", folder), ("cost", folder)):
+        assert "model.onnx has changed" in refusal(command(*line))
+    hcompile.compile_head(tiny / "model.pt", "onnx-int8", folder, activation="gelu", grid=4)
+    hcompile.load(folder).close()
+
+
+@pytest.mark.slow
 def test_running_an_artifact_imports_no_torch(tiny):
     script = """
 import json, sys, hcompile

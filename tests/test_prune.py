@@ -64,6 +64,7 @@ def test_bisection_finds_the_edge_and_rolls_back_what_fails_confirmation(searche
     assert asked[:6] == [SEARCH] * 6 and len(asked) <= 21
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["joint", "per-tensor"])
 def test_magnitude_pruning_zeroes_the_smallest_and_changes_nothing_else(method, trained, unseen, tmp_path):
     pruned = hcompile.prune_head(trained, tmp_path / "sparse.pt", **unseen, method=method)
@@ -76,6 +77,7 @@ def test_magnitude_pruning_zeroes_the_smallest_and_changes_nothing_else(method, 
         assert old[new == 0].max(initial=0) <= old[new > 0].min(initial=np.inf)
 
 
+@pytest.mark.slow
 def test_tuning_keeps_the_map_with_fewer_weights_than_magnitudes_need(trained, unseen, tmp_path):
     joint, tuned = (
         hcompile.prune_head(trained, tmp_path / f"{method}.pt", **unseen, method=method)
@@ -87,6 +89,7 @@ def test_tuning_keeps_the_map_with_fewer_weights_than_magnitudes_need(trained, u
     assert coco_map(compiled(tuned.path), held_out) > 0.85 * coco_map(compiled(trained), held_out)
 
 
+@pytest.mark.slow
 def test_the_confirmation_images_are_never_tuned_on(trained, unseen, tmp_path, monkeypatch):
     seen = {}
 
@@ -96,13 +99,14 @@ def test_the_confirmation_images_are_never_tuned_on(trained, unseen, tmp_path, m
         )
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(prune, "_prune", spy)
+    monkeypatch.setattr(prune, "prune", spy)
     for extra in ({}, {"tune_features": unseen["features"]}):
         with pytest.raises(KeyboardInterrupt):
             hcompile.prune_head(trained, tmp_path / "sparse.pt", **unseen, **extra)
         assert seen["tuned"] == seen[SEARCH] == set(range(40)) - seen[CONFIRMATION] and len(seen[SEARCH]) == 20
 
 
+@pytest.mark.slow
 def test_the_command_prunes_a_bare_state_dict_into_a_checkpoint_that_needs_no_options(
     command, trained, unseen, tmp_path
 ):
@@ -115,6 +119,7 @@ def test_the_command_prunes_a_bare_state_dict_into_a_checkpoint_that_needs_no_op
         assert head.class_names == NAMES
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["centernet", "neighbours"])
 def test_a_variant_is_pruned_as_itself(name, unseen, tmp_path):
     labelled, path = write_labelled(tmp_path), tmp_path / "model.pt"
@@ -140,6 +145,7 @@ def test_heads_that_cannot_be_pruned_here_are_refused(command, unseen, tmp_path)
     assert sorted(contents(tmp_path)) == ["model.pt", "unit.pt"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "words"),
     [

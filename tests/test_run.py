@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -12,6 +13,13 @@ import hcompile
 from hcompile import InputError
 
 NAMES = ["0005.jpg", "0012.png", "0031.jpg"]
+
+
+def write_labels(folder, names):
+    images = [{"id": k, "file_name": name, "width": 300, "height": 200} for k, name in enumerate(names)]
+    categories = [{"id": k, "name": f"c{k}"} for k in range(CLASSES)]
+    (folder / "labels.json").write_text(json.dumps({"images": images, "categories": categories, "annotations": []}))
+    return folder / "labels.json"
 
 
 @pytest.fixture(scope="module")
@@ -71,18 +79,19 @@ def test_pictures_neither_overwrite_each_other_nor_become_input(scene, tmp_path)
     assert runs[0] == runs[1] and len(list(images.glob("out/*.jpg"))) == 5
 
 
-def test_a_failure_halfway_leaves_the_earlier_results(scene, tiny, tmp_path, command):
+def test_a_run_that_gives_nothing_leaves_the_earlier_results(scene, tiny, tmp_path, command):
     features = np.load(tiny / "features.npy")
     assert command("run", tiny / "onnx", "--features", tiny / "features.npy")[0] == 0
-    features[17] *= 100
+    features *= 100
     np.save("loud.npy", features)
     before = contents(tmp_path)
-    assert "loud.npy: the features of image 17" in refusal(command("run", tiny / "onnx", "--features", "loud.npy"))
+    assert "loud.npy: the features of image 0" in refusal(command("run", tiny / "onnx", "--features", "loud.npy"))
     with pytest.raises(InputError, match="cannot write detections"), full_disk():
         hcompile.run_head(scene / "head", "detections", features=scene / "cache")
     assert contents(tmp_path) == before
 
 
+@pytest.mark.slow
 def test_no_detections_at_all_is_an_empty_list(tiny, command):
     options = ("--target", "onnx-int8", "--activation", "gelu", "--calib", tiny / "calib.npy")
     assert command(tiny / "model.pt", *options, "--score-threshold", 0.999, "-o", "head")[0] == 0
@@ -92,3 +101,36 @@ def test_no_detections_at_all_is_an_empty_list(tiny, command):
 def test_a_cache_with_another_letterbox_is_refused(scene, tmp_path, command):
     hcompile.extract_features(scene / "images", patch_backbone(), tmp_path / "cache", grid=GRID, letterbox="center")
     assert "letterbox center" in refusal(command("run", scene / "head", "--features", "cache"))
+
+
+@pytest.mark.parametrize("damage", ["truncated", "no image", "gone"])
+@pytest.mark.parametrize("labelled", [False, True])
+def test_a_damaged_image_is_named_and_the_rest_are_run(scene, tmp_path, damage, labelled):
+    images = shutil.copytree(scene / "images", tmp_path / "images")
+    options = {"images": images, "backbone": patch_backbone()}
+    if labelled or damage == "gone":
+        options["annotations"] = write_labels(tmp_path, NAMES)
+    wanted = [each for each in hcompile.run_head(scene / "head", **options) if each["file_name"] != NAMES[1]]
+    bad = images / NAMES[1]
+    bad.unlink() if damage == "gone" else bad.write_bytes(bad.read_bytes()[: 900 if damage == "truncated" else 3])
+    with pytest.raises(hcompile.SkippedImagesError, match=r"ran 2 images .* left out 1: .*0012\.png") as caught:
+        hcompile.run_head(scene / "head", tmp_path / "out", **options)
+    assert caught.value.result == wanted == json.loads((tmp_path / "out/results.json").read_text())
+    assert len(list(tmp_path.glob("out/*.jpg"))) == 2
+
+
+@pytest.mark.parametrize("factor", [100, np.nan])
+def test_an_image_out_of_range_is_named_and_the_rest_are_run(tiny, tmp_path, command, factor):
+    features = np.load(tiny / "features.npy")
+    wanted = [each for each in hcompile.run_head(tiny / "onnx", features=features) if each["image_id"] != 17]
+    features[17] *= factor
+    np.save("loud.npy", features)
+    assert "loud.npy: the features of image 17" in refusal(command("run", tiny / "onnx", "--features", "loud.npy"))
+    assert json.loads((tmp_path / "detections/results.json").read_text()) == wanted
+
+
+def test_a_cache_of_only_some_labelled_images_is_said_to_be(scene, tmp_path, command):
+    options = ("--features", scene / "cache", "--annotations", write_labels(tmp_path, [*NAMES, "more.jpg"]))
+    status, _, complaint = command("run", scene / "head", *options)
+    assert status == 0 and "only 3 of the 4 images" in complaint
+    assert command("run", scene / "head", *options, "--limit", 3)[::2] == (0, "")

@@ -22,6 +22,7 @@ def torchrun(*arguments):
     return subprocess.run([*launcher, *map(str, arguments)], env=variables, capture_output=True, text=True, timeout=400)
 
 
+@pytest.mark.slow
 def test_the_merged_report_equals_one_process_s(command, tiny, tmp_path):
     data, head = write_set(tiny, tmp_path, 50), edited_copy(tiny / "onnx", tmp_path / "head")
     assert command("verify", head, *flags(data), "-o", "alone")[0] == 1
@@ -31,6 +32,7 @@ def test_the_merged_report_equals_one_process_s(command, tiny, tmp_path):
     assert not list(tmp_path.glob(".*"))
 
 
+@pytest.mark.slow
 def test_the_merged_cache_equals_one_process_s(command, tmp_path):
     transformers = pytest.importorskip("transformers")
     torch.manual_seed(0)

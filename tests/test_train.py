@@ -10,16 +10,15 @@ from parity_cases import flags
 from synthetic import CHANNELS, GRID, NAMES, coco_map, compiled, write_labelled
 
 import hcompile
-from hcompile.api.training_data import open_examples
 from hcompile.compiler import ir
 from hcompile.compiler.frontend.checkpoint import read_checkpoint
 from hcompile.data.dataset import Box, Sample
 from hcompile.heads.loading import load_head
 from hcompile.heads.models import LAYOUTS, make_head
-from hcompile.settings import Settings
+from hcompile.settings import Given, Settings
 from hcompile.train import batches, descent
 from hcompile.train.assignment import assign_fcos, assign_heat, boxes_in_frame
-from hcompile.train.examples import make_decoder
+from hcompile.train.examples import make_decoder, open_training_set
 from hcompile.train.objectives import Fcos, giou_loss
 from hcompile.train.recipe import Recipe, learning_rate, parse_recipe
 from hcompile.train.trainer import start_bottleneck
@@ -75,9 +74,8 @@ def test_adaptive_trains_on_what_it_computes_and_contains_the_plain_head():
 
 def test_centernet_puts_out_the_box_of_its_size_and_offset():
     head = shaken("centernet")
-    head.scale_params[0] = 1
     values = torch.tensor([[[np.log(40), np.log(10), np.log(3), 0]]])
-    torch.testing.assert_close(head.box_logs(values, 0).exp().ravel().float(), torch.tensor([30.0, 5, 10, 5]))
+    torch.testing.assert_close(head.finish_boxes(values, None).exp().ravel().float(), torch.tensor([30.0, 5, 10, 5]))
 
 
 @pytest.mark.parametrize("assign", [assign_fcos, assign_heat])
@@ -119,7 +117,7 @@ def test_the_losses_are_those_of_the_textbook():
 
 
 def test_sampled_locations_estimate_the_loss_on_whole_images(labelled):
-    examples, _ = open_examples(*labelled.values(), None, {})
+    examples, _ = open_training_set(*labelled.values(), Given({}))
     head, objective = shaken("box32"), Fcos(examples.category_ids, make_decoder(SETTINGS, 3))
     whole = objective.losses(*batches.whole_images(examples, objective, Recipe(batch=40))(head, 0, 1))
     sampled = batches.SampledLocations(head, examples, objective, Recipe(locations=256))
@@ -134,6 +132,7 @@ def test_the_published_recipe():
     np.testing.assert_allclose(rates, [5e-4, 1e-3, 5e-4, 0], atol=1e-8)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name in LAYOUTS if name not in ("dim20", "dim15", "dim5")])
 def test_every_head_learns_and_compiles_with_no_options(name, labelled, held_out, tmp_path):
     trained = hcompile.train_head(name, tmp_path / "model.pt", **labelled, **QUICK)
@@ -146,6 +145,7 @@ def test_every_head_learns_and_compiles_with_no_options(name, labelled, held_out
         assert max(reference.errors(head(features), [each.numpy() for each in wanted])) < 0.05
 
 
+@pytest.mark.slow
 def test_the_command_trains_on_whole_images_and_records_its_settings(command, labelled, held_out, tmp_path):
     options = {"recipe": "published", "batch": 2, "learning_rate": 0.03, "box_units": "strides", "activation": "relu"}
     status, output, _ = command("train", *flags(labelled | options))
@@ -175,6 +175,7 @@ def test_a_bottleneck_starts_from_a_given_head(command, labelled, tmp_path):
     assert "would replace" in refusal(command("train", *options, "--start", "model.pt"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("calibrated", [False, True])
 @pytest.mark.parametrize(("name", "bits"), [("box32", 2), ("prototype", 4)])
 def test_the_compiler_finds_the_integers_that_were_trained(name, bits, calibrated, labelled, held_out, tmp_path):
@@ -190,6 +191,7 @@ def test_the_compiler_finds_the_integers_that_were_trained(name, bits, calibrate
     assert coco_map(folder, held_out) > 0.1
 
 
+@pytest.mark.slow
 def test_a_cache_larger_than_memory_is_streamed_whole(labelled, held_out, tmp_path, monkeypatch):
     held, pool = [], batches.Pool
 
@@ -205,6 +207,7 @@ def test_a_cache_larger_than_memory_is_streamed_whole(labelled, held_out, tmp_pa
     assert coco_map(compiled(path), held_out) > 0.1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "stop"),
     [({"memory": 1}, 13), ({"head": "dim5"}, 13), ({"batch": 3}, 13), ({"weight_bits": 3}, 25), ({"head": "dim5"}, 3)],
@@ -263,13 +266,15 @@ def test_a_flawed_label_is_named(change, status, words, command, tmp_path):
     assert outcome[0] == status and "labels.json" in outcome[2] and words in outcome[2]
 
 
-@pytest.mark.parametrize("boxes", [[], [[0.1, 0.2, 0.5, 0.5]]])
-def test_labels_with_nothing_to_learn_are_refused(boxes, command, tmp_path):
+@pytest.mark.parametrize(
+    ("boxes", "words"), [([], "labels.json has no box to learn from"), ([[0.1, 0.2, 0.5, 0.5]], "not from 0 to 1")]
+)
+def test_labels_with_nothing_to_learn_are_refused(boxes, words, command, tmp_path):
     small = write_labelled(tmp_path, 4)
     content = json.loads(small["annotations"].read_text())
     content["annotations"] = [{"image_id": 0, "category_id": 2, "bbox": box} for box in boxes]
     small["annotations"].write_text(json.dumps(content))
-    assert "labels.json has no box to learn from" in refusal(command("train", *flags(small)))
+    assert words in refusal(command("train", *flags(small)))
 
 
 @pytest.mark.parametrize(("value", "words"), [(np.nan, "2.jpg hold NaN"), (1e9, "scale the features down")])

@@ -9,6 +9,7 @@ TUTORIAL = Path(__file__).parents[1] / "docs" / "tutorial.md"
 IMAGES = {"train": 24, "valid": 8}
 
 
+@pytest.mark.slow
 def test_the_tutorial_ends_in_a_verified_lava_network(command, shared, tmp_path):
     pytest.importorskip("transformers")
     for split, count in IMAGES.items():

@@ -9,10 +9,12 @@ from hcompile.errors import InputError
 from hcompile.heads.models import CofiberHead
 from hcompile.train.evaluation import evaluate, mean_precision
 from hcompile.train.examples import Examples, make_decoder
-from hcompile.train.sparsity import Schedule, count_nonzero
+from hcompile.train.recipe import Recipe
+from hcompile.train.sparsity import Schedule, by_magnitude, by_tuning, count_nonzero
 from hcompile.verify.matching import Matches
 
 SEARCH, CONFIRMATION = "search", "confirmation"
+METHODS = ("tuned", "joint", "per-tensor")
 
 
 class Trial(NamedTuple):
@@ -43,6 +45,18 @@ class Evaluator:
             self.accepted[images] = matches
         self.bar.update(len(self.sets[images]))
         return passed
+
+
+def prune(head: CofiberHead, method: str, evaluator: Evaluator, tuning: Examples, recipe: Recipe) -> CofiberHead:
+    for images in evaluator.sets:
+        evaluator.passes(head, images)
+    if method == "tuned":
+        return bisect(by_tuning(head, tuning, recipe), evaluator)
+    sizes = {name: weight.numel() for name, weight in head.matrices().items()}
+    largest_first = sorted(sizes, key=lambda name: -sizes[name])
+    for names in [largest_first] if method == "joint" else [[name] for name in largest_first]:
+        head = bisect(by_magnitude(head, names), evaluator)
+    return head
 
 
 def bisect(schedule: Schedule, evaluator: Evaluator) -> CofiberHead:

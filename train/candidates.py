@@ -1,8 +1,8 @@
-"""Users' own modules, as the arena takes them."""
+"""The heads that the arena ranks: built-in ones, and users' own modules."""
 
 import copy
 import runpy
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 import msgspec
@@ -20,7 +20,21 @@ from hcompile.train.trainer import seeded
 CustomHead = nn.Module | Callable[[int, int], nn.Module]  # a module, or what makes one for so many channels and classes
 
 
-def find_candidate(given: str | CustomHead) -> Layout | CustomHead:
+def find_candidates(
+    heads: Sequence[str | CustomHead] | Mapping[str, str | CustomHead],
+) -> dict[str, Layout | CustomHead]:
+    if not isinstance(heads, Mapping):
+        listed = heads.split(",") if isinstance(heads, str) else heads
+        names = [x.strip() if isinstance(x, str) else getattr(x, "__name__", type(x).__name__) for x in listed]
+        if repeated := next((name for name in names if names.count(name) > 1), None):
+            raise InputError(f"two heads have the name {repeated}")
+        heads = dict(zip(names, listed, strict=True))
+    if not heads:
+        raise InputError("there are no heads to rank")
+    return {name: _find(head) for name, head in heads.items()}
+
+
+def _find(given: str | CustomHead) -> Layout | CustomHead:
     """A built-in head's name, or FILE.py:CLASS. The file is run, as an import would run it."""
     if not isinstance(given, str):
         return given
@@ -45,7 +59,7 @@ def make_custom(own: CustomHead, examples: Examples, settings: Settings, seed: i
         raise InputError(f"it must take the numbers of channels and classes: {error}") from error
     if not (isinstance(module, nn.Module) and any(each.requires_grad for each in module.parameters())):
         raise InputError("it is not an nn.Module with parameters to train")
-    _, detector, _ = read_head(module, {}).on_grid(settings.grid, examples.channels)
+    _, detector, _ = read_head(module, {"box_form": "logs"}).on_grid(settings.grid, examples.channels)
     if detector.class_count != classes:
         raise InputError(f"it has {detector.class_count} classes, and {examples.features.label} has {classes}")
     image = examples.image(0).contiguous()

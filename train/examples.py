@@ -1,7 +1,10 @@
 """Labelled features to learn from, and the checks that their labels must pass."""
 
-from collections.abc import Sequence
+import hashlib
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
 
 import msgspec
 import numpy as np
@@ -9,10 +12,16 @@ import torch
 
 from hcompile.compiler import ir
 from hcompile.data.dataset import Box, Dataset, Sample
-from hcompile.data.features import Features, fingerprint
+from hcompile.data.features import Features, FeaturesLike
+from hcompile.data.labels import read_dataset
+from hcompile.data.leakage import Hashes, hashes_of
+from hcompile.data.sources import FeatureReader, Requirements, Rows
 from hcompile.errors import InputError
+from hcompile.files import StrPath
+from hcompile.provenance import BackboneRecord
 from hcompile.runtime.decode import Decoder
-from hcompile.settings import Settings
+from hcompile.settings import Given, Settings
+from hcompile.terminal import complain
 
 HELD_OUT = 0.2  # of the images, where no others are given to score on
 OVERHANG = 0.02  # of the image's side: labelling tools leave this much by rounding
@@ -21,7 +30,7 @@ OVERHANG = 0.02  # of the image's side: labelling tools leave this much by round
 @dataclass(frozen=True)
 class Examples:
     features: Features
-    rows: list[tuple[Sample, int]]
+    rows: Rows
     category_ids: list[int]
     class_names: list[str]
     channels: int
@@ -32,6 +41,17 @@ class Examples:
     @property
     def samples(self) -> list[Sample]:
         return [sample for sample, _ in self.rows]
+
+    @cached_property
+    def hashes(self) -> list[Hashes]:
+        return [hashes_of(self.features, row) for _, row in self.rows]
+
+    def digest(self, *choices: object) -> str:
+        """Differs when the features, the labels or the `choices` do."""
+        images = [
+            (sample.size, sample.boxes, each.features) for sample, each in zip(self.samples, self.hashes, strict=True)
+        ]
+        return hashlib.sha256(repr([images, self.category_ids, self.class_names, choices]).encode()).hexdigest()[:8]
 
     def image(self, index: int) -> torch.Tensor:
         """[1, C, H, W], with channels last in memory, where pooling and upsampling are quickest."""
@@ -48,9 +68,9 @@ class Examples:
         return replace(self, rows=[self.rows[index] for index in indices])
 
     def unlike(self, other: "Examples") -> "Examples":
-        """Less the images whose features `other` has too."""
-        taken = {fingerprint(other.features[row]) for _, row in other.rows}
-        return replace(self, rows=[each for each in self.rows if fingerprint(self.features[each[1]]) not in taken])
+        """Less the images that `other` has too."""
+        taken = {each for hashes in other.hashes for each in hashes} - {""}
+        return self.subset([index for index, hashes in enumerate(self.hashes) if taken.isdisjoint(hashes)])
 
     def split(self, share: float, seed: int) -> tuple["Examples", "Examples"]:
         """The rest, and a random `share` of the images."""
@@ -69,34 +89,64 @@ def labelled_categories(dataset: Dataset) -> list[int]:
     return ids[1:] if parent and all(box.category for sample in dataset.samples for box in sample.boxes) else ids
 
 
-def check_labels(dataset: Dataset, with_features: Sequence[Sample], limit: int | None) -> list[str]:
-    """Refuses labels that cannot be meant, and returns a note on each kind of flaw that training works around."""
+def open_examples(
+    annotations: StrPath,
+    features: FeaturesLike,
+    needs: Requirements,
+    limit: int | None = None,
+    categories: Callable[[Dataset], list[int]] = labelled_categories,
+    training: bool = False,
+) -> Examples:
+    """Of a whole export, `training` chooses between the train and the validation split."""
+    dataset = read_dataset(Path(annotations), training)
+    source, rows = FeatureReader().open(needs, features, None, dataset, limit)
+    _check_labels(dataset, [sample for sample, _ in rows])
+    ids = categories(dataset)
+    return Examples(source, rows, ids, dataset.names_of(ids), len(source[rows[0][1]]))
+
+
+def open_training_set(
+    annotations: StrPath,
+    features: FeaturesLike,
+    given: Given,
+    limit: int | None = None,
+    categories: Callable[[Dataset], list[int]] = labelled_categories,
+    backbone: BackboneRecord | None = None,
+) -> tuple[Examples, Settings]:
+    """With a new head's settings. Those take their grid from the features, and their letterbox too from a cache."""
+    given.refuse(["channels", "outputs"], "it is for reading someone else's head")
+    if given.get("box_form", "logs") != "logs":
+        raise InputError("the heads that are made here give logs of distances, so box_form cannot be another")
+    needs = Requirements(given.get("letterbox"), given.get("grid"), backbone)
+    examples = open_examples(annotations, features, needs, limit, categories, training=True)
+    source = examples.features
+    if not needs.grid:
+        source.check_layout()
+    letterbox = source.record.letterbox if source.record else given.settings.letterbox
+    return examples, msgspec.structs.replace(given.settings, grid=source.grid, letterbox=letterbox, box_form="logs")
+
+
+def _check_labels(dataset: Dataset, samples: Sequence[Sample]) -> None:
+    """Names each kind of flaw that training works around."""
     flawed: dict[str, list[str]] = {}
-    samples, usable = with_features[:limit], 0
+    usable = 0
     for sample in samples:
         width, height = sample.size
         for box in sample.boxes:
             entry = f"the box [{box.x:g}, {box.y:g}, {box.width:g}, {box.height:g}] of {sample.name}"
-            if not (0 <= box.x + box.width / 2 <= width and 0 <= box.y + box.height / 2 <= height):
-                raise InputError(
-                    f"{dataset.path}: {entry} has its centre outside that {width} x {height} image; "
-                    "boxes are x, y, width and height in pixels"
-                )
             if _is_empty(box):
                 flawed.setdefault("is empty, and is not learned", []).append(entry)
             elif max(-box.x / width, -box.y / height, *_far_overhangs(box, width, height)) > OVERHANG:
                 flawed.setdefault("reaches outside its image, and is clipped", []).append(entry)
             usable += not (box.crowd or _is_empty(box))
-    if len(with_features) < min(len(dataset.samples), limit or len(dataset.samples)):
-        present = {sample.id for sample in with_features}
-        flawed["has no features, and is left out"] = [each.name for each in dataset.samples if each.id not in present]
     notes = [
         f"{dataset.path}: {entries[0]} {flaw}" + (f" (as are {len(entries) - 1} more)" if entries[1:] else "")
         for flaw, entries in flawed.items()
     ]
     if not usable:
         raise InputError("; ".join([f"{dataset.path} has no box to learn from in its {len(samples)} images", *notes]))
-    return notes
+    for note in notes:
+        complain(note)
 
 
 def band_grids(grid: ir.Grid, count: int) -> list[tuple[int, int, int]]:

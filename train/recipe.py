@@ -1,15 +1,14 @@
-"""How a head is trained."""
+"""How a head is trained. The command's options are made from this."""
 
 import math
 from collections.abc import Mapping
 from typing import Annotated, Any
 
 import msgspec
-import torch
 from msgspec import Meta
 
-from hcompile.errors import InputError, reading
-from hcompile.settings import convert_options
+from hcompile.errors import InputError, reading, refuse_unused
+from hcompile.settings import Given, convert_options
 
 SEED = 42
 WARM_UP = 0.03
@@ -22,15 +21,17 @@ Count = Annotated[int, Meta(ge=1, le=10**9)]
 
 
 class Recipe(msgspec.Struct, frozen=True, kw_only=True):
-    steps: Count | None = None
-    epochs: Count = 8
-    batch: Count | None = None  # whole images a step; if None, `locations` are sampled
-    locations: Annotated[int, Meta(ge=8, le=10**7)] = 1024
-    learning_rate: Annotated[float, Meta(gt=0, le=10)] = 3e-3
-    weight_decay: Annotated[float, Meta(ge=0, le=100)] | None = None
-    seed: Annotated[int, Meta(ge=0, le=2**32)] = SEED
-    memory: Count = 2000  # MB
-    device: str = "cpu"
+    steps: Annotated[Count | None, Meta(description="optimiser steps (default: from --epochs)")] = None
+    epochs: Annotated[Count, Meta(description="passes over the images")] = 8
+    batch: Annotated[Count | None, Meta(description="whole images a step, in place of sampled locations")] = None
+    locations: Annotated[int, Meta(ge=8, le=10**7, description="sampled locations a step")] = 1024
+    learning_rate: Annotated[float, Meta(gt=0, le=10, description="at its peak")] = 3e-3
+    weight_decay: Annotated[
+        Annotated[float, Meta(ge=0, le=100)] | None, Meta(description="AdamW's (default: from the steps)")
+    ] = None
+    seed: Annotated[int, Meta(ge=0, le=2**32, description="for every random choice")] = SEED
+    memory: Annotated[Count, Meta(description="MB of features to hold at once; more are streamed")] = 2000
+    device: Annotated[str, Meta(description="a torch device (default: cuda if there is one, else cpu)")] = "cpu"
 
     def count_steps(self, images: int) -> int:
         if self.batch:
@@ -54,6 +55,8 @@ RECIPES: dict[str, dict[str, Any]] = {
 
 def parse_recipe(name: str, given: Mapping[str, Any]) -> Recipe:
     """`given` overrides the named recipe. None stands for an option left out."""
+    import torch
+
     if name not in RECIPES:
         raise InputError(f"there is no recipe {name!r}; choose from {', '.join(RECIPES)}")
     stated = {key: value for key, value in given.items() if value is not None}
@@ -61,6 +64,10 @@ def parse_recipe(name: str, given: Mapping[str, Any]) -> Recipe:
     if "batch" in fields and "locations" in fields:
         raise InputError("a step takes either whole images (--batch, or the published recipe) or --locations")
     recipe = convert_options(fields, Recipe)
+    if recipe.batch and "memory" in stated:
+        refuse_unused("memory", "whole images are read as they are needed")
+    if recipe.steps and "epochs" in stated and (recipe.batch or "memory" not in stated):
+        refuse_unused("epochs", "--steps sets the length")
     with reading(f"from the device {recipe.device}", RuntimeError, AssertionError, ImportError):
         torch.zeros(1, device=recipe.device).item()
     return recipe
@@ -73,8 +80,8 @@ def learning_rate(recipe: Recipe, step: int, steps: int) -> float:
     return recipe.learning_rate * share
 
 
-def split_options(options: Mapping[str, Any]) -> tuple[Recipe, dict[str, Any]]:
+def split_options(options: Mapping[str, Any]) -> tuple[Recipe, Given]:
     """The recipe, and the settings that were given."""
     rest = {name: value for name, value in options.items() if value is not None}
     own = {name: rest.pop(name, None) for name in Recipe.__struct_fields__}
-    return parse_recipe(rest.pop("recipe", "sampled"), own), rest
+    return parse_recipe(rest.pop("recipe", "sampled"), own), Given(rest)

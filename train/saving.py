@@ -1,6 +1,7 @@
 """Heads to checkpoints that compile with no further options, and back."""
 
 import os
+import shutil
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -11,22 +12,29 @@ from torch import nn
 
 from hcompile.compiler.frontend.checkpoint import read_checkpoint, write_checkpoint
 from hcompile.compiler.frontend.tracing import trace
+from hcompile.data.leakage import record_images
 from hcompile.errors import InputError
+from hcompile.files import sha256
 from hcompile.heads.models import CofiberHead
 from hcompile.outputs import replacing_file
+from hcompile.provenance import Provenance
 from hcompile.settings import Settings
+from hcompile.terminal import complain
 from hcompile.train.examples import Examples
 from hcompile.train.plots import SOFTWARE
 
 SUFFIXES = (".pt", ".pth")
-ALWAYS_RECORDED = ("grid", "stride", "letterbox", "box_units")
+ALWAYS_RECORDED = ("grid", "stride", "letterbox", "box_form", "box_units")
 
 
 def check_output(path: Path, command: str, plot: Path | None = None) -> None:
     """Before the work: only an earlier result of the same command may be replaced."""
     if path.suffix.lower() not in SUFFIXES:
         raise InputError(f"the checkpoint's name must end in {' or '.join(SUFFIXES)}, unlike {path}")
-    for file, is_ours in ((path, lambda: _command_of(path) == command), (plot, lambda: _is_our_plot(plot))):
+    for file, is_ours in (
+        (path, lambda: _training_of(path).get("command") == command),
+        (plot, lambda: _is_our_plot(plot)),
+    ):
         if file and file.exists() and not is_ours():
             raise InputError(f"{file} is there, and `hcompile {command}` did not write it; move it, or use another -o")
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -34,9 +42,24 @@ def check_output(path: Path, command: str, plot: Path | None = None) -> None:
         raise InputError(f"cannot write into {path.parent}")
 
 
-def save_head(path: Path, head: nn.Module, examples: Examples, settings: Settings, training: Mapping[str, Any]) -> None:
-    """A head that its tensors alone do not describe is saved with its traced program."""
-    defaults, training = Settings(), dict(training)
+def save_head(
+    path: Path,
+    head: nn.Module,
+    examples: Examples,
+    settings: Settings,
+    training: Mapping[str, Any],
+    parent: Provenance | None = None,
+) -> None:
+    """`examples` are those that it learned from, and `parent` is of a head that it started from.
+
+    A head that its tensors alone do not describe is saved with its traced program.
+    """
+    defaults, training, parent = Settings(), {**training, "data": examples.digest()}, parent or Provenance()
+    provenance = Provenance(
+        notes=parent.notes,
+        backbone=parent.backbone or examples.features.record,
+        training_images=record_images(examples.hashes, parent.training_images),
+    )
     record = {
         name: value
         for name, value in msgspec.structs.asdict(settings).items()
@@ -47,6 +70,11 @@ def save_head(path: Path, head: nn.Module, examples: Examples, settings: Setting
     if isinstance(head, CofiberHead):
         training["layout"] = msgspec.to_builtins(head.layout)
     record |= {"class_names": examples.class_names, "category_ids": examples.category_ids, "training": training}
+    record["provenance"] = msgspec.to_builtins(provenance)
+    if path.exists() and any(_training_of(path).get(key) != training.get(key) for key in ("data", "from")):
+        with replacing_file(kept := path.with_stem(f"{path.stem}.{sha256(path)[:8]}")) as draft:
+            shutil.copy2(path, draft)
+        complain(f"the earlier {path} was made from other data, so it is kept as {kept}")
     write_checkpoint(path, head.state_dict(), record, program=program)
 
 
@@ -55,11 +83,11 @@ def save_plot(path: Path, picture: bytes) -> None:
         draft.write_bytes(picture)
 
 
-def _command_of(path: Path) -> object:
+def _training_of(path: Path) -> dict[str, Any]:
     try:
-        return read_checkpoint(path).training.get("command")
+        return read_checkpoint(path).training
     except InputError:
-        return None
+        return {}
 
 
 def _is_our_plot(path: Path | None) -> bool:

@@ -1,50 +1,19 @@
-"""Several heads, trained alike on several sets, compiled and ranked."""
+"""From several heads and data sets to a ranking."""
 
-import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import msgspec
-import numpy as np
-from torch import nn
-
-from hcompile.api.training_data import open_examples
-from hcompile.compiler.ir.storage import weight_bytes
 from hcompile.data.features import FeaturesLike
 from hcompile.data.sources import OneOrEach, each_set
-from hcompile.emission import emit
-from hcompile.errors import InputError, prefixed
-from hcompile.files import StrPath, write_json
-from hcompile.heads.models import LAYOUTS, Layout, count_parameters, settings_for
-from hcompile.outputs import check_replaceable, replacing_folder
-from hcompile.pipeline import compile_model
-from hcompile.runtime.decode import Decoder
-from hcompile.runtime.loader import load
-from hcompile.settings import Settings
-from hcompile.targets.lava.activity import synaptic_operations
-from hcompile.train.candidates import CustomHead, find_candidate, make_custom
-from hcompile.train.evaluation import evaluate, mean_precision
-from hcompile.train.examples import HELD_OUT, Examples, make_decoder
-from hcompile.train.ranking import Entry, Ranking
-from hcompile.train.recipe import Recipe, split_options
-from hcompile.train.saving import save_head
-from hcompile.train.trainer import Trainer
-from hcompile.verify.render import markdown_table
-from hcompile.verify.scoring import operating_point
-
-KIND, TARGET = "arena", "onnx-int8"
-CALIBRATION_IMAGES, COSTED_IMAGES = 48, 2
-
-
-@dataclass(frozen=True)
-class ArenaDataset:
-    name: str
-    training: Examples
-    scored: Examples
-    settings: Settings
-    weight_bits: int | None
+from hcompile.errors import InputError
+from hcompile.files import StrPath
+from hcompile.heads.models import LAYOUTS, Layout
+from hcompile.outputs import check_replaceable
+from hcompile.train import arena
+from hcompile.train.candidates import CustomHead, find_candidates
+from hcompile.train.ranking import Ranking
+from hcompile.train.recipe import split_options
 
 
 def run_arena(
@@ -64,7 +33,7 @@ def run_arena(
     A head is a built-in name, an nn.Module (which is copied), or what makes one from the numbers of channels and
     classes. If there is such a head, all train on whole images.
     """
-    candidates, folder = _candidates(list(LAYOUTS) if heads is None else heads), Path(output)
+    candidates = find_candidates(list(LAYOUTS) if heads is None else heads)
     if not all(isinstance(each, Layout) for each in candidates.values()):
         if options.get("locations"):
             raise InputError(
@@ -73,121 +42,11 @@ def run_arena(
         if not options.get("batch") and options.get("recipe") != "published":
             options["batch"] = 1
     recipe, given = split_options(options)
-    check_replaceable(folder, KIND)
+    if not any(isinstance(each, Layout) and each.hidden for each in candidates.values()):
+        given.refuse(["activation"], "no built-in head among these has a hidden layer")
+    check_replaceable(Path(output), arena.KIND)
     sets = each_set(
         annotations=annotations, features=features, val_annotations=val_annotations, val_features=val_features
     )
-    datasets = [_open_dataset(each, limit, given, recipe.seed) for each in sets]
-    runs = []
-    for dataset, place in zip(datasets, _folder_names([each.name for each in datasets]), strict=True):
-        for (name, candidate), own_place in zip(candidates.items(), _folder_names(list(candidates)), strict=True):
-            with prefixed(f"{name} on {dataset.name}"):
-                runs.append((name, dataset, f"{place}/{own_place}", *_prepare(candidate, dataset, recipe)))
-    with replacing_folder(folder, KIND) as draft:
-        entries = []
-        for name, dataset, place, head, decoder in runs:
-            with prefixed(f"{name} on {dataset.name}"):
-                module = _train(name, head, decoder, dataset, recipe, draft / place, progress)
-                entries.append(_measure(name, module, decoder, dataset, draft, place))
-        ranking = Ranking(recipe=recipe, entries=entries)
-        write_json(draft / "arena.json", ranking)
-        (draft / "arena.md").write_text(markdown_table(ranking.table()) + "\n", "utf-8")
-    return ranking
-
-
-def _candidates(heads: Sequence[str | CustomHead] | Mapping[str, str | CustomHead]) -> dict[str, Layout | CustomHead]:
-    if not isinstance(heads, Mapping):
-        listed = heads.split(",") if isinstance(heads, str) else heads
-        names = [x.strip() if isinstance(x, str) else getattr(x, "__name__", type(x).__name__) for x in listed]
-        if repeated := next((name for name in names if names.count(name) > 1), None):
-            raise InputError(f"two heads have the name {repeated}")
-        heads = dict(zip(names, listed, strict=True))
-    if not heads:
-        raise InputError("there are no heads to rank")
-    return {name: find_candidate(head) for name, head in heads.items()}
-
-
-def _open_dataset(files: Mapping[str, Any], limit: int | None, given: Mapping[str, Any], seed: int) -> ArenaDataset:
-    if (files["val_annotations"] is None) != (files["val_features"] is None):
-        raise InputError("--val-annotations and --val-features go together")
-    training, settings = open_examples(files["annotations"], files["features"], limit, given)
-    if files["val_annotations"] is None:
-        training, scored = training.split(HELD_OUT, seed)
-    else:
-        names, same = training.class_names, msgspec.structs.asdict(settings)
-        scored, _ = open_examples(
-            files["val_annotations"],
-            files["val_features"],
-            None,
-            same,
-            lambda each: each.category_ids(len(names), names),
-            training=False,
-        )
-        if scored.channels != training.channels:
-            raise InputError(f"{scored.features.label} and {training.features.label} differ in their channels")
-        scored = scored.unlike(training)
-        if not scored.rows:
-            raise InputError(f"every validation image is in {training.features.label} too, where the heads learn it")
-    bits = settings.weight_bits if "weight_bits" in given else None
-    return ArenaDataset(str(files["annotations"]), training, scored, settings, bits)
-
-
-def _prepare(
-    candidate: Layout | CustomHead, dataset: ArenaDataset, recipe: Recipe
-) -> tuple[Layout | nn.Module, Decoder]:
-    if isinstance(candidate, Layout):
-        return candidate, make_decoder(dataset.settings, candidate.bands)
-    if dataset.weight_bits:
-        raise InputError("--weight-bits trains only the built-in heads for few bits; build your own of Brevitas layers")
-    return make_custom(candidate, dataset.training, dataset.settings, recipe.seed)
-
-
-def _train(
-    name: str,
-    head: Layout | nn.Module,
-    decoder: Decoder,
-    dataset: ArenaDataset,
-    recipe: Recipe,
-    folder: Path,
-    progress: bool,
-) -> nn.Module:
-    settings = settings_for(head, dataset.settings) if isinstance(head, Layout) else dataset.settings
-    trainer = Trainer(dataset.training, settings, recipe, progress=progress, label=name)
-    module = (
-        trainer.train(head, dataset.weight_bits) if isinstance(head, Layout) else trainer.train_module(head, decoder)
-    )
-    folder.mkdir(parents=True)
-    save_head(folder / "model.pt", module, dataset.training, settings, trainer.record("arena", name))
-    return module
-
-
-def _measure(name: str, module: nn.Module, decoder: Decoder, dataset: ArenaDataset, draft: Path, place: str) -> Entry:
-    program, _ = compile_model(draft / place / "model.pt", {}, calib=_spread(dataset.training, CALIBRATION_IMAGES))
-    origin = msgspec.structs.replace(program.manifest.checkpoint, path="model.pt")  # beside it, wherever they move
-    emit(program.with_manifest(checkpoint=origin), TARGET, draft / place / TARGET)
-    with load(draft / place / TARGET) as compiled:
-        matches = evaluate(compiled, dataset.scored, decoder)
-    point = operating_point(matches)
-    return Entry(
-        head=name,
-        set=dataset.name,
-        folder=place,
-        images=len(dataset.scored),
-        parameters=count_parameters(module),
-        bytes=weight_bytes(program.graph),
-        precision=point.precision,
-        recall=point.recall,
-        float_mAP=mean_precision(evaluate(module, dataset.scored, decoder)),
-        integer_mAP=mean_precision(matches),
-        synaptic_operations=synaptic_operations(program.graph, _spread(dataset.scored, COSTED_IMAGES)),
-    )
-
-
-def _spread(examples: Examples, count: int) -> np.ndarray:
-    """The features of so many images, evenly spaced."""
-    return np.stack([examples.features[row] for _, row in examples.rows[:: max(1, len(examples) // count)][:count]])
-
-
-def _folder_names(names: Sequence[str]) -> list[str]:
-    """Numbered, since names are users' text and may differ only in what a folder's name cannot hold."""
-    return [f"{number}-{re.sub(r'[^A-Za-z0-9]+', '_', name)[-40:].strip('_')}" for number, name in enumerate(names, 1)]
+    datasets = [arena.open_dataset(limit, given, recipe.seed, **files) for files in sets]
+    return arena.rank(candidates, datasets, recipe, Path(output), progress)

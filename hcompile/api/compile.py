@@ -14,6 +14,7 @@ from hcompile.data.features import FeaturesLike
 from hcompile.files import StrPath
 from hcompile.job import ModelLike
 from hcompile.runtime.artifact import Program, check_output
+from hcompile.settings import Given
 from hcompile.targets import get_target, options_of
 
 
@@ -45,14 +46,15 @@ def compile_head(
 
     `settings` are the fields of `Settings`.
     """
-    folder = output_folder(model, target, output)
+    folder = output_folder(model, target, output, given := Given(settings))
     sources: dict[str, Any] = {"calib": calib, "backbone": backbone, "classes": classes}
-    return Artifact(folder, open_program(model, settings, (target, folder), progress=progress, **sources))
+    return Artifact(folder, open_program(model, given, (target, folder), progress=progress, **sources))
 
 
-def output_folder(model: ModelLike, target: str, output: StrPath | None) -> Path:
-    """Checked now, before the work."""
+def output_folder(model: ModelLike, target: str, output: StrPath | None, given: Given) -> Path:
+    """It and the target are checked now, before the work."""
     get_target(target)
+    given.check_targets(target)
     name = Path(model).resolve().stem if isinstance(model, str | PathLike) else type(model).__name__
     folder = Path(output or re.sub(r"\W", "_", f"{name}_{target}"))
     check_output(folder)

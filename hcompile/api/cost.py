@@ -8,36 +8,51 @@ import numpy as np
 from hcompile.api.programs import compiled_folder, open_program
 from hcompile.data.backbone import BackboneLike
 from hcompile.data.features import FeaturesLike
-from hcompile.data.sources import open_data, stored_grid
-from hcompile.errors import InputError
+from hcompile.data.sources import FeatureReader, Requirements, stored_grid
+from hcompile.errors import InputError, refuse_unused
 from hcompile.job import ModelLike
 from hcompile.runtime.loader import checked_features
+from hcompile.settings import DECODING, Given
 from hcompile.targets import options_of
 from hcompile.targets.lava.cost import Cost, count_cost
 from hcompile.terminal import progress_bar
+
+IMAGES = 16
 
 
 def cost_head(
     model: ModelLike,
     *,
     features: FeaturesLike | None = None,
-    limit: int = 16,
+    limit: int | None = None,
     chips: int = 1,
     calib: FeaturesLike | None = None,
     backbone: BackboneLike | None = None,
     progress: bool = False,
     **settings: Any,
 ) -> Cost:
-    """Neurons, synapses and cores on Loihi 2 chips; with `features`, the spikes of their first `limit` images."""
-    for name, given in (("limit", limit), ("chips", chips)):
-        if given < 1:
-            raise InputError(f"--{name} must be at least 1, not {given}")
-    grid = None if compiled_folder(model) else stored_grid(features, settings)
-    program = open_program(model, settings, calib=calib, backbone=backbone, grid=grid, progress=progress)
-    graph, chosen = program.graph, program.manifest.settings
-    if features is None:
+    """Neurons, synapses and cores on Loihi 2 chips; with `features`, the spikes of their first `limit` (16) images."""
+    given, reader, grid = Given(settings), FeatureReader(backbone), None
+    given.check_targets("lava")
+    given.refuse(DECODING, "decoding is no part of the network")
+    if chips < 1:
+        raise InputError(f"--chips must be at least 1, not {chips}")
+    if limit is not None and limit < 1:
+        raise InputError(f"--limit must be at least 1, not {limit}")
+    if features is None and limit is not None:
+        refuse_unused("limit", "it needs --features")
+    if features is not None and not compiled_folder(model):
+        from hcompile.compiler.frontend.head import read_head
+
+        head = read_head(model, given)
+        grid = stored_grid(features, Requirements.of_head(head.settings, head.provenance))
+    program = open_program(model, given, calib=calib, reader=reader, grid=grid, progress=progress)
+    graph, chosen, provenance = program.graph, program.manifest.settings, program.manifest.provenance
+    needs, limit = Requirements.of_compiled(chosen, provenance), limit or IMAGES
+    images = None if features is None else reader.open_data(needs, features, limit)
+    reader.check_backbone(provenance.backbone)
+    if images is None:
         return count_cost(graph, options_of("lava", chosen), chips=chips)
-    images = open_data(features, backbone, chosen, graph.input.grid)
     count = min(limit, len(images))
     with progress_bar("simulating", count, progress) as bar:
 

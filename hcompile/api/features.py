@@ -2,16 +2,17 @@
 
 from pathlib import Path
 
-from hcompile.data.backbone import BackboneLike, backbone_name
+from hcompile.data.backbone import BackboneLike
+from hcompile.data.cache import INDEX, read_index
 from hcompile.data.extraction import fill_cache
-from hcompile.data.sources import open_labels, open_scored_features
+from hcompile.data.sources import FeatureReader, Requirements, open_labels
 from hcompile.files import StrPath
-from hcompile.settings import parse_settings
+from hcompile.settings import Given
 
 
 def extract_features(
     images: StrPath | None,
-    backbone: BackboneLike,
+    backbone: BackboneLike | None = None,
     output: StrPath = "features",
     *,
     annotations: StrPath | None = None,
@@ -20,8 +21,15 @@ def extract_features(
     limit: int | None = None,
     progress: bool = False,
 ) -> int:
-    """Cache the features of a folder's images, or of those in `annotations`. Returns how many had to be computed."""
-    settings = parse_settings({"grid": grid, "letterbox": letterbox})
-    dataset = open_labels(annotations)
-    source = open_scored_features(None, images, backbone, dataset, settings, None, limit)
-    return fill_cache(source, backbone_name(backbone), Path(output), progress)
+    """Cache the features of a folder's images, or of those in `annotations`. Returns how many had to be computed.
+
+    A cache that is already there supplies the backbone, the grid and the letterbox, if they are left out.
+    """
+    given, folder = Given({"grid": grid, "letterbox": letterbox}), Path(output)
+    needs = Requirements(given.get("letterbox"), given.get("grid"))
+    if (folder / INDEX).is_file():
+        index = read_index(folder)
+        record = index.record if backbone is None else None
+        needs = Requirements(needs.letterbox or index.letterbox, needs.grid, record, index.grid)
+    source, _ = FeatureReader(backbone).open(needs, None, images, open_labels(annotations), limit, lenient=True)
+    return fill_cache(source, folder, progress)

@@ -8,15 +8,14 @@ from typing import Any
 
 import msgspec
 
-from hcompile.api.training_data import open_examples
 from hcompile.data.dataset import Dataset
 from hcompile.data.features import FeaturesLike
 from hcompile.errors import InputError
 from hcompile.files import StrPath
-from hcompile.heads.models import LAYOUTS, NEIGHBOURS, Layout, count_parameters, make_head
-from hcompile.settings import Settings
+from hcompile.heads.models import LAYOUTS, NEIGHBOURS, Layout, count_parameters, make_head, settings_for
+from hcompile.settings import Given, Settings
 from hcompile.train import circuits, saving
-from hcompile.train.examples import HELD_OUT, Examples, labelled_categories, make_decoder
+from hcompile.train.examples import HELD_OUT, Examples, labelled_categories, make_decoder, open_training_set
 from hcompile.train.recipe import parse_recipe
 from hcompile.train.ridge import RIDGE, gather, solve
 
@@ -69,7 +68,12 @@ def fit_head(
         if value is not None:
             raise InputError(f"--{name} {'needs' if circuit is None else 'does not go with'} --circuit")
     categories = labelled_categories if circuit is None else partial(_category_named, circuit)
-    examples, resolved = open_examples(annotations, features, limit, {**settings, "box_units": "strides"}, categories)
+    given = Given(settings)
+    given.refuse(["activation"], "a fitted head has no hidden layer")
+    if given.get("box_units", "strides") != "strides":
+        raise InputError("a fitted head's boxes count strides, so box_units cannot be another")
+    examples, resolved = open_training_set(annotations, features, given, limit, categories)
+    resolved = msgspec.structs.replace(resolved, box_units="strides")
     saving.check_output(path, "fit")
     if circuit is not None:
         count = min(20, examples.channels) if channels is None else channels
@@ -78,7 +82,7 @@ def fit_head(
     layout, ridge = _layout(head or "prototype", neighbours or ()), RIDGE if ridge is None else ridge
     if not 0 < ridge < 1e6:
         raise InputError(f"--ridge must be above 0 and below a million, not {ridge}")
-    module = make_head(layout, examples.channels, len(examples.category_ids), resolved)
+    module = make_head(layout, examples.channels, len(examples.category_ids), settings_for(layout, resolved))
     solve(module, *gather(module, examples, seed, progress), ridge)
     saving.save_head(path, module, examples, resolved, {"command": "fit", "images": len(examples), "ridge": ridge})
     return Fitted(path, count_parameters(module), examples.class_names)
@@ -97,7 +101,7 @@ def _fit_circuit(
     score = circuits.score_unit(module, held_out, decoder)
     unit = FittedCircuit(module.channels, circuits.GATES_A_CHANNEL * count, len(held_out), *score)
     record = {"command": "fit", "images": len(seen), "search": search, "circuit": msgspec.to_builtins(unit)}
-    saving.save_head(path, module, examples, settings, record)
+    saving.save_head(path, module, seen, settings, record)
     return Fitted(path, count_parameters(module), examples.class_names, unit)
 
 

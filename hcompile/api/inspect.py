@@ -7,7 +7,8 @@ from hcompile.compiler.ir.printer import format_graph, summarise
 from hcompile.data.backbone import BackboneLike
 from hcompile.data.features import FeaturesLike
 from hcompile.job import ModelLike
-from hcompile.settings import describe_settings
+from hcompile.runtime.artifact import describe_errors
+from hcompile.settings import TARGET_OPTIONS, Given, describe_settings
 from hcompile.targets import target_facts
 from hcompile.terminal import plain
 
@@ -16,7 +17,9 @@ def inspect_head(
     model: ModelLike, *, calib: FeaturesLike | None = None, backbone: BackboneLike | None = None, **settings: Any
 ) -> str:
     """The plan, ops, widths, proven ranges and sizes of a checkpoint's integer head, or of a compiled folder's."""
-    program = open_program(model, settings, calib=calib, backbone=backbone)
+    given = Given(settings)
+    given.refuse(TARGET_OPTIONS, "it changes a target's files, and not the integer head")
+    program = open_program(model, given, calib=calib, backbone=backbone)
     manifest = program.manifest
     facts = {
         "checkpoint": f"{manifest.checkpoint.parameters:,} parameters ({manifest.checkpoint.nonzero:,} nonzero)",
@@ -24,6 +27,6 @@ def inspect_head(
         **target_facts(program.graph),
     }
     lines = [f"{name}: {fact}" for name, fact in facts.items()]
-    lines += describe_settings(manifest.settings, manifest.provenance)
+    lines += describe_errors(manifest) + describe_settings(manifest.settings, manifest.provenance)
     plan = [plain(f"{layer}: {choice}") for layer, choice in manifest.plan]
     return "\n".join([*(["plan", *plan, ""] if plan else []), format_graph(program.graph), "", *map(plain, lines)])

@@ -1,18 +1,19 @@
 """From a model as the user names it to an integer head. torch is imported only if there is quantizing to do."""
 
-from collections.abc import Mapping
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
+from hcompile.data.backbone import BackboneLike
 from hcompile.data.features import FeaturesLike
+from hcompile.data.sources import FeatureReader
 from hcompile.emission import emit
 from hcompile.errors import InputError
 from hcompile.job import ModelLike
-from hcompile.runtime.artifact import Program, altered_files, read_artifact
-from hcompile.settings import TARGET_OPTIONS, parse_settings
+from hcompile.runtime.artifact import Program, check_unaltered, read_artifact
+from hcompile.settings import TARGET_OPTIONS, Given
 
 
 def compiled_folder(model: ModelLike) -> Path | None:
@@ -21,36 +22,33 @@ def compiled_folder(model: ModelLike) -> Path | None:
 
 def open_program(
     model: ModelLike,
-    given: Mapping[str, Any],
+    given: Given,
     destination: tuple[str, Path] | None = None,
     *,
     calib: FeaturesLike | None,
+    backbone: BackboneLike | None = None,
     **sources: Any,
 ) -> Program:
     """A compiled folder's integer head, or a new one. The arguments are `compile_model`'s."""
     if not (folder := compiled_folder(model)):
         from hcompile.pipeline import compile_model
 
-        return compile_model(model, given, destination, calib=calib, **sources).program
+        return compile_model(model, given, destination, calib=calib, backbone=backbone, **sources).program
     program = reopen(folder, given, calib=calib, classes=sources.get("classes"))
-    if destination and (altered := altered_files(folder, program.manifest)):
-        raise InputError(f"{folder / altered[0]} has changed since it was compiled; compile the checkpoint again")
+    check_unaltered(folder, program.manifest)
+    FeatureReader(backbone).check_backbone(program.manifest.provenance.backbone)
     return emit(program, *destination) if destination else program
 
 
-def reopen(folder: Path, given: Mapping[str, Any], **fixed: object) -> Program:
+def reopen(folder: Path, given: Given, **fixed: object) -> Program:
     """A compiled folder, whose settings can be repeated but not changed, bar those that only concern emitting."""
-    program, wanted = read_artifact(folder), parse_settings(given)
-    emitting = {name: getattr(wanted, name) for name in TARGET_OPTIONS if given.get(name) is not None}
-    program = program.with_manifest(settings=msgspec.structs.replace(program.manifest.settings, **emitting))
+    program = read_artifact(folder)
+    emitting = {name: value for name, value in given.items() if name in TARGET_OPTIONS}
+    settings, provenance = msgspec.structs.replace(program.manifest.settings, **emitting), program.manifest.provenance
     changed = [name for name, value in fixed.items() if value is not None]
-    changed += [
-        name
-        for name, value in given.items()
-        if value is not None and getattr(wanted, name) != getattr(program.manifest.settings, name)
-    ]
-    if changed:
+    if changed := changed + [name for name, value in given.items() if value != getattr(settings, name)]:
         raise InputError(
             f"{folder} is already compiled, so --{changed[0].replace('_', '-')} cannot change it; name the checkpoint"
         )
-    return program
+    stated = list(dict.fromkeys([*provenance.given, *emitting]))
+    return program.with_manifest(settings=settings, provenance=msgspec.structs.replace(provenance, given=stated))

@@ -6,29 +6,26 @@ from typing import Any
 
 import msgspec
 
-from hcompile.api.training_data import open_examples
 from hcompile.compiler.frontend.checkpoint import read_checkpoint
 from hcompile.compiler.frontend.head import read_head
-from hcompile.data.dataset import unlabelled_rows
-from hcompile.data.features import FeaturesLike, open_features
+from hcompile.data.features import FeaturesLike
+from hcompile.data.leakage import refuse_training_images
+from hcompile.data.sources import FeatureReader, Requirements
 from hcompile.errors import InputError
 from hcompile.files import StrPath
 from hcompile.heads.loading import load_head
-from hcompile.heads.models import CofiberHead
-from hcompile.settings import parse_settings, parse_share
+from hcompile.settings import Given, parse_share
 from hcompile.terminal import progress_bar
 from hcompile.train import saving
-from hcompile.train.bisection import CONFIRMATION, SEARCH, Evaluator, Trial, bisect
-from hcompile.train.examples import Examples
+from hcompile.train.bisection import CONFIRMATION, METHODS, SEARCH, Evaluator, Trial, prune
+from hcompile.train.examples import Examples, open_examples
 from hcompile.train.plots import plot_sparsity
-from hcompile.train.recipe import Recipe, parse_recipe
-from hcompile.train.sparsity import TUNING, by_magnitude, by_tuning, count_nonzero
+from hcompile.train.recipe import parse_recipe
+from hcompile.train.sparsity import TUNING, count_nonzero
 from hcompile.verify import tables
 from hcompile.verify.report import Interval
 from hcompile.verify.scoring import paired_interval, resampled_maps
 from hcompile.verify.tables import Table, percentage
-
-METHODS = ("tuned", "joint", "per-tensor")
 
 
 @dataclass(frozen=True)
@@ -73,60 +70,46 @@ def prune_head(
         raise InputError(f"--tune-features does not go with --method {method}, which changes no weight that it keeps")
     if path.resolve() == source.resolve():
         raise InputError(f"pruning would replace {source}; choose another -o")
-    checkpoint, stated = read_checkpoint(source), read_head(source, settings)
+    checkpoint, stated = read_checkpoint(source), read_head(source, Given(settings))
     if method == "tuned" and checkpoint.settings.get("weight_bits", 8) < 8:
         raise InputError(f"tuning would move the weights of {source} off their integer grid; use --method joint")
-    head = load_head(checkpoint, stated.settings)
-    given = msgspec.structs.asdict(stated.settings) | {"grid": parse_settings(settings).grid}
-    examples, resolved = open_examples(
-        annotations,
-        features,
-        limit,
-        given,
-        lambda each: each.category_ids(head.classes, stated.class_names),
-        training=False,
+    graph, _, float_settings = stated.on_grid(None)
+    resolved = msgspec.structs.replace(stated.settings, box_form=float_settings.box_form)
+    head, needs = load_head(checkpoint, resolved), Requirements.of_head(resolved, stated.provenance)
+    examples = open_examples(
+        annotations, features, needs, limit, lambda each: each.category_ids(head.classes, stated.class_names)
     )
-    head.settings = resolved
-    if (channels := stated.on_grid(resolved.grid)[0].input.channels) != examples.channels:
-        raise InputError(f"the head takes {channels} channels, but {examples.features.label} has {examples.channels}")
+    examples.features.check_channels(graph.input.channels)
+    refuse_training_images(examples.features, examples.rows, stated.provenance.training_images)
+    head.settings = resolved = msgspec.structs.replace(resolved, grid=examples.features.grid)
     saving.check_output(path, "prune", plot)
 
     halves = dict(zip((SEARCH, CONFIRMATION), examples.split(0.5, recipe.seed), strict=True))
-    tuning = (
-        halves[SEARCH] if tune_features is None else _apart(tune_features, halves[CONFIRMATION], resolved.letterbox)
-    )
+    needs = replace(needs, grid=resolved.grid, backbone=needs.backbone or examples.features.record)
+    tuning = halves[SEARCH] if tune_features is None else _apart(tune_features, halves[CONFIRMATION], needs)
     with progress_bar("prune", None, progress) as bar:
         evaluator = Evaluator(halves, share, bar)
-        head = _prune(head, method, evaluator, tuning, recipe)
+        head = prune(head, method, evaluator, tuning, recipe)
     nonzero, before, after = count_nonzero(head), evaluator.originals[CONFIRMATION], evaluator.accepted[CONFIRMATION]
     curves = {f"{name} images": [trial[1:3] for trial in evaluator.trials if trial.images == name] for name in halves}
     picture = plot_sparsity(curves, share, nonzero)
     record = {"command": "prune", "method": method, "keep": share, "from": checkpoint.sha256}
     names, ids = stated.class_names or examples.class_names, stated.category_ids or examples.category_ids
-    saving.save_head(path, head, replace(examples, class_names=names, category_ids=ids), resolved, record)
+    tuned = method == "tuned" and nonzero < evaluator.trials[0].nonzero
+    learned = replace(tuning, rows=tuning.rows if tuned else [], class_names=names, category_ids=ids)
+    parent = msgspec.structs.replace(stated.provenance, backbone=needs.backbone)
+    saving.save_head(path, head, learned, resolved, record, parent)
     saving.save_plot(plot, picture)
     return Pruned(
         path, plot, nonzero, evaluator.trials, paired_interval(resampled_maps(before), resampled_maps(after), before)
     )
 
 
-def _prune(head: CofiberHead, method: str, evaluator: Evaluator, tuning: Examples, recipe: Recipe) -> CofiberHead:
-    for images in evaluator.sets:
-        evaluator.passes(head, images)
-    if method == "tuned":
-        return bisect(by_tuning(head, tuning, recipe), evaluator)
-    sizes = {name: weight.numel() for name, weight in head.matrices().items()}
-    largest_first = sorted(sizes, key=lambda name: -sizes[name])
-    for names in [largest_first] if method == "joint" else [[name] for name in largest_first]:
-        head = bisect(by_magnitude(head, names), evaluator)
-    return head
-
-
-def _apart(features: FeaturesLike, confirmation: Examples, letterbox: str) -> Examples:
+def _apart(features: FeaturesLike, confirmation: Examples, needs: Requirements) -> Examples:
     """Unlabelled images, less any that are to confirm the result."""
-    source = open_features(features, confirmation.features.grid)
-    source.check_letterbox(letterbox)
-    tuning = replace(confirmation, features=source, rows=unlabelled_rows(source, (1, 1))).unlike(confirmation)
+    source, rows = FeatureReader().open(needs, features)
+    source.check_channels(confirmation.channels)
+    tuning = replace(confirmation, features=source, rows=rows).unlike(confirmation)
     if not tuning.rows:
         raise InputError(f"{source.label} holds only images that are kept for confirmation")
     return tuning

@@ -5,17 +5,19 @@ from pathlib import Path
 from typing import Any
 
 from hcompile.data.backbone import BackboneLike
-from hcompile.data.dataset import coco_results, rows_of
+from hcompile.data.dataset import coco_results
 from hcompile.data.features import FeaturesLike
 from hcompile.data.images import draw_boxes, open_image
-from hcompile.data.sources import open_labels, open_scored_features
-from hcompile.errors import InputError, prefixed
+from hcompile.data.paths import first_existing
+from hcompile.data.sources import FeatureReader, Requirements, open_labels
+from hcompile.errors import InputError, SkippedImagesError, prefixed, refuse_unused
 from hcompile.files import StrPath, write_json
 from hcompile.outputs import check_replaceable, replacing_folder
-from hcompile.runtime.loader import load
+from hcompile.runtime.loader import ShapeError, load
 from hcompile.terminal import counted
 
 KIND = "detections"
+DRAW_THRESHOLD = 0.2
 
 
 def run_head(
@@ -27,48 +29,58 @@ def run_head(
     backbone: BackboneLike | None = None,
     annotations: StrPath | None = None,
     limit: int | None = None,
-    draw_threshold: float = 0.2,
+    draw_threshold: float | None = None,
     progress: bool = False,
 ) -> list[dict[str, Any]]:
     """COCO results. `output` gets them as results.json, and a picture of each image that is at hand.
 
     `annotations` supplies image ids, sizes and category ids. Without any sizes, boxes are in the frame's pixels.
+    Images that are damaged or out of range do not stop the rest; `SkippedImagesError` names them at the end.
     """
     if Path(folder).is_file():
         raise InputError(f"{folder} is not a compiled head; compile it first: hcompile {folder} --target onnx-int8")
-    if not 0 <= draw_threshold <= 1:
+    if not 0 <= (least := DRAW_THRESHOLD if draw_threshold is None else draw_threshold) <= 1:
         raise InputError(f"--draw-threshold must be from 0 to 1, not {draw_threshold}")
     if output:
         check_replaceable(Path(output), KIND)
-    dataset = open_labels(annotations)
+    dataset, reader, faults = open_labels(annotations), FeatureReader(backbone), []
     results: list[dict[str, Any]] = []
     with ExitStack() as stack:
         head = stack.enter_context(load(folder))
         program, manifest = head.program, head.program.manifest
-        source = open_scored_features(
-            features, images, backbone, dataset, manifest.settings, manifest.settings.grid, limit
-        )
-        rows = rows_of(source, dataset, head.decoder.frame)[:limit]
-        if images and not any(source.folder and (source.folder / sample.name).is_file() for sample, _ in rows):
-            advice = "" if source.names or dataset else "; a plain array needs --annotations to name them"
-            raise InputError(f"none of the images of {source.label} is in {images}{advice}")
+        needs = Requirements.of_compiled(manifest.settings, manifest.provenance)
+        source, rows = reader.open(needs, features, images, dataset, limit, lenient=True)
+        reader.check_backbone(needs.backbone)
+        files = [output and source.folder and first_existing([source.folder / sample.name]) for sample, _ in rows]
+        if draw_threshold is not None and not any(files):
+            refuse_unused("draw_threshold", "pictures need the images, and an output folder")
         category_ids, class_names = manifest.category_ids or list(range(program.class_count)), program.class_names
         if dataset:
             category_ids, class_names = dataset.classes_for(program)
         draft = stack.enter_context(replacing_folder(Path(output), KIND)) if output else None
         pictures = _picture_names([sample.name for sample, _ in rows])
-        for (sample, row), picture_name in zip(counted("run", rows, progress), pictures, strict=True):
-            image = source[row]
-            with prefixed(source.label):
-                (detections,) = head.detect(image[None], [sample.size], [sample.name])
+        for (sample, row), file, picture_name in zip(counted("run", rows, progress), files, pictures, strict=True):
+            try:
+                image, picture = source[row], file and open_image(file, sample.size).resize(sample.size)
+                with prefixed(source.label):
+                    (detections,) = head.detect(image[None], [sample.size], [sample.name])
+            except ShapeError:
+                raise
+            except InputError as error:
+                faults.append(error)
+                continue
             named = {"file_name": sample.name} if source.names else {}
             results += [each | named for each in coco_results(sample.id, detections, category_ids)]
-            if draft and source.folder and (source.folder / sample.name).is_file():
-                picture = open_image(source.folder / sample.name, sample.size).resize(sample.size)
-                draw_boxes(picture, detections[detections[:, 4] >= draw_threshold], class_names)
+            if draft and picture:
+                draw_boxes(picture, detections[detections[:, 4] >= least], class_names)
                 picture.save(draft / picture_name, quality=90)
+        if len(faults) == len(rows):
+            raise faults[0]
         if draft:
             write_json(draft / "results.json", results)
+    if faults:
+        done = f"ran {len(rows) - len(faults)} images" + (f" into {output}" if output else "")
+        raise SkippedImagesError(done, list(map(str, faults)), results)
     return results
 
 

@@ -1,22 +1,21 @@
 """From labelled features to a trained checkpoint."""
 
 import glob
-import hashlib
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from hcompile.api.training_data import open_examples
 from hcompile.compiler.frontend.checkpoint import read_checkpoint
-from hcompile.data.features import FeaturesLike, fingerprint
+from hcompile.data.features import FeaturesLike
 from hcompile.errors import InputError
-from hcompile.files import StrPath, sha256
+from hcompile.files import StrPath
 from hcompile.heads.loading import load_head
 from hcompile.heads.models import count_parameters, find_layout, settings_for
+from hcompile.provenance import Provenance
 from hcompile.terminal import say
 from hcompile.train import saving
 from hcompile.train.descent import ResumeCheckpoint
-from hcompile.train.examples import Examples
+from hcompile.train.examples import open_training_set
 from hcompile.train.plots import plot_losses
 from hcompile.train.recipe import split_options
 from hcompile.train.trainer import Trainer
@@ -53,12 +52,16 @@ def train_head(
         raise InputError(f"--start is for a head with a bottleneck, and {head} has none")
     if start and path.resolve() == Path(start).resolve():
         raise InputError(f"training would replace {start}, which it starts from; choose another -o")
-    examples, settings = open_examples(annotations, features, limit, given)
+    if not layout.hidden:
+        given.refuse(["activation"], f"{head} has no hidden layer")
+    parent = read_checkpoint(Path(start)) if start else None
+    inherited = parent.provenance if parent else Provenance()
+    examples, settings = open_training_set(annotations, features, given, limit, backbone=inherited.backbone)
     settings = settings_for(layout, settings)
     saving.check_output(path, "train", plot)
-    source = load_head(read_checkpoint(Path(start)), settings) if start else None
-    weight_bits = settings.weight_bits if "weight_bits" in given else None
-    run = _name_of_run(examples, head, settings, recipe, weight_bits, start and sha256(Path(start)))
+    source = load_head(parent, settings) if parent else None
+    weight_bits = given.get("weight_bits")
+    run = examples.digest(head, settings, recipe, weight_bits, parent and parent.sha256)
     resume = ResumeCheckpoint(path.with_name(f"{path.name}.{run}.resume"))
     if progress and resume.phases:
         say(f"Resuming from {resume.path}")
@@ -67,15 +70,9 @@ def train_head(
 
     picture = plot_losses(trainer.losses)
     saving.check_output(path, "train", plot)
-    saving.save_head(path, module, examples, settings, trainer.record("train", head))
+    saving.save_head(path, module, examples, settings, trainer.record("train", head), inherited)
     saving.save_plot(plot, picture)
     for finished in path.parent.glob(f"{glob.escape(path.name)}.{'[0-9a-f]' * len(run)}.resume"):
         finished.unlink()
     losses = [sum(step) for phase in trainer.losses.values() for step in phase]
     return Trained(path, plot, count_parameters(module), examples.class_names, losses)
-
-
-def _name_of_run(examples: Examples, *choices: object) -> str:
-    """Differs when the labels, the choices, or a sample of the features do."""
-    looked_at = [fingerprint(examples.features[row]) for _, row in examples.rows[:: max(1, len(examples) // 64)]]
-    return hashlib.sha256(repr([examples.rows, examples.category_ids, looked_at, choices]).encode()).hexdigest()[:8]

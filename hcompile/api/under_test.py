@@ -10,45 +10,45 @@ import msgspec
 from hcompile.api.programs import compiled_folder, reopen
 from hcompile.compiler.frontend.head import read_head
 from hcompile.compiler.passes.decisions import with_decisions
-from hcompile.data.backbone import BackboneLike
-from hcompile.data.sources import stored_grid
+from hcompile.data.sources import FeatureReader, Requirements, stored_grid
 from hcompile.errors import InputError, MismatchError
 from hcompile.files import sha256
 from hcompile.pipeline import compile_model
+from hcompile.provenance import TrainingImages
 from hcompile.runtime import shards
 from hcompile.runtime.artifact import Program, altered_files, read_artifact
+from hcompile.settings import Given
+from hcompile.targets import options_of
 from hcompile.verify.backends import ModelUnderTest
 
+Opened = tuple[ModelUnderTest, TrainingImages | None]
 
-class Subjects:
+
+class ModelsUnderTest:
     """Compiles or opens each head once, however many sets it meets."""
 
-    def __init__(self, backbone: BackboneLike | None, settings: Mapping[str, Any], progress: bool) -> None:
-        self.backbone, self.settings, self.progress = backbone, settings, progress
-        self._made: dict[object, ModelUnderTest] = {}
+    def __init__(self, reader: FeatureReader, given: Given, progress: bool) -> None:
+        self.reader, self.given, self.progress = reader, given, progress
+        self._made: dict[object, Opened] = {}
 
-    def get(self, given: Mapping[str, Any]) -> ModelUnderTest:
-        sources = [_as_path(given[name]) for name in ("model", "checkpoint", "calib", "classes")]
+    def get(self, files: Mapping[str, Any]) -> Opened:
+        sources = [_as_path(files[name]) for name in ("model", "checkpoint", "calib", "classes")]
         model, checkpoint, calib, classes = sources
-        is_folder = compiled_folder(model) is not None
-        if checkpoint is not None and not is_folder:
+        key: tuple[object, ...] = tuple(each if isinstance(each, Path) else id(each) for each in sources)
+        if compiled_folder(model):
+            if key not in self._made:
+                self._made[key] = _shipped(model, reopen(model, self.given, calib=calib, classes=classes), checkpoint)
+            return self._made[key]
+        if checkpoint is not None:
             raise InputError("--checkpoint goes with a compiled folder, not with another checkpoint")
-        grid = None if is_folder else stored_grid(given["features"], self.settings)
-        key = (grid, *(each if isinstance(each, Path) else id(each) for each in sources))
-        if key not in self._made and is_folder:
-            self._made[key] = _shipped(model, reopen(model, self.settings, calib=calib, classes=classes), checkpoint)
-        elif key not in self._made:
+        head = read_head(model, self.given)
+        grid = stored_grid(files["features"], Requirements.of_head(head.settings, head.provenance))
+        if (key := (grid, *key)) not in self._made:
             program, float_head = compile_model(
-                model,
-                self.settings,
-                calib=calib,
-                backbone=self.backbone,
-                classes=classes,
-                grid=grid,
-                progress=self.progress,
+                model, self.given, calib=calib, reader=self.reader, classes=classes, grid=grid, progress=self.progress
             )
             # Quantizing may differ between machines, and every process must measure the same integers.
-            self._made[key] = ModelUnderTest(shards.gather(program)[0], float_head)
+            self._made[key] = ModelUnderTest(shards.gather(program)[0], float_head), head.provenance.training_images
         return self._made[key]
 
 
@@ -56,10 +56,10 @@ def _as_path(value: Any) -> Any:
     return Path(value) if isinstance(value, str | PathLike) else value
 
 
-def _shipped(folder: Path, program: Program, checkpoint: Any) -> ModelUnderTest:
-    manifest = program.manifest
-    if manifest.target == "lava" and manifest.settings != read_artifact(folder).manifest.settings:
-        raise InputError(f"{folder} is verified as it is; to change its spikes or time steps, compile it again")
+def _shipped(folder: Path, program: Program, checkpoint: Any) -> Opened:
+    manifest, emitted = program.manifest, read_artifact(folder).manifest
+    if options_of(manifest.target, manifest.settings) != options_of(manifest.target, emitted.settings):
+        raise InputError(f"{folder} is verified as it is; to change its target's options, compile it again")
     source = _find_checkpoint(folder, program) if checkpoint is None else checkpoint
     head = read_head(source, msgspec.structs.asdict(manifest.settings))
     float_head, detector, _ = head.on_grid(None)
@@ -70,7 +70,8 @@ def _shipped(folder: Path, program: Program, checkpoint: Any) -> ModelUnderTest:
         shape = (float_head.input.channels, detector.class_count, len(detector.bands))
         if shape != (program.feature_shape[0], program.class_count, len(manifest.bands)):
             raise MismatchError(f"{faults[-1]}, and its shape is another too")
-    return ModelUnderTest(program, with_decisions(float_head, manifest.settings), folder, faults, head.origin.sha256)
+    model = ModelUnderTest(program, with_decisions(float_head, manifest.settings), folder, faults, head.origin.sha256)
+    return model, head.provenance.training_images
 
 
 def _find_checkpoint(folder: Path, program: Program) -> Path:

@@ -8,21 +8,21 @@ from typing import Any
 import torch
 
 from hcompile.api.programs import compiled_folder
-from hcompile.api.under_test import Subjects
+from hcompile.api.under_test import ModelsUnderTest
 from hcompile.data.backbone import BackboneLike
-from hcompile.data.dataset import rows_of
 from hcompile.data.features import FeaturesLike
 from hcompile.data.labels import ROBOFLOW_FILE
-from hcompile.data.sources import OneOrEach, each_set, open_labels, open_scored_features
-from hcompile.errors import InputError
+from hcompile.data.leakage import refuse_training_images
+from hcompile.data.sources import FeatureReader, OneOrEach, Requirements, each_set, open_labels
+from hcompile.errors import InputError, refuse_unused
 from hcompile.files import StrPath, read_versioned
 from hcompile.job import ModelLike
 from hcompile.runtime import shards
-from hcompile.settings import parse_share
+from hcompile.settings import Given, parse_share
 from hcompile.targets import column_of
 from hcompile.targets.base import RunOptions
 from hcompile.verify import render, resume
-from hcompile.verify.backends import parse_backends
+from hcompile.verify.backends import TARGET_OF, ModelUnderTest, choose_backends, parse_backends
 from hcompile.verify.measurement import ImageSet
 from hcompile.verify.parity import Gate, SetRun
 from hcompile.verify.report import FORMAT_VERSION, Report, SetReport, combine
@@ -65,23 +65,21 @@ def verify_head(
         expect_map=expect_map,
     )
     options = RunOptions(max(1, torch.get_num_threads() // 2), stock_models)  # the float head runs beside a target
-    gate = Gate(
-        parse_backends(heads or (target and ["integer", column_of(target)])),
-        parse_share(max_drop, "--max-drop"),
-        options,
-    )
+    backends = [*(parse_backends(heads) or ()), *(["integer", column_of(target)] if target else ())]
+    gate = Gate(backends or None, parse_share(max_drop, "--max-drop"), options)
     folder = Path(output) if output else None
     if folder:
-        _check_output(folder, [given["model"] for given in sets])
-    subjects = Subjects(backbone, settings, progress and shards.is_first())
+        _check_output(folder, [files["model"] for files in sets])
+    models = ModelsUnderTest(FeatureReader(backbone), Given(settings), progress and shards.is_first())
     waiting = [
-        _prepare(given, subjects, limit, replace(gate, baseline=before))
-        for given, before in zip(sets, _read_baseline(baseline, len(sets)), strict=True)
+        _prepare(files, models, limit, replace(gate, baseline=before))
+        for files, before in zip(sets, _read_baseline(baseline, len(sets)), strict=True)
     ]
+    _check_options_are_used(models, [each.model for each in waiting], gate)
     names = [each.name for each in waiting]
     for number, each in enumerate(waiting, 1):
         each.name += f" (set {number})" * (names.count(each.name) > 1)
-    evidence = [waiting.pop(0).run(folder, progress) for _ in sets]  # a finished set lets go of its backbone
+    evidence = [waiting.pop(0).run(folder, progress) for _ in sets]  # a finished set lets go of its features
     report = combine([each.report for each in evidence], gate.max_drop)
     if folder:
         if shards.is_first():
@@ -116,20 +114,27 @@ def _read_baseline(path: StrPath | None, count: int) -> Sequence[SetReport | Non
     return earlier
 
 
-def _prepare(given: Mapping[str, Any], subjects: Subjects, limit: int | None, gate: Gate) -> SetRun:
-    dataset = open_labels(given["annotations"])
-    if given["expect_map"] is not None:
+def _prepare(files: Mapping[str, Any], models: ModelsUnderTest, limit: int | None, gate: Gate) -> SetRun:
+    dataset = open_labels(files["annotations"])
+    if files["expect_map"] is not None:
         if dataset is None:
             raise InputError("--expect-map needs --annotations")
-        gate = replace(gate, expected_map=parse_share(given["expect_map"], "--expect-map"))
-    stored, backbone = given["features"], subjects.backbone
-    if stored is None and not (backbone is not None and (given["images"] or dataset)):
-        raise InputError("give --features, or --images and --backbone")
-    subject = subjects.get(given)
-    settings = subject.program.manifest.settings
-    features = open_scored_features(stored, given["images"], backbone, dataset, settings, settings.grid, limit)
-    rows = rows_of(features, dataset, subject.program.decoder().frame)
+        gate = replace(gate, expected_map=parse_share(files["expect_map"], "--expect-map"))
+    if files["features"] is None and not (files["images"] or dataset):
+        raise InputError("give --features, or --images")
+    model, trained_on = models.get(files)
+    needs = Requirements.of_compiled(model.program.manifest.settings, model.program.manifest.provenance)
+    features, rows = models.reader.open(needs, files["features"], files["images"], dataset, limit)
     name = features.label
     if dataset:
         name = str(dataset.path.parent if dataset.path.name == ROBOFLOW_FILE else dataset.path)
-    return SetRun(name, subject, ImageSet(features, rows[:limit]), dataset, gate)
+    return SetRun(name, model, ImageSet(refuse_training_images(features, rows, trained_on), rows), dataset, gate)
+
+
+def _check_options_are_used(models: ModelsUnderTest, opened: list[ModelUnderTest], gate: Gate) -> None:
+    targets = {TARGET_OF.get(name, "") for model in opened for name in choose_backends(model, gate.heads)}
+    models.given.check_targets(*targets)
+    if gate.options.stock_models and "lava" not in targets:
+        refuse_unused("stock_models", "no Lava network is run")
+    records = (model.program.manifest.provenance.backbone for model in opened)
+    models.reader.check_backbone(next(filter(None, records), None))

@@ -1,5 +1,6 @@
 """The command line: a thin layer over the Python API."""
 
+import contextvars
 import io
 import logging
 import os
@@ -12,7 +13,7 @@ from typing import NoReturn
 from hcompile.cli.commands import SUMMARIES
 from hcompile.cli.config import with_configured
 from hcompile.cli.options import get_command, make_parser
-from hcompile.errors import HcompileError, InputError, did_you_mean
+from hcompile.errors import CONFIGURED, HcompileError, InputError, did_you_mean
 from hcompile.terminal import complain
 
 
@@ -23,7 +24,10 @@ def run(arguments: Sequence[str]) -> int:
         if arguments and not named and arguments[0].isalpha() and not Path(arguments[0]).exists():
             raise InputError(f"{arguments[0]} is neither a command nor a file{did_you_mean(arguments[0], SUMMARIES)}")
         typed = vars(make_parser(command).parse_intermixed_args(arguments[named:]))
-        return get_command(command).run(**with_configured(command, typed))
+        options = with_configured(command, typed)
+        context = contextvars.copy_context()
+        context.run(CONFIGURED.set, {name for name in options if typed.get(name, []) == []})
+        return context.run(get_command(command).run, **options)
     except HcompileError as error:
         complain(error)
         return error.exit_status

@@ -13,12 +13,12 @@ from hcompile.errors import InputError
 from hcompile.settings import Settings, choices_of
 
 DEFAULT_MODEL = "model.pt"
-BACKBONE_HELP = "a Hugging Face model or a folder that holds one"
+BACKBONE_HELP = "a Hugging Face model or a folder that holds one (default: the recorded one)"
 CLASSES_HELP = "class names: an annotation file, or one name a line"
 MODEL_HELP = "a checkpoint or a compiled folder (default: the one in hcompile.toml, else model.pt)"
 DATA_HELP = "a feature cache, or a .npy file [N, C, H, W]"
 LABELS_HELP = "COCO JSON, a Roboflow export's folder, or a YOLO folder or data.yaml"
-METAVARS = {"grid": "HxW", "outputs": "LIST"}  # other settings are choices or numbers
+METAVARS = {"grid": "HxW", "outputs": "LIST", "weight_decay": "X", "memory": "MB", "device": "NAME"}
 
 
 class Parser(argparse.ArgumentParser):
@@ -46,24 +46,28 @@ class Parser(argparse.ArgumentParser):
         action = self.add_argument(*flags, help=help, **more)
         self.options[action.dest] = action
 
+    def fields(self, kind: type[msgspec.Struct], *only: str) -> list[str]:
+        """An option for each field, from its type, description and default."""
+        chosen = [field for field in msgspec.structs.fields(kind) if field.name in only or not only]
+        for field in chosen:
+            hint, *_, meta = get_args(field.type)
+            metavar = "|".join(choices_of(hint)) or METAVARS.get(field.name, "X" if hint is float else "N")
+            default = "" if field.default is None or "default:" in meta.description else f" (default: {field.default})"
+            self.option(f"--{field.name.replace('_', '-')}", metavar, meta.description + default)
+        return [field.name for field in chosen]
+
     def settings(self, *only: str) -> None:
-        for field in msgspec.structs.fields(Settings):
-            if field.name in only or not only:
-                kind, *_, meta = get_args(field.type)
-                metavar = "|".join(choices_of(kind)) or METAVARS.get(field.name, "X" if kind is float else "N")
-                default = "" if field.default is None else f" (default: {field.default})"
-                self.option(f"--{field.name.replace('_', '-')}", metavar, meta.description + default)
-                self.setting_names.append(field.name)
+        self.setting_names += self.fields(Settings, *only)
 
     def head(self, **each: Any) -> None:
-        self.option("--calib", "DATA", f"calibration data: {DATA_HELP}, or images with --backbone", **each)
+        self.option("--calib", "DATA", f"calibration data: {DATA_HELP}, or a folder of images", **each)
         self.option("--backbone", "NAME", BACKBONE_HELP)
         self.settings()
 
     def data(self, **each: Any) -> None:
         self.option("--annotations", "FILE", LABELS_HELP, **each)
         self.option("--features", "DATA", DATA_HELP, **each)
-        self.option("--images", "FOLDER", "images for --backbone, or beside --features for pictures", **each)
+        self.option("--images", "FOLDER", "images for the backbone, or beside --features for pictures", **each)
         self.option("--limit", "N", "use only the first N images", type=int)
 
     def error(self, message: str) -> NoReturn:

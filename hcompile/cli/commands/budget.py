@@ -27,6 +27,7 @@ def run(model: str | None = None, target: str = "onnx-int8", report: str = "budg
     result = hcompile.compile_within(model_or_default(model), target, report=report, progress=True, **options)
 
     from hcompile.compiler.ir.printer import summarise
+    from hcompile.runtime.artifact import describe_errors
     from hcompile.verify.tables import set_tables
     from hcompile.verify.tradeoff import tradeoff_table
 
@@ -40,5 +41,6 @@ def run(model: str | None = None, target: str = "onnx-int8", report: str = "budg
         say(f"{check.verdict.upper():9}{check.detail}")
     for name, fact in (summarise(result.program.graph) | target_facts(result.program.graph)).items():
         say(f"{name}: {fact}")
-    say(*result.notes, f"Compiled into {result.folder}; the trade is plotted in {Path(report, 'budget.png')}")
+    say(*describe_errors(result.program.manifest), *result.notes)
+    say(f"Compiled into {result.folder}; the trade is plotted in {Path(report, 'budget.png')}")
     return 0

@@ -23,11 +23,12 @@ def run(target: str | None = None, model: str | None = None, **options: Any) -> 
     artifact = hcompile.compile_head(model_or_default(model), target, progress=True, **options)
 
     from hcompile.compiler.ir.printer import describe_input
+    from hcompile.runtime.artifact import describe_errors
 
     program, manifest = artifact.program, artifact.program.manifest
     say(f"Compiled {manifest.checkpoint.path} into {artifact.folder} ({target}, {program.class_count} classes)")
     say(f"input: {describe_input(program.graph)}")
-    say(*describe_settings(manifest.settings, manifest.provenance), *artifact.notes)
+    say(*describe_settings(manifest.settings, manifest.provenance), *describe_errors(manifest), *artifact.notes)
     if not manifest.calibration:
-        say("Without --calib the head takes any backbone's features; with it, it runs faster.")
+        say("Without --calib the head takes features of any scale; with it, it runs faster.")
     return 0

@@ -2,7 +2,7 @@ from typing import Any
 
 import hcompile
 from hcompile.cli.options import BACKBONE_HELP, LABELS_HELP, Parser
-from hcompile.errors import InputError
+from hcompile.errors import InputError, refuse_unused
 from hcompile.terminal import say
 
 
@@ -17,8 +17,10 @@ def add_options(parser: Parser) -> None:
 
 
 def run(folder: str | None = None, images: str | None = None, output: str = "features", **options: Any) -> int:
-    if not (folder or images or options.get("annotations")) or "backbone" not in options:
-        raise InputError("give a folder of images and a --backbone (see hcompile features --help)")
+    if not (folder or images or options.get("annotations")):
+        raise InputError("give a folder of images (see hcompile features --help)")
+    if folder and images not in (None, folder):
+        refuse_unused("images", f"the folder {folder} is given too")
 
     from hcompile.runtime import shards
 

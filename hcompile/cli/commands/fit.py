@@ -4,12 +4,14 @@ import hcompile
 from hcompile.cli.commands.train import add_examples, need_examples
 from hcompile.cli.options import DEFAULT_MODEL, Parser
 from hcompile.terminal import say
+from hcompile.train.recipe import Recipe
 
 
 def add_options(parser: Parser) -> None:
     parser.option("--head", "NAME", "prototype, cofiber_linear, linear or scale5")
     parser.option("--output", "MODEL", f"the checkpoint to write (default: {DEFAULT_MODEL})")
     add_examples(parser)
+    parser.fields(Recipe, "seed")
     parser.option("--neighbours", "LIST", "further inputs: mean, differences, or mean,differences")
     parser.option("--ridge", "X", "the penalty, as a share of the inputs' mean variance", type=float)
     parser.option("--circuit", "CLASS", "fit a threshold unit for this class alone, on a few channels")

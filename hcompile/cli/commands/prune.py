@@ -4,6 +4,7 @@ import hcompile
 from hcompile.cli.commands.train import add_examples, need_examples
 from hcompile.cli.options import DATA_HELP, Parser, model_or_default
 from hcompile.terminal import format_table, say
+from hcompile.train.recipe import Recipe
 
 
 def add_options(parser: Parser) -> None:
@@ -11,10 +12,11 @@ def add_options(parser: Parser) -> None:
     parser.option("model", "MODEL", "a checkpoint (default: the one in hcompile.toml, else model.pt)", nargs="?")
     parser.option("--output", "MODEL", "the checkpoint to write (default: MODEL_pruned.pt)")
     add_examples(parser)
+    parser.fields(Recipe, "seed")
     parser.option("--keep", "SHARE", "of the head's mAP (default: 95%%)")
     parser.option("--method", "tuned|joint|per-tensor", "fine-tune while pruning (the default), or go by magnitude")
     parser.option("--tune-features", "DATA", f"to fine-tune on, with no labels: {DATA_HELP} (default: the search's)")
-    parser.settings("grid", "activation", "bands", "norm_eps", "stride", "letterbox", "box_units")
+    parser.settings("grid", "activation", "bands", "norm_eps", "stride", "letterbox", "box_form", "box_units")
 
 
 def run(model: str | None = None, **options: Any) -> int:

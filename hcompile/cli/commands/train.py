@@ -4,6 +4,7 @@ import hcompile
 from hcompile.cli.options import DATA_HELP, DEFAULT_MODEL, LABELS_HELP, Parser
 from hcompile.errors import InputError
 from hcompile.terminal import say
+from hcompile.train.recipe import Recipe
 
 HEADS_HELP = "prototype, cofiber_linear, linear, box32, dim20 (or any dimN), scale5, adaptive or centernet"
 
@@ -12,19 +13,11 @@ def add_examples(parser: Parser, **each: Any) -> None:
     parser.option("--annotations", "FILE", LABELS_HELP, **each)
     parser.option("--features", "DATA", DATA_HELP, **each)
     parser.option("--limit", "N", "use only the first N images", type=int)
-    parser.option("--seed", "N", "for every random choice (default: 42)", type=int)
 
 
 def add_recipe(parser: Parser) -> None:
     parser.option("--recipe", "sampled|published", "sampled locations (the default), or 8 epochs of 64 whole images")
-    parser.option("--steps", "N", "optimiser steps (default: from --epochs)", type=int)
-    parser.option("--epochs", "N", "passes over the images", type=int)
-    parser.option("--batch", "N", "train on N whole images a step", type=int)
-    parser.option("--locations", "N", "train on N sampled locations a step", type=int)
-    parser.option("--learning-rate", "X", "at its peak", type=float)
-    parser.option("--weight-decay", "X", "AdamW's", type=float)
-    parser.option("--memory", "MB", "features to hold at once; more are streamed (default: 2000)", type=int)
-    parser.option("--device", "NAME", "a torch device (default: cuda if there is one, else cpu)")
+    parser.fields(Recipe)
     parser.option("--weight-bits", "N", "train for weights of 2 (ternary) to 8 bits, with Brevitas")
     parser.settings("grid", "activation", "stride", "letterbox", "box_units")
 

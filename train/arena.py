@@ -1,0 +1,155 @@
+"""Several heads, trained alike on several sets, compiled and ranked."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+import numpy as np
+from torch import nn
+
+from hcompile.compiler.ir.storage import weight_bytes
+from hcompile.data.features import FeaturesLike
+from hcompile.data.sources import Requirements
+from hcompile.emission import emit
+from hcompile.errors import InputError, prefixed
+from hcompile.files import StrPath, write_json
+from hcompile.heads.models import Layout, count_parameters, settings_for
+from hcompile.outputs import replacing_folder
+from hcompile.pipeline import compile_model
+from hcompile.runtime.decode import Decoder
+from hcompile.runtime.loader import load
+from hcompile.settings import Given, Settings
+from hcompile.targets.lava.activity import synaptic_operations
+from hcompile.train.candidates import CustomHead, make_custom
+from hcompile.train.evaluation import evaluate, mean_precision
+from hcompile.train.examples import HELD_OUT, Examples, make_decoder, open_examples, open_training_set
+from hcompile.train.ranking import Entry, Ranking
+from hcompile.train.recipe import Recipe
+from hcompile.train.saving import save_head
+from hcompile.train.trainer import Trainer
+from hcompile.verify.render import markdown_table
+from hcompile.verify.scoring import operating_point
+
+KIND, TARGET = "arena", "onnx-int8"
+CALIBRATION_IMAGES, COSTED_IMAGES = 48, 2
+
+
+@dataclass(frozen=True)
+class ArenaDataset:
+    name: str
+    training: Examples
+    scored: Examples
+    settings: Settings
+    weight_bits: int | None
+
+
+def open_dataset(
+    limit: int | None,
+    given: Given,
+    seed: int,
+    annotations: StrPath,
+    features: FeaturesLike,
+    val_annotations: StrPath | None,
+    val_features: FeaturesLike | None,
+) -> ArenaDataset:
+    if (val_annotations is None) != (val_features is None):
+        raise InputError("--val-annotations and --val-features go together")
+    training, settings = open_training_set(annotations, features, given, limit)
+    if val_annotations is None or val_features is None:
+        training, scored = training.split(HELD_OUT, seed)
+    else:
+        names, needs = training.class_names, Requirements(settings.letterbox, settings.grid, training.features.record)
+        scored = open_examples(val_annotations, val_features, needs, None, lambda x: x.category_ids(len(names), names))
+        scored.features.check_channels(training.channels)
+        scored = scored.unlike(training)
+        if not scored.rows:
+            raise InputError(f"every validation image is in {training.features.label} too, where the heads learn it")
+    return ArenaDataset(str(annotations), training, scored, settings, given.get("weight_bits"))
+
+
+def rank(
+    candidates: Mapping[str, Layout | CustomHead],
+    datasets: list[ArenaDataset],
+    recipe: Recipe,
+    folder: Path,
+    progress: bool,
+) -> Ranking:
+    """Every candidate is checked on every set before any is trained."""
+    runs = []
+    for dataset, place in zip(datasets, _folder_names([each.name for each in datasets]), strict=True):
+        for (name, candidate), own_place in zip(candidates.items(), _folder_names(list(candidates)), strict=True):
+            with prefixed(f"{name} on {dataset.name}"):
+                runs.append((name, dataset, f"{place}/{own_place}", *_prepare(candidate, dataset, recipe)))
+    with replacing_folder(folder, KIND) as draft:
+        entries = []
+        for name, dataset, place, head, decoder in runs:
+            with prefixed(f"{name} on {dataset.name}"):
+                module = _train(name, head, decoder, dataset, recipe, draft / place, progress)
+                entries.append(_measure(name, module, decoder, dataset, draft, place))
+        ranking = Ranking(recipe=recipe, entries=entries)
+        write_json(draft / "arena.json", ranking)
+        (draft / "arena.md").write_text(markdown_table(ranking.table()) + "\n", "utf-8")
+    return ranking
+
+
+def _prepare(
+    candidate: Layout | CustomHead, dataset: ArenaDataset, recipe: Recipe
+) -> tuple[Layout | nn.Module, Decoder]:
+    if isinstance(candidate, Layout):
+        return candidate, make_decoder(dataset.settings, candidate.bands)
+    if dataset.weight_bits:
+        raise InputError("--weight-bits trains only the built-in heads for few bits; build your own of Brevitas layers")
+    return make_custom(candidate, dataset.training, dataset.settings, recipe.seed)
+
+
+def _train(
+    name: str,
+    head: Layout | nn.Module,
+    decoder: Decoder,
+    dataset: ArenaDataset,
+    recipe: Recipe,
+    folder: Path,
+    progress: bool,
+) -> nn.Module:
+    settings = settings_for(head, dataset.settings) if isinstance(head, Layout) else dataset.settings
+    trainer = Trainer(dataset.training, settings, recipe, progress=progress, label=name)
+    module = (
+        trainer.train(head, dataset.weight_bits) if isinstance(head, Layout) else trainer.train_module(head, decoder)
+    )
+    folder.mkdir(parents=True)
+    save_head(folder / "model.pt", module, dataset.training, settings, trainer.record("arena", name))
+    return module
+
+
+def _measure(name: str, module: nn.Module, decoder: Decoder, dataset: ArenaDataset, draft: Path, place: str) -> Entry:
+    program, _ = compile_model(draft / place / "model.pt", {}, calib=_spread(dataset.training, CALIBRATION_IMAGES))
+    origin = msgspec.structs.replace(program.manifest.checkpoint, path="model.pt")  # beside it, wherever they move
+    emit(program.with_manifest(checkpoint=origin), TARGET, draft / place / TARGET)
+    with load(draft / place / TARGET) as compiled:
+        matches = evaluate(compiled, dataset.scored, decoder)
+    point = operating_point(matches)
+    return Entry(
+        head=name,
+        set=dataset.name,
+        folder=place,
+        images=len(dataset.scored),
+        parameters=count_parameters(module),
+        bytes=weight_bytes(program.graph),
+        precision=point.precision,
+        recall=point.recall,
+        float_mAP=mean_precision(evaluate(module, dataset.scored, decoder)),
+        integer_mAP=mean_precision(matches),
+        synaptic_operations=synaptic_operations(program.graph, _spread(dataset.scored, COSTED_IMAGES)),
+    )
+
+
+def _spread(examples: Examples, count: int) -> np.ndarray:
+    """The features of so many images, evenly spaced."""
+    return np.stack([examples.features[row] for _, row in examples.rows[:: max(1, len(examples) // count)][:count]])
+
+
+def _folder_names(names: Sequence[str]) -> list[str]:
+    """Numbered, since names are users' text and may differ only in what a folder's name cannot hold."""
+    return [f"{number}-{re.sub(r'[^A-Za-z0-9]+', '_', name)[-40:].strip('_')}" for number, name in enumerate(names, 1)]
