@@ -29,7 +29,7 @@ USUAL_STATISTICS = dict.fromkeys(("dinov2", "dinov2_with_registers", "vit_mae"),
 )
 
 # A callable takes normalised images, a torch tensor [N, 3, height, width]. It returns features [N, C, H, W], or
-# tokens [N, L, C] that end with the patches'. It may have the attributes `patch_size`, `image_mean` and `image_std`.
+# tokens [N, L, C] that end with the patches'. Its attribute `patch_size`, if any, gives the pixels of a patch.
 BackboneLike = str | Callable[[Any], Any]
 
 
@@ -108,7 +108,7 @@ def open_backbone(backbone: BackboneLike) -> Backbone:
     patch, path = patch_size or DEFAULT_PATCH, str(whole.name_or_path) if is_hugging_face else ""
     name = path or getattr(whole, "__qualname__", type(whole).__qualname__)
     with reading(f"the mean and deviation of {name}", TypeError):
-        statistics = _own_statistics(whole) or (_processor_statistics(whole, name) if is_hugging_face else IMAGENET)
+        statistics = _statistics(whole, name, is_hugging_face)
         mean, deviation = (np.broadcast_to(each, 3).astype(float).tolist() for each in statistics)
     if not isinstance(model, torch.nn.Module):
         return Backbone(model, name, False, patch, mean, deviation)
@@ -124,14 +124,14 @@ def open_backbone(backbone: BackboneLike) -> Backbone:
     return Backbone(run, name, bool(path), patch, mean, deviation)
 
 
-def _own_statistics(model: Any) -> tuple[Any, Any] | None:
-    if hasattr(model, "image_mean") or hasattr(model, "image_std"):
-        return getattr(model, "image_mean", IMAGENET[0]), getattr(model, "image_std", IMAGENET[1])
-    return (0, 1) if hasattr(getattr(model, "input_conditioner", None), "norm_mean") else None  # RADIO normalises
-
-
-def _processor_statistics(model: Any, name: str) -> tuple[Any, Any]:
-    """For pixels from 0 to 1."""
+def _statistics(model: Any, name: str, is_hugging_face: bool) -> tuple[Any, Any]:
+    """The mean and the deviation, for pixels from 0 to 1."""
+    if hasattr(getattr(model, "input_conditioner", None), "norm_mean"):  # RADIO normalises for itself
+        return 0, 1
+    if not is_hugging_face:
+        return IMAGENET
+    if hasattr(model, "image_mean") and hasattr(model, "image_std"):
+        return model.image_mean, model.image_std
     from transformers import ImageProcessingMixin
 
     found: dict[str, Any] = {}

@@ -127,7 +127,8 @@ class FeatureReader:
         if record := source.record:
             if needs.letterbox not in (None, record.letterbox):
                 raise InputError(
-                    f"{source.label} has the letterbox {record.letterbox}, but the head's is {needs.letterbox}"
+                    f"{source.label} has the letterbox {record.letterbox}, but the head's is {needs.letterbox}; "
+                    f"make a new cache with --letterbox {needs.letterbox}"
                 )
             if needs.backbone and not needs.backbone.matches(record):
                 raise InputError(

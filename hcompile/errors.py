@@ -11,7 +11,7 @@ from hcompile.terminal import complain
 
 # The options that came from a configuration file. It serves many commands and targets, so they need not all apply.
 CONFIGURED: ContextVar[Collection[str]] = ContextVar("configured", default=())
-MOST_NAMED = 10
+MOST_NAMED = 100
 
 
 class HcompileError(Exception):

@@ -37,8 +37,6 @@ def cost_head(
     given.refuse(DECODING, "decoding is no part of the network")
     if chips < 1:
         raise InputError(f"--chips must be at least 1, not {chips}")
-    if limit is not None and limit < 1:
-        raise InputError(f"--limit must be at least 1, not {limit}")
     if features is None and limit is not None:
         refuse_unused("limit", "it needs --features")
     if features is not None and not compiled_folder(model):
@@ -48,7 +46,7 @@ def cost_head(
         grid = stored_grid(features, Requirements.of_head(head.settings, head.provenance))
     program = open_program(model, given, calib=calib, reader=reader, grid=grid, progress=progress)
     graph, chosen, provenance = program.graph, program.manifest.settings, program.manifest.provenance
-    needs, limit = Requirements.of_compiled(chosen, provenance), limit or IMAGES
+    needs, limit = Requirements.of_compiled(chosen, provenance), IMAGES if limit is None else limit
     images = None if features is None else reader.open_data(needs, features, limit)
     reader.check_backbone(provenance.backbone)
     if images is None:
