@@ -78,7 +78,7 @@ def main():
         )
     rows.append(["ratio", *(f"{a / b:.2f}" for a, b in zip(ours, plain, strict=True)), "", ""])
     note = f"`{arguments.head}` on {arguments.images:,} images of {' x '.join(map(str, shape))}; {common.hardware()}."
-    common.publish(arguments, "parity.md", "speed", rows, note)
+    common.publish(arguments, "results/parity.md", "speed", rows, note)
 
 
 if __name__ == "__main__":

@@ -105,6 +105,10 @@ def check_named(report, name):
     return check
 
 
+def failures(report):
+    return [check.name for each in report.sets for check in each.checks if check.verdict == "fail"]
+
+
 def needs(*programs):
     missing = [each for each in programs if not shutil.which(each)]
     return pytest.mark.skipif(bool(missing), reason=f"{' and '.join(missing)} not installed")

@@ -56,6 +56,7 @@ def cells(browser, table):
     return browser.execute_script(script, f"{table} tbody tr")
 
 
+@pytest.mark.slow
 @browser_needed
 def test_the_page_shows_the_reports_figures(browser, written):
     report, page = written
@@ -72,6 +73,7 @@ def test_the_page_shows_the_reports_figures(browser, written):
     assert len(select(browser, ".plot .columns div")) == len(HOSTILE)
 
 
+@pytest.mark.slow
 @browser_needed
 def test_the_interval_is_drawn_to_scale(browser, written):
     report, page = written
@@ -82,6 +84,7 @@ def test_the_interval_is_drawn_to_scale(browser, written):
     assert [bar["x"] - zero["x"], limit["x"] - zero["x"]] == pytest.approx([found.low * unit, -0.01 * unit], abs=1.5)
 
 
+@pytest.mark.slow
 @browser_needed
 def test_pictures_lie_side_by_side_and_need_no_other_file(browser, written):
     show(browser, written[1])
@@ -96,6 +99,7 @@ def test_pictures_lie_side_by_side_and_need_no_other_file(browser, written):
     assert browser.execute_script("return performance.getEntriesByType('resource').length") == 0
 
 
+@pytest.mark.slow
 @browser_needed
 def test_hostile_names_stay_text(browser, written):
     show(browser, written[1])
@@ -106,12 +110,14 @@ def test_hostile_names_stay_text(browser, written):
     assert titles == [plain(name) for name in HOSTILE]
 
 
+@pytest.mark.slow
 @browser_needed
 def test_a_phone_needs_no_sideways_scrolling(browser, written):
     show(browser, written[1], width=375)
     assert browser.execute_script("return document.documentElement.scrollWidth") <= 375
 
 
+@pytest.mark.slow
 @browser_needed
 def test_several_sets_without_labels_and_with_a_target_that_differs(browser, tiny, tmp_path):
     head = edited_copy(tiny / "onnx", tmp_path / "head")

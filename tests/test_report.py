@@ -11,9 +11,10 @@ import msgspec
 import pytest
 import yaml
 from markdown_it import MarkdownIt
-from parity_cases import HOSTILE, edited_copy, flags, needs, write_set
+from parity_cases import HOSTILE, check_named, edited_copy, flags, needs, write_set
 
 import hcompile
+from hcompile.settings import describe_settings
 from hcompile.terminal import plain
 from hcompile.verify.render import markdown_table, render_junit, render_text
 from hcompile.verify.report import Report
@@ -81,6 +82,27 @@ def test_names_stay_text_in_markdown(failed):
     assert parsed(markdown_table([HOSTILE, HOSTILE]))[1] == cells + cells
 
 
+def test_every_form_says_where_the_settings_came_from(failed):
+    report, folder = failed
+    lines = describe_settings(report.sets[0].settings, report.sets[0].provenance)
+    assert lines[0].startswith("given: ") and "activation gelu" in lines[0] and "backbone: " in lines[-1]
+    assert set(lines) <= set(parsed((folder / "summary.md").read_text("utf-8"))[1])
+    assert all(line in (folder / "report.html").read_text("utf-8") for line in lines)
+    assert "activation" in json.loads((folder / "report.json").read_text())["sets"][0]["provenance"]["given"]
+
+
+def test_a_report_without_the_measures_at_detections_serves_as_a_baseline(tiny, tmp_path):
+    data = write_set(tiny, tmp_path, 4)
+    old = msgspec.to_builtins(hcompile.verify_head(tiny / "onnx", **data))
+    sample = json.loads((Path(__file__).with_name("formats") / "v1/report.json").read_text())["sets"][0]
+    old["sets"][0] = {key: old["sets"][0][key] for key in sample}
+    for head in (old["sets"][0]["heads"][name] for name in ("integer", "onnx")):
+        head["agreement"] = {key: head["agreement"][key] for key in sample["heads"]["onnx"]["agreement"]}
+    (tmp_path / "old.json").write_text(json.dumps(old))
+    check = check_named(hcompile.verify_head(tiny / "onnx", **data, baseline=tmp_path / "old.json"), "baseline")
+    assert check.verdict == "pass" and "class logit error" in check.detail and "box shift" not in check.detail
+
+
 def test_names_cannot_drive_the_terminal(failed):
     text = render_text(failed[0])
     assert "\\x1b[31m" in text and all(line.isprintable() for line in text.split("\n"))
@@ -92,10 +114,11 @@ def test_actionlint_accepts_the_workflow():
     assert (result.returncode, result.stdout) == (0, "")
 
 
+@pytest.mark.slow
 @needs("bash")
 def test_the_workflow_fails_an_edited_head_and_still_summarises(tiny, tmp_path):
     workflow, data = yaml.safe_load(WORKFLOW.read_text()), write_set(tiny, tmp_path, 4)
-    paths = [edited_copy(tiny / "onnx", tmp_path / "head"), tiny / "model.pt", *data.values()]
+    paths = [WORKFLOW.parents[1], edited_copy(tiny / "onnx", tmp_path / "head"), tiny / "model.pt", *data.values()]
     variables = os.environ | dict(zip(workflow["env"], map(str, paths), strict=True))
     variables |= {"RUNNER_TEMP": str(tmp_path), "GITHUB_STEP_SUMMARY": str(tmp_path / "job.md")}
     variables["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"

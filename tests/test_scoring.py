@@ -80,6 +80,7 @@ def test_figures_with_crowds_ties_and_string_ids(seed):
     assert assert_equals_pycocotools(*random_case(seed, string_ids=seed % 3 == 0))[0] > 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", [1, 2])
 def test_more_boxes_of_a_class_than_the_protocol_counts(seed):
     samples, detections = random_case(seed, images=3, most=300)
@@ -119,6 +120,7 @@ def test_a_resampling_equals_scoring_the_repeated_images(seed):
     assert found == pytest.approx(oracle(copies, [detections[at] for at in draw]).stats[0], abs=1e-9)
 
 
+@pytest.mark.slow
 def test_the_interval_covers_the_change_on_all_images_and_narrows():
     samples, before = random_case(2, images=500, most=6)
     random = np.random.default_rng(0)

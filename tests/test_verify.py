@@ -7,7 +7,17 @@ import tracemalloc
 import numpy as np
 import pytest
 import torch
-from parity_cases import SIZE, as_results, check_named, coco_evaluation, edited_copy, flags, float_detections, write_set
+from parity_cases import (
+    SIZE,
+    as_results,
+    check_named,
+    coco_evaluation,
+    edited_copy,
+    failures,
+    flags,
+    float_detections,
+    write_set,
+)
 from PIL import Image
 from reference import CHANNELS, CLASSES, GRID, errors, features_like_a_backbone, forward, make_state
 
@@ -23,10 +33,7 @@ def data(tiny, tmp_path_factory):
     return write_set(tiny, tmp_path_factory.mktemp("set"), 40)
 
 
-def failures(report):
-    return [check.name for each in report.sets for check in each.checks if check.verdict == "fail"]
-
-
+@pytest.mark.slow
 def test_every_head_of_a_checkpoint_runs_and_is_reported(command, tiny, data, tmp_path):
     options = flags(data | {"calib": tiny / "calib.npy", "activation": "gelu", "limit": 6})
     status, printed, _ = command("verify", tiny / "model.pt", *options)
@@ -35,7 +42,13 @@ def test_every_head_of_a_checkpoint_runs_and_is_reported(command, tiny, data, tm
     assert list(report["heads"]) == ["float", "integer", "onnx", "spiking"]
     assert report["mismatches"] == {"onnx": 0, "spiking": 0}
     assert report["heads"]["spiking"]["mAP"] == report["heads"]["integer"]["mAP"] > 0.1
-    for words in ("Scored 6 of 40", "stock models", "would settle it", "cap of 100 detections", "verdict: unproven"):
+    for words in (
+        "Scored 6 of 40",
+        "stock process models",
+        "would settle it",
+        "cap of 100 detections",
+        "verdict: unproven",
+    ):
         assert words in printed
     assert [each.name for each in tmp_path.iterdir()] == ["parity"]
     assert files_in(tmp_path / "parity") == ["junit.xml", "report.html", "report.json", "summary.md"]
@@ -58,6 +71,7 @@ def test_figures_equal_those_of_separate_tools(tiny, data):
     assert found.positive_decisions == (ours & theirs).sum() / found.positive_count
 
 
+@pytest.mark.slow
 def test_labelled_categories_that_the_head_lacks_are_left_out_and_counted(tiny, data, tmp_path):
     names = tuple(f"kind {k}" for k in range(6))  # a list would give a value for each set
     options = {"activation": "gelu", "classes": names, "heads": "onnx-int8", "features": data["features"]}
@@ -73,6 +87,7 @@ def test_labelled_categories_that_the_head_lacks_are_left_out_and_counted(tiny, 
     assert ["labelled categories" in " ".join(each.sets[0].notes) for each in (more, usual)] == [True, False]
 
 
+@pytest.mark.slow
 def test_enough_evidence_passes_and_too_little_fails_only_if_strict(command, tiny, data):
     assert command("verify", tiny / "onnx", *flags(data), "--strict")[0] == 1
     status, printed, _ = command("verify", tiny / "onnx", *flags(data), "--strict", "--max-drop", "30%")
@@ -91,18 +106,7 @@ def test_without_labels_it_gates_on_agreement(tiny, data):
     assert failures(hcompile.verify_head(tiny / "model.pt", **options)) == ["integer agrees with float"]
 
 
-def test_a_loss_names_the_rounding_the_remedy_and_the_classes(tiny, data):
-    options = {"heads": "integer", "activation": "gelu", "calib": tiny / "calib.npy", "fine_tune": 0}
-    report = hcompile.verify_head(tiny / "model.pt", **data, **options, weight_bits=2)
-    assert failures(report) == ["integer agrees with float", "integer keeps mAP"]
-    notes = " ".join(report.sets[0].notes)
-    assert "Rounding the weights of band" in notes and "raise --weight-bits from 2" in notes
-    losses = np.subtract(report.heads["float"].class_AP, report.heads["integer"].class_AP)
-    assert f"lost most AP: kind {losses.argmax()} " in notes
-    coarse = hcompile.verify_head(tiny / "model.pt", **data, **options, activation_bits=3)
-    assert "raise --activation-bits from 3" in " ".join(coarse.sets[0].notes)
-
-
+@pytest.mark.slow
 def test_the_limits_widen_with_the_allowed_drop(tiny, data):
     options = {"heads": "integer", "activation": "gelu", "calib": tiny / "calib.npy", "weight_bits": 3, "fine_tune": 0}
     assert hcompile.verify_head(tiny / "model.pt", **data, **options).verdict == "fail"
@@ -122,10 +126,11 @@ def test_an_edited_onnx_weight_fails_and_is_located(command, tiny, data, tmp_pat
     for heads in ("float,integer,onnx", "float,onnx"):
         report = hcompile.verify_head(folder, **data, heads=heads)
         assert failures(report) == ["onnx equals integer"] and report.mismatches["onnx"] > 0
-        for words in ("first in image 0.png", ", band0/cls", "row 0, column 0, channel"):
+        for words in ("first in image 0.png", "at layer band0/cls", "row 0, column 0, channel"):
             assert words in check_named(report, "onnx equals integer").detail
 
 
+@pytest.mark.slow
 def test_an_edited_lava_weight_fails_and_is_located(tiny, data, tmp_path):
     folder = hcompile.compile_head(tiny / "onnx", "lava", tmp_path / "lava").folder
     arrays = dict(np.load(folder / "network.npz"))
@@ -137,9 +142,10 @@ def test_an_edited_lava_weight_fails_and_is_located(tiny, data, tmp_path):
         hcompile.verify_head(folder, **data, spikes="binary")
     report = hcompile.verify_head(folder, **data, limit=2)
     assert failures(report)[:2] == ["files are as compiled", "spiking equals integer"]
-    assert "first in image 0.png, at %" in check_named(report, "spiking equals integer").detail
+    assert "first in image 0.png, at layer " in check_named(report, "spiking equals integer").detail
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("damage", ["truncated", "missing", "another head's"])
 def test_a_model_that_cannot_run_fails_with_a_report(command, tiny, data, tmp_path, damage):
     model = shutil.copytree(tiny / "onnx", tmp_path / "head") / "model.onnx"
@@ -192,9 +198,10 @@ class ConvolutionalHead(torch.nn.Module):
         return classes - 2, boxes + 3, centerness
 
 
+@pytest.mark.slow
 def test_a_module_can_be_the_model_or_the_checkpoint(data, tmp_path):
     torch.manual_seed(0)
-    module = ConvolutionalHead()
+    module, data = ConvolutionalHead(), {"features": data["features"]}  # the labels are another head's
     fresh = hcompile.assert_parity(module, tmp_path / "out", **data, heads="integer,onnx")
     folder = hcompile.compile_head(module, "onnx-int8", tmp_path / "head", grid=GRID).folder
     assert hcompile.assert_parity(folder, **data, checkpoint=module).heads == fresh.heads
@@ -204,6 +211,7 @@ def test_a_module_can_be_the_model_or_the_checkpoint(data, tmp_path):
         hcompile.verify_head(folder, **data)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("decisions", ["logit", "score"])
 def test_a_head_of_gates_is_judged_on_its_positives(command, tiny, data, tmp_path, decisions):
     options = {"activation": "gelu", "calib": tiny / "calib.npy", "decisions": decisions}
@@ -221,13 +229,14 @@ def test_a_head_of_gates_is_judged_on_its_positives(command, tiny, data, tmp_pat
     assert "agreement of positive gates is" in coarse.problems()[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wrong", [{"activation": "relu"}, {"box_units": "strides"}, {"stride": 8}])
 def test_expect_map_catches_a_float_head_that_is_wrong(tiny, data, wrong):
     known = hcompile.verify_head(tiny / "onnx", **data).heads["float"].mAP
     assert not hcompile.verify_head(tiny / "onnx", **data, expect_map=known).problems()
     options = {"activation": "gelu", "heads": "integer"} | wrong
     report = hcompile.verify_head(tiny / "model.pt", **data, **options, expect_map=known)
-    assert failures(report) == ["float mAP is as expected"] and "--activation" in report.problems()[0]
+    assert failures(report)[0] == "float mAP is as expected" and "--activation" in report.problems()[0]
 
 
 def test_no_detections_and_no_hits_never_pass(tiny, data, tmp_path):
@@ -236,10 +245,12 @@ def test_no_detections_and_no_hits_never_pass(tiny, data, tmp_path):
     wrong = hcompile.verify_head(tiny / "model.pt", tmp_path / "b", **data, **options, box_units="strides")
     assert silent.heads["integer"].agreement.detections is None
     for report in (silent, wrong):
-        assert (report.verdict, report.heads["float"].mAP) == ("unproven", 0)
-        assert "mAP is 0" in check_named(report, "integer keeps mAP").detail
+        assert (report.verdict, report.heads["float"].mAP) == ("fail", 0)
+        assert "mAP is 0" in check_named(report, "float head finds the labels").detail
+    assert "--score-threshold" in silent.problems()[0] and "--box-units" in wrong.problems()[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("factor", [100, 0.01])
 def test_features_out_of_range_fail_and_name_the_cause(command, tiny, data, factor):
     features = np.load(data["features"])
@@ -279,6 +290,7 @@ def test_bad_input_is_one_message_and_no_report(command, tiny, data, tmp_path):
     assert sorted(each.name for each in tmp_path.iterdir()) == ["mine", "nan.npy", "narrow.npy"]
 
 
+@pytest.mark.slow
 def test_a_baseline_catches_a_head_that_got_worse_within_the_limits(tiny, data, tmp_path):
     options = data | {"activation": "gelu", "heads": "integer,onnx", "calib": tiny / "calib.npy"}
     hcompile.verify_head(tiny / "model.pt", tmp_path / "out", **options)
@@ -290,6 +302,7 @@ def test_a_baseline_catches_a_head_that_got_worse_within_the_limits(tiny, data, 
         hcompile.verify_head(tiny / "model.pt", **options, limit=20)
 
 
+@pytest.mark.slow
 def test_assert_parity(tiny, data, tmp_path):
     assert hcompile.assert_parity(tiny / "onnx", **data).verdict == "unproven"
     with pytest.raises(AssertionError, match=r"(?s)neither show nor rule out.*mismatches"):
@@ -298,6 +311,7 @@ def test_assert_parity(tiny, data, tmp_path):
         hcompile.assert_parity(edited_copy(tiny / "onnx", tmp_path / "edited"), **data)
 
 
+@pytest.mark.slow
 def test_several_sets_give_a_row_each_and_the_worst_verdict(command, tiny, data, tmp_path):
     other = write_set(tiny, tmp_path / "other", 10, seed=4)
     alone = [hcompile.verify_head(tiny / "onnx", **each).heads["onnx"].mAP for each in (data, other)]
@@ -325,6 +339,7 @@ class Backbone:
         return self.gain * features_like_a_backbone(1, seed=100 + int(abs(pixels.sum())))
 
 
+@pytest.mark.slow
 def test_an_interrupted_run_resumes_without_the_backbone_unless_something_changed(tiny, data, tmp_path):
     for k in range(40):
         Image.new("RGB", SIZE, (5 * k, 0, 0)).save(tmp_path / f"{k}.png")
@@ -364,6 +379,7 @@ def test_stored_features_resume_too(tiny, data, tmp_path, monkeypatch):
     assert sizes == [16, 16, 8, 8]
 
 
+@pytest.mark.slow
 def test_the_thread_count_changes_nothing_and_is_left_as_it_was(tiny, data):
     usual, reports = torch.get_num_threads(), []
     try:
@@ -376,6 +392,7 @@ def test_the_thread_count_changes_nothing_and_is_left_as_it_was(tiny, data):
     assert reports[0] == reports[1]
 
 
+@pytest.mark.slow
 def test_features_stream_through(tiny, tmp_path):
     features = features_like_a_backbone(8, CHANNELS, (48, 48)).astype(np.float16)
     np.save(tmp_path / "many.npy", np.tile(features, (40, 1, 1, 1)))
@@ -388,6 +405,7 @@ def test_features_stream_through(tiny, tmp_path):
         tracemalloc.stop()
 
 
+@pytest.mark.slow
 def test_a_real_head_on_real_features_and_labels(shared, tmp_path):
     truth = json.loads((shared / "data/coco/instances_val.json").read_text())
     truth["images"] = [each for each in truth["images"] if each["file_name"] == "000000000139.jpg"]

@@ -8,6 +8,7 @@ import numpy as np
 from hcompile.data.dataset import Sample
 from hcompile.verify import scoring, verdict
 from hcompile.verify.backends import TARGET_OF, ModelUnderTest
+from hcompile.verify.chance import chance_check
 from hcompile.verify.comparison import FLOAT, INTEGER, agreement, gives_gates
 from hcompile.verify.matching import match
 from hcompile.verify.measurement import Measured
@@ -21,12 +22,13 @@ def assess(
     samples: Sequence[Sample] | None,
     category_ids: Sequence[int],
     max_drop: float,
-) -> tuple[dict[str, HeadResult], dict[str, list[Check]]]:
-    """Figures and checks, by head. `samples` is None where there are no labels."""
+) -> tuple[dict[str, HeadResult], dict[str, list[Check]], float | None]:
+    """Figures and checks, by head, and the least --max-drop that passes. Without labels, `samples` is None."""
     spread = agreement(measured.by_head[FLOAT], model.band_sizes)
     gates = gives_gates(model.program.decoder())
     heads: dict[str, HeadResult] = {}
-    checks: dict[str, list[Check]] = {}
+    compared: dict[str, HeadResult] = {}
+    checks: dict[str, list[Check]] = {FLOAT: []}
     for name in names:
         own = measured.by_head[name]
         if name in TARGET_OF and INTEGER in heads and not any(each.mismatches for each in own):
@@ -34,18 +36,25 @@ def assess(
             continue
         result = heads[name] = HeadResult()
         if name != FLOAT:
-            result.agreement = agreement(own, model.band_sizes)
+            compared[name] = result
+            result.agreement = agreement(own, model.band_sizes, verdict.widening(spread.class_logit_error))
             result.limits = verdict.agreement_limits(result.agreement, spread, max_drop, gates)
             checks[name] = [verdict.agreement_check(name, result.limits)]
         if not samples:
             continue
-        matches = match(samples, category_ids, [each.detections for each in own])
+        detections = [each.detections for each in own]
+        matches = match(samples, category_ids, detections)
         result.coco, result.operating_point = scoring.coco_figures(matches), scoring.operating_point(matches)
         result.mAP = max(result.coco["AP"], 0)
         result.class_AP = [None if np.isnan(ap) else float(ap) for ap in scoring.class_precisions(matches).mean(axis=1)]
         if name == FLOAT:
             float_matches, float_maps = matches, scoring.resampled_maps(matches)
-        else:
+            checks[name] = chance_check(result.mAP, matches, samples, category_ids, detections)
+        elif not checks[FLOAT]:
             result.interval = scoring.paired_interval(float_maps, scoring.resampled_maps(matches), float_matches)
-            checks[name].append(verdict.map_check(name, result.interval, len(own), max_drop))
-    return heads, checks
+    passing = verdict.least_max_drop([*compared.values()], spread, gates) if compared and not checks[FLOAT] else None
+    for name, result in compared.items():
+        if result.interval and result.agreement:
+            needed = scoring.images_needed(result.interval, result.agreement, float_matches, max_drop)
+            checks[name].append(verdict.map_check(name, result.interval, len(own), max_drop, passing, needed))
+    return heads, checks, passing

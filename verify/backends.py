@@ -15,7 +15,7 @@ from hcompile.compiler.ir.interpreter import Outputs
 from hcompile.emission import emit
 from hcompile.errors import InputError
 from hcompile.runtime.artifact import Program
-from hcompile.targets import TARGETS, get_target
+from hcompile.targets import TARGETS, get_target, is_exact
 from hcompile.targets.base import RunOptions
 from hcompile.verify.comparison import FLOAT, INTEGER
 
@@ -37,6 +37,11 @@ class ModelUnderTest:
     @property
     def band_sizes(self) -> list[int]:
         return [rows * columns for _, rows, columns in self.program.manifest.bands]
+
+
+def is_inexact(name: str) -> bool:
+    """Whether this backend rounds in its own way, and so need not equal the integer head."""
+    return name in TARGET_OF and not is_exact(TARGET_OF[name])
 
 
 def parse_backends(wanted: str | Sequence[str] | None) -> list[str] | None:

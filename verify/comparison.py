@@ -9,6 +9,7 @@ from hcompile.compiler.ir.interpreter import Outputs
 from hcompile.data.images import Size
 from hcompile.errors import MismatchError
 from hcompile.runtime.decode import Decoder, overlaps
+from hcompile.verify.estimate import error_sums, estimate, gives_distances
 from hcompile.verify.report import Agreement
 from hcompile.verify.scoring import OPERATING_SCORE
 
@@ -28,6 +29,7 @@ class Observation(msgspec.Struct, array_like=True, gc=False):
     box_locations: int  # a head of gates has boxes and centerness only where some gate is on
     shared_positives: int
     all_positives: int  # in either head
+    detection_errors: bytes = b""
     shared_score: float = 0
     total_score: float = 0
     squared_score: float = 0
@@ -52,6 +54,9 @@ def observe(
     """`outputs` holds one image's, without the batch axis, with the float head's first."""
     result: dict[str, Observation] = {}
     reference, gates = outputs[FLOAT], gives_gates(decoder)
+    # An error in a logarithm is relative. One in a distance is made so, that the same limit may serve.
+    lengths = abs(reference[1][reference[1] != 0]) if gives_distances(decoder) else ()
+    box_unit = np.mean(lengths) if len(lengths) else 1
     for name, output in outputs.items():
         _check_shapes(name, output, reference)
         mismatches = count_mismatches(output, outputs[INTEGER]) if INTEGER in outputs and name != FLOAT else None
@@ -62,7 +67,7 @@ def observe(
         detections = decoder.from_scores(every_score, output[1], *size)
         positive = output[0] > 0.5 if gates else every_score >= OPERATING_SCORE
         if name == FLOAT:
-            float_detections, float_positive = detections, positive
+            float_detections, float_positive, float_scores = detections, positive, every_score
         boxed = positive.any(axis=1) & float_positive.any(axis=1) if gates else slice(None)
         ours, theirs = (
             (classes, boxes[boxed], centerness[boxed]) for classes, boxes, centerness in (output, reference)
@@ -78,13 +83,16 @@ def observe(
             mismatches,
             squares.sum(axis=0, dtype=np.float32).tobytes(),
             squares.sum(axis=1).tolist(),
-            float(np.square(boxes).sum()),
+            float(np.square(boxes / box_unit).sum()),
             float(np.square(centerness).sum()),
             len(boxes),
             int(np.count_nonzero(positive & float_positive)),
             int(np.count_nonzero(positive | float_positive)),
-            *(() if name == FLOAT else _weigh_detections(float_detections, detections, decoder)),
         )
+        if name != FLOAT:
+            own = result[name]
+            own.detection_errors = error_sums(every_score, output[1], (float_scores, reference[1]), decoder).tobytes()
+            own.shared_score, own.total_score, own.squared_score = _weigh(float_detections, detections, decoder)
     return result
 
 
@@ -100,7 +108,7 @@ def have_counterparts(a: np.ndarray, b: np.ndarray) -> tuple[np.ndarray, np.ndar
     return np.asarray(close.any(axis=1)), np.asarray(close.any(axis=0))
 
 
-def _weigh_detections(a: np.ndarray, b: np.ndarray, decoder: Decoder) -> tuple[float, float, float]:
+def _weigh(a: np.ndarray, b: np.ndarray, decoder: Decoder) -> tuple[float, float, float]:
     """Scores count from the cut-off, so a box that only just made one list weighs next to nothing."""
     full = [rows[-1, 4] for rows in (a, b) if len(rows) == decoder.settings["max_detections"]]
     cutoff = min(full) if len(full) == 2 else decoder.settings["score_threshold"]
@@ -108,13 +116,16 @@ def _weigh_detections(a: np.ndarray, b: np.ndarray, decoder: Decoder) -> tuple[f
     return float(weights[np.concatenate(have_counterparts(a, b))].sum()), float(weights.sum()), float(weights @ weights)
 
 
-def agreement(own: Sequence[Observation], band_sizes: Sequence[int]) -> Agreement:
+def agreement(own: Sequence[Observation], band_sizes: Sequence[int], widening: float = 1) -> Agreement:
     def total(field: str) -> float:
         return sum(getattr(each, field) for each in own)
 
+    def summed(field: str) -> np.ndarray:
+        rows = np.frombuffer(b"".join(getattr(each, field) for each in own), np.float32)
+        return rows.reshape(len(own), rows.size // len(own)).sum(axis=0, dtype=float)
+
     locations, box_locations = len(own) * sum(band_sizes), max(total("box_locations"), 1)
-    class_errors = np.frombuffer(b"".join(each.class_errors for each in own), np.float32).reshape(len(own), -1)
-    by_class = class_errors.sum(axis=0, dtype=float) / locations
+    by_class, at_detections = summed("class_errors") / locations, summed("detection_errors")
     by_band = np.mean([each.band_errors for each in own], axis=0) / band_sizes / len(by_class)
     shared, either, score = total("shared_positives"), total("all_positives"), total("total_score")
     return Agreement(
@@ -128,4 +139,5 @@ def agreement(own: Sequence[Observation], band_sizes: Sequence[int]) -> Agreemen
         positive_count=int(either),
         error_by_band=np.sqrt(by_band).tolist(),
         error_by_class=np.sqrt(by_class).tolist(),
+        **(estimate(at_detections.reshape(4, -1), widening)._asdict() if at_detections.size else {}),
     )

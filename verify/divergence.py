@@ -24,7 +24,7 @@ def first_divergence(graph: ir.Graph, target: str, folder: Path, features: np.nd
         if found.shape == expected[value].shape and len(differing := np.argwhere(found != expected[value])):
             at = tuple(differing[0])
             return (
-                f"%{value} ({type(graph.ops[value]).__name__}, {graph.labels[value]}), row {at[1]}, column {at[2]}, "
+                f"layer {graph.labels[value]} ({type(graph.ops[value]).__name__}), row {at[1]}, column {at[2]}, "
                 f"channel {at[3]}: {found[at]:.0f} instead of {expected[value][at]}"
             )
     for name, found, wanted in zip(graph.outputs, outputs, interpreter.run(graph, features), strict=True):

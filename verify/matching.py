@@ -27,6 +27,11 @@ class Matches:
     ignored: np.ndarray  # likewise
     labels: np.ndarray  # [area range, class, image]: how many there are to find
 
+    @property
+    def hits(self) -> int:
+        """At IoU 0.5."""
+        return int(self.hit[:, 0, 0].sum())
+
     def by_class(self) -> list[slice]:
         edges = np.searchsorted(self.class_index, np.arange(self.labels.shape[1] + 1))
         return [slice(start, stop) for start, stop in itertools.pairwise(edges)]

@@ -21,7 +21,7 @@ from hcompile.runtime.loader import checked_features
 from hcompile.terminal import progress_bar
 from hcompile.verify.backends import TARGET_OF, Backends
 from hcompile.verify.comparison import FLOAT, INTEGER, Observation, observe
-from hcompile.verify.resume import Batch, ResumeCheckpoint
+from hcompile.verify.resume import Batch, BatchCheckpoint
 
 BATCH = 16
 BATCH_VALUES = 20_000_000
@@ -54,7 +54,7 @@ class Measured:
 
 
 def measure(
-    backends: Backends, names: Sequence[str], images: ImageSet, resume: ResumeCheckpoint, progress: bool
+    backends: Backends, names: Sequence[str], images: ImageSet, resume: BatchCheckpoint, progress: bool
 ) -> Measured:
     size = max(1, min(BATCH, BATCH_VALUES // math.prod(backends.model.program.feature_shape)))
     positions = range(len(images.rows))

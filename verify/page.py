@@ -14,6 +14,7 @@ from hcompile import __version__
 from hcompile.data.dataset import Sample
 from hcompile.data.images import class_colour, open_image
 from hcompile.errors import InputError
+from hcompile.settings import describe_settings
 from hcompile.templates import renderer
 from hcompile.terminal import plain
 from hcompile.verify import tables, verdict
@@ -39,10 +40,11 @@ def render_page(report: Report, evidence: Sequence[Evidence]) -> str:
         "sets": [(each.report, _distinct_heads(each.report), _worst_images(each)) for each in evidence],
         "tables": tables,
         "verdict": verdict,
+        "describe_settings": describe_settings,
         "colour": class_colour,
         "version": __version__,
     }
-    return renderer(__file__, plain=plain, of=_percent_of, fields=msgspec.structs.asdict)("report.html", values)
+    return renderer(__file__, plain=plain, of=_percent_of)("report.html", values)
 
 
 def _percent_of(value: float, whole: float) -> str:

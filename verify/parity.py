@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,13 +23,14 @@ from hcompile.targets import get_target
 from hcompile.targets.base import RunOptions
 from hcompile.verify import verdict
 from hcompile.verify.assessment import assess
-from hcompile.verify.backends import TARGET_OF, Backends, ModelUnderTest, choose_backends
+from hcompile.verify.backends import TARGET_OF, Backends, ModelUnderTest, choose_backends, is_inexact
 from hcompile.verify.comparison import FLOAT
 from hcompile.verify.exactness import check_exactness
-from hcompile.verify.explanation import explain_loss
+from hcompile.verify.explanation import explain_cause, name_classes
+from hcompile.verify.matching import PROTOCOL
 from hcompile.verify.measurement import ImageSet, Measured, measure
 from hcompile.verify.report import Check, SetReport, worst
-from hcompile.verify.resume import ResumeCheckpoint
+from hcompile.verify.resume import BatchCheckpoint
 
 
 @dataclass(frozen=True)
@@ -72,16 +74,19 @@ class SetRun:
         mismatches = {}
         with Backends(model, gate.options) as backends:
             names = self._runnable(backends, checks)
-            measured = measure(backends, names, images, ResumeCheckpoint(output, self._key(names)), progress)
-            for target in (each for each in names if each in TARGET_OF):
+            measured = measure(backends, names, images, BatchCheckpoint(output, self._key(names)), progress)
+            for target in (each for each in names if each in TARGET_OF and not is_inexact(each)):
                 mismatches[target], check = check_exactness(backends, target, measured.by_head[target], images)
                 checks.append(check)
         if measured.out_of_range:
             checks.append(verdict.range_check(measured.out_of_range, len(samples)))
 
-        heads, accuracy = assess(model, names, measured, samples if dataset else None, self.category_ids, gate.max_drop)
+        heads, accuracy, passing = assess(
+            model, names, measured, samples if dataset else None, self.category_ids, gate.max_drop
+        )
         for name, result in heads.items():
             result.runtime = _runtime(name, gate.options)
+        unmatched = accuracy.pop(FLOAT)
         checks += [check for own in accuracy.values() for check in own]
         if not (dataset and accuracy):
             checks.append(verdict.unscored_check(labelled=bool(dataset)))
@@ -89,11 +94,13 @@ class SetRun:
             checks.append(verdict.expected_map_check(heads[FLOAT].mAP, gate.expected_map))
         if gate.baseline:
             checks.append(verdict.baseline_check(heads, gate.baseline, gate.max_drop))
+        checks += unmatched
 
         notes = self._notes(measured)
         if lossy := next((name for name, own in accuracy.items() if worst(own) == "fail"), None):
             only_rounded = not (model.faults or measured.out_of_range or mismatches.get(lossy))
-            notes += explain_loss(heads[lossy], heads[FLOAT], self.class_names, manifest if only_rounded else None)
+            notes += explain_cause(lossy, heads[lossy], manifest, passing) if only_rounded else []
+            notes += name_classes(heads[lossy], heads[FLOAT], self.class_names)
         report = SetReport(
             name=self.name,
             verdict=worst(checks),
@@ -103,6 +110,7 @@ class SetRun:
             heads=heads,
             mismatches=mismatches,
             checks=checks,
+            least_max_drop=passing,
             notes=notes,
             class_names=self.class_names,
             checkpoint=manifest.checkpoint,
@@ -139,8 +147,26 @@ class SetRun:
             notes.append("With --decisions the float head is gated too, so its mAP is lower than without them.")
         if capped := sum(len(each.detections) == cap for each in measured.by_head[FLOAT]):
             notes.append(f"The float head reached the cap of {cap} detections in {capped} of {scored} images.")
+        if self.dataset and (crowded := self._beyond_protocol(measured)):
+            notes.append(
+                f"COCO's cap: mAP counts only the best {PROTOCOL.maxDets[-1]} detections of a class in an image, "
+                f"whatever --max-detections is. {crowded} of {scored} images have more labels or detections of a class."
+            )
+        notes += [
+            f"The {name} target is not bit-exact, so it is held to the float head by agreement and mAP alone."
+            for name in measured.by_head
+            if is_inexact(name)
+        ]
         runtimes = [_runtime(name, self.gate.options) for name in measured.by_head if name in TARGET_OF]
         return [*notes, f"The targets ran on: {'; '.join(runtimes)}."] if runtimes else notes
+
+    def _beyond_protocol(self, measured: Measured) -> int:
+        """How many images have more labels or detections of one class than COCO counts."""
+        count = 0
+        for sample, seen in zip(self.images.samples, measured.by_head[FLOAT], strict=True):
+            lists = [box.category for box in sample.boxes if not box.crowd], seen.detections[:, 5].tolist()
+            count += any(max(Counter(each).values(), default=0) > PROTOCOL.maxDets[-1] for each in lists)
+        return count
 
     def _key(self, names: list[str]) -> str:
         """The first image's features stand for the backbone."""

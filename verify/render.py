@@ -7,6 +7,7 @@ from xml.etree import ElementTree
 
 from hcompile.files import write_json
 from hcompile.outputs import check_replaceable, replacing_folder
+from hcompile.settings import describe_settings
 from hcompile.terminal import format_table, plain
 from hcompile.verify.page import render_page
 from hcompile.verify.parity import Evidence
@@ -44,7 +45,7 @@ def render_markdown(report: Report) -> str:
         blocks.append(markdown_table(domain_table(report)))
     for each in report.sets:
         lines = [f"- **{check.verdict}**: {_literal(check.detail)}" for check in each.checks]
-        lines += [f"- {_literal(note)}" for note in each.notes]
+        lines += [f"- {_literal(note)}" for note in (*each.notes, *describe_settings(each.settings, each.provenance))]
         blocks += [
             f"## {_literal(each.name)}: {each.images} images",
             *map(markdown_table, set_tables(each)),

@@ -19,6 +19,7 @@ class Interval(Struct):
     low: float
     high: float
     confidence: float
+    deviation: float = 0  # of the change, over the resamplings
 
 
 class OperatingPoint(Struct):
@@ -42,6 +43,12 @@ class Agreement(Struct):
     positive_count: int  # the size of that union
     error_by_band: list[float]
     error_by_class: list[float]
+    # At the detections, as `estimate` defines them. A report of 0.1.0 has none of these.
+    score_error: float | None = None
+    box_shift: float | None = None
+    box_growth: float | None = None
+    estimated_drop: float | None = None
+    drop_by_class: list[float] = []
 
 
 class Limit(Struct):
@@ -80,6 +87,7 @@ class SetReport(Struct, kw_only=True):
     heads: dict[str, HeadResult]
     mismatches: dict[str, int]
     checks: list[Check]
+    least_max_drop: float | None = None  # with which the checks on accuracy would all pass
     notes: list[str]
     class_names: list[str]
     checkpoint: Origin

@@ -8,7 +8,7 @@ import msgspec
 from hcompile.outputs import replacing_file
 from hcompile.verify.comparison import Observation
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 class Batch(msgspec.Struct):
@@ -17,7 +17,7 @@ class Batch(msgspec.Struct):
     out_of_range: list[str]
 
 
-class ResumeCheckpoint:
+class BatchCheckpoint:
     """`key` stands for all that a result depends on, bar the images, whose hashes each batch carries."""
 
     def __init__(self, output: Path | None, key: str) -> None:

@@ -1,10 +1,12 @@
 """COCO's figures from a set of matches, and a paired interval for the change in mAP."""
 
+import math
+
 import numpy as np
 from scipy import sparse
 
 from hcompile.verify.matching import PROTOCOL, Matches
-from hcompile.verify.report import Interval, OperatingPoint
+from hcompile.verify.report import Agreement, Interval, OperatingPoint
 
 OPERATING_SCORE = 0.3
 CONFIDENCE = 0.99
@@ -13,6 +15,7 @@ CELLS_AT_ONCE = 500_000
 UNSEEN_HITS = 3
 # A normal distribution's 99% and 99.9%. The upper end fails a build, and rare classes give mAP heavy tails.
 DEVIATIONS_BELOW, DEVIATIONS_ABOVE = 2.58, 3.29
+DEVIATIONS_TO_SPARE = 2  # for good odds that a larger set clears the limit, though the deviation is itself estimated
 
 
 def average_precisions(matches: Matches, weights: np.ndarray, area: int = 0) -> np.ndarray:
@@ -105,7 +108,30 @@ def paired_interval(reference: np.ndarray, other: np.ndarray, matches: Matches) 
     low, high = np.quantile(changes, [(1 - CONFIDENCE) / 2, (1 + CONFIDENCE) / 2])
     # Resampling cannot show a change that these images happen not to hold. So allow for one image or a few hits,
     # and where a few changes of one sign skew the resamplings, for as many of the other sign.
-    least = max(1 / matches.labels.shape[2], UNSEEN_HITS / matches.hit[:, 0, 0].sum())
+    least = _least_reach(matches)
     low = min(low, change - max(least, DEVIATIONS_BELOW * changes.std()))
     high = max(high, change + max(least, DEVIATIONS_ABOVE * changes.std()))
-    return Interval(float(change), float(low), float(high), CONFIDENCE)
+    return Interval(float(change), float(low), float(high), CONFIDENCE, float(changes.std()))
+
+
+def _least_reach(matches: Matches) -> float:
+    return max(1 / matches.labels.shape[2], UNSEEN_HITS / matches.hits)
+
+
+def images_needed(interval: Interval, found: Agreement, matches: Matches, max_drop: float) -> tuple[float, float]:
+    """How many images would put the interval on one side of `max_drop`: for any likely change, and for none.
+
+    Its deviation falls with the square root of their number, and its least reach with the number itself.
+    """
+    # Few images may hold no change at all. The head's errors say how often a hit changes in a larger set.
+    variance = interval.deviation**2 + 2 * ((found.score_error or 0) + (found.box_shift or 0)) / matches.hits
+
+    def needed(change: float) -> float:
+        if not (margin := abs(change + max_drop)):
+            return math.inf
+        deviations = (DEVIATIONS_BELOW if change > -max_drop else DEVIATIONS_ABOVE) + DEVIATIONS_TO_SPARE
+        growth = max(deviations**2 * variance / margin**2, 2 * _least_reach(matches) / margin, 2)
+        return growth * matches.labels.shape[2]
+
+    likely = -min(found.estimated_drop or 0, max_drop / 2)
+    return max(map(needed, (interval.change, likely, 0))), needed(0)

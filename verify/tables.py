@@ -41,6 +41,15 @@ def agreement_table(report: SetReport) -> Table:
     return rows
 
 
+def detection_table(report: SetReport) -> Table:
+    rows = [["at detections", "score error", "box shift", "box growth", "estimated drop %"]]
+    for name, result in report.heads.items():
+        if (found := result.agreement) and found.estimated_drop is not None:
+            errors = [f"{found.score_error:.4f}", f"{found.box_shift:.4f}", f"{found.box_growth:+.4f}"]
+            rows.append([name, *errors, percentage(found.estimated_drop, 1)])
+    return rows
+
+
 def coco_table(report: SetReport) -> Table:
     scored = {name: result.coco for name, result in report.heads.items() if result.coco}
     headings = [figure.replace("_", " ") for figure in next(iter(scored.values()), ())]
@@ -63,7 +72,8 @@ def has_gates(report: SetReport) -> bool:
 
 
 def set_tables(report: SetReport) -> list[Table]:
-    return [table for table in (accuracy_table(report), agreement_table(report)) if len(table) > 1]
+    tables = accuracy_table(report), agreement_table(report), detection_table(report)
+    return [table for table in tables if len(table) > 1]
 
 
 def domain_table(report: Report) -> Table:

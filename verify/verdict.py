@@ -1,18 +1,35 @@
 """The rules that turn measurements into pass, fail or unproven."""
 
+import bisect
 import math
 from collections.abc import Sequence
 from pathlib import Path
 
+from hcompile.errors import InputError
+from hcompile.settings import parse_share
 from hcompile.verify.backends import TARGET_OF
 from hcompile.verify.comparison import FLOAT, INTEGER
 from hcompile.verify.report import Agreement, Check, HeadResult, Interval, Limit, SetReport
+from hcompile.verify.tables import percentage
 
 MAP_TOLERANCE = 0.03  # features differ slightly between machines
+MAP_ROUNDING = 0.00005  # of the figure that the table prints
 BASELINE_ERROR_GROWTH = 1.5
 LEAST_ERROR_LIMIT = 0.07  # what good 8-bit heads need, however small the allowed drop
 USUAL_SPREAD = 2  # of logits; error limits grow with a head whose own are wider
 CHANCE_DEVIATIONS = 3
+LEAST_ALLOWANCE = 0.01
+CLASS_ALLOWANCE = 20  # one class can hold a twentieth of the mAP and more
+DROP_STEPS = 1000  # a drop is advised in tenths of a percent
+
+
+def estimated_drop_limit(max_drop: float) -> float:
+    """The estimate is rough, so only one well beyond the allowed drop fails a head."""
+    return max_drop + max(max_drop / 2, LEAST_ALLOWANCE)
+
+
+def widening(spread: float) -> float:
+    return max(1, spread / USUAL_SPREAD)
 
 
 def logit_error_limit(max_drop: float) -> float:
@@ -30,11 +47,15 @@ def agreement_limits(found: Agreement, spread: Agreement, max_drop: float, gates
     limit, floor = logit_error_limit(max_drop), agreement_floor(max_drop, gates)
 
     def ceiling(measure: str, error: float, width: float, base: float) -> Limit:
-        bound = base * max(1, width / USUAL_SPREAD)
+        bound = base * widening(width)
         return Limit(measure, "ceiling", error, bound, error <= bound)
 
     def share(measure: str, value: float | None, count: float) -> list[Limit]:
         return [] if value is None else [Limit(measure, "floor", value, floor, _could_be(floor, value, count))]
+
+    def drop(measure: str, value: float, allowance: float) -> Limit:
+        bound = min(allowance * estimated_drop_limit(max_drop), 1)
+        return Limit(measure, "ceiling", value, bound, value <= bound)
 
     of_logits = [
         ceiling("class-logit error", found.class_logit_error, spread.class_logit_error, limit),
@@ -42,6 +63,8 @@ def agreement_limits(found: Agreement, spread: Agreement, max_drop: float, gates
         ceiling("worst band's error", max(found.error_by_band), max(spread.error_by_band), 2 * limit),
     ]
     return [
+        drop("estimated drop", found.estimated_drop or 0, 1),
+        drop("worst class's estimated drop", max(found.drop_by_class), CLASS_ALLOWANCE),
         *(share("agreement of positive gates", found.positive_decisions, found.positive_count) if gates else of_logits),
         ceiling("box-log error", found.box_log_error, spread.box_log_error, limit / 2),
         ceiling("centerness error", found.centerness_error, spread.centerness_error, limit),
@@ -54,9 +77,27 @@ def _could_be(floor: float, share: float, count: float) -> bool:
     return share >= floor - CHANCE_DEVIATIONS * math.sqrt(floor * (1 - floor) / count)
 
 
+def least_max_drop(heads: Sequence[HeadResult], spread: Agreement, gates: bool) -> float | None:
+    """With which each of `heads` meets every limit, and its interval passes. None if nothing below 100% does."""
+
+    def passes(step: int) -> bool:
+        drop = step / DROP_STEPS
+        limits = (agreement_limits(head.agreement, spread, drop, gates) for head in heads if head.agreement)
+        proven = all(ruled_out(head.interval) <= drop for head in heads if head.interval)
+        return proven and all(limit.met for own in limits for limit in own)
+
+    step = bisect.bisect_left(range(DROP_STEPS), True, key=passes)
+    return step / DROP_STEPS if step < DROP_STEPS else None
+
+
+def ruled_out(interval: Interval) -> float:
+    """The smallest drop that lies beyond the interval, rounded up as it is printed."""
+    return max(math.floor(-interval.low * DROP_STEPS) + 1, 0) / DROP_STEPS
+
+
 def describe(limit: Limit) -> tuple[str, str]:
     """Its value and its bound."""
-    form = "{:.3g}" if limit.kind == "ceiling" else "{:.1%}"
+    form = "{:.3g}" if limit.measure.endswith("error") else "{:.1%}"
     return form.format(limit.value), form.format(limit.bound)
 
 
@@ -65,7 +106,7 @@ def agreement_check(name: str, limits: Sequence[Limit]) -> Check:
     if broken := [limit for limit in limits if not limit.met]:
         faults = (f"{each.measure} is {f', {sides[each.kind]} '.join(describe(each))}" for each in broken)
         return Check(title, "fail", f"{name} head: {'; '.join(faults)}")
-    first = f"{limits[0].measure} is {describe(limits[0])[0]}"
+    first = f"the {limits[0].measure} in mAP is {describe(limits[0])[0]}"
     return Check(title, "pass", f"{name} head: {first}, and every agreement limit is met")
 
 
@@ -80,42 +121,62 @@ def range_check(violations: Sequence[str], images: int) -> Check:
     )
 
 
-def map_check(name: str, interval: Interval | None, images: int, max_drop: float) -> Check:
-    title = f"{name} keeps mAP"
-    if interval is None:
-        return Check(
-            title, "unproven", "the float head's mAP is 0, so there is nothing to keep; check the labels and settings"
-        )
+def map_check(
+    name: str, interval: Interval, images: int, max_drop: float, passing: float | None, needed: tuple[float, float]
+) -> Check:
+    """`passing` is from `least_max_drop`, and `needed` from `scoring.images_needed`."""
+    title, allowed = f"{name} keeps mAP", percent(max_drop)
     found = f"{name} head: mAP changes by {interval.change:+.2%} ({interval.low:+.2%} to {interval.high:+.2%})"
     if max_drop == 1:
         return Check(title, "unproven", f"{found}: no limit was set on the drop")
     if interval.high < -max_drop:
-        return Check(title, "fail", f"{found}: a drop of more than {percent(max_drop)}")
+        return Check(title, "fail", f"{found}: a drop of more than {allowed}")
     if interval.low >= -max_drop:
-        return Check(title, "pass", f"{found}: any drop is within {percent(max_drop)}")
-    detail = f"{found}: {images} images can neither show nor rule out a drop of {percent(max_drop)}"
-    if max_drop:
-        # The interval narrows with the square root of the images; the 2 gives good odds that it then clears the limit.
-        needed = max(2 * images * ((interval.high - interval.low) / 2 / max_drop) ** 2, 2 * images)
-        detail += f"; if there is no real drop, about {round(needed, 1 - int(math.log10(needed))):,.0f} would settle it"
+        return Check(title, "pass", f"{found}: any drop is within {allowed}")
+    detail = f"{found}: {images:,} images can neither show nor rule out a drop of {allowed}."
+    if ruled_out(interval) < 1:
+        detail += f" They rule out a drop of {percent(ruled_out(interval))} or more"
+        detail += f", and would pass with --max-drop {percent(passing)}." if passing else "."
+    if math.isfinite(needed[0]):
+        either, without_drop = map(_rounded_up, needed)
+        detail += f" About {either} images would settle it"
+        detail += "." if either == without_drop else f", or {without_drop} if there is no real drop."
     return Check(title, "unproven", detail)
 
 
+def _rounded_up(count: float) -> str:
+    unit = 10 ** max(int(math.log10(count)) - 1, 0)
+    return f"{math.ceil(count / unit) * unit:,}"
+
+
 def unscored_check(labelled: bool) -> Check:
-    why = "only the float head ran" if labelled else "there are no labels, so only exactness and agreement are tested"
-    return Check("mAP is kept", "unproven", why)
+    if labelled:
+        return Check("mAP is kept", "unproven", f"only the float head ran; add {INTEGER} or a target to --heads")
+    return Check("mAP is kept", "unproven", "there are no labels, so mAP is not measured; give --annotations for that")
+
+
+def parse_expected_map(value: float | str) -> float:
+    """57.51 as the table prints it, 57.51% or 0.5751. A bare number below 1 is a fraction."""
+    text = str(value).strip()
+    try:
+        return parse_share(text if text.endswith("%") or float(text) < 1 else f"{text}%", "--expect-map")
+    except (ValueError, InputError):
+        raise InputError(f"--expect-map must be an mAP such as 57.51, 57.51% or 0.5751, not {text!r}") from None
 
 
 def expected_map_check(found: float | None, expected: float) -> Check:
-    title = "float mAP is as expected"
-    if found is not None and abs(found - expected) <= MAP_TOLERANCE * expected:
-        return Check(title, "pass", f"the float head's mAP is {found:.4f}, as expected")
-    return Check(
-        title,
-        "fail",
-        f"the float head's mAP is {found or 0:.4f}, not within {percent(MAP_TOLERANCE)} of {expected:.4f}: "
-        "check --activation, --stride, --letterbox, --box-units and the backbone",
-    )
+    def near(value: float) -> bool:
+        return found is not None and abs(found - value) <= max(MAP_TOLERANCE * value, MAP_ROUNDING)
+
+    title, detail = "float mAP is as expected", f"the float head's mAP is {percentage(found or 0)}%"
+    if near(expected):
+        return Check(title, "pass", f"{detail}, as expected")
+    advice = "check --activation, --stride, --letterbox, --box-units and the backbone"
+    if meant := [each for each in (expected / 100, expected * 100) if found and near(each)]:
+        advice = (
+            f"a bare number is a fraction below 1 and a percentage from 1, so write --expect-map {percent(meant[0])}"
+        )
+    return Check(title, "fail", f"{detail}, not within {percent(MAP_TOLERANCE)} of {percent(expected)}: {advice}")
 
 
 def baseline_check(now: dict[str, HeadResult], before: SetReport, max_drop: float) -> Check:
@@ -126,12 +187,14 @@ def baseline_check(now: dict[str, HeadResult], before: SetReport, max_drop: floa
         if name in TARGET_OF and INTEGER in now.keys() & before.heads and new.agreement == now[INTEGER].agreement:
             continue  # a target that equals the integer head has nothing to add
         if new.mAP is not None and old.mAP:
-            changes.append(f"{name} mAP {old.mAP:.4f} -> {new.mAP:.4f}")
+            changes.append(f"{name} mAP {percentage(old.mAP)}% -> {percentage(new.mAP)}%")
             if name == FLOAT and new.mAP < old.mAP * (1 - max(max_drop, MAP_TOLERANCE)):
                 faults.append(changes[-1])
         if new.agreement and old.agreement:
-            for field in ("class_logit_error", "box_log_error"):
+            for field in ("class_logit_error", "box_log_error", "score_error", "box_shift"):
                 was, is_now = getattr(old.agreement, field), getattr(new.agreement, field)
+                if was is None:
+                    continue
                 changes.append(f"{name} {field.replace('_', ' ')} {was:.3g} -> {is_now:.3g}")
                 if not is_now <= BASELINE_ERROR_GROWTH * was + 0.001:
                     faults.append(changes[-1])

@@ -26,6 +26,7 @@ from hcompile.verify.backends import TARGET_OF, ModelUnderTest, choose_backends,
 from hcompile.verify.measurement import ImageSet
 from hcompile.verify.parity import Gate, SetRun
 from hcompile.verify.report import FORMAT_VERSION, Report, SetReport, combine
+from hcompile.verify.verdict import parse_expected_map
 
 
 def verify_head(
@@ -119,7 +120,7 @@ def _prepare(files: Mapping[str, Any], models: ModelsUnderTest, limit: int | Non
     if files["expect_map"] is not None:
         if dataset is None:
             raise InputError("--expect-map needs --annotations")
-        gate = replace(gate, expected_map=parse_share(files["expect_map"], "--expect-map"))
+        gate = replace(gate, expected_map=parse_expected_map(files["expect_map"]))
     if files["features"] is None and not (files["images"] or dataset):
         raise InputError("give --features, or --images")
     model, trained_on = models.get(files)
