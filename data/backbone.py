@@ -13,7 +13,7 @@ from PIL import Image
 
 from hcompile.compiler import ir
 from hcompile.data.images import letterboxed
-from hcompile.errors import InputError, blaming, prefixed, reading, require
+from hcompile.errors import InputError, SetupError, blaming, prefixed, reading, require
 from hcompile.provenance import BackboneRecord
 from hcompile.terminal import complain
 
@@ -49,18 +49,18 @@ class Backbone:
         rows, columns = grid
         pixels = letterboxed(image, (columns * self.patch_size, rows * self.patch_size), letterbox)
         mean, deviation = np.asarray([self.mean, self.deviation], np.float32).reshape(2, -1, 1, 1)
-        with torch.inference_mode(), blaming(InputError, f"the backbone fails on a {rows}x{columns} grid"):
+        with torch.inference_mode(), blaming(SetupError, f"the backbone fails on a {rows}x{columns} grid"):
             output = self.function(torch.from_numpy((pixels - mean) / deviation)[None])
         output = getattr(output, "last_hidden_state", output)
         if not isinstance(output, torch.Tensor | np.ndarray) or output.ndim not in (3, 4):
             found = list(output.shape) if hasattr(output, "shape") else f"a {type(output).__name__}"
-            raise InputError(f"the backbone must give features [N, C, H, W] or tokens [N, L, C], not {found}")
+            raise SetupError(f"the backbone must give features [N, C, H, W] or tokens [N, L, C], not {found}")
         result = torch.as_tensor(output)[0].float().cpu()
         # As many extra tokens as a further row and column would make mean that the patch size is wrong.
         if result.ndim == 2 and 0 <= len(result) - rows * columns <= min(MOST_EXTRA_TOKENS, rows + columns):
             result = result[-rows * columns :].T.reshape(-1, rows, columns)
         if tuple(result.shape[1:]) != grid:
-            raise InputError(
+            raise SetupError(
                 f"the backbone gave {list(result.shape)} for a {rows}x{columns} grid of {self.patch_size}-pixel "
                 "patches; if its patches are another size, set its attribute patch_size"
             )

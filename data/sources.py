@@ -147,13 +147,13 @@ def _with_images(source: Features, rows: Rows, dataset: Dataset | None, named: b
     labelled = {each.id: dataset.image_folder / each.name for each in dataset.samples} if dataset and not named else {}
     files: dict[int, Path] = {}
     for sample, row in rows:
-        places = dict.fromkeys(filter(None, (source.folder and source.folder / sample.name, labelled.get(sample.id))))
-        for file in filter(os.path.isfile, places):
+        places = filter(None, (source.folder and source.folder / sample.name, labelled.get(sample.id)))
+        for file in {place.resolve(): place for place in places if os.path.isfile(place)}.values():  # noqa: PTH113
             files[row] = file
             if source.names and sha256(file) != source.file_hash(row):
                 raise InputError(
-                    f"{file} is not the image that {source.label} has features of under that name; run `hcompile "
-                    "features` on its folder: into the same cache if the image was edited, else into a new one"
+                    f"{os.path.normpath(file)} is not the image that {source.label} has features of under that name; "
+                    "run `hcompile features` on its folder: into the same cache if it was edited, else into a new one"
                 )
     if named and not files:
         advice = "" if source.names or dataset else "; a plain array needs --annotations to name them"

@@ -28,6 +28,10 @@ class RangeError(InputError):
     """Features far outside the range that a head was compiled for."""
 
 
+class SetupError(InputError):
+    """A backbone or a shape that does not fit, so that there is no use in going on to the next image."""
+
+
 class SkippedImagesError(InputError):
     """Some images could not be used. The work on the others is done, and `result` is what the call would return."""
 

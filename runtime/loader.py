@@ -8,15 +8,11 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from hcompile.compiler.ir.interpreter import Outputs
-from hcompile.errors import InputError, RangeError, refuse_unused
+from hcompile.errors import InputError, RangeError, SetupError, refuse_unused
 from hcompile.runtime.arrays import as_array, as_float32
 from hcompile.runtime.artifact import Program, check_unaltered, read_artifact
 from hcompile.targets import get_target
 from hcompile.targets.base import RunOptions
-
-
-class ShapeError(InputError):
-    """A fault of all the features, and not of one image."""
 
 
 def load(folder: str | PathLike[str], *, threads: int | None = None, stock_models: bool = False) -> "CompiledHead":
@@ -78,7 +74,7 @@ def check_shape(program: Program, shape: Sequence[int]) -> None:
     """`shape` is one image's."""
     if tuple(shape) != program.feature_shape:
         wanted, found = (" x ".join(map(str, each)) for each in (program.feature_shape, shape))
-        raise ShapeError(f"the head takes features of {wanted} (channels, rows, columns), but these are {found}")
+        raise SetupError(f"the head takes features of {wanted} (channels, rows, columns), but these are {found}")
 
 
 def checked_features(program: Program, features: ArrayLike, names: Sequence[object] | None = None) -> np.ndarray:

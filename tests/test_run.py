@@ -129,6 +129,14 @@ def test_an_image_out_of_range_is_named_and_the_rest_are_run(tiny, tmp_path, com
     assert json.loads((tmp_path / "detections/results.json").read_text()) == wanted
 
 
+def test_a_backbone_that_does_not_fit_stops_the_run_at_once(tiny, scene):
+    backbone = patch_backbone(patch=8)
+    backbone.patch_size = 16
+    with pytest.raises(InputError, match="patch_size"):
+        hcompile.run_head(tiny / "onnx", images=scene / "images", backbone=backbone)
+    assert backbone.calls == 1
+
+
 def test_a_cache_of_only_some_labelled_images_is_said_to_be(scene, tmp_path, command):
     options = ("--features", scene / "cache", "--annotations", write_labels(tmp_path, [*NAMES, "more.jpg"]))
     status, _, complaint = command("run", scene / "head", *options)

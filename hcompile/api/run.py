@@ -10,10 +10,10 @@ from hcompile.data.features import FeaturesLike
 from hcompile.data.images import draw_boxes, open_image
 from hcompile.data.paths import first_existing
 from hcompile.data.sources import FeatureReader, Requirements, open_labels
-from hcompile.errors import InputError, SkippedImagesError, prefixed, refuse_unused
+from hcompile.errors import InputError, SetupError, SkippedImagesError, prefixed, refuse_unused
 from hcompile.files import StrPath, write_json
 from hcompile.outputs import check_replaceable, replacing_folder
-from hcompile.runtime.loader import ShapeError, load
+from hcompile.runtime.loader import load
 from hcompile.terminal import counted
 
 KIND = "detections"
@@ -64,7 +64,7 @@ def run_head(
                 image, picture = source[row], file and open_image(file, sample.size).resize(sample.size)
                 with prefixed(source.label):
                     (detections,) = head.detect(image[None], [sample.size], [sample.name])
-            except ShapeError:
+            except SetupError:
                 raise
             except InputError as error:
                 faults.append(error)
