@@ -135,9 +135,15 @@ def _low_bytes(path: Path, upright: bool) -> np.ndarray:
 def letterboxed(image: Image.Image, frame: Size, letterbox: str) -> np.ndarray:
     """[3, H, W], from 0 to 1."""
     scale, left, top = placement(*image.size, frame, letterbox)
-    size = (max(1, round(image.width * scale)), max(1, round(image.height * scale)))
+    corner, size, region = (0, 0), np.maximum(1, np.rint(np.multiply(image.size, scale))), None
+    if letterbox == "center":
+        # Whole pixels of the frame, filled from the region that lies under them, so that nothing shifts or stretches.
+        corner = np.minimum(np.ceil(np.round([left, top], 6)), (np.array(frame) - 1) // 2)
+        size, margin = frame - 2 * corner, np.maximum(corner - [left, top], 0) / scale
+        region = (*margin, *(image.size - margin))
     canvas = Image.new("RGB", frame)
-    canvas.paste(image.resize(size, Image.Resampling.BILINEAR), (round(left), round(top)))
+    resized = image.resize((int(size[0]), int(size[1])), Image.Resampling.BILINEAR, region)
+    canvas.paste(resized, (int(corner[0]), int(corner[1])))
     return np.asarray(canvas).transpose(2, 0, 1).astype(np.float32, order="C") / 255
 
 

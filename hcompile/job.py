@@ -83,7 +83,7 @@ def prepare(
     needs = replace(needs, grid=needs.grid or grid)
     images = None if calib is None else (reader or own_reader).open_data(needs, calib)
     own_reader.check_backbone(needs.backbone)
-    graph, detector, settings = head.on_grid(images.grid, len(images[0])) if images else head.on_grid(needs.grid)
+    graph, detector, settings = head.on_grid(images.grid, sample=images[0]) if images else head.on_grid(needs.grid)
     if given.get("decision_threshold") is not None and not settings.decisions:
         refuse_unused("decision_threshold", "it needs --decisions")
     if images is None:

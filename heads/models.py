@@ -66,8 +66,6 @@ def find_layout(name: str) -> Layout:
 def settings_for(layout: Layout, settings: Settings) -> Settings:
     if settings.bands not in (None, layout.bands):
         raise InputError(f"this head has {layout.bands} bands, not {settings.bands}")
-    if settings.box_form == "distances":
-        raise InputError("training makes logarithms of distances; --box-form distances is unsupported here")
     return msgspec.structs.replace(settings, activation=(settings.activation or "gelu") if layout.hidden else None)
 
 

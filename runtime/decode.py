@@ -13,6 +13,7 @@ import numpy as np
 
 MANIFEST = Path(__file__).with_name("manifest.json")
 NMS_BLOCK = 192
+LARGEST_LOG = 10
 
 
 def frame_of(settings: Mapping[str, Any]) -> tuple[int, int]:
@@ -64,7 +65,10 @@ class Decoder:
     def __call__(
         self, class_logits: np.ndarray, box_logs: np.ndarray, centerness_logits: np.ndarray, width: int, height: int
     ) -> np.ndarray:
-        """One image's rows of x1, y1, x2, y2, score and class index, best first."""
+        """One image's rows of x1, y1, x2, y2, score and class index, best first.
+
+        Where the setting `box_form` is "distances", `box_logs` holds the distances themselves.
+        """
         if class_logits.shape[:-1] != self.centres.shape[:1]:
             raise ValueError(f"give one image's outputs, [{len(self.centres)}, K], not {list(class_logits.shape)}")
         return self.from_scores(self.scores(class_logits, centerness_logits), box_logs, width, height)
@@ -84,7 +88,8 @@ class Decoder:
             chosen = chosen[flat[chosen] >= np.partition(flat[chosen], -most)[-most]]
         chosen = chosen[np.argsort(-flat[chosen], kind="stable")[:most]]
         locations, classes = np.divmod(chosen, every_score.shape[1])
-        distances = np.exp(np.clip(box_logs[locations], -10, 10))
+        boxes, are_logs = box_logs[locations], self.settings.get("box_form") != "distances"
+        distances = np.exp(np.clip(boxes, -LARGEST_LOG, LARGEST_LOG)) if are_logs else boxes.clip(0, 2**16)
         if self.settings["box_units"] == "strides":
             distances *= self.strides[locations]
         corners = np.hstack([self.centres[locations] - distances[:, :2], self.centres[locations] + distances[:, 2:]])

@@ -40,9 +40,9 @@ def ready(kind, *arguments, seed=0):
 
 
 class Predict(nn.Module):
-    def __init__(self, width, kernel=1):
+    def __init__(self, width, kernel=1, classes=CLASSES):
         super().__init__()
-        self.cls, self.reg, self.ctr = (nn.Conv2d(width, n, kernel, padding=kernel // 2) for n in (CLASSES, 4, 1))
+        self.cls, self.reg, self.ctr = (nn.Conv2d(width, n, kernel, padding=kernel // 2) for n in (classes, 4, 1))
 
     def forward(self, levels):
         return [self.cls(x) for x in levels], [self.reg(x) + 3 for x in levels], [self.ctr(x) for x in levels]
@@ -212,7 +212,7 @@ def _centred_first(x):
 
 
 # Other ways to write the same things.
-SPELLINGS = {
+COMPOSITES = {
     "gain before the division": lambda x: 3 * _ramp(x) * x / (x.pow(2).sum(1, keepdim=True).sqrt() + 1e-10),
     "gain before rms": lambda x: _ramp(x) * x * (x.pow(2).mean(1, keepdim=True) + 1e-6).rsqrt(),
     "var": lambda x: (x - x.mean(1, keepdim=True)) / (x.var(1, keepdim=True, unbiased=False) + 1e-5).sqrt(),

@@ -1,5 +1,7 @@
 import argparse
+import collections
 import datetime
+import enum
 import os
 import pickle
 import zipfile
@@ -11,11 +13,15 @@ import safetensors.torch
 import torch
 import torch.nn.functional as F
 from faults import refused_cheaply
-from reference import GRID, KINDS, features_like_a_backbone, forward, make_state
+from reference import GRID, KINDS, errors, features_like_a_backbone, forward, make_state
 
 import hcompile
 from hcompile import InputError
+from hcompile.compiler.frontend.checkpoint import read_checkpoint
 from hcompile.compiler.frontend.head import read_head
+from hcompile.heads.loading import load_head
+from hcompile.heads.models import LAYOUTS, make_head
+from hcompile.settings import Settings
 
 GELU = {"activation": "gelu"}
 # Exact in float16 and in bfloat16, so that every form holds the same numbers.
@@ -27,6 +33,7 @@ def float_head(path, grid=GRID, **settings):
     return read_head(path, GELU | settings).on_grid(grid)[0]
 
 
+@pytest.mark.slow
 def test_every_real_head_gives_its_expected_outputs(shared):
     paths = sorted(shared.glob("heads/*/*.pt"))
     assert len(paths) == 13
@@ -83,7 +90,41 @@ def deflated(path):
             archive.writestr(name, content)
 
 
+class HistoryBuffer:
+    """As mmengine's, whose state holds arrays and its own methods."""
+
+    def mean(self): ...
+
+    def __getstate__(self):
+        return {"log": np.ones(3), "methods": {"mean": HistoryBuffer.mean}}
+
+
+class Config(dict): ...
+
+
+class Mode(enum.Enum):
+    FAST = 1
+
+
+TRAINERS_OBJECTS = {
+    "message_hub": {"loss": HistoryBuffer()},
+    "hyper_parameters": Config(model=Config(width=3), mode=Mode.FAST),
+    "recent": [collections.deque([1.0, 2.0]), collections.defaultdict(list, a=[1]), range(3), frozenset("a")],
+}
+
+
+def vit(prefix):
+    names = ("embeddings.cls_token", "encoder.layer.0.attention.query.weight", "layernorm.weight")
+    return {f"{prefix}.{name}": torch.ones(48, 48) for name in names}
+
+
 CONTENTS = {
+    "a trainer's objects": {"state_dict": STATE, **TRAINERS_OBJECTS},
+    "a dict's subclass": Config(model=Config(STATE)),
+    "another key": {"detector": STATE, "optimizer": after_training("model")["optimizer"]},
+    "dinov2": prefixed("head.") | {"dinov2.norm.weight": torch.ones(48)},
+    "any backbone": {"state_dict": prefixed("net.head.") | vit("net.trunk")},
+    "a backbone beside it": STATE | vit("encoder.model"),
     **{key: after_training(key) for key in ("state_dict", "model", "head")},
     **{prefix: prefixed(prefix) for prefix in ("module.", "_orig_mod.", "head.", "module._orig_mod.box_head.")},
     "nested": {"model": {"backbone": {"x": torch.ones(1)}, "head": STATE}},
@@ -120,6 +161,7 @@ def test_every_way_of_saving_gives_the_same_float_program(tmp_path, clean, name)
     assert read_head(tmp_path / name, GELU).origin.parameters == sum(tensor.numel() for tensor in STATE.values())
 
 
+@pytest.mark.slow
 def test_and_so_the_same_model(tmp_path, clean):
     torch.save({"model": {f"module.{n}": t.half() for n, t in reversed(pruned_by_torch().items())}}, tmp_path / "a.pt")
     for path, name in ((clean, "clean"), (tmp_path / "a.pt", "worn")):
@@ -144,9 +186,76 @@ def test_no_pickled_code_runs(tmp_path, zipped):
         Calls(open, str(witness), "w"),
     ):
         torch.save(content, path, _use_new_zipfile_serialization=zipped)
-        with pytest.raises(InputError, match=r"pickled .*(Linear|mkdir|open).*state_dict\(\)"):
+        with pytest.raises(InputError, match=r"pickled .*(Linear|mkdir|open|objects).*state_dict\(\)"):
             float_head(path)
     assert not witness.exists()
+
+
+def test_an_object_beside_the_weights_is_skipped_without_running(tmp_path):
+    witness = tmp_path / "witness"
+    calls = [Calls(open, str(witness), "w"), Calls(eval, f"open({str(witness)!r}, 'w')"), Calls(Path.touch, witness)]
+    torch.save({"model": STATE, "x": calls}, tmp_path / "model.pt")
+    assert read_head(tmp_path / "model.pt", GELU).on_grid(None).detector.class_count == 6
+    assert not witness.exists()
+
+
+RAW = {name: tensor + 1 for name, tensor in STATE.items()}
+
+
+def under(prefix, state):
+    return {prefix + name: tensor for name, tensor in state.items()}
+
+
+def averaged_by_torch(state, updates):
+    head = make_head(LAYOUTS["dim20"], 48, 6, Settings())
+    head.load_state_dict(state)
+    average = torch.optim.swa_utils.AveragedModel(head)
+    for _ in range(updates):
+        average.update_parameters(head)
+    return average.state_dict()
+
+
+COUNT = torch.tensor(9)
+AVERAGED = {
+    "beside the raw ones": {"model": RAW, "ema": {"module": STATE, "updates": 9}},
+    "alone": {"ema": {"module": STATE, "updates": 9}},
+    "AveragedModel": {"model": RAW, "swa_model": averaged_by_torch(STATE, 1)},
+    "by prefix": {"train_model": under("model.", RAW) | under("ema_model.model.", STATE)},
+    "timm": {"state_dict": RAW, "state_dict_ema": STATE},
+    "torchvision": {"model": RAW, "model_ema": averaged_by_torch(STATE, 1)},
+    "mmengine, which swaps them": {"state_dict": STATE, "ema_state_dict": under("module.", RAW) | {"steps": COUNT}},
+    "ema_state_dict, not swapped": {"state_dict": RAW, "ema_state_dict": STATE},
+    "Lightning": {"state_dict": STATE, "current_model_state": RAW, "averaging_state": {"n_averaged": COUNT}},
+    "ema-pytorch": {"ema": under("online_model.", RAW) | under("ema_model.", STATE) | {"step": COUNT}},
+    "a list": {"model": RAW, "ema": {"shadow_params": list(STATE.values())}},
+    "without buffers": {
+        "model": RAW | {"scale_params": STATE["scale_params"]},
+        "ema": {name: tensor for name, tensor in STATE.items() if name != "scale_params"},
+    },
+}
+
+
+@pytest.mark.parametrize("name", AVERAGED)
+def test_averaged_weights_are_taken_and_it_says_so(tmp_path, clean, name):
+    torch.save(AVERAGED[name], tmp_path / "model.pt")
+    np.testing.assert_equal(float_head(tmp_path / "model.pt")(FEATURES), float_head(clean)(FEATURES))
+    assert "took the averaged weights" in read_head(tmp_path / "model.pt", GELU).provenance.notes[0]
+
+
+@pytest.mark.parametrize(
+    ("content", "note"),
+    [
+        (averaged_by_torch(STATE, 1), ""),
+        ({"model": STATE, "swa_model": averaged_by_torch(RAW, 0)}, "under model, not those under swa_model"),
+        ({"model": STATE, "ema": torch.nn.Linear(2, 2)}, "the averaged ones under ema cannot be read"),
+        ({"model": STATE, "ema": None}, ""),
+    ],
+    ids=["the only ones", "not begun", "pickled", "switched off"],
+)
+def test_where_there_is_no_average_to_prefer(tmp_path, clean, content, note):
+    torch.save(content, tmp_path / "model.pt")
+    np.testing.assert_equal(float_head(tmp_path / "model.pt")(FEATURES), float_head(clean)(FEATURES))
+    assert note in "".join(read_head(tmp_path / "model.pt", GELU).provenance.notes)
 
 
 def test_numpy_objects_beside_the_weights_are_not_even_built(tmp_path):
@@ -189,6 +298,10 @@ def looped():
         ([torch.ones(1)], "holds a list"),
         ({"epoch": 3}, "no tensors"),
         (looped(), "no tensors"),
+        ({"teacher": STATE, "student": RAW}, "both teacher and student"),
+        ({"neck": {"weight": torch.ones(48, 48)}, "head": STATE}, "a neck, neck, is unsupported"),
+        ({"model": torch.nn.Linear(2, 2), "loss": torch.ones(())}, "pickled torch.nn.modules.linear.Linear"),
+        (STATE | {"scale_params": np.ones(3)}, "scale_params is a pickled numpy"),
         (STATE | {"ctr_bias": torch.tensor([np.nan])}, "ctr_bias holds NaN"),
         (STATE | {"ctr_bias": torch.tensor([1e300], dtype=torch.float64)}, "ctr_bias holds NaN"),
         (STATE | {"ctr_bias": torch.ones(1, device="meta")}, "ctr_bias does not hold"),
@@ -230,3 +343,64 @@ def test_recorded_settings_stand_unless_others_are_given(tmp_path):
     settings = head.on_grid(None).settings
     assert (settings.activation, settings.grid, settings.stride, settings.nms_iou) == ("relu", (8, 8), 8, 0.6)
     assert head.class_names == list("abcdef")
+    assert (head.provenance.given, head.provenance.recorded) == (["stride"], ["activation", "grid", "nms_iou"])
+
+
+def read(tmp_path, state, sample=None, **settings):
+    """The float head and the notes on it."""
+    torch.save(state, tmp_path / "model.pt")
+    head = read_head(tmp_path / "model.pt", settings)
+    return head.on_grid(GRID, None, sample), "\n".join(head.provenance.notes)
+
+
+@pytest.mark.parametrize("name", ["proj", "proj.0", "fc1"])
+def test_an_activation_follows_a_shared_layer_or_the_head_is_refused(tmp_path, name):
+    shared, state = torch.nn.Conv2d(48, 64, 1).requires_grad_(False), make_state("prototype", 64)
+    both = state | under(f"{name}.", shared.state_dict())
+    with pytest.raises(InputError, match=f"may follow its layer {name}.*--activation relu"):
+        read(tmp_path, both)
+    (graph, _, settings), notes = read(tmp_path, both, activation="relu")
+    wanted = forward(state, shared(torch.tensor(FEATURES)).relu())
+    trainable = load_head(read_checkpoint(tmp_path / "model.pt"), settings).requires_grad_(False)
+    assert max(errors(graph(FEATURES), wanted)) < 1e-5 and f"relu follows the layer {name}" in notes
+    assert max(errors([each.numpy() for each in trainable(torch.tensor(FEATURES))], wanted)) < 1e-5
+    with_hidden = {name: tensor for name, tensor in make_state("box32", 64).items() if "norms" not in name}
+    with pytest.raises(InputError, match=rf"may follow its layer {name}; save the head with torch\.export"):
+        read(tmp_path, with_hidden | under(f"{name}.", shared.state_dict()), activation="relu")
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [({"outputs": "1,0,2"}, "--outputs is for"), ({"channels": 64}, "is 48, not 64"), ({"bands": 2}, "2 as --bands")],
+)
+def test_a_setting_that_cannot_hold_is_refused(tmp_path, settings, words):
+    with pytest.raises(InputError, match=words):
+        read(tmp_path, STATE, **GELU, **settings)
+
+
+def test_a_setting_that_no_layer_takes_is_said_to_be_unused(tmp_path):
+    (_, _, settings), notes = read(tmp_path, make_state("prototype"), activation="gelu", norm_eps=1e-3)
+    assert "--activation gelu is unused" in notes and "--norm-eps is unused" in notes and not settings.activation
+    assert read(tmp_path, STATE, **GELU, norm_eps=1e-3, channels=48, bands=3)[1] == ""
+
+
+def test_bands_that_nothing_counts_are_one_until_they_are_given(tmp_path):
+    state = make_state("prototype")
+    (_, _, settings), notes = read(tmp_path, state)
+    assert settings.bands == 1 and "one band" in notes and "--bands" in notes
+    graph = read(tmp_path, state, bands=3)[0].graph
+    assert max(errors(graph(FEATURES), forward(state | {"scale_params": torch.ones(3)}, FEATURES))) < 1e-5
+
+
+def test_boxes_too_large_for_logarithms_are_distances(tmp_path):
+    state = make_state("prototype")
+    assert read(tmp_path, state)[0].settings.box_form == "logs"
+    head, notes = read(tmp_path, state | {"reg_bias": torch.full((4,), 60)})
+    assert head.settings.box_form == "distances" and "about 60" in notes
+    # Here the features' mean makes the 60, so only real features show it.
+    state |= {"reg_weight": torch.full((4, 48), 60 / 48) + 50 * state["reg_weight"]}
+    with pytest.raises(InputError, match="--box-form distances or --box-form logs"):
+        read(tmp_path, state)
+    assert read(tmp_path, state, 1 + FEATURES[0] / 20)[0].settings.box_form == "distances"
+    for form in ("logs", "distances"):
+        assert read(tmp_path, state, box_form=form)[0].settings.box_form == form

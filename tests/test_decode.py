@@ -3,9 +3,11 @@ import runpy
 
 import numpy as np
 import pytest
+from PIL import Image
 from reference import features_like_a_backbone
 
 import hcompile
+from hcompile.data.images import letterboxed
 from hcompile.runtime.decode import Decoder
 
 DEFAULTS = {
@@ -33,7 +35,10 @@ def plain_decode(classes, boxes, centerness, size, grid, bands, settings):
     for at, (band, y, x) in enumerate(cells):
         stride = settings["stride"] * 2**band
         unit = stride if settings["box_units"] == "strides" else 1
-        left, top, right, bottom = (unit * math.exp(min(max(each, -10), 10)) for each in boxes[at].tolist())
+        sides = [
+            math.exp(min(max(x, -10), 10)) if settings["box_form"] != "distances" else x for x in boxes[at].tolist()
+        ]
+        left, top, right, bottom = (unit * max(side, 0) for side in sides)
         x, y = (x + 0.5) * stride, (y + 0.5) * stride
         corners = (x - left, y - top, x + right, y + bottom)
         box = [min(max((each - shift[k % 2]) / zoom, 0), size[k % 2]) for k, each in enumerate(corners)]
@@ -68,6 +73,7 @@ def test_equals_a_plain_decoder_with_a_plain_nms(seed):
         "max_candidates": (30, 1000),
         "nms_iou": (0.1, 0.5, 0.8),
         "max_detections": (7, 100, 900),
+        "box_form": (None, "logs", "distances"),
     }
     settings = {name: options[random.integers(len(options))] for name, options in choices.items()}
     decoder = decoder_for(grid, bands, **settings)
@@ -109,6 +115,26 @@ def test_gates_are_ranked_by_centerness_above_the_decision_threshold():
     decoder = decoder_for((1, 2), decisions=True, decision_threshold=0.4)
     found = decoder(np.float32([[1, 0], [0, 1]]), np.zeros((2, 4), "f"), np.float32([-50, 0]), 32, 16)
     np.testing.assert_allclose(found[:, 4:], [[0.7, 1], [0.4, 0]], rtol=1e-6)
+
+
+@pytest.mark.parametrize("size", [(3775, 1571), (1571, 3775), (640, 427), (333, 333), (101, 250)])
+def test_a_centred_box_survives_the_round_trip_through_the_backbones_pixels(size):
+    box = np.array([size[0] // 7, size[1] // 9, size[0] * 3 // 4, size[1] * 7 // 8])
+    image = Image.new("RGB", size)
+    image.paste("white", tuple(box.tolist()))
+    pixels, edges = letterboxed(image, (448, 448), "center")[0], []
+    for line in (pixels[224], pixels[:, 224]):  # the brightness on each side of the middle adds up to a length
+        edges.append([224 - line[:224].sum(), 224 + line[224:].sum()])
+    in_frame = np.transpose(edges).ravel() * 512 / 448
+    decoder = decoder_for((32, 32), letterbox="center", box_form="distances")
+    classes = np.where(np.arange(1024) == 16 * 32 + 16, 9, -99).astype("f")[:, None]
+    found = decoder(classes, np.tile(np.abs(in_frame - 264), (1024, 1)), np.zeros(1024, "f"), *size)
+    np.testing.assert_allclose(found[0, :4], box, atol=0.25)
+
+
+@pytest.mark.parametrize("size", [(5000, 1), (1, 5000), (1, 1)])
+def test_a_centred_sliver_is_not_lost(size):
+    assert letterboxed(Image.new("RGB", size, "white"), (42, 28), "center").max() == 1
 
 
 def test_the_copy_beside_a_model_finds_its_own_manifest(tiny):

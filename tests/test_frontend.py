@@ -1,8 +1,11 @@
 import collections
 import dataclasses
 import json
+import subprocess
+import sys
 import zipfile
 from contextlib import closing
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,7 +16,7 @@ from brevitas.graph.calibrate import calibration_mode
 from brevitas.quant import Int8AccumulatorAwareWeightQuant, Int8ActPerTensorFloat, Int32Bias
 from modules import (
     BLOCKS,
-    SPELLINGS,
+    COMPOSITES,
     CenterNet,
     Chain,
     Cofiber,
@@ -45,9 +48,12 @@ import hcompile
 from hcompile.compiler import ir
 from hcompile.compiler.detector import OUTPUT_NAMES
 from hcompile.compiler.frontend.checkpoint import write_checkpoint
+from hcompile.compiler.frontend.exported import spatial
 from hcompile.compiler.frontend.head import read_head
 from hcompile.compiler.frontend.tracing import trace
 from hcompile.compiler.ir import interpreter
+from hcompile.compiler.ir.expression import Expression, X
+from hcompile.compiler.ir.floatgraph import Activation
 from hcompile.pipeline import make_planner
 from hcompile.quantize.lowering import lower
 from hcompile.targets import get_target
@@ -55,6 +61,8 @@ from hcompile.targets.base import RunOptions
 
 CALIBRATION, FEATURES = features_like_a_backbone(12, seed=1), features_like_a_backbone(3, seed=2)
 SMALL = {"grid": GRID, "channels": CHANNELS}
+slow = pytest.mark.slow
+CORE = ("conv", "layer norm", "in place", "squeeze-excite", "shift", "where")
 
 
 def export(head, path, batch=1, **options):
@@ -72,13 +80,14 @@ def assert_follows(head):
         assert max(relative_errors(found, wanted)) < allowed, calibration is not None
 
 
-@pytest.mark.parametrize("width", [12, CHANNELS])
-@pytest.mark.parametrize("block", BLOCKS)
+@pytest.mark.parametrize("width", [12, pytest.param(CHANNELS, marks=slow)])
+@pytest.mark.parametrize("block", [pytest.param(name, marks=() if name in CORE else slow) for name in BLOCKS])
 def test_each_block_follows_torch(block, width):
     assert_follows(ready(Chain, [block], width))
 
 
 @pytest.mark.parametrize("block", BLOCKS)
+@slow
 def test_a_trained_rounding_is_not_repeated_after_the_next_block(block):
     head = ready(Chain, [block], CHANNELS)
     head.stem = Step(lambda x: torch.fake_quantize_per_tensor_affine(x, 0.75, 0, -4, 3))
@@ -86,6 +95,7 @@ def test_a_trained_rounding_is_not_repeated_after_the_next_block(block):
 
 
 @pytest.mark.parametrize("function", [torch.relu, lambda x: 5 * F.normalize(x, dim=1)], ids=["relu", "norm"])
+@slow
 def test_a_matrix_reads_joined_values_of_unlike_widths_equally_well(function):
     head, half = ready(Chain, [], CHANNELS), CHANNELS // 2
     head.blocks = Step(lambda x, conv: torch.cat([x[:, :half], function(conv(x))], 1), nn.Conv2d(CHANNELS, half, 1))
@@ -95,16 +105,17 @@ def test_a_matrix_reads_joined_values_of_unlike_widths_equally_well(function):
         assert max(relative_errors(found, expected(head, FEATURES))) < 0.025
 
 
-@pytest.mark.parametrize("spelling", SPELLINGS)
-def test_each_spelling_follows_torch(spelling):
+@pytest.mark.parametrize("composite", COMPOSITES)
+@slow
+def test_each_composite_follows_torch(composite):
     head = ready(Chain, [])
-    head.blocks = Step(SPELLINGS[spelling])
+    head.blocks = Step(COMPOSITES[composite])
     assert_follows(head)
 
 
-def test_a_mean_of_more_tokens_than_a_value_has_strands():
+def test_a_mean_of_more_tokens_than_a_vector_may_have_runs():
     head, features = (
-        Step(lambda x, predict: predict([SPELLINGS["mean of tokens"](x)]), ready(Predict, 4)),
+        Step(lambda x, predict: predict([COMPOSITES["mean of tokens"](x)]), ready(Predict, 4)),
         torch.randn(1, 4, 20, 18),
     )
     graph, _detector, _ = read_head(head, {"grid": (20, 18), "channels": 4}).on_grid(None)
@@ -130,11 +141,13 @@ def batch_norm():
     [lambda: (Step(lambda x: x / 15), nn.GELU(), batch_norm()), lambda: (Step(lambda x: 30 * (x / 30).tanh()),)],
     ids=["by a norm", "by a gain"],
 )
+@slow
 def test_an_activations_steps_stay_small_where_they_are_magnified(layers):
     assert_follows(with_trained_statistics(*layers()))
 
 
 @pytest.mark.parametrize("between", [nn.Identity, lambda: nn.Conv2d(12, 12, 3, padding=1, groups=12)])
+@slow
 def test_dead_channels_before_a_batch_norm_cost_the_others_nothing(between):
     head = with_trained_statistics(nn.ReLU(), between(), batch_norm(), dead=3)
     planner = make_planner(as_job(read_head(head, SMALL).on_grid(None), CALIBRATION))
@@ -150,6 +163,7 @@ def test_dead_channels_before_a_batch_norm_cost_the_others_nothing(between):
 
 
 @pytest.mark.parametrize("options", [{"activation_bits": 8}, {"activation_bits": 8, "weight_bits": 4}])
+@slow
 def test_narrow_hidden_values_need_calibration(options):
     _graph, _, _settings = float_head = read_head(ready(SlimFcos), SMALL | options).on_grid(None)
     with pytest.raises(hcompile.InputError, match=r"off by .*give --calib"):
@@ -165,6 +179,7 @@ def test_a_stride_of_three_is_not_taken_for_four():
 
 @pytest.mark.parametrize("grid", [16, 37, 40])
 @pytest.mark.parametrize("pool", [F.max_pool2d, F.avg_pool2d])
+@slow
 def test_padding_and_other_pooling_leave_strides_alone(pool, grid):
     def pyramid(x, predict):
         x = x + F.interpolate(F.adaptive_avg_pool2d(x, 6), x.shape[2:])
@@ -176,6 +191,7 @@ def test_padding_and_other_pooling_leave_strides_alone(pool, grid):
 
 @pytest.mark.parametrize("order", [(0, 1, 2, 3), (0, 2, 3, 1)], ids=["channels first", "channels last"])
 @pytest.mark.parametrize("grid", [(6, 2), (2, 6)])
+@slow
 def test_a_level_may_be_one_location_wide_or_high(grid, order):
     plain = Step(lambda x, predict: predict([x, F.avg_pool2d(x, 2)]), ready(Predict, CHANNELS))
     head = Step(lambda x, inner: [[level.permute(order) for level in each] for each in inner(x)], plain)
@@ -211,12 +227,14 @@ def test_outputs_in_other_containers(pack):
 
 
 @pytest.mark.parametrize("seed", range(12))
+@slow
 def test_random_heads_follow_torch(seed):
     assert_follows(random_head(seed))
 
 
 @pytest.mark.parametrize("calibrated", [True, False])
 @pytest.mark.parametrize("make", [SlimFcos, CenterNet, Haar, Cosine, 100, 101, 102])
+@slow
 def test_heads_go_from_an_archive_to_onnx_and_lava_exactly(make, calibrated, tmp_path):
     head = random_head(make) if isinstance(make, int) else ready(make)
     calibration = CALIBRATION if calibrated else None
@@ -233,6 +251,7 @@ def test_heads_go_from_an_archive_to_onnx_and_lava_exactly(make, calibrated, tmp
 
 @pytest.mark.parametrize("gain", [0.01, 100])
 @pytest.mark.parametrize("make", [SlimFcos, CenterNet, Haar, Cosine])
+@slow
 def test_uncalibrated_heads_take_much_larger_and_smaller_features(make, gain):
     head = ready(make)
     graph = quantized(read_head(head, SMALL).on_grid(None))
@@ -241,6 +260,7 @@ def test_uncalibrated_heads_take_much_larger_and_smaller_features(make, gain):
 
 
 @pytest.mark.parametrize("calibration", [CALIBRATION, None], ids=["calibrated", "uncalibrated"])
+@slow
 def test_an_archive_compiles_as_its_state_dict_does(calibration, tmp_path):
     state = make_state("box32")
     torch.save(state, tmp_path / "head.pt")
@@ -256,6 +276,7 @@ def test_an_archive_compiles_as_its_state_dict_does(calibration, tmp_path):
 
 
 @pytest.mark.parametrize("form", ["batch of 3", "dynamic", "decomposed", "checkpoint", "named .pt"])
+@slow
 def test_every_form_of_export_gives_the_same_head(form, tmp_path):
     head, path, features = ready(SlimFcos), tmp_path / "head.pt2", FEATURES
     if form == "dynamic":
@@ -339,6 +360,7 @@ def test_an_archive_runs_no_op_that_is_not_listed(tmp_path):
             read_head(changed, {}).on_grid(None)
 
 
+@slow
 def test_a_damaged_archive_is_named(tmp_path, command):
     path = export(ready(Cosine), tmp_path / "head.pt2")
     random = np.random.default_rng(0)
@@ -367,33 +389,174 @@ def test_a_damaged_archive_is_named(tmp_path, command):
     assert status == 2 and "head.pt2 as a torch.export archive" in said
 
 
-def ending_in(ending):
-    head = Step(lambda x, conv: ending(*conv(x).split([CLASSES, 4, 1], dim=1)), nn.Conv2d(CHANNELS, CLASSES + 5, 1))
-    return read_head(head, SMALL).on_grid(None)[0]
+def ending_in(ending, classes=CLASSES, **settings):
+    """The float head, the module's own outputs before `ending`, and the notes."""
+    plain = ready(Predict, CHANNELS, 1, classes)
+    head = read_head(Step(lambda x, p: ending(*(y for (y,) in p([x]))), plain), SMALL | settings)
+    return head.on_grid(None), expected(Step(lambda x, p: p([x]), plain), FEATURES), "\n".join(head.provenance.notes)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        torch.relu,
+        lambda boxes: boxes * 5 + 45,
+        *(
+            pytest.param(each, marks=slow)
+            for each in (
+                lambda boxes: (boxes * 0.9).exp() * 16,
+                lambda boxes: boxes.clamp(-4, 8).exp(),
+                lambda boxes: boxes.relu() + 1e-3,
+                F.softplus,
+                lambda boxes: (0.4 * boxes).relu() / 16,
+                lambda boxes: boxes.clamp(max=3).exp(),
+                lambda boxes: boxes.sigmoid() * 640,
+            )
+        ),
+    ],
+)
+def test_boxes_that_are_distances_compile_as_distances(function):
+    head, (classes, boxes, ctr), notes = ending_in(lambda classes, boxes, ctr: (classes, function(boxes), ctr))
+    assert head.settings.box_form == "distances" and "read as distances in pixels" in notes
+    wanted = classes, function(torch.tensor(boxes)).numpy(), ctr
+    assert max(relative_errors(head.graph(FEATURES), wanted)) < 1e-5
+    assert max(relative_errors(interpreter.run(quantized(head, CALIBRATION), FEATURES), wanted)) < 0.05
+
+
+def test_a_folder_decodes_distances_as_distances(tmp_path):
+    head = Step(
+        lambda x, p: [F.relu(y * 8) if k == 1 else y for k, (y,) in enumerate(p([x]))], ready(Predict, CHANNELS)
+    )
+    hcompile.compile_head(head, "onnx-int8", tmp_path / "out", calib=CALIBRATION)
+    classes, boxes, centerness = (each[0] for each in expected(head, FEATURES))
+    best = (torch.tensor(classes).sigmoid().amax(1) * torch.tensor(centerness).sigmoid()).argmax().item()
+    centre = 16 * np.array([best % GRID[1], best // GRID[1]] * 2) + 8
+    wanted = np.clip(centre + boxes[best] * [-1, -1, 1, 1], 0, [192, 128, 192, 128])
+    with hcompile.load(tmp_path / "out") as compiled:
+        np.testing.assert_allclose(compiled.detect(FEATURES[:1], [(192, 128)])[0][0, :4], wanted, atol=0.5)
+
+
+@pytest.mark.parametrize(
+    "function", [F.relu6, *(pytest.param(f, marks=slow) for f in (lambda x: 8 * x.sigmoid(), lambda x: x.clamp(0, 12)))]
+)
+def test_boxes_that_may_be_either_need_their_form_given(function):
+    def ending(classes, boxes, ctr):
+        return classes.relu(), function(boxes), ctr
+
+    with pytest.raises(hcompile.InputError, match="--box-form distances or --box-form logs"):
+        ending_in(ending)
+    for form in ("distances", "logs"):
+        head, (_, boxes, _), _ = ending_in(ending, box_form=form)
+        assert head.settings.box_form == form
+        np.testing.assert_allclose(head.graph(FEATURES)[1], function(torch.tensor(boxes)), atol=1e-5)
 
 
 @pytest.mark.parametrize(
     ("ending", "named"),
     [
-        (lambda classes, boxes, ctr: (classes, (boxes * 0.9).exp() * 16, ctr), "box_logs"),
-        (lambda classes, boxes, ctr: (classes, boxes.clamp(-4, 8).exp(), ctr), "box_logs"),
-        (lambda classes, boxes, ctr: (classes, boxes.relu() + 1e-3, ctr), "box_logs"),
-        (lambda classes, boxes, ctr: (classes, F.softplus(boxes), ctr), "box_logs"),
-        (lambda classes, boxes, ctr: (classes, (0.4 * boxes).relu() / 16, ctr), "box_logs"),
-        (lambda classes, boxes, ctr: (classes, boxes.clamp(max=3).exp(), ctr), "box_logs"),
-        (lambda classes, boxes, ctr: (classes, boxes.sigmoid() * 640, ctr), "box_logs"),
         (lambda classes, boxes, ctr: (classes, boxes, ctr.sigmoid()), "centerness_logits"),
         (lambda classes, boxes, ctr: ((classes.sigmoid() * ctr.sigmoid()).sqrt(), boxes, ctr), "class_logits"),
     ],
 )
-def test_outputs_that_are_decoded_already_are_refused(ending, named):
-    with pytest.raises(hcompile.InputError, match=f"{named} end in"):
+def test_scores_are_refused_for_the_logits_that_go_into_them(ending, named):
+    with pytest.raises(hcompile.InputError, match=f"{named} end in a sigmoid.*return the logits"):
         ending_in(ending)
 
 
-def test_logarithms_may_be_clamped():
-    boxes = ending_in(lambda classes, boxes, ctr: (classes.relu(), boxes.clamp(0, 12), ctr))(FEATURES)[1]
-    assert boxes.min() == 0
+@pytest.mark.parametrize("classes", [4, CLASSES])
+@pytest.mark.parametrize(
+    "order", [(2, 1, 0), (1, 0, 2), *(pytest.param(x, marks=slow) for x in [(0, 1, 2), (2, 0, 1)])]
+)
+def test_three_unnamed_outputs_may_come_in_any_order(order, classes):
+    head, wanted, notes = ending_in(lambda *three: [three[k] for k in order], classes)
+    assert max(errors(head.graph(FEATURES), wanted)) < 1e-5
+    assert (f"its outputs {', '.join(str(order.index(k)) for k in range(3))}" in notes) == (order != (0, 1, 2))
+
+
+def test_four_classes_that_look_like_the_boxes_need_their_position_given():
+    def ending(classes, boxes, ctr):
+        return boxes, classes + 3, ctr
+
+    with pytest.raises(hcompile.InputError, match="--outputs 0,1,2 or --outputs 1,0,2"):
+        ending_in(ending, 4)
+    head, (classes, boxes, ctr), _ = ending_in(ending, 4, outputs="1,0,2")
+    assert max(errors(head.graph(FEATURES), (classes + 3, boxes, ctr))) < 1e-5
+
+
+def test_a_program_takes_no_setting_in_silence():
+    def ending(*three):
+        return three
+
+    head, _, notes = ending_in(ending, activation="gelu", norm_eps=1e-3, bands=1)
+    assert "--activation gelu is unused" in notes and "--norm-eps is unused" in notes and not head.settings.activation
+    with pytest.raises(hcompile.InputError, match="bands is 1, not 3"):
+        ending_in(ending, bands=3)
+    normed = read_head(ready(Haar), SMALL | {"norm_eps": 1e-3})
+    assert normed.on_grid(None).settings.norm_eps == 1e-5 and "have their own" in normed.provenance.notes[0]
+
+
+@pytest.mark.parametrize("enabled", [True, False])
+def test_autocast_and_no_grad_blocks_are_read_through(enabled, tmp_path):
+    def blocks(x, first, second, predict):
+        with torch.no_grad():
+            y = first(x).relu()
+            with torch.autocast("cpu", enabled=enabled):
+                z = second(y)
+                doubled = z * 2
+        with torch.autocast("cpu", enabled=False):
+            return predict([z.float().relu() + doubled + y])
+
+    parts = nn.Conv2d(CHANNELS, 12, 1), nn.Conv2d(12, 12, 1), ready(Predict, 12)
+    path, enabled = export(Step(blocks, *parts), tmp_path / "head.pt2"), False
+    assert (
+        max(errors(read_head(path, {}).on_grid(None).graph(FEATURES), expected(Step(blocks, *parts), FEATURES))) < 1e-5
+    )
+
+
+def test_an_activation_says_which_op_it_is():
+    head = ready(Chain, [])
+    head.blocks.extend([nn.GELU("tanh"), nn.Conv2d(12, 12, 1), Step(lambda x: x.clamp(min=0))])
+    gelu, relu = (op for op in read_head(head, SMALL).on_grid(None).graph.ops if isinstance(op, Activation))
+    assert (gelu.function, gelu.is_relu, relu.is_relu) == (Expression("gelu", (X, "tanh")), False, True)
+
+
+def test_a_cosine_head_that_its_state_dict_cannot_describe_compiles_from_an_archive(tmp_path):
+    head = ready(Cosine)
+    torch.save(head.state_dict(), tmp_path / "head.pt")
+    with pytest.raises(hcompile.InputError, match=r"torch\.export, as a \.pt2"):
+        read_head(tmp_path / "head.pt", {})
+    graph = read_head(export(head, tmp_path / "head.pt2"), {}).on_grid(None).graph
+    assert max(errors(graph(FEATURES), expected(head, FEATURES))) < 1e-5
+
+
+@pytest.mark.parametrize("block", ["conv", "depthwise"])
+def test_the_check_of_a_large_head_passes_it_and_still_finds_a_fault(block, monkeypatch):
+    head = ready(Chain, [block])
+    monkeypatch.setattr("hcompile.compiler.frontend.exported.convert.LARGE", 0)
+    read_head(head, SMALL).on_grid(None)
+    windows = spatial.windows
+    monkeypatch.setattr(spatial, "windows", lambda *given: [each[::-1] for each in windows(*given)])
+    with pytest.raises(hcompile.InputError, match="differs from torch's"):
+        read_head(head, SMALL).on_grid(None)
+
+
+READ_A_LARGE_HEAD = """
+import resource, sys
+from modules import Cofiber
+from reference import make_state
+from hcompile.compiler.frontend.exported import spatial
+from hcompile.compiler.frontend.head import read_head
+channels, grid = map(int, sys.argv[1:])
+read_head(Cofiber(make_state("box32", channels, 80)), {"grid": grid, "channels": channels}).on_grid(None)
+print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
+"""
+
+
+@slow
+@pytest.mark.skipif(sys.platform != "linux", reason="ru_maxrss counts KiB on Linux")
+def test_a_wide_head_on_a_large_grid_is_read_in_little_memory():
+    command = [sys.executable, "-c", READ_A_LARGE_HEAD, "1536", "128"]
+    assert int(subprocess.check_output(command, cwd=Path(__file__).parent)) < 1.2 * 2**20
 
 
 class Quantized(nn.Module):
@@ -411,6 +574,7 @@ class Quantized(nn.Module):
 
 
 @pytest.mark.parametrize("calibration", [CALIBRATION, None], ids=["calibrated", "uncalibrated"])
+@slow
 def test_a_brevitas_head_keeps_its_integers(calibration, tmp_path):
     head = ready(Quantized)
     with torch.no_grad(), calibration_mode(head):
@@ -456,6 +620,7 @@ def calibrated_around(make):
 
 
 @pytest.mark.parametrize("make", [lambda: Rectifying(12, 12, 1), hooked, TwoScales], ids=["subclass", "hook", "bias"])
+@slow
 def test_what_a_plain_layer_cannot_do_is_refused_by_name(make):
     with pytest.raises(hcompile.InputError, match="cannot compile blocks"):
         read_head(calibrated_around(make), SMALL).on_grid(None)
@@ -472,6 +637,7 @@ def test_what_a_plain_layer_cannot_do_is_refused_by_name(make):
     ],
     ids=["sigmoid", "tanh", "accumulator-aware"],
 )
+@slow
 def test_other_brevitas_layers_keep_their_function(make):
     head = calibrated_around(make)
     assert max(errors(read_head(head, SMALL).on_grid(None)[0](FEATURES), expected(head, FEATURES))) < 1e-3

@@ -6,12 +6,14 @@ from hcompile import InputError
 from hcompile.compiler.frontend.roles import assign_roles
 
 LAYERS = {"classes": "cls_", "centerness": "ctr_", "hidden": "reg_hidden.", "project": "project."}
-SPELLINGS = {
+NAMINGS = {
     "ours": {},
     "modules": {"cls_": "cls_head.", "ctr_": "ctr_head.", "reg_weight": "reg.weight", "reg_bias": "reg.bias"},
     "torchvision": {"cls_": "cls_logits.", "ctr_": "bbox_ctrness.", "reg_out": "bbox_reg", "scale_params": "scales"},
     "sequential": {"reg_hidden": "box_mlp.0", "reg_out": "box_mlp.2", "scale_norms": "block.ln", "project": "down"},
     "camel": {"cls_": "classHead.", "ctr_": "objHead.", "scale_norms": "LayerNorm"},
+    "other stems": {"cls_weight": "prototypes", "cls_bias": "class_bias", "ctr_bias": "centerness_bias"},
+    "a bare bias": {"cls_weight": "prototypes", "cls_bias": "bias"},
     "short": {"_weight": "_w", "_bias": "_b", "norms.0.weight": "norms.0.gamma", "norms.0.bias": "norms.0.beta"},
 }
 
@@ -40,11 +42,11 @@ def assert_roles(roles, state):
 
 
 @pytest.mark.parametrize("classes", [1, 4, 6, 20, CHANNELS])
-@pytest.mark.parametrize("spelling", SPELLINGS)
-def test_any_spelling_order_and_class_count(spelling, classes):
+@pytest.mark.parametrize("naming", NAMINGS)
+def test_any_naming_order_and_class_count(naming, classes):
     for kind in KINDS:
         state = arrays(kind, classes=classes)
-        spelled = {f"module.regressor.{n}": t for n, t in reversed(renamed(state, SPELLINGS[spelling]).items())}
+        spelled = {f"module.regressor.{n}": t for n, t in reversed(renamed(state, NAMINGS[naming]).items())}
         assert_roles(assign_roles(spelled), state)
 
 
@@ -99,19 +101,29 @@ def test_a_tensor_of_another_architecture_is_named_and_never_given_a_role(extra,
         assign_roles(state)
 
 
-def test_a_shared_layer_that_may_have_had_an_activation_is_refused():
-    state = renamed(arrays("dim20") | {"project.bias": np.ones(20)}, {"project": "fc1"})
-    with pytest.raises(InputError, match=r"fc1\.weight has a bias"):
-        assign_roles(state)
+def test_a_norm_of_another_kind_is_refused():
+    with pytest.raises(InputError, match="not named as a LayerNorm"):
+        assign_roles(renamed(arrays("dim20"), {"scale_norms": "group_norms"}))
 
 
-@pytest.mark.parametrize(
-    ("renames", "words"),
-    [({"project": "proj.0"}, "one layer of a sequence"), ({"scale_norms": "group_norms"}, "not named as a LayerNorm")],
-)
-def test_a_name_that_hints_at_another_layer_is_refused(renames, words):
-    with pytest.raises(InputError, match=words):
-        assign_roles(renamed(arrays("dim20"), renames))
+@pytest.mark.parametrize(("name", "size"), [("scale", 1), ("scale.weight", 1), ("scales", 6), ("reg_scale", 4)])
+@pytest.mark.parametrize("has_bias", [True, False])
+def test_a_scale_that_may_be_a_temperature_is_refused(name, size, has_bias):
+    state = {n: t for n, t in arrays("prototype").items() if has_bias or n != "cls_bias"}
+    with pytest.raises(InputError, match=rf"{name} may scale the boxes, or be a cosine head's temperature.*\.pt2"):
+        assign_roles(state | {name: np.full(size, 20.0)})
+
+
+@pytest.mark.parametrize("name", ["scales.0.scale", "box_scale", "scale_params"])
+def test_one_scale_that_is_named_for_the_boxes_or_their_band(name):
+    assert assign_roles(arrays("prototype") | {name: np.array([1.5])}).box_scales.tolist() == [1.5]
+
+
+def test_a_bias_that_fits_no_layer_or_two_is_refused():
+    with pytest.raises(InputError, match="class_bias is the bias of no one layer"):
+        assign_roles(renamed(arrays("prototype"), {"cls_bias": "class_bias"}) | {"cls_bias": np.ones(6)})
+    with pytest.raises(InputError, match="a_bias is the bias of no one layer"):
+        assign_roles(renamed(arrays("prototype", classes=4), {"cls_bias": "a_bias", "reg_bias": "b_bias"}))
 
 
 def test_a_hidden_layer_that_every_output_could_read_is_refused():

@@ -59,7 +59,8 @@ def make_custom(own: CustomHead, examples: Examples, settings: Settings, seed: i
         raise InputError(f"it must take the numbers of channels and classes: {error}") from error
     if not (isinstance(module, nn.Module) and any(each.requires_grad for each in module.parameters())):
         raise InputError("it is not an nn.Module with parameters to train")
-    _, detector, _ = read_head(module, {"box_form": "logs"}).on_grid(settings.grid, examples.channels)
+    head = read_head(module, {"outputs": "0,1,2", "box_form": "logs"})
+    _, detector, _ = head.on_grid(settings.grid, examples.channels)
     if detector.class_count != classes:
         raise InputError(f"it has {detector.class_count} classes, and {examples.features.label} has {classes}")
     image = examples.image(0).contiguous()

@@ -8,6 +8,7 @@ from brevitas.nn import QuantConv2d, QuantLinear
 from brevitas.nn.quant_layer import QuantNonLinearActLayer
 from torch import nn
 
+from hcompile.compiler.frontend.exported.calls import NO_RULE
 from hcompile.errors import InputError, blaming
 
 
@@ -106,4 +107,4 @@ def _plain_layer(layer: Any, name: str) -> nn.Module:
     if isinstance(layer, QuantConv2d) and not layer.is_same_padded_strided:
         shape = (layer.kernel_size, layer.stride, layer.padding, layer.dilation, layer.groups)
         return nn.Conv2d(layer.in_channels, layer.out_channels, *shape, bias=False, padding_mode=layer.padding_mode)
-    raise InputError(f"cannot compile {type(layer).__name__} at {name}: hcompile has no rule for it")
+    raise InputError(f"cannot compile {type(layer).__name__} at {name}: {NO_RULE}")

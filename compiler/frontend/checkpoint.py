@@ -12,15 +12,14 @@ import torch
 from hcompile.compiler.frontend.exported.archive import is_archive, read_archive
 from hcompile.compiler.frontend.exported.calls import Exported, Listing
 from hcompile.compiler.frontend.tensorfile import load_safely
-from hcompile.errors import InputError, reading
+from hcompile.compiler.frontend.weights import find_weights
+from hcompile.errors import InputError, prefixed, reading
 from hcompile.files import sha256
 from hcompile.outputs import replacing_file
 from hcompile.provenance import Provenance
 
 FORMAT_VERSION = 1
 RECORD_KEY = "hcompile"
-CONTAINERS = ("state_dict", "model_state_dict", "head_state_dict", "head", "model", "module", "net", "weights")
-MAX_NESTING = 8
 MAX_VALUES = 2**25
 
 
@@ -67,16 +66,18 @@ def read_checkpoint(path: Path) -> Checkpoint:
             raise ValueError("its program's constants are not tensors")
     if record.program:
         _to_arrays(record.program[1], path)  # for its checks
+    with prefixed(path):
+        state, notes = find_weights({key: value for key, value in content.items() if key != RECORD_KEY})
     return Checkpoint(
         path,
         sha256(path),
-        _apply_pruning_masks(_to_arrays(_find_state(content, path), path), path),
-        {key: value for key, value in fields.items() if key not in _Record.__struct_fields__},
+        _apply_pruning_masks(_to_arrays(state, path), path),
+        {key: value for key, value in fields.items() if key not in _Record.__struct_fields__ and value is not None},
         record.class_names or None,
         record.category_ids,
         record.training,
         Exported(listing, record.program[1]) if record.program and listing else None,
-        record.provenance,
+        msgspec.structs.replace(record.provenance, notes=[*record.provenance.notes, *notes]),
     )
 
 
@@ -89,20 +90,6 @@ def write_checkpoint(
         fields["program"] = (msgspec.json.encode(program.listing).decode(), dict(program.tensors))
     with replacing_file(path) as draft, draft.open("wb") as file:
         torch.save({"state_dict": dict(state), RECORD_KEY: fields}, file)
-
-
-def _find_state(content: Mapping[Any, Any], path: Path) -> dict[str, torch.Tensor]:
-    for _ in range(MAX_NESTING):
-        inner = next((content[key] for key in CONTAINERS if isinstance(content.get(key), Mapping)), None)
-        if inner is None:
-            break
-        content = inner
-    state = {str(name): value for name, value in content.items() if isinstance(value, torch.Tensor)}
-    # A whole detector's checkpoint holds its frozen backbone too.
-    state = {name: value for name, value in state.items() if "backbone" not in name.split(".")}
-    if not state:
-        raise InputError(f"{path} holds no tensors, at its top or under {', '.join(CONTAINERS)}")
-    return state
 
 
 def _to_arrays(state: dict[str, torch.Tensor], path: Path) -> dict[str, np.ndarray]:

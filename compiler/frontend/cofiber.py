@@ -1,6 +1,9 @@
 """Builds the float graph of a Threshold Prototype, Cofiber Linear or Cofiber Threshold head from its tensors."""
 
+import re
 from collections.abc import Callable, Iterator
+
+from msgspec.structs import replace
 
 from hcompile.compiler import ir
 from hcompile.compiler.detector import INPUT_NAME, Detector, finish_head
@@ -18,6 +21,8 @@ from hcompile.errors import InputError
 from hcompile.heads.cofiber import Layer, Layers, predict, split
 from hcompile.settings import Settings
 
+EXPORT = "save the head with torch.export, as a .pt2 file"
+
 
 def build_head(layers: Layers, grid: ir.Grid, settings: Settings) -> tuple[FloatGraph, Detector]:
     count = count_bands(layers, settings)
@@ -25,15 +30,35 @@ def build_head(layers: Layers, grid: ir.Grid, settings: Settings) -> tuple[Float
         raise InputError(
             f"its {count} bands need a grid of at least {2 ** (count - 1)} a side, not {grid[0]}x{grid[1]}"
         )
-    if layers.hidden and not settings.activation:
-        raise InputError(
-            f"it has a hidden layer ({layers.hidden.name}) but does not record its activation; "
-            "pass --activation gelu or --activation relu, whichever it was trained with"
-        )
     graph = _Builder(FloatInput((), INPUT_NAME, grid, layers.channels), settings)
     bands = split(graph, 0, count)
     outputs = predict(graph, map(graph.normalize, bands) if layers.norms else bands, layers)
     return finish_head(graph, [2**number for number in range(count)], list(zip(*outputs, strict=True)))
+
+
+def resolve_settings(layers: Layers, settings: Settings) -> tuple[Settings, list[str]]:
+    """With what the tensors say, and notes on what they leave open."""
+    project, hidden, activation, notes = layers.project, layers.hidden, settings.activation, []
+    if settings.outputs:
+        raise InputError("--outputs is for an exported program or a module; a state dict's names say what is what")
+    # The published bottleneck is linear. A bias, or a place in a Sequential, suggests that this one is not.
+    may_bend = project and (project.bias.any() or re.search(r"\.\d+$", project.name))
+    if project and may_bend and (hidden or not activation):
+        known = "" if hidden else "if a ReLU or a GELU does, pass --activation relu or --activation gelu; otherwise "
+        raise InputError(f"an activation may follow its layer {project.name}; {known}{EXPORT}")
+    if hidden and not activation:
+        raise InputError(
+            f"it has a hidden layer ({hidden.name}) but does not record its activation; "
+            f"pass --activation gelu or --activation relu if it was trained with one of those; otherwise {EXPORT}"
+        )
+    if project and not (hidden and project.name == "project"):
+        notes.append(f"{'no activation' if hidden or not activation else activation} follows the layer {project.name}")
+    if activation and not (hidden or project):
+        notes.append(f"--activation {activation} is unused: the head has no hidden layer")
+        activation = None
+    if not (layers.norms or settings.bands) and layers.box_scales is None:
+        notes.append("read as one band, since no norms or scale_params count them; --bands gives another number")
+    return replace(settings, activation=activation, bands=count_bands(layers, settings)), notes
 
 
 def count_bands(layers: Layers, settings: Settings) -> int:

@@ -3,22 +3,28 @@
 import hashlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import msgspec
+import numpy as np
 import torch
+from msgspec.structs import asdict, replace
 
 from hcompile.compiler import ir
 from hcompile.compiler.detector import Detector
 from hcompile.compiler.frontend import tracing
 from hcompile.compiler.frontend.checkpoint import read_checkpoint
-from hcompile.compiler.frontend.cofiber import build_head
+from hcompile.compiler.frontend.cofiber import build_head, resolve_settings
+from hcompile.compiler.frontend.exported.calls import Exported
 from hcompile.compiler.frontend.exported.convert import convert
+from hcompile.compiler.frontend.exported.outputs import IN_ORDER
+from hcompile.compiler.frontend.output_activation import reason_for_distances, refuse_scores
 from hcompile.compiler.frontend.roles import assign_roles
-from hcompile.compiler.ir.floatgraph import FloatGraph
+from hcompile.compiler.ir.floatgraph import FloatGraph, Normalize
 from hcompile.errors import InputError, prefixed
+from hcompile.heads.cofiber import Layers
 from hcompile.provenance import Provenance
 from hcompile.settings import DEFAULT_GRID, Origin, Settings, parse_settings
 
@@ -32,62 +38,103 @@ class FloatHead(NamedTuple):
 @dataclass(frozen=True)
 class TrainedHead:
     origin: Origin
-    settings: Settings  # its grid may be None until `on_grid`
-    build: Callable[[Settings], tuple[FloatGraph, Detector]]
+    settings: Settings  # its grid, its channels and its box form may be None until `on_grid`
+    build: Callable[[Settings, list[str]], FloatHead]  # which may add to the notes
     provenance: Provenance
     class_names: list[str] | None = None
     category_ids: list[int] | None = None
 
-    def on_grid(self, data_grid: ir.Grid | None, data_channels: int | None = None) -> FloatHead:
-        grid = data_grid or self.settings.grid or DEFAULT_GRID
+    def on_grid(
+        self, data_grid: ir.Grid | None, data_channels: int | None = None, sample: np.ndarray | None = None
+    ) -> FloatHead:
+        """`sample` is one image's features. The choices made here join the provenance's notes."""
+        grid, stated, notes = data_grid or self.settings.grid or DEFAULT_GRID, self.settings, self.provenance.notes
+        data_channels = data_channels if sample is None else len(sample)
         with prefixed(self.origin.path):
-            settings = parse_settings(msgspec.structs.asdict(self.settings) | {"grid": grid})
-            graph, detector = self.build(msgspec.structs.replace(settings, channels=settings.channels or data_channels))
-        return FloatHead(graph, detector, msgspec.structs.replace(settings, channels=graph.input.channels))
+            settings = parse_settings(asdict(stated) | {"grid": grid})
+            graph, detector, settings = self.build(replace(settings, channels=stated.channels or data_channels), notes)
+            for name, found in (("channels", graph.input.channels), ("bands", len(detector.bands))):
+                if getattr(stated, name) not in (None, found):
+                    raise InputError(f"its number of {name} is {found}, not {getattr(stated, name)} as --{name} says")
+            refuse_scores(graph)
+            fitting = sample if data_channels == graph.input.channels else None
+            box_form = settings.box_form or self._box_form(graph, fitting)
+        if "norm_eps" in self.provenance.given and not any(isinstance(op, Normalize) for op in graph.ops):
+            notes.append("--norm-eps is unused: the head has no norm")
+        notes[:] = dict.fromkeys(notes)
+        return FloatHead(graph, detector, replace(settings, channels=graph.input.channels, box_form=box_form))
+
+    def _box_form(self, graph: FloatGraph, sample: np.ndarray | None) -> str:
+        if not (reason := reason_for_distances(graph, sample)):
+            return "logs"
+        is_stated = "box_units" in self.provenance.given + self.provenance.recorded
+        units = "" if is_stated else " in pixels; if they count strides, pass --box-units strides"
+        self.provenance.notes.append(f"its boxes {reason}, so they are read as distances{units}")
+        return "distances"
 
 
 def read_head(model: str | PathLike[str] | torch.nn.Module, given: Mapping[str, Any]) -> TrainedHead:
     settings, stated = parse_settings(given), {name: value for name, value in given.items() if value is not None}
     if isinstance(model, torch.nn.Module):
-        return _from_module(model, settings, Provenance(given=list(stated)))
+        return _from_module(model, settings, list(stated))
     if not isinstance(model, str | PathLike):
         raise InputError(f"a model is a path or an nn.Module, not a {type(model).__name__}; save a state dict first")
     path = Path(model)
     checkpoint = read_checkpoint(path)
-    recorded, program = checkpoint.settings, checkpoint.program
+    recorded, program, notes = checkpoint.settings, checkpoint.program, list(checkpoint.provenance.notes)
     if program and all(program.listing.shape[2:]):
         recorded = {"grid": program.listing.shape[2:]} | recorded
     settings = parse_settings(recorded | stated, f"the settings in {path}")
     if (activation := recorded.get("activation")) and activation != settings.activation:
         raise InputError(f"{path} records the activation {activation}, not {settings.activation}")
-    with prefixed(path):
-        roles = None if program else assign_roles(checkpoint.tensors)
-
-    def build(settings: Settings) -> tuple[FloatGraph, Detector]:
-        assert settings.grid
-        if program:
-            return convert(program, settings.grid, settings)
-        assert roles
-        return build_head(roles, settings.grid, settings)
-
+    if program:
+        is_ours = bool(checkpoint.training)  # training makes logarithms, and returns them second
+        settings = replace(settings, box_form=settings.box_form or ("logs" if is_ours else None))
+        build = partial(_from_program, lambda _: program, list(stated), IN_ORDER if is_ours else None)
+    else:
+        with prefixed(path):
+            layers = assign_roles(checkpoint.tensors)
+            settings, choices = resolve_settings(layers, settings)
+        build, notes = partial(_from_layers, layers), notes + choices
     origin = _origin(str(path), checkpoint.sha256, [torch.from_numpy(each) for each in checkpoint.tensors.values()])
-    provenance = msgspec.structs.replace(checkpoint.provenance, given=list(stated), recorded=list(recorded))
+    unchanged = [name for name in recorded if name not in stated]
+    provenance = replace(checkpoint.provenance, given=list(stated), recorded=unchanged, from_data=[], notes=notes)
     return TrainedHead(origin, settings, build, provenance, checkpoint.class_names, checkpoint.category_ids)
 
 
-def _from_module(module: torch.nn.Module, settings: Settings, provenance: Provenance) -> TrainedHead:
+def _from_layers(layers: Layers, settings: Settings, _: list[str]) -> FloatHead:
+    assert settings.grid
+    return FloatHead(*build_head(layers, settings.grid, settings), settings)
+
+
+def _from_program(
+    program: Callable[[Settings], Exported], given: list[str], outputs: str | None, settings: Settings, notes: list[str]
+) -> FloatHead:
+    assert settings.grid
+    graph, detector, _, keys = convert(program(settings), settings.grid, settings.outputs or outputs)
+    if not settings.outputs and sorted(keys) == IN_ORDER.split(",") != list(keys):
+        notes.append(f"its classes, boxes and centerness are its outputs {', '.join(keys)}")
+    if "activation" in given:
+        notes.append(f"--activation {settings.activation} is unused: the program has its own activations")
+    own = {op.eps for op in graph.ops if isinstance(op, Normalize)}
+    if "norm_eps" in given and own and not np.allclose(list(own), settings.norm_eps, rtol=1e-3, atol=0):
+        notes.append(f"--norm-eps {settings.norm_eps} is unused: the program's norms have their own")
+    eps = min(own) if len(own) == 1 and 0 < min(own) <= 1 else settings.norm_eps
+    return FloatHead(graph, detector, replace(settings, activation=None, norm_eps=eps))
+
+
+def _from_module(module: torch.nn.Module, settings: Settings, given: list[str]) -> TrainedHead:
     state = {name: x.detach().cpu() for name, x in module.state_dict().items() if isinstance(x, torch.Tensor)}
     digest = hashlib.sha256(b"".join(name.encode() + x.double().numpy().tobytes() for name, x in state.items()))
 
-    def build(settings: Settings) -> tuple[FloatGraph, Detector]:
+    def trace(settings: Settings) -> Exported:
         assert settings.grid
         if not (channels := settings.channels or tracing.guess_channels(module)):
             raise InputError("give `channels`, the number of feature channels that it takes")
-        return convert(tracing.trace(module, (channels, *settings.grid)), settings.grid, settings)
+        return tracing.trace(module, (channels, *settings.grid))
 
-    return TrainedHead(
-        _origin(type(module).__name__, digest.hexdigest(), list(state.values())), settings, build, provenance
-    )
+    origin = _origin(type(module).__name__, digest.hexdigest(), list(state.values()))
+    return TrainedHead(origin, settings, partial(_from_program, trace, given, None), Provenance(given=given, notes=[]))
 
 
 def _origin(name: str, sha256: str, tensors: list[torch.Tensor]) -> Origin:

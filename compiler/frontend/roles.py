@@ -3,6 +3,7 @@
 import itertools
 import os
 import re
+from typing import TypeVar
 
 import numpy as np
 
@@ -22,66 +23,80 @@ OTHER_NORMS = r"group|instance|batch|rms"
 MAX_MATRICES = 5
 OTHER_HEADS = "save another architecture with torch.export, as a .pt2 file"
 
+T = TypeVar("T")
+
 
 def assign_roles(tensors: dict[str, np.ndarray]) -> Layers:
-    tensors = {name: _without_unit_kernel(tensor) for name, tensor in _without_prefix(tensors).items()}
+    tensors = {name: _without_unit_kernel(tensor) for name, tensor in without_prefix(tensors).items()}
     for name, tensor in tensors.items():
         if tensor.ndim > 2 or not tensor.size:
-            raise InputError(f"tensor {name} {list(tensor.shape)} has no place in a known head; {OTHER_HEADS}")
+            raise _unknown(f"tensor {name} {list(tensor.shape)} has no place in a known head")
     weights = {name: tensor for name, tensor in tensors.items() if not _is_bias(name)}
-    biases = {_stem(name): name for name in tensors if _is_bias(name)}
     vectors = [name for name, tensor in weights.items() if tensor.squeeze().ndim < 2]
-    scales = _in_order([name for name in vectors if _is_box_scale(name)])
+    scales = _in_order([name for name in vectors if _is_scale(name)])
     norms = _in_order([name for name in vectors if _is_norm(name)])
-    if branch := next((n for n in norms if any(_hinted(n, role) for role in HINTS)), None):
-        raise InputError(f"the norm {branch} is named for one branch or layer, but a known head has one norm a band")
-    if other := next((n for n in norms if any(re.match(OTHER_NORMS, word) for word in _words(n))), None):
-        raise InputError(f"the norm {other} is not named as a LayerNorm, which a known head has; {OTHER_HEADS}")
+    if branch := next((n for n in norms if _hints(n)), None):
+        raise _unknown(f"the norm {branch} is named for one branch or layer, but a known head has one norm a band")
+    if other := next((n for n in norms if any(re.match(OTHER_NORMS, word) for word in words(n))), None):
+        raise _unknown(f"the norm {other} is not named as a LayerNorm, which a known head has")
     others = {name: weights[name] for name in sorted(weights.keys() - {*scales, *norms})}
     matrices = {name: np.atleast_2d(t) for name, t in others.items() if t.ndim == 2 or _hinted(name, "centerness")}
     assigned = _assign_matrices({name: matrix.shape for name, matrix in matrices.items()})
-    trunk = assigned.get("project", "")
-    if re.search(r"\.\d+$", _stem(trunk)):
-        raise InputError(
-            f"tensor {trunk} is one layer of a sequence, so an activation may follow it; "
-            f"if none does, name it project.weight; {OTHER_HEADS}"
-        )
-    if trunk and _stem(trunk) in biases and not _hinted(trunk, "project"):
-        raise InputError(
-            f"tensor {trunk} has a bias, so an activation may follow it; if none does, put proj in its name"
-        )
-
     if (hidden := assigned.get("hidden")) and not _hinted(hidden, "boxes") and len(set(matrices[hidden].shape)) == 1:
-        raise InputError(f"tensor {hidden} may serve every output; if it serves the boxes alone, put reg in its name")
+        raise _unknown(f"tensor {hidden} may serve every output, or the boxes alone")
+    if unexplained := sorted(others.keys() - matrices.keys()):
+        raise _unknown(f"tensor {unexplained[0]} has no place in a known head")
+    box_scales = np.concatenate([weights[name].ravel() for name in scales]) if scales else None
+    if box_scales is not None and not _scales_boxes(scales, len(box_scales), len(norms), matrices[assigned["classes"]]):
+        raise _unknown(f"tensor {scales[0]} may scale the boxes, or be a cosine head's temperature")
 
-    used = set(scales)
-
-    def layer(name: str, weight: np.ndarray, needs_bias: bool) -> Layer:
-        bias_name = biases.get(_stem(name))
-        if bias_name is None and needs_bias:
-            raise InputError(f"tensor {name} has no bias beside it; if it was trained without one, add one of zeros")
-        bias = np.zeros(len(weight)) if bias_name is None else tensors[bias_name].ravel()
-        if bias.shape != weight.shape[:1]:
-            raise InputError(f"tensor {bias_name} has {bias.size} values, but {name} has {len(weight)} rows")
-        used.update({name, bias_name or name})
-        return Layer(_stem(name), weight, bias)
-
-    layers = {role: layer(name, matrices[name], role != "project") for role, name in assigned.items()}
-    roles = Layers(
-        layers["classes"],
-        layers["boxes"],
-        layers["centerness"],
-        layers.get("hidden"),
-        layers.get("project"),
-        [layer(name, weights[name].ravel(), needs_bias=True) for name in norms],
-        np.concatenate([weights[name].ravel() for name in scales]) if scales else None,
+    layers = _with_biases(matrices | {name: weights[name].ravel() for name in norms}, tensors, assigned.get("project"))
+    found = Layers(
+        *(layers.get(assigned.get(role, "")) for role in ("classes", "boxes", "centerness", "hidden", "project")),  # type: ignore[arg-type]
+        norms=[layers[name] for name in norms],
+        box_scales=box_scales,
     )
-    if unexplained := sorted(set(tensors) - used):
-        raise InputError(f"tensor {unexplained[0]} has no place in a known head; remove it if the head does not use it")
-    for norm in roles.norms:
-        if len(norm.weight) != roles.channels:
-            raise InputError(f"the norm {norm.name} has {len(norm.weight)} channels, but the head has {roles.channels}")
-    return roles
+    for norm in found.norms:
+        if len(norm.weight) != found.channels:
+            raise _unknown(f"the norm {norm.name} has {len(norm.weight)} channels, but the head has {found.channels}")
+    return found
+
+
+def _unknown(cause: str) -> InputError:
+    return InputError(f"{cause}; {OTHER_HEADS}")
+
+
+def _scales_boxes(names: list[str], count: int, norms: int, classes: np.ndarray) -> bool:
+    """Whether these are one number for each band's boxes, and not a temperature or one number a class or side."""
+    said = set(words(names[0]))
+    if said & {"params", "band", "level"} or re.search(r"\d", names[0]) or count == norms > 1:
+        return True
+    return count != 4 and (_hinted(names[0], "boxes") or ("scales" in said and count not in (1, len(classes))))
+
+
+def _with_biases(
+    weights: dict[str, np.ndarray], tensors: dict[str, np.ndarray], optional: str | None
+) -> dict[str, Layer]:
+    """A bias goes with the weight of its stem, or else with the one weight that its size and its name leave."""
+    biases = {name: tensor.ravel() for name, tensor in tensors.items() if _is_bias(name)}
+    partners = {weight: bias for weight in weights for bias in biases if _stem(bias) == _stem(weight)}
+    for bias in sorted(biases.keys() - partners.values(), key=lambda name: (not _hints(name), name)):
+        fitting = [name for name in weights if name not in partners and len(weights[name]) == len(biases[bias])]
+        fitting = [name for name in fitting if _is_norm(name) == _is_norm(bias)]
+        named = [name for name in fitting if _hints(name) & _hints(bias)]
+        fitting = named or [name for name in fitting if not (_hints(name) and _hints(bias)) and name != optional]
+        if len(fitting) != 1:
+            raise _unknown(f"tensor {bias} is the bias of no one layer of a known head")
+        partners[fitting[0]] = bias
+    layers = {}
+    for name, weight in weights.items():
+        if name not in partners and name != optional:
+            raise _unknown(f"tensor {name} has no bias: either it is missing, or this is another architecture")
+        offsets = biases[partners[name]] if name in partners else np.zeros(len(weight))
+        if len(offsets) != len(weight):
+            raise InputError(f"tensor {partners[name]} has {len(offsets)} values, but {name} has {len(weight)} rows")
+        layers[name] = Layer(_stem(name), weight, offsets)
+    return layers
 
 
 def _assign_matrices(shapes: dict[str, tuple[int, ...]]) -> dict[str, str]:
@@ -90,17 +105,20 @@ def _assign_matrices(shapes: dict[str, tuple[int, ...]]) -> dict[str, str]:
     fits = []
     for roles in itertools.permutations(HINTS, len(shapes)) if len(shapes) <= MAX_MATRICES else ():
         assigned = dict(zip(roles, shapes, strict=True))
-        if _shapes_fit({role: shapes[name] for role, name in assigned.items()}) and not _contradicts(assigned):
+        is_possible = all(_may_be(name, role) for role, name in assigned.items())
+        if is_possible and _shapes_fit({role: shapes[name] for role, name in assigned.items()}):
             fits.append((sum(_hinted(name, role) for role, name in assigned.items()), assigned))
     if not fits:
         missing = [role for role in ("classes", "boxes", "centerness") if not any(_hinted(n, role) for n in shapes)]
         cause = f"it has no weights for {missing[0]}" if len(missing) == 1 else "it is not a head that hcompile knows"
         expected = "class [K, C], box [4, C] and centerness [1, C] weights"
-        raise InputError(f"{cause}: expected {expected}, found {listed}; {OTHER_HEADS}")
+        raise _unknown(f"{cause}: expected {expected}, found {listed}")
     best = [assigned for support, assigned in fits if support == max(support for support, _ in fits)]
     if len(best) > 1:
         unclear = sorted(name for role, name in best[0].items() if best[1].get(role) != name)
-        raise InputError(f"shapes cannot tell {' from '.join(unclear)}; put cls, reg or ctr in their names")
+        raise _unknown(
+            f"neither shapes nor names tell {' from '.join(unclear) if unclear[1:] else 'the role of ' + unclear[0]}"
+        )
     return best[0]
 
 
@@ -117,33 +135,33 @@ def _shapes_fit(shape: dict[str, tuple[int, ...]]) -> bool:
     )
 
 
-def _contradicts(assigned: dict[str, str]) -> bool:
-    return not all(_may_be(name, role) for role, name in assigned.items())
-
-
 def _may_be(name: str, role: str) -> bool:
-    hints = {each for each in HINTS if _hinted(name, each)}
+    hints = _hints(name)
     if role in ("hidden", "project") and hints & {"classes", "centerness"}:
         return False  # a layer of another branch
     if role == "project" and "boxes" in hints:
         return False
-    if role not in ("hidden", "project") and "hidden" in _words(name):
+    if role not in ("hidden", "project") and "hidden" in words(name):
         return False
     return role in hints or not hints
 
 
-def _words(name: str) -> list[str]:
+def words(name: str) -> list[str]:
     return [word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)]
 
 
 def _hinted(name: str, role: str) -> bool:
-    return any(re.match(HINTS[role], word) for word in _words(name))
+    return any(re.match(HINTS[role], word) for word in words(name))
 
 
-def _is_box_scale(name: str) -> bool:
+def _hints(name: str) -> set[str]:
+    return {role for role in HINTS if _hinted(name, role)}
+
+
+def _is_scale(name: str) -> bool:
     """A `logit_scale` or an `input_scale` is not."""
-    words = set(_words(name))
-    return words <= BOX_SCALE_WORDS and not words.isdisjoint({"scale", "scales"})
+    said = set(words(name))
+    return said <= BOX_SCALE_WORDS and not said.isdisjoint({"scale", "scales"})
 
 
 def _is_bias(name: str) -> bool:
@@ -162,7 +180,7 @@ def _in_order(names: list[str]) -> list[str]:
     return sorted(names, key=lambda name: [part.zfill(12) for part in re.split(r"(\d+)", name)])
 
 
-def _without_prefix(tensors: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+def without_prefix(tensors: dict[str, T]) -> dict[str, T]:
     """Wrappers put the same path before every name, and it could be mistaken for a hint."""
     prefix = os.path.commonprefix(list(tensors)).rpartition(".")[0]  # noqa: RUF071
     return {name.removeprefix(f"{prefix}."): tensor for name, tensor in tensors.items()}

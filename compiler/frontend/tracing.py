@@ -18,8 +18,8 @@ from hcompile.errors import InputError, blaming
 
 def trace(module: nn.Module, shape: Sequence[int]) -> Exported:
     """`shape` is one image's [C, H, W]. The module itself is left as it is."""
-    name, example = type(module).__name__, torch.randn(1, *shape, generator=torch.Generator().manual_seed(0))
-    head = plain_copy(module, example)
+    name, example = type(module).__name__, torch.empty(1, *shape)  # export reads only its shape
+    head = plain_copy(module, shape)
     head.register_forward_hook(lambda _, __, outputs: _as_plain_container(outputs))
     archive = io.BytesIO()
     quiet = logging.root.manager.disable
@@ -45,7 +45,7 @@ def _as_plain_container(outputs: Any) -> Any:
     return outputs._asdict() if hasattr(outputs, "_asdict") else outputs
 
 
-def plain_copy(module: nn.Module, example: torch.Tensor) -> nn.Module:
+def plain_copy(module: nn.Module, shape: Sequence[int]) -> nn.Module:
     """In eval mode on the CPU, without Brevitas's layers."""
     # Pruning and weight norm leave computed weights on the module, which deepcopy refuses.
     computed = (x for part in module.modules() for x in vars(part).values() if isinstance(x, torch.Tensor))
@@ -54,7 +54,7 @@ def plain_copy(module: nn.Module, example: torch.Tensor) -> nn.Module:
         return head
     from hcompile.compiler.frontend.brevitas_layers import without_brevitas
 
-    return without_brevitas(head, example)
+    return without_brevitas(head, torch.randn(1, *shape, generator=torch.Generator().manual_seed(0)))
 
 
 def guess_channels(module: nn.Module) -> int | None:

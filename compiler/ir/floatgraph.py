@@ -113,10 +113,11 @@ class FloatGraph:
     ) -> list[torch.Tensor]:
         """Every value, as [N, H, W, C]. Freeing all but the outputs early halves the time."""
         values: list[torch.Tensor] = []
+        features = features.permute(0, 2, 3, 1).contiguous()
         finished = last_uses(self.ops, self.output_values)
         for value, op in enumerate(self.ops):
             inputs = [values[source] for source in op.inputs]
-            result = apply(op, inputs) if value else features.permute(0, 2, 3, 1).contiguous()
+            result, features = apply(op, inputs) if value else features, torch.empty(0)
             values.append(changes[value](result, inputs) if changes and value in changes else result)
             for source in finished[value] if outputs_only else ():
                 values[source] = torch.empty(0)

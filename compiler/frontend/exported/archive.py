@@ -11,12 +11,12 @@ from typing import IO, Any
 import msgspec
 import torch
 
-from hcompile.compiler.frontend.exported.calls import DTYPES, Call, Exported, Listing
+from hcompile.compiler.frontend.exported.calls import DTYPES, MAX_ELEMENTS, Call, Exported, Listing
 from hcompile.errors import InputError, reading
 
 MAX_BYTES = 2**29  # unpacked, of all that is read
-MAX_ELEMENTS = 2**26
 SCHEMA_MAJOR = 8
+BLOCKS = ("wrap_with_autocast", "wrap_with_set_grad_enabled")  # `with` blocks, which change no value that we compute
 CONSTANT_KINDS = {"parameter": "parameter_name", "buffer": "buffer_name", "tensor_constant": "tensor_constant_name"}
 DAMAGE = (zipfile.BadZipFile, zlib.error, LookupError, TypeError, AttributeError, RuntimeError, msgspec.MsgspecError)
 
@@ -86,8 +86,9 @@ def _exported(module: dict[str, Any], stored: dict[str, torch.Tensor], label: ob
         raise InputError(f"{label} changes its input or its own state as it runs; export it after .eval()")
     tree = json.loads(module["module_call_graph"][0]["signature"]["out_spec"])[1]
     paths = _paths(tree, module.get("treespec_namedtuple_fields", {}))
-    outputs = [(path, _name(each)) for path, each in zip(paths, graph["outputs"], strict=True) if _name(each)]
-    calls = [_call(node) for node in graph["nodes"] if node["outputs"]]  # those without are assertions
+    names: dict[str, Any] = {}
+    calls = list(_calls(graph, names, ""))
+    outputs = [(path, _name(each, names)) for path, each in zip(paths, graph["outputs"], strict=True) if _name(each)]
     listing = {"input": inputs[0], "shape": shapes[0], "calls": calls, "outputs": outputs}
     return Exported(msgspec.convert(listing, Listing), tensors)
 
@@ -105,7 +106,23 @@ def _paths(tree: dict[str, Any], named_tuples: dict[str, Any]) -> Iterator[list[
         yield from ([str(key), *path] for path in _paths(child, named_tuples))
 
 
-def _call(node: dict[str, Any]) -> Call:
+def _calls(graph: dict[str, Any], names: dict[str, Any], scope: str) -> Iterator[Call]:
+    """A block's own graph is inlined, with `scope` before its names. `names` gains those that stand for others."""
+    for number, node in enumerate(graph["nodes"]):
+        if node["target"].rpartition(".")[2] in BLOCKS:
+            given = [each["arg"] for each in node["inputs"]]
+            at = ["as_graph" in each for each in given].index(True)
+            inner, inner_scope = given[at]["as_graph"]["graph"], f"{scope}{number}:"
+            for parameter, each in zip(inner["inputs"], given[at + 1 :], strict=True):
+                names[f"{inner_scope}{_name(parameter)}"] = _argument(each, names, scope)
+            yield from _calls(inner, names, inner_scope)
+            for result, each in zip(node["outputs"], inner["outputs"], strict=False):
+                names[f"{scope}{_name(result)}"] = _argument(each, names, inner_scope)
+        elif node["outputs"]:  # those without are assertions
+            yield _call(node, names, scope)
+
+
+def _call(node: dict[str, Any], names: dict[str, Any], scope: str) -> Call:
     results: list[str | None] = []
     for each in node["outputs"]:
         results += [tensor["name"] for tensor in each["as_tensors"]] if "as_tensors" in each else [_name(each)]
@@ -115,27 +132,27 @@ def _call(node: dict[str, Any]) -> Call:
     )
     return Call(
         node["target"].removeprefix("torch.ops."),
-        {each["name"]: _argument(each["arg"]) for each in node["inputs"]},
-        results,
+        {each["name"]: _argument(each["arg"], names, scope) for each in node["inputs"]},
+        [name and scope + name for name in results],
         "/".join(part for part in (module, results[0] if results else "") if part),
         ", ".join(lines[-1]) if lines else "",
     )
 
 
-def _name(argument: dict[str, Any]) -> str | None:
-    found = _argument(argument)
+def _name(argument: dict[str, Any], names: dict[str, Any] | None = None) -> str | None:
+    found = _argument(argument, names or {}, "")
     return found.get("ref") if isinstance(found, dict) else None
 
 
-def _argument(argument: dict[str, Any]) -> Any:
+def _argument(argument: dict[str, Any], names: dict[str, Any], scope: str) -> Any:
     ((kind, value),) = argument.items()
     match kind:
         case "name" | "as_name":
-            return {"ref": value}
+            return names.get(scope + value, {"ref": scope + value})
         case "as_tensor" | "as_optional_tensor" | "as_sym_int" | "as_sym_bool" | "as_sym_float":
-            return _argument(value)
+            return _argument(value, names, scope)
         case "as_tensors" | "as_optional_tensors" | "as_sym_ints" | "as_sym_floats":
-            return [_argument(each) for each in value]
+            return [_argument(each, names, scope) for each in value]
         case "as_float":
             return {"float": str(value)}  # JSON has no infinity
         case "as_scalar_type":

@@ -7,10 +7,13 @@ from typing import Any
 
 import msgspec
 import torch
+from torch.utils._pytree import tree_leaves
 
 from hcompile.errors import InputError
 
 MAX_CALLS = 20_000
+MAX_ELEMENTS = 384 * 512 * 512
+NO_RULE = "it is unsupported: hcompile has no rule for it"
 DTYPES = {
     1: torch.uint8,
     2: torch.int8,
@@ -38,6 +41,11 @@ class Call(msgspec.Struct):
     results: list[str | None]
     label: str
     line: str = ""
+
+    @property
+    def reads(self) -> list[str]:
+        """The names that its arguments refer to, among their other strings."""
+        return [leaf for leaf in tree_leaves(self.arguments) if isinstance(leaf, str)]
 
 
 class Listing(msgspec.Struct):
@@ -68,7 +76,7 @@ class Operator:
         name = name.removesuffix("_") if in_place else name
         overload = getattr(getattr(torch.ops.aten, name, None), variant, None) if namespace == "aten" else None
         if not isinstance(overload, torch._ops.OpOverload) or overload._schema.is_mutable:
-            raise Unsupported("hcompile has no rule for it")
+            raise Unsupported(NO_RULE)
         return cls(name, overload, in_place)
 
     def ordered(self, given: dict[str, Any]) -> list[Any]:
@@ -77,17 +85,25 @@ class Operator:
     def __call__(self, *values: Any) -> Any:
         pairs = list(zip(self.overload._schema.arguments, values, strict=True))
         named = {each.name: value for each, value in pairs if each.kwarg_only and value != each.default_value}
-        result = self.overload(*(value for each, value in pairs if not each.kwarg_only), **named)
-        return result.double() if isinstance(result, torch.Tensor) and result.is_floating_point() else result
+        return self.overload(*(value for each, value in pairs if not each.kwarg_only), **named)
 
 
 def replay(
-    listing: Listing, known: dict[str, Any], perform: Callable[[Call, Operator, list[Any]], Any]
+    exported: Exported,
+    features: Callable[[], Any],
+    perform: Callable[[Call, Operator, list[Any]], Any],
+    dtype: torch.dtype,
 ) -> list[tuple[list[str], Any]]:
-    """The outputs, given the input and the tensors by name. Floats are float64 throughout."""
+    """The outputs. Floats are `dtype` throughout, and each is freed once it has been read for the last time."""
+    listing = exported.listing
     if len(listing.calls) > MAX_CALLS:
         raise InputError(f"it has {len(listing.calls):,} ops, and the limit is {MAX_CALLS:,}")
-    values = dict(known)
+
+    def cast(x: Any) -> Any:
+        return x.to(dtype) if isinstance(x, torch.Tensor) and x.is_floating_point() else x
+
+    values = {name: cast(x).clone() for name, x in exported.tensors.items()} | {listing.input: features()}
+    last_read = {name: call for call in listing.calls for name in call.reads} | {x: None for _, x in listing.outputs}
 
     def resolve(argument: Any) -> Any:
         match argument:
@@ -96,30 +112,33 @@ def replay(
             case {"ref": name}:
                 return values[name]
             case {"dtype": code}:
-                return torch.float64 if DTYPES[code].is_floating_point else DTYPES[code]
+                return dtype if DTYPES[code].is_floating_point else DTYPES[code]
             case {"float": text}:
                 return float(text)
             case dict():
                 raise Unsupported("one of its arguments is neither a tensor nor a number")
         return argument
 
-    for call in listing.calls:
+    def run(call: Call) -> dict[str, Any]:
         try:
             given = {name: resolve(each) for name, each in call.arguments.items()}
             if (name := call.op.removeprefix("_operator.")) in SIZE_ARITHMETIC:
                 result = _size_arithmetic(name, list(given.values()))
             else:
                 op = Operator.find(call.op)
-                arguments = op.ordered(given)
-                result = perform(call, op, arguments)
-                if op.in_place:
-                    result = arguments[0].copy_(result)
+                result = perform(call, op, op.ordered(given))
             several = result if isinstance(result, list | tuple) else [result]
-            values.update({name: each for name, each in zip(call.results, several, strict=False) if name})
+            return {name: cast(each) for name, each in zip(call.results, several, strict=False) if name}
         except (Unsupported, RuntimeError, LookupError, ValueError, TypeError, ArithmeticError) as error:
-            cause = str(error).partition("\n")[0] if isinstance(error, Unsupported | RuntimeError) else repr(error)
+            cause = " ".join(str(error).split()) if isinstance(error, Unsupported | RuntimeError) else repr(error)
             place = f"{call.label} ({call.line})" if call.line else call.label
             raise InputError(f"cannot compile {call.op} at {place}: {cause}") from error
+
+    for call in listing.calls:
+        values.update(run(call))
+        for name in call.reads:
+            if last_read[name] is call:
+                values.pop(name, None)
     if missing := [name for _, name in listing.outputs if name not in values]:
         raise InputError(f"cannot compile the output {missing[0]}, which is only a by-product of its op")
     return [(path, values[name]) for path, name in listing.outputs]

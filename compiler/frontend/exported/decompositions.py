@@ -1,4 +1,4 @@
-"""Ops that are short for others, written in those others."""
+"""Composite ops, written in the ops that have rules."""
 
 import math
 from collections.abc import Callable
@@ -55,7 +55,7 @@ def _masked_fill(do: Do, x: Any, mask: Any, fill: Any) -> Any:
     return do("where.ScalarSelf", mask, float(fill), x)
 
 
-SPELLINGS: dict[str, Callable[..., Any]] = {
+DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
     "var": lambda *given: _variance_and_mean(*given)[0],
     "std": lambda *given: _deviation_and_mean(*given)[0],
     "var_mean": _variance_and_mean,

@@ -2,14 +2,15 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from hcompile.compiler import ir
-from hcompile.compiler.frontend.exported.calls import Operator, Unsupported
-from hcompile.compiler.frontend.exported.index_tensor import CHANNEL_MASK, PLACE_MASK, Cells, Group, Tracker, varies
+from hcompile.compiler.frontend.exported.calls import NO_RULE, Operator, Unsupported
+from hcompile.compiler.frontend.exported.index_tensor import Group, IndexTensor, Tracker, collapsed, varies
 from hcompile.compiler.ir.expression import RELU, Expression, X
 from hcompile.compiler.ir.floatgraph import Activation, Maximum, Normalize, is_difference
 
@@ -46,40 +47,38 @@ def is_elementwise(op: Operator) -> bool:
     return torch.Tag.pointwise in op.overload.tags or op.name in UNTAGGED or op.name in ("max", "min")
 
 
-def combine(graph: Tracker, operands: Sequence[Any], function: Callable[..., ir.Value]) -> Cells:
+def combine(graph: Tracker, operands: Sequence[Any], function: Callable[..., ir.Value]) -> IndexTensor:
     """Broadcast the operands, and call `function` on each group with `Tracked` values and one constant a channel."""
-    shape = torch.broadcast_shapes(*(each.shape for each in operands if isinstance(each, Cells | torch.Tensor)))
-    tracked = [each.names.expand(shape) for each in operands if isinstance(each, Cells)]
-
-    def changing(axis: int, mask: int = -1) -> bool:
-        return any(varies(names, axis, mask) for names in tracked)
-
-    axes = [
-        axis for axis, size in enumerate(shape) if size > 1 and (changing(axis, CHANNEL_MASK) or not changing(axis))
-    ]
-    axes = [axis for axis in axes if not changing(axis, PLACE_MASK)] or axes
+    shape = torch.broadcast_shapes(*(each.shape for each in operands if isinstance(each, IndexTensor | torch.Tensor)))
+    tracked = [each.map(lambda part: part.expand(shape)) for each in operands if isinstance(each, IndexTensor)]
+    # Along which axes each operand's values, places and channels change.
+    changes = np.array([[collapsed(part).shape for part in each] for each in tracked]).reshape(len(tracked), 3, -1) > 1
+    _, by_place, by_channel = by_part = changes.any(axis=0)
+    axes = [axis for axis, size in enumerate(shape) if size > 1 and (by_channel[axis] or not by_part[:, axis].any())]
+    axes = [axis for axis in axes if not by_place[axis]] or axes
     first = tuple(slice(0, 1) if axis in axes else slice(None) for axis in range(len(shape)))
-    wide = [any(varies(names, axis) for axis in axes) for names in tracked]
-    tracked = [names if keep or not any(wide) else names[first] for names, keep in zip(tracked, wide, strict=True)]
+    wide = changes[..., axes].any(axis=(1, 2))
+    tracked = [x if keep or not wide.any() else x.map(itemgetter(first)) for x, keep in zip(tracked, wide, strict=True)]
     width = int(np.prod([shape[axis] for axis in axes]))
 
     def on_group(group: Group) -> ir.Value:
         values, given = iter(group.values), []
         for each in operands:
             if isinstance(each, torch.Tensor) and each.numel() > 1:
-                rows = each.expand(shape).movedim(axes, list(range(-len(axes), 0))).reshape(-1, width)[group.vectors]
+                rows = each.expand(shape).movedim(axes, list(range(-len(axes), 0))).reshape(-1, width)
+                rows = rows[group.vectors] if varies(rows, 0) else rows[:1]
                 if (rows != rows[0]).any():
                     raise Unsupported("its constant differs from one location to the next")
                 each = rows[0, 0] if (rows[0] == rows[0, 0]).all() else rows[0]
-            given.append(Tracked(next(values)) if isinstance(each, Cells) else _scalar(each))
+            given.append(Tracked(next(values)) if isinstance(each, IndexTensor) else _scalar(each))
         return function(*given)
 
-    return graph.along([Cells(names) for names in tracked], axes, on_group)
+    return graph.along(tracked, axes, on_group)
 
 
-def apply(graph: Tracker, op: Operator, arguments: Sequence[Any]) -> Cells:
-    if op.name in ("max", "min") and not (len(arguments) == 2 and isinstance(arguments[1], Cells | torch.Tensor)):
-        raise Unsupported("hcompile has no rule for it")
+def apply(graph: Tracker, op: Operator, arguments: Sequence[Any]) -> IndexTensor:
+    if op.name in ("max", "min") and not (len(arguments) == 2 and isinstance(arguments[1], IndexTensor | torch.Tensor)):
+        raise Unsupported(NO_RULE)
     if op.name == "prelu":
         slopes = arguments[1].reshape(-1, *[1] * (len(arguments[0].shape) - 2))
         return combine(graph, [arguments[0], slopes], lambda x, slope: _leaky(graph, x.value, slope))
@@ -140,25 +139,25 @@ def curve_of(graph: Tracker, value: ir.Value) -> Curve:
 def _activation(graph: Tracker, base: ir.Value, function: Expression) -> ir.Value:
     function(PROBE)  # one that torch cannot apply to floats is refused here, where its place is known
     is_relu = function.arguments in RELU_ARGUMENTS.get(function.op, ())
-    return graph.emit(Activation((base,), RELU if is_relu else function))
+    return graph.add(Activation((base,), RELU if is_relu else function))
 
 
 def _extreme(graph: Tracker, a: Operand, b: Operand, sign: int) -> ir.Value:
     """min(a, b) = -max(-a, -b), and for a constant c, max(x, c) = x + relu(c - x)."""
     if isinstance(a, Tracked) and isinstance(b, Tracked):
-        return graph.sum([(sign, graph.emit(Maximum(tuple(graph.sum([(sign, x.value)]) for x in (a, b)))))])
+        return graph.sum([(sign, graph.add(Maximum(tuple(graph.sum([(sign, x.value)]) for x in (a, b)))))])
     x, bound = (a.value, b.numpy()) if isinstance(a, Tracked) else (b.value, a.numpy())
-    shortfall = graph.emit(Activation((graph.sum([(-sign, x)], sign * bound),), RELU))
+    shortfall = graph.add(Activation((graph.sum([(-sign, x)], sign * bound),), RELU))
     return graph.sum([(1, x), (sign, shortfall)])
 
 
 def _leaky(graph: Tracker, x: ir.Value, slope: Any) -> ir.Value:
     slopes = np.asarray(slope, float)
-    return graph.sum([(slopes, x), (1 - slopes, graph.emit(Activation((x,), RELU)))])
+    return graph.sum([(slopes, x), (1 - slopes, graph.add(Activation((x,), RELU)))])
 
 
 def _product(graph: Tracker, a: ir.Value, b: ir.Value) -> ir.Value:
-    return _as_norm(graph, a, b) or _as_norm(graph, b, a) or graph.emit(ir.Product((a, b)))
+    return _as_norm(graph, a, b) or _as_norm(graph, b, a) or graph.add(ir.Product((a, b)))
 
 
 def _as_norm(graph: Tracker, x: ir.Value, factor: ir.Value) -> ir.Value | None:
@@ -168,12 +167,12 @@ def _as_norm(graph: Tracker, x: ir.Value, factor: ir.Value) -> ir.Value | None:
     op = graph.ops[x]
     is_linear = isinstance(op, ir.Sum | ir.Dense) and len(op.inputs) == 1 and not op.bias.any()
     inner = _as_norm(graph, op.inputs[0], factor) if is_linear else None
-    return inner and graph.emit(replace(op, inputs=(inner,)), graph.widths[x])
+    return inner and graph.add(replace(op, inputs=(inner,)))
 
 
 def _as_plain_norm(graph: Tracker, x: ir.Value, factor: ir.Value) -> ir.Value | None:
     """x * f(sum of x^2) is a norm where f(s) = gain / sqrt(s / C + eps), however the head spells that."""
-    inverse, channels = curve_of(graph, factor), graph.widths[x]
+    inverse, channels = curve_of(graph, factor), graph.shapes[x].channels
     total = graph.ops[inverse.base]
     if not _is_channel_sum(total, channels):
         return None
@@ -193,8 +192,8 @@ def _as_plain_norm(graph: Tracker, x: ir.Value, factor: ir.Value) -> ir.Value | 
         source, mean = centred.inputs[0], graph.ops[centred.inputs[1]]
         is_mean = isinstance(mean, ir.Dense) and mean.inputs == (source,) and np.allclose(mean.weight, 1 / channels)
         if is_mean and _is_channel_sum(mean, channels):
-            return graph.sum([(gain, graph.emit(Normalize((source,), eps)))])
-    return graph.sum([(gain, graph.emit(Normalize((x,), max(eps, 1e-30), centred=False)))])
+            return graph.sum([(gain, graph.add(Normalize((source,), eps)))])
+    return graph.sum([(gain, graph.add(Normalize((x,), max(eps, 1e-30), centred=False)))])
 
 
 def _is_channel_sum(op: ir.Op, channels: int) -> bool:

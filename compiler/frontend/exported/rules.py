@@ -2,20 +2,21 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import fields
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from hcompile.compiler import ir
 from hcompile.compiler.frontend.exported import elementwise, spatial
-from hcompile.compiler.frontend.exported.archive import MAX_ELEMENTS
-from hcompile.compiler.frontend.exported.calls import Call, Operator, Unsupported
-from hcompile.compiler.frontend.exported.decompositions import SPELLINGS
-from hcompile.compiler.frontend.exported.index_tensor import PLACE_MASK, VALUE, Cells, Group, Tracker, varies
+from hcompile.compiler.frontend.exported.calls import MAX_ELEMENTS, NO_RULE, Call, Listing, Operator, Unsupported
+from hcompile.compiler.frontend.exported.decompositions import DECOMPOSITIONS
+from hcompile.compiler.frontend.exported.index_tensor import Group, IndexTensor, Tracker, varies
 from hcompile.compiler.ir.floatgraph import Normalize, Quantize
 
 MOVES = {
@@ -69,20 +70,27 @@ class Rules:
         }
 
     def __call__(self, call: Call, op: Operator, arguments: list[Any]) -> Any:
+        result = self.result(call, op, arguments)
+        if not op.in_place:
+            return result
+        target = arguments[0]
+        return self.graph.write(target, result) if isinstance(target, IndexTensor) else target.copy_(result)
+
+    def result(self, call: Call, op: Operator, arguments: list[Any]) -> Any:
         graph, leaves = self.graph, tree_leaves(arguments)
         graph.label = call.label
-        known = op.name in (*self.table, *MOVES, *RESAMPLINGS, *CASTS, *DROPOUTS, *SPELLINGS)
+        known = op.name in (*self.table, *MOVES, *RESAMPLINGS, *CASTS, *DROPOUTS, *DECOMPOSITIONS)
         known = known or elementwise.is_elementwise(op)
         sizes = [each for each in arguments if isinstance(each, list) and all(type(x) is int for x in each)]
         if any(abs(math.prod(each)) > MAX_ELEMENTS for each in sizes):
             raise Unsupported(f"a tensor may have {MAX_ELEMENTS:,} elements")
         if op.name in DROPOUTS and arguments[2]:
             raise Unsupported("it is random while training; export the head after .eval()")
-        if not any(isinstance(each, Cells) for each in leaves) and (known or op.name in ON_CONSTANTS):
+        if not any(isinstance(each, IndexTensor) for each in leaves) and (known or op.name in ON_CONSTANTS):
             return op(*arguments)
         if not known:
-            raise Unsupported("hcompile has no rule for it")
-        if op.in_place and not isinstance(arguments[0], Cells):
+            raise Unsupported(NO_RULE)
+        if op.in_place and not isinstance(arguments[0], IndexTensor):
             raise Unsupported("it writes into a constant; use torch.cat")
         if op.name in MOVES:
             return self.move(op, arguments)
@@ -93,8 +101,8 @@ class Rules:
         if op.name in RESAMPLINGS:
             x = graph.from_maps(arguments[0])
             return graph.as_maps(spatial.resample(graph, x, lambda probe: op(probe, *arguments[1:])))
-        if op.name in SPELLINGS:
-            return SPELLINGS[op.name](partial(self.do, call), *arguments)
+        if op.name in DECOMPOSITIONS:
+            return DECOMPOSITIONS[op.name](partial(self.do, call), *arguments)
         if op.name in self.table:
             return self.table[op.name](*arguments)
         return elementwise.apply(graph, op, arguments)
@@ -108,47 +116,56 @@ class Rules:
         moved = tree_leaves(arguments[:1] if reads_others else arguments)
         if not op.name.endswith("_as") and any(isinstance(each, torch.Tensor) for each in moved):
             raise Unsupported("it joins features with a constant")
-        if op.name.startswith("index") and any(isinstance(each, Cells) for each in tree_leaves(arguments[1:])):
+        if op.name.startswith("index") and any(isinstance(each, IndexTensor) for each in tree_leaves(arguments[1:])):
             raise Unsupported("its indices depend on the features")
-        # The names may lie otherwise in memory than the real tensor did, so a view may have to copy.
+        if not isinstance(tree_leaves(arguments)[0], IndexTensor):
+            return op(*tree_map_only(IndexTensor, attrgetter("value"), arguments))
+        # The indices may lie otherwise in memory than the real tensor did, so a view may have to copy.
         mover = Operator.find("aten.reshape.default") if op.name in ("view", "_unsafe_view") else op
-        result = mover(*tree_map_only(Cells, lambda cells: cells.names, arguments))
-        if any(isinstance(each, torch.Tensor) and each.numel() > MAX_ELEMENTS for each in tree_leaves(result)):
-            raise Unsupported(f"a tensor may have {MAX_ELEMENTS:,} elements")
-        return tree_map_only(torch.Tensor, Cells, result) if isinstance(tree_leaves(arguments)[0], Cells) else result
+
+        def stored(result: torch.Tensor) -> torch.Tensor:
+            if result.numel() > MAX_ELEMENTS:
+                raise Unsupported(f"a tensor may have {MAX_ELEMENTS:,} elements")
+            return self.graph.stored(result)
+
+        parts = [
+            tree_map_only(torch.Tensor, stored, mover(*tree_map_only(IndexTensor, attrgetter(part.name), arguments)))
+            for part in fields(IndexTensor)
+        ]
+        return tree_map(lambda *each: IndexTensor(*each) if torch.is_tensor(each[0]) else each[0], *parts)
 
     def dense(self, x: ir.Value, weight: Any, bias: Any = None) -> ir.Value:
         offsets = np.zeros(len(weight)) + (0 if bias is None else np.asarray(bias, float))
-        return self.graph.emit(ir.Dense((x,), np.ascontiguousarray(weight, float), offsets), len(weight))
+        return self.graph.add(ir.Dense((x,), np.ascontiguousarray(weight, float), offsets))
 
-    def linear(self, x: Any, weight: Any, bias: Any = None, axis: int = -1) -> Cells:
-        if isinstance(weight, Cells) or isinstance(bias, Cells):
+    def linear(self, x: Any, weight: Any, bias: Any = None, axis: int = -1) -> IndexTensor:
+        if isinstance(weight, IndexTensor) or isinstance(bias, IndexTensor):
             raise Unsupported("its weights depend on the features")
         return self.graph.along([x], [axis], lambda group: self.dense(group.values[0], weight.numpy(), bias))
 
-    def matmul(self, a: Any, b: Any) -> Cells:
-        x, weight = (a, b) if isinstance(a, Cells) else (b, a)
-        if isinstance(weight, Cells):
+    def matmul(self, a: Any, b: Any) -> IndexTensor:
+        x, weight = (a, b) if isinstance(a, IndexTensor) else (b, a)
+        if isinstance(weight, IndexTensor):
             raise Unsupported("its weights depend on the features")
         if weight.ndim == 1:
             axis = -1 if x is a else -2
-            return Cells(self.linear(x, weight[None], axis=axis).names.squeeze(axis))
+            return self.linear(x, weight[None], axis=axis).map(lambda part: part.squeeze(axis))
         matrices = weight.reshape(-1, *weight.shape[-2:])
         if (matrices != matrices[0]).any():
             raise Unsupported("its weights differ from one image or location to the next")
         return self.linear(x, matrices[0].T) if x is a else self.linear(x, matrices[0], axis=-2)
 
-    def addmm(self, bias: Any, x: Any, weight: Any, beta: float, alpha: float) -> Cells:
+    def addmm(self, bias: Any, x: Any, weight: Any, beta: float, alpha: float) -> IndexTensor:
         return self.linear(x, weight.T * alpha, bias * beta)
 
-    def einsum(self, equation: str, operands: list[Any], _: object) -> Cells:
+    def einsum(self, equation: str, operands: list[Any], _: object) -> IndexTensor:
         given, _, wanted = equation.replace(" ", "").partition("->")
         for each, axes in zip(operands, given.split(","), strict=True):
-            if isinstance(each, Cells) and "..." in axes:
+            if isinstance(each, IndexTensor) and "..." in axes:
                 spelled = "0123456789"[: len(each.shape) - len(axes) + len("...")]
                 given, wanted = given.replace("...", spelled, 1), wanted.replace("...", spelled)
         by_kind = {type(each): (each, axes) for each, axes in zip(operands, given.split(","), strict=True)}
-        (x, axes), (weight, weight_axes) = by_kind[Cells], by_kind.get(torch.Tensor, (None, ""))
+        (x, axes), (weight, weight_axes) = by_kind[IndexTensor], by_kind.get(torch.Tensor, (None, ""))
         summed, new = set(weight_axes) & set(axes), set(weight_axes) - set(axes)
         if (
             weight is None
@@ -159,10 +176,13 @@ class Rules:
         ):
             raise Unsupported("it is not one matrix applied over channels")
         result = self.linear(x, weight if weight_axes[0] in new else weight.T, axis=axes.index(min(summed)))
-        return Cells(result.names.permute([axes.replace(min(summed), min(new)).index(axis) for axis in wanted]))
+        order = [axes.replace(min(summed), min(new)).index(axis) for axis in wanted]
+        return result.map(lambda part: part.permute(order))
 
-    def conv2d(self, x: Any, weight: Any, bias: Any, stride: Any, padding: Any, dilation: Any, groups: int) -> Cells:
-        if isinstance(weight, Cells) or isinstance(bias, Cells):
+    def conv2d(
+        self, x: Any, weight: Any, bias: Any, stride: Any, padding: Any, dilation: Any, groups: int
+    ) -> IndexTensor:
+        if isinstance(weight, IndexTensor) or isinstance(bias, IndexTensor):
             raise Unsupported("its weights depend on the features")
         kernel, stride, dilation = (spatial.pair(each) for each in (weight.shape[2:], stride, dilation))
         shape = F.conv2d(torch.zeros(1, 1, *x.shape[2:]), torch.zeros(1, 1, *kernel), None, stride, padding, dilation)
@@ -174,21 +194,23 @@ class Rules:
             spatial.convolution(self.graph, self.graph.from_maps(x), taps, weight.numpy(), offsets)
         )
 
-    def convolution(self, *given: Any) -> Cells:
+    def convolution(self, *given: Any) -> IndexTensor:
         *first, transposed, _, groups = given
         if transposed:
-            raise Unsupported("it is transposed; resize, then convolve")
+            raise Unsupported("transposed convolution is unsupported")
         return self.conv2d(*first, groups)  # type: ignore[call-arg]
 
-    def max_pool(self, x: Cells, kernel: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: bool) -> Cells:
+    def max_pool(
+        self, x: IndexTensor, kernel: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: bool
+    ) -> IndexTensor:
         size, step, before, gap = (spatial.pair(each) for each in (kernel, stride or kernel, padding, dilation))
         shape = F.max_pool2d(torch.zeros(1, 1, *x.shape[2:]), size, step, before, gap, ceil_mode).shape[2:]
         taps = spatial.windows(shape, size, step, before, gap)
         return self.graph.as_maps(spatial.max_pool(self.graph, self.graph.from_maps(x), taps))
 
     def batch_norm(
-        self, x: Cells, weight: Any, bias: Any, mean: Any, variance: Any, training: bool, *rest: Any
-    ) -> Cells:
+        self, x: IndexTensor, weight: Any, bias: Any, mean: Any, variance: Any, training: bool, *rest: Any
+    ) -> IndexTensor:
         if training:
             raise Unsupported("it uses the batch's own statistics; export the head after .eval()")
         gain = (1 if weight is None else weight) / (variance + rest[1]).sqrt()
@@ -198,13 +220,13 @@ class Rules:
         )
 
     def layer_norm(
-        self, x: Cells, shape: list[int], weight: Any, bias: Any, eps: float, *_: Any, centred: bool = True
-    ) -> Cells:
+        self, x: IndexTensor, shape: list[int], weight: Any, bias: Any, eps: float, *_: Any, centred: bool = True
+    ) -> IndexTensor:
         if math.prod(shape[1:]) > 1:
             raise Unsupported("it normalises over more than the channels")
 
         def normalized(group: Group) -> ir.Value:
-            value = self.graph.emit(Normalize((group.values[0],), eps, centred))
+            value = self.graph.add(Normalize((group.values[0],), eps, centred))
             gain, offset = (
                 default if each is None else each.numpy().ravel() for each, default in ((weight, 1), (bias, 0))
             )
@@ -212,17 +234,19 @@ class Rules:
 
         return self.graph.along([x], [-len(shape)], normalized)
 
-    def rms_norm(self, x: Cells, shape: list[int], weight: Any, eps: float | None) -> Cells:
+    def rms_norm(self, x: IndexTensor, shape: list[int], weight: Any, eps: float | None) -> IndexTensor:
         return self.layer_norm(x, shape, weight, None, eps or torch.finfo(torch.float32).eps, centred=False)
 
-    def vector_norm(self, x: Cells, order: float, axes: Any = None, keep: bool = False, *_: Any) -> Cells:
+    def vector_norm(self, x: IndexTensor, order: float, axes: Any = None, keep: bool = False, *_: Any) -> IndexTensor:
         if order not in (2, None):
             raise Unsupported(f"it is the {order}-norm, and hcompile knows the 2-norm")
         graph = self.graph
         squares = elementwise.combine(graph, [x], lambda each: elementwise.square(graph, each.value))
         return elementwise.apply(graph, Operator.find("aten.sqrt.default"), [self.sum(squares, axes, keep)])
 
-    def sum(self, x: Cells, axes: Sequence[int] | None, keep: bool = False, *_: Any, mean: bool = False) -> Cells:
+    def sum(
+        self, x: IndexTensor, axes: Sequence[int] | None, keep: bool = False, *_: Any, mean: bool = False
+    ) -> IndexTensor:
         graph = self.graph
         chosen = sorted(axis % len(x.shape) for axis in axes) if isinstance(axes, list) else []
         if not chosen:
@@ -230,24 +254,36 @@ class Rules:
         count = math.prod(x.shape[axis] for axis in chosen)
         share = 1 / count if mean else 1
         others = [axis for axis in range(1, len(x.shape)) if axis not in chosen]
-        grid = graph.grids[int(x.names.flatten()[0]) >> VALUE]
+        grid = graph.shapes[int(x.value[(0,) * len(x.shape)])].grid
         if chosen != [2, 3] and len(others) == 1 and count == math.prod(grid) > 1 and _is_over_places(x, chosen):
             # Tokens, or maps with channels last.
-            maps = Cells(x.names.movedim(others[0], 1).reshape(x.shape[0], -1, *grid))
+            maps = x.map(lambda part: part.movedim(others[0], 1).reshape(x.shape[0], -1, *grid))
             shape = [1 if axis in chosen else size for axis, size in enumerate(x.shape)]
-            result = Cells(self.sum(maps, [2, 3], mean=mean).names.reshape(shape))
+            result = self.sum(maps, [2, 3], mean=mean).map(lambda part: part.reshape(shape))
         elif chosen == [2, 3] and len(x.shape) == 4:
             average = spatial.resample(graph, graph.from_maps(x), lambda probe: probe.mean((2, 3), keepdim=True))
             result = graph.as_maps(average if mean else graph.sum([(count, average)]))
         else:
             result = graph.along([x], chosen, lambda group: self.dense(group.values[0], np.full((1, count), share)))
-        return result if keep else Cells(result.names.squeeze(chosen))
+        return result if keep else result.map(lambda part: part.squeeze(chosen))
 
-    def fake_quantize(self, x: Cells, step: float, zero: int, low: int, high: int) -> Cells:
+    def fake_quantize(self, x: IndexTensor, step: float, zero: int, low: int, high: int) -> IndexTensor:
         return elementwise.combine(
-            self.graph, [x], lambda each: self.graph.emit(Quantize((each.value,), step, low - zero, high - zero))
+            self.graph, [x], lambda each: self.graph.add(Quantize((each.value,), step, low - zero, high - zero))
         )
 
 
-def _is_over_places(x: Cells, axes: list[int]) -> bool:
-    return axes[0] > 0 and not any(varies(x.names, axis, ~PLACE_MASK) for axis in axes)
+def _is_over_places(x: IndexTensor, axes: list[int]) -> bool:
+    return axes[0] > 0 and not any(varies(part, axis) for part in (x.value, x.channel) for axis in axes)
+
+
+def writes_through_views(listing: Listing) -> bool:
+    """Whether an in-place op may change a tensor that shares its memory with another."""
+    shared: set[object] = set()
+    for call in listing.calls:
+        name = [*call.op.split("."), ""][1]
+        if name.endswith("_") and shared.intersection(call.reads[:1]):
+            return True
+        if name in MOVES | CASTS | DROPOUTS:
+            shared.update(call.reads, call.results)
+    return False

@@ -22,16 +22,20 @@ def pair(given: int | Sequence[int]) -> Pair:
 
 def resample(graph: Tracker, x: ir.Value, function: Callable[[torch.Tensor], torch.Tensor]) -> ir.Value:
     """Any linear map of [N, C, H, W] that treats rows and columns apart. Its taps are read off torch's own op."""
-    height, width = graph.grids[x]
-    by_row = function(torch.eye(height).double()[None, :, :, None].repeat(1, 1, 1, width))[0].numpy()
-    by_column = function(torch.eye(width).double()[None, :, None, :].repeat(1, 1, height, 1))[0].numpy()
-    if len(by_row) != height or function(torch.zeros(1, 1, height, width).double()).any():
+    height, width = graph.shapes[x].grid
+    whole = function(torch.ones(1, 1, height, width).double())[0].numpy()
+    if len(whole) != 1 or function(torch.zeros(1, 1, height, width).double()).any():
         raise Unsupported("it adds channels, or pads with something other than zeros")
-    whole = by_row.sum(axis=0)
-    row, column = np.unravel_index(np.abs(whole).argmax(), whole.shape)
-    rows, columns = by_row[:, :, column].T, by_column[:, row].T / whole[row, column]
-    taps = (*_taps(rows.round(12)), *_taps(columns.round(12)))
-    return graph.emit(ir.Resample((x,), *taps), grid=(len(rows), len(columns)))
+    _, row, column = np.unravel_index(np.abs(whole).argmax(), whole.shape)
+
+    def responses(size: int, shape: Pair, at: Any) -> np.ndarray:
+        """To each row or column of ones; a few at a time, since each is as large as the grid."""
+        probes = torch.eye(size).double().view(1, size, *shape).expand(-1, -1, height, width)
+        return np.vstack([function(some.contiguous())[0].numpy()[at].copy() for some in probes.split(32, 1)]).T
+
+    rows = responses(height, (height, 1), np.s_[:, :, column])
+    columns = responses(width, (1, width), np.s_[:, row]) / whole[0, row, column]
+    return graph.add(ir.Resample((x,), *_taps(rows.round(12)), *_taps(columns.round(12))))
 
 
 def _taps(matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -54,7 +58,7 @@ def windows(shape: Sequence[int], kernel: Pair, stride: Pair, before: Pair, dila
 
 def convolution(graph: Tracker, x: ir.Value, taps: list[np.ndarray], weight: np.ndarray, bias: np.ndarray) -> ir.Value:
     outputs, per_group = weight.shape[:2]
-    groups = graph.widths[x] // per_group
+    groups = graph.shapes[x].channels // per_group
     group_of = np.arange(outputs) // (outputs // groups)
     by_tap = weight.reshape(outputs, per_group, -1).transpose(2, 0, 1)
     used = [k for k in range(len(by_tap)) if by_tap[k].any()] or [0]
@@ -65,16 +69,16 @@ def convolution(graph: Tracker, x: ir.Value, taps: list[np.ndarray], weight: np.
         return graph.sum(terms, bias)
     matrix = np.zeros((outputs, len(used), groups, per_group))
     matrix[np.arange(outputs), :, group_of] = by_tap[used].transpose(1, 0, 2)
-    return graph.emit(ir.Dense((graph.concat(shifted),), matrix.reshape(outputs, -1), bias), outputs)
+    return graph.add(ir.Dense((graph.concat(shifted),), matrix.reshape(outputs, -1), bias))
 
 
 def max_pool(graph: Tracker, x: ir.Value, taps: list[np.ndarray]) -> ir.Value:
     for axis, index in enumerate(taps):
-        inside = (index >= 0) & (index < graph.grids[x][axis])
-        # A tap on the padding reads another of its window's cells instead, which leaves the maximum as it is.
+        inside = (index >= 0) & (index < graph.shapes[x].grid[axis])
+        # A tap on the padding reads another of its window's places instead, which leaves the maximum as it is.
         index = np.where(inside, index, np.take_along_axis(index, inside.argmax(axis=0)[None], axis=0))
-        other = np.arange(graph.grids[x][1 - axis])
+        other = np.arange(graph.shapes[x].grid[1 - axis])
         picks: list[Any] = [(each, other) if axis == 0 else (other, each) for each in index]
         parts = tuple(dict.fromkeys(graph.pick(x, *each) for each in picks))
-        x = parts[0] if len(parts) == 1 else graph.emit(Maximum(parts))
+        x = parts[0] if len(parts) == 1 else graph.add(Maximum(parts))
     return x

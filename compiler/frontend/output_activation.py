@@ -1,0 +1,90 @@
+"""Finds what a head's outputs are. A wrong guess would decode every form of the head alike, and pass parity."""
+
+import itertools
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from hcompile.compiler import ir
+from hcompile.compiler.detector import BOXES, CENTERNESS, CLASSES
+from hcompile.compiler.ir.floatgraph import Activation, FloatBuilder, FloatGraph, Maximum, Quantize
+from hcompile.compiler.ir.interpreter import Outputs
+from hcompile.errors import InputError
+
+FAR = 1e4  # stands for a value with no bound
+LARGEST_LOG = 15  # that a head may clamp its logarithms to
+SAMPLE_SIDE = 40
+USUAL_LOG = 8  # e^8 is 3,000 pixels, which no typical box reaches
+ASK = "say which with --box-form distances or --box-form logs, and add --box-units strides if they count strides"
+
+Bounds = tuple[float, float]
+
+
+def sample_outputs(head: FloatGraph, sample: np.ndarray | None = None) -> Outputs:
+    """On a corner of one image's features, or on random ones of unit size."""
+    times = -(-max(head.input.grid) // SAMPLE_SIDE)
+    rows, columns = (-(-side // times) for side in head.input.grid)
+    small = FloatBuilder(replace(head.input, grid=(rows, columns)))
+    for op in head.ops[1:]:
+        small.add(_cropped(op, small.shapes[op.inputs[0]].grid, times) if isinstance(op, ir.Resample) else op)
+    if sample is None:
+        sample = np.random.default_rng(0).standard_normal((head.input.channels, rows, columns), np.float32)
+    return small.finish(head.outputs)(sample[None, :, :rows, :columns])
+
+
+def _cropped(op: ir.Resample, grid: ir.Grid, times: int) -> ir.Resample:
+    rows, columns = (slice(-(-len(index) // times)) for index in (op.row_index, op.column_index))
+    row_taps = op.row_index[rows] % grid[0], op.row_weight[rows]
+    return ir.Resample(op.inputs, *row_taps, op.column_index[columns] % grid[1], op.column_weight[columns])
+
+
+def refuse_scores(head: FloatGraph) -> None:
+    for name in (CLASSES, CENTERNESS):
+        if any(0 <= low < high <= 1 for low, high in _output_bounds(head, name)):
+            raise InputError(
+                f"its {name} end in a sigmoid or the like, which is unsupported since the decoder applies its own; "
+                "return the logits that go into it"
+            )
+
+
+def reason_for_distances(head: FloatGraph, sample: np.ndarray | None) -> str | None:
+    """Why its boxes are distances. None if they are logarithms, and an error if they could be either."""
+    lows, highs = np.transpose(_output_bounds(head, BOXES))
+    if 0 <= lows.min() < highs.max():
+        if highs.max() > LARGEST_LOG:
+            return "end in a ReLU, an exp or the like"
+        raise InputError(f"its boxes lie from {lows.min():.3g} to {highs.max():.3g}, as distances or logs may; {ASK}")
+    boxes = sample_outputs(head, sample)[1]
+    if np.median(boxes) > USUAL_LOG and np.mean(boxes > 0) > 0.9:
+        return f"are about {np.median(boxes):.0f}, too large for logarithms"
+    if sample is None and (size := np.median(np.abs(boxes))) > USUAL_LOG:
+        raise InputError(f"its boxes are about {size:.0f} in size on random features, unlike usual logarithms; {ASK}")
+    return None
+
+
+def _output_bounds(head: FloatGraph, name: str) -> list[Bounds]:
+    bounds: list[Bounds] = []
+    for op in head.ops:
+        with np.errstate(invalid="ignore"):
+            bounds.append(_bounds(op, [bounds[source] for source in op.inputs]))
+    return [bounds[value] for value in head.outputs[name].values]
+
+
+def _bounds(op: ir.Op, inputs: list[Bounds]) -> Bounds:
+    """Over all channels."""
+    match op:
+        case Activation():
+            low, high = np.clip(inputs[0], -FAR, FAR)
+            points = np.concatenate([np.linspace(low, high, 101), np.linspace(-8, 8, 65).clip(low, high)])
+            reached = op.function(torch.tensor(points)).numpy()
+        case ir.Sum():
+            terms = np.sort(op.gains[:, None] * np.array(inputs)[..., None], axis=1)
+            reached = terms.sum(axis=0) + op.bias
+        case ir.Product():
+            reached = np.array([a and b and a * b for a, b in itertools.product(*inputs)])
+        case ir.Select() | ir.Concat() | ir.Resample() | Maximum() | Quantize():
+            reached = np.array(inputs)
+        case _:
+            return -np.inf, np.inf
+    return (-np.inf, np.inf) if np.isnan(reached).any() else (reached.min(), reached.max())
