@@ -140,8 +140,8 @@ def _statistics(model: Any, name: str, is_hugging_face: bool) -> tuple[Any, Any]
     gain = 255 * found.get("rescale_factor", 1 / 255) if found.get("do_rescale", True) else 255
     if found.get("do_normalize") is False:
         return 0, 1 / gain
-    if None not in (stated := [found.get("image_mean"), found.get("image_std")]):
-        return np.divide(stated[0], gain), np.divide(stated[1], gain)
+    if None not in (found.get("image_mean"), found.get("image_std")):
+        return np.divide(found["image_mean"], gain), np.divide(found["image_std"], gain)
     if usual := USUAL_STATISTICS.get(kind := model.config.model_type):
         complain(f"{name} states no mean and deviation, so those usual for {kind} are assumed: {usual}")
         return usual

@@ -1,4 +1,7 @@
-"""The samples under formats/ were saved once, from made-up data. They must open as long as their version is read."""
+"""The samples under formats/ were saved once, from made-up data. They must open as long as their version is read.
+
+v1 is from release 0.1.0. v2 has version 2 of the saved graph, and the records of backbone and training images.
+"""
 
 import json
 
@@ -8,10 +11,12 @@ import numpy as np
 import pytest
 from fuzz import SAMPLES
 from reference import forward, make_state, mismatches
+from safetensors import safe_open
 
 import hcompile
 from hcompile.compiler.frontend.head import read_head
 from hcompile.compiler.ir import interpreter
+from hcompile.data.cache import read_index
 from hcompile.data.features import open_features
 from hcompile.files import read_versioned
 from hcompile.outputs import check_replaceable
@@ -22,6 +27,8 @@ from hcompile.train.ranking import Ranking
 from hcompile.verify.report import FORMAT_VERSION, Report
 from hcompile.verify.tradeoff import Tradeoff
 
+NEWER = SAMPLES.with_name("v2")
+each_sample = pytest.mark.parametrize("samples", [SAMPLES, NEWER], ids=["v1", "v2"])
 FEATURES = np.linspace(-1, 1, 48, dtype=np.float32).reshape(1, 3, 4, 4)
 
 
@@ -37,17 +44,37 @@ def assert_holds(opened, stored):
         assert opened == stored
 
 
-def test_a_version_1_folder_and_cache_give_the_results_that_they_gave():
-    found = hcompile.run_head(SAMPLES / "head", features=SAMPLES / "cache")
-    for ours, saved in zip(found[:3], json.loads((SAMPLES / "results.json").read_text()), strict=True):
+@each_sample
+def test_a_stored_folder_and_cache_give_the_results_that_they_gave(samples):
+    found = hcompile.run_head(samples / "head", features=samples / "cache")
+    for ours, saved in zip(found[:3], json.loads((samples / "results.json").read_text()), strict=True):
         assert ours == saved | {name: pytest.approx(saved[name], rel=1e-5) for name in ("bbox", "score")}
-    check_replaceable(SAMPLES / "head", "artifact")
+    check_replaceable(samples / "head", "artifact")
 
 
-def test_a_version_1_graph_means_what_its_model_does():
-    features = open_features(SAMPLES / "cache", None)[0][None]
-    with hcompile.load(SAMPLES / "head") as head:
+@each_sample
+def test_a_stored_graph_means_what_its_model_does(samples):
+    features = open_features(samples / "cache", None)[0][None]
+    with hcompile.load(samples / "head") as head:
         assert mismatches(interpreter.run(head.program.graph, features), head(features)) == 0
+
+
+@each_sample
+def test_stored_indexes_manifests_and_reports_open_whole(samples):
+    for name, opened in {
+        "cache/cache.json": read_index(samples / "cache"),
+        "head/manifest.json": read_artifact(samples / "head").manifest,
+        "report.json": read_versioned(samples / "report.json", Report, FORMAT_VERSION),
+    }.items():
+        assert_holds(json.loads(msgspec.json.encode(opened)), json.loads((samples / name).read_text()))
+
+
+def test_a_stored_checkpoint_still_knows_its_backbone_and_its_images():
+    with safe_open(NEWER / "head/graph.safetensors", "numpy") as file:
+        assert json.loads(file.metadata()["hcompile"])["format_version"] == 2
+    assert read_head(NEWER / "model.pt", {}).provenance.backbone == read_index(NEWER / "cache").recipe
+    with pytest.raises(hcompile.InputError, match="trained or tuned on"):
+        hcompile.verify_head(NEWER / "head", features=NEWER / "cache")
 
 
 def test_a_version_1_checkpoint_keeps_its_record():

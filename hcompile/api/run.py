@@ -51,7 +51,8 @@ def run_head(
         needs = Requirements.of_compiled(manifest.settings, manifest.provenance)
         source, rows = reader.open(needs, features, images, dataset, limit, lenient=True)
         reader.check_backbone(needs.backbone)
-        files = [output and source.folder and first_existing([source.folder / sample.name]) for sample, _ in rows]
+        within = source.folder if output else None
+        files = [within and first_existing([within / sample.name]) for sample, _ in rows]
         if draw_threshold is not None and not any(files):
             refuse_unused("draw_threshold", "pictures need the images, and an output folder")
         category_ids, class_names = manifest.category_ids or list(range(program.class_count)), program.class_names
