@@ -119,7 +119,7 @@ def _from_program(
     own = {op.eps for op in graph.ops if isinstance(op, Normalize)}
     if "norm_eps" in given and own and not np.allclose(list(own), settings.norm_eps, rtol=1e-3, atol=0):
         notes.append(f"--norm-eps {settings.norm_eps} is unused: the program's norms have their own")
-    eps = min(own) if len(own) == 1 and 0 < min(own) <= 1 else settings.norm_eps
+    eps = float(f"{min(own):.3g}") if len(own) == 1 and 0 < min(own) <= 1 else settings.norm_eps
     return FloatHead(graph, detector, replace(settings, activation=None, norm_eps=eps))
 
 

@@ -51,11 +51,9 @@ def assign_roles(tensors: dict[str, np.ndarray]) -> Layers:
         raise _unknown(f"tensor {scales[0]} may scale the boxes, or be a cosine head's temperature")
 
     layers = _with_biases(matrices | {name: weights[name].ravel() for name in norms}, tensors, assigned.get("project"))
-    found = Layers(
-        *(layers.get(assigned.get(role, "")) for role in ("classes", "boxes", "centerness", "hidden", "project")),  # type: ignore[arg-type]
-        norms=[layers[name] for name in norms],
-        box_scales=box_scales,
-    )
+    by_role = {role: layers[name] for role, name in assigned.items()}
+    branches = by_role["classes"], by_role["boxes"], by_role["centerness"]
+    found = Layers(*branches, by_role.get("hidden"), by_role.get("project"), [layers[x] for x in norms], box_scales)
     for norm in found.norms:
         if len(norm.weight) != found.channels:
             raise _unknown(f"the norm {norm.name} has {len(norm.weight)} channels, but the head has {found.channels}")

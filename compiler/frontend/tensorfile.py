@@ -31,7 +31,7 @@ class Skipped:
 
 
 # torch fills only plain dicts and lists, so these stand in for their subclasses.
-FILLED = {"SETITEM": lambda *_: OrderedDict(), "append": lambda *_: [], "extend": lambda *_: []}
+FILLED: dict[str, Any] = {"SETITEM": lambda *_: OrderedDict(), "append": lambda *_: [], "extend": lambda *_: []}
 
 
 def load_safely(path: Path, what: str) -> object:
@@ -76,7 +76,7 @@ def _load(path: Path, mappable: bool) -> object:
             return {name: torch.from_numpy(x.astype(x.dtype.newbyteorder("="), copy=False)) for name, x in numbers}
     stand_ins: dict[str, Any] = {"getattr": lambda *_: Skipped, "torch.Skipped": Skipped}  # its result may be called
     for _ in range(2 * MOST_CLASSES):
-        allowed = [(kind, home + name) for name, kind in stand_ins.items() for home in ("", "builtins.")]
+        allowed: list[Any] = [(kind, home + name) for name, kind in stand_ins.items() for home in ("", "builtins.")]
         try:
             with (
                 torch.serialization.safe_globals(allowed),

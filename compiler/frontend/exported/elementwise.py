@@ -19,7 +19,7 @@ UNTAGGED = {
     *("relu6", "hardtanh", "hardswish", "hardsigmoid", "hardshrink", "softshrink", "softplus", "log_sigmoid", "mish"),
     *("elu", "selu", "celu", "gelu", "silu", "leaky_relu", "threshold", "prelu", "square", "clip", "where", "rsub"),
 }
-RELU_ARGUMENTS = {  # with which other ops are a ReLU
+RELU_ARGUMENTS: dict[str, list[Any]] = {  # with which other ops are a ReLU
     **{op: [(X, 0), (0, X)] for op in ("max", "maximum")},
     **{op: [(X, 0), (X, 0, None)] for op in ("clamp", "clip", "clamp_min", "leaky_relu")},
     "threshold": [(X, 0, 0)],
@@ -52,7 +52,9 @@ def combine(graph: Tracker, operands: Sequence[Any], function: Callable[..., ir.
     shape = torch.broadcast_shapes(*(each.shape for each in operands if isinstance(each, IndexTensor | torch.Tensor)))
     tracked = [each.map(lambda part: part.expand(shape)) for each in operands if isinstance(each, IndexTensor)]
     # Along which axes each operand's values, places and channels change.
-    changes = np.array([[collapsed(part).shape for part in each] for each in tracked]).reshape(len(tracked), 3, -1) > 1
+    changes: Any = (
+        np.array([[collapsed(part).shape for part in each] for each in tracked]).reshape(len(tracked), 3, -1) > 1
+    )
     _, by_place, by_channel = by_part = changes.any(axis=0)
     axes = [axis for axis, size in enumerate(shape) if size > 1 and (by_channel[axis] or not by_part[:, axis].any())]
     axes = [axis for axis in axes if not by_place[axis]] or axes
