@@ -20,7 +20,7 @@ def connections(parts):
 
 
 def neurons(parts):
-    return [part for part in parts.values() if part["class"] in ("GradedVec", "GradedReluVec", "ProdNeuron")]
+    return [part for part in parts.values() if part["class"] in ("GradedVec", "GradedReluVec", "ProdNeuron", "LIF")]
 
 
 def _describe(folder):

@@ -1,19 +1,22 @@
 import itertools
+import re
+import shutil
 
 import numpy as np
 import pytest
 import torch
-from hardware_cases import as_class_logits
+from fuzz import SAMPLES
 from lava_parts import built_parts, connections, neurons
-from reference import extreme_features, features_like_a_backbone, integer_head, make_state
-from test_lava_mapping import start
+from reference import CHANNELS, extreme_features, features_like_a_backbone, integer_head, make_state
+from test_lava_mapping import assert_every_value_is_exact, widest_sum
 
 import hcompile
 from hcompile.compiler import ir
+from hcompile.runtime.artifact import read_artifact
 from hcompile.targets.lava import Options
 from hcompile.targets.lava import backend as lava
 from hcompile.targets.lava.activity import synaptic_operations
-from hcompile.targets.lava.building import build_network
+from hcompile.targets.lava.building import build_network, read_network
 from hcompile.targets.lava.bundle.network import load
 from hcompile.targets.lava.bundle.streams import Streams
 from hcompile.targets.lava.cost import count_cost
@@ -32,6 +35,8 @@ class Fire(torch.nn.Module):
         self.kind = kind
 
     def forward(self, first, second=1):
+        if self.kind == "LIF":
+            return first + 1
         return first.relu() if self.kind == "GradedReluVec" else first * second
 
 
@@ -51,9 +56,11 @@ class Replica(torch.nn.Module):
 
     @torch.no_grad()
     def forward(self, message):
-        for kinds in (["RingBuffer"], ["GradedVec", "GradedReluVec", "ProdNeuron"], ["Sparse"]):
+        for kinds in (["RingBuffer"], ["GradedVec", "GradedReluVec", "ProdNeuron", "LIF"], ["Sparse"]):
             for name, part in ((name, part) for name, part in self.parts.items() if part["class"] in kinds):
-                heard = [sum(self.sent[source] for source in port) for port in part["inputs"]]
+                heard = [
+                    sum((self.sent[source] for source in port), torch.zeros(1, 1).double()) for port in part["inputs"]
+                ]
                 if part["class"] == "RingBuffer":
                     column = torch.tensor(part["data"][:, self.time % part["data"].shape[1]])[None].double()
                     self.sent[name] = message if name == "features" else column
@@ -65,6 +72,7 @@ class Replica(torch.nn.Module):
         self.time += 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "spikes"), [("linear", "graded"), ("cofiber_linear", "binary")])
 def test_activity_is_what_neurobench_counts(kind, spikes, tmp_path):
     metrics = pytest.importorskip("neurobench.metrics.workload", reason="needs the neurobench package")
@@ -96,11 +104,14 @@ def test_activity_is_what_neurobench_counts(kind, spikes, tmp_path):
     assert found.spikes - found.input_spikes == pytest.approx((1 - sparsity) * found.neuron_updates)
 
 
+@pytest.mark.slow
 def test_counts_are_those_of_the_processes_that_lava_builds(tmp_path):
     graph, settings = integer_head(make_state("box32"), features_like_a_backbone(4)), Options(time_steps=4)
     parts, layout = emitted_parts(graph, settings, tmp_path / "head"), count_cost(graph, settings).emitted
     assert layout.synapses == sum(part["weights"].nnz for part in connections(parts))
     assert layout.neurons == sum(part["size"] for part in neurons(parts))
+    on_the_host = {name: part["size"] for name, part in parts.items() if part["class"] == "RingBuffer"}
+    assert on_the_host == {"features": layout.from_host} and layout.from_host == layout.copies * CHANNELS + 1
 
 
 def test_a_pruned_weight_costs_no_synapse_and_no_operation():
@@ -112,10 +123,11 @@ def test_a_pruned_weight_costs_no_synapse_and_no_operation():
         stored.append(weights.sum())
         one_copy = count_cost(graph, Options(spikes="binary")).layouts[-1]
         wires = build_network(graph, "binary").inputs[0].layer.shape[0]
-        assert (one_copy.copies, one_copy.synapses) == (1, wires * weights.sum())
+        # A bias takes a synapse for each of its 7-bit digits, and the flag takes one.
+        assert one_copy.copies == 1 and 1 <= one_copy.synapses - wires * weights.sum() <= 4 * len(weights) + 1
         firing = graph.input_format.quantize(features)[0] != 0
-        relayed = len(weights) * firing[0, ..., 0].size  # each sum goes on to its output neuron, unless it is 0
-        assert 0 <= synaptic_operations(graph, features) - (firing @ weights.sum(axis=0)).sum() / 4 <= relayed
+        others = 6 * len(weights) * firing[0, ..., 0].size  # each sum has a bias, and goes on to its output neuron
+        assert 0 <= synaptic_operations(graph, features) - (firing @ weights.sum(axis=0)).sum() / 4 <= others
     assert stored[1] <= stored[0] - 0.6 * state["cls_weight"].numel()
 
 
@@ -135,6 +147,7 @@ def large():
     return integer_head(make_state("cofiber_linear", 256, 80), features_like_a_backbone(2, 256, (32, 32)), (32, 32))
 
 
+@pytest.mark.slow
 def test_the_partition_keeps_every_limit_and_wastes_no_core(large):
     cost = count_cost(large, Options())
     for layout in cost.layouts:
@@ -144,11 +157,29 @@ def test_the_partition_keeps_every_limit_and_wastes_no_core(large):
         assert ((counts == 8192) | (memory > 192 * 1024 - 3 * layout.largest_fan_in - 16))[:-1].all()
     copied, streamed = cost.layouts[0], cost.layouts[-1]
     assert (copied.steps, copied.copies, streamed.steps, streamed.copies) == (1, 1024, 1024, 1)
-    assert (
-        cost.fits
-        and cost.chosen.cores <= 128 < count_cost(large, Options(time_steps=cost.chosen.steps // 2)).emitted.cores
-    )
+    assert cost.fits and cost.chosen is cost.emitted and cost.emitted.cores <= 120
+    halved = count_cost(large, Options(time_steps=cost.emitted.steps // 2))
+    assert halved.emitted.cores > 120 and not halved.fits and halved.chosen.steps == cost.emitted.steps
     assert count_cost(large, Options(), chips=copied.chips).chosen.steps == 1
+
+
+def test_compiling_says_when_the_layout_does_not_fit_and_its_advice_works(large, tmp_path):
+    def notes(**options):
+        lava.emit(large, None, Options(**options), tmp_path)
+        return lava.notes(large, Options(**options), tmp_path)
+
+    (note,) = notes(time_steps=1)
+    assert re.search(r"does not fit .* at --time-steps 1, .* cores, which is \d+ chips", note)
+    assert notes(time_steps=int(re.search(r"--time-steps (\d+) has room", note)[1])) == notes() == []
+
+
+def test_a_folder_is_costed_as_it_was_emitted(tmp_path):
+    """The first format took its biases from the host."""
+    shutil.copy(SAMPLES / "network.npz", tmp_path)
+    graph, network = read_artifact(SAMPLES / "head").graph, read_network(tmp_path)
+    old, new = (count_cost(graph, Options(), folder=folder).emitted for folder in (tmp_path, None))
+    assert old.from_host > 2 * new.from_host and old.neurons == sum(x.size for x in network.layers if x.drives)
+    assert_every_value_is_exact(graph, network, extreme_features(graph)[:2])
 
 
 def test_a_head_that_does_not_fit_is_told_why():
@@ -156,25 +187,28 @@ def test_a_head_that_does_not_fit_is_told_why():
     many_classes = integer_head(make_state("prototype", 1024, 600), features, (1, 1))
     assert count_cost(many_classes, Options()).fits
     cost = count_cost(many_classes, Options(spikes="binary"))
-    assert not cost.fits and "MiB of synapses" in str(cost) and "there are 128" in str(cost)
+    assert not cost.fits and "MiB of synapses" in str(cost) and "there are 120" in str(cost)
+    assert "no number of steps has room; --spikes graded takes far less" in str(cost)
     many_channels = integer_head(make_state("prototype", 4800, 1), None, (1, 1))
     assert "a core holds 65,536" in str(count_cost(many_channels, Options(spikes="binary")))
 
 
-@pytest.mark.parametrize("spikes", ["graded", "binary"])
+@pytest.mark.parametrize("spikes", ["graded", pytest.param("binary", marks=pytest.mark.slow)])
 def test_a_head_compiled_for_24_bits_has_no_wider_neuron(spikes):
     features = features_like_a_backbone(4, grid=(4, 4))
-    narrow, usual = (integer_head(make_state("box32"), features, (4, 4), accumulator_bits=bits) for bits in (24, None))
-    assert count_cost(narrow, Options(spikes=spikes)).too_wide == [] != count_cost(usual, Options()).too_wide
-    network = build_network(narrow, spikes)
+    narrow = integer_head(make_state("box32"), features, (4, 4), accumulator_bits=24)
+    network = build_network(narrow, spikes, 1)
+    assert 20 < widest_sum(network, [*features, *extreme_features(narrow)]) <= max(x.bits for x in network.layers) <= 24
     steps = itertools.islice(play(network, [*features, *extreme_features(narrow)]), 14 + network.latency)
     assert 2**20 < max(np.abs(sent.astype(np.int64)).max() for step in steps for sent in step.values()) <= 2**23
 
 
-def test_a_clip_whose_neurons_pass_24_bits_does_not_fit():
-    graph = start(-127, 127, 1)
-    clipped = graph.requantize(graph.sum([(2**16, 0)]), 0, -(2**22), 2**22)
-    assert count_cost(as_class_logits(graph, clipped), Options()).too_wide == [clipped]
+def test_a_head_with_wider_neurons_does_not_fit_and_its_layers_are_named():
+    features = features_like_a_backbone(4, grid=(4, 4))
+    wide, narrow = (integer_head(make_state("linear"), features, (4, 4), accumulator_bits=bits) for bits in (31, 24))
+    (reason,) = count_cost(wide, Options()).objections
+    assert re.search(r"neurons in band0/.* bits.*--accumulator-bits 24", reason) and "%" not in reason
+    assert count_cost(narrow, Options()).fits
 
 
 def test_the_command(command, tiny):
@@ -185,11 +219,13 @@ def test_the_command(command, tiny):
     assert status == 0 and "Give --features" in out
 
 
+@pytest.mark.slow
 def test_a_binary_report_lists_the_graded_links_and_prices_them():
     features = features_like_a_backbone(8, 4, (2, 2))
     cost = count_cost(integer_head(make_state("linear", 4, 2, bands=1), features, (2, 2)), Options(spikes="binary"))
     assert cost.all_binary.synapses > cost.emitted.synapses
-    assert all(f"-> %{link.target} " in str(cost) for link in cost.graded_links) and "Product" in str(cost)
+    assert cost.graded_links and all(cost.labels[link.target] in str(cost) for link in cost.graded_links)
+    assert not re.search(r"%\d", str(cost))
 
 
 def test_bad_input_is_refused(tiny):

@@ -21,7 +21,11 @@ from hcompile.compiler import ir
 from hcompile.compiler.ir import interpreter
 from hcompile.targets.base import RunOptions
 from hcompile.targets.lava import backend as lava
+from hcompile.targets.lava import loihi
+from hcompile.targets.lava.building import read_network
 from hcompile.targets.lava.bundle.simulator import LavaError, Simulator
+
+pytestmark = pytest.mark.slow
 
 
 def assert_exact(graph, features, folder, stock_models, **settings):
@@ -132,7 +136,7 @@ def test_the_readme_example_runs_on_stock_processes_and_runs_no_script_beside_it
     assert not list(tmp_path.rglob("*.ran"))
 
 
-BEHIND_A_CONNECTION = """
+BEHIND_CONNECTIONS = """
 import numpy as np
 from model_lava.process import VECTORISED_MODELS, Head
 from lava.magma.core.run_conditions import RunSteps
@@ -141,16 +145,17 @@ from lava.proc.io import sink, source
 from lava.proc.sparse.process import Sparse
 from scipy import sparse
 
-features, head = np.load("features.npy"), Head(delay=1)
-steps = len(features) * head.streams.steps + head.streams.latency + 1
-messages = head.streams.encode(features)["features"]
+features, head = np.load("features.npy"), HEAD
+first, second = np.split(head.streams.encode(features)["features"], 2)
+noise = np.ones((3, first.shape[1]), int) * (np.arange(first.shape[1]) < first.shape[1] - 1)
+messages = np.concatenate([noise, first, noise, second])
+steps = len(messages) + head.streams.latency + 1
 half, rest = messages // 2, messages - messages // 2
 
 connection = Sparse(weights=sparse.identity(half.shape[1], dtype=int, format="csr"), num_message_bits=24)
 source.RingBuffer(data=half.T).s_out.connect(connection.s_in)
 connection.a_out.connect(head.features)
-channels_first = np.roll(rest, 1, axis=0).reshape(len(rest), -1, features.shape[1]).T
-source.RingBuffer(data=channels_first.copy()).s_out.transpose((1, 0)).flatten().connect(head.features)
+source.RingBuffer(data=np.roll(rest, 1, axis=0).T[None].copy()).s_out.transpose((1, 0)).flatten().connect(head.features)
 sinks = {port.name: sink.RingBuffer(shape=port.shape, buffer=steps) for port in head.out_ports}
 for port in head.out_ports:
     port.connect(sinks[port.name].a_in)
@@ -160,18 +165,88 @@ try:
 except ValueError as error:
     print(error)
 head.run(RunSteps(steps), Loihi2SimCfg(select_tag="fixed_pt", exception_proc_model_map=MODELS))
-np.savez("outputs", *head.streams.decode({name: each.data.get().T[1:] for name, each in sinks.items()}))
+found = {name: each.data.get().T for name, each in sinks.items()}
 head.stop()
+outputs = head.streams.decode(found)
+np.savez("outputs", *outputs)
+first_strip = found["class_logits_0"][4 + head.streams.latency].reshape(-1, outputs[0].shape[2])
+assert np.array_equal(np.float32(first_strip) * head.scales["class_logits_0"], outputs[0][0, : len(first_strip)])
 """
 
 
-@pytest.mark.parametrize("models", ["None", "VECTORISED_MODELS"])
-def test_a_head_takes_late_transposed_input_from_two_senders(models, tiny, tmp_path):
-    streamed = hcompile.compile_head(tiny / "onnx", "lava", tmp_path / "model_lava", time_steps=4)
+@pytest.mark.parametrize(("head", "models"), [("Head()", "None"), ("Head(delay=2)", "VECTORISED_MODELS")])
+def test_a_head_finds_late_images_among_noise_from_two_senders(head, models, tiny, tmp_path):
+    streamed = hcompile.compile_head(tiny / "onnx", "lava", tmp_path / "model_lava", time_steps=16)
     np.save(tmp_path / "features.npy", np.load(tiny / "features.npy")[:2])
-    done = python(BEHIND_A_CONNECTION.replace("=MODELS", f"={models}"), tmp_path)
+    done = python(BEHIND_CONNECTIONS.replace("=MODELS", f"={models}").replace("HEAD", head), tmp_path)
     assert done.returncode == 0 and "fixed_pt" in done.stdout, done.stderr
+    assert ("delay has no effect" in done.stderr) == ("delay" in head)
     assert saved_outputs_are_exact(streamed, tmp_path)
+
+
+# Lava's Loihi extension is not public. These take the arguments that lava.networks gives its adapters, and drop the
+# sign's extension, which lava.networks.OutputVec puts back.
+STAND_IN_ADAPTERS = """
+import numpy as np
+from lava.magma.core import run_configs
+from lava.magma.core.decorator import implements, requires
+from lava.magma.core.model.py.model import PyLoihiProcessModel
+from lava.magma.core.model.py.ports import PyInPort, PyOutPort
+from lava.magma.core.model.py.type import LavaPyType
+from lava.magma.core.process.ports.ports import InPort, OutPort
+from lava.magma.core.process.process import AbstractProcess
+from lava.magma.core.resources import CPU
+from lava.magma.core.sync.protocols.loihi_protocol import LoihiProtocol
+
+run_configs.CLoihiProcessModel = type("CLoihiProcessModel", (), {})
+
+class Adapter(AbstractProcess):
+    def __init__(self, mask, shape):
+        super().__init__(mask=mask)
+        self.inp, self.out = InPort(shape=shape), OutPort(shape=shape)
+
+@implements(proc=Adapter, protocol=LoihiProtocol)
+@requires(CPU)
+class Model(PyLoihiProcessModel):
+    inp = LavaPyType(PyInPort.VEC_DENSE, np.int32)
+    out = LavaPyType(PyOutPort.VEC_DENSE, np.int32)
+
+    def run_spk(self):
+        self.out.send(self.inp.recv() & self.proc_params["mask"])
+
+def PyToNxAdapter(shape, num_message_bits):
+    print("in", num_message_bits, flush=True)
+    return Adapter(-1, shape)
+
+def NxToPyAdapter(shape, num_message_bits):
+    print("out", num_message_bits, flush=True)
+    return Adapter(2**num_message_bits - 1, shape)
+"""
+
+
+def test_a_hardware_configuration_puts_an_adapter_at_each_port(emitted, folder, tmp_path):
+    example = re.search(r"```python\n(.*?)```", (folder / "README.md").read_text(), re.DOTALL)[1]
+    script = example.replace("SimCfg", "HwCfg") + "np.savez('outputs', class_logits, box_logs, centerness_logits)"
+    assert "needs Intel's Loihi extension" in python(script, tmp_path).stderr.splitlines()[-1]
+    (package := tmp_path / "lava/proc/embedded_io").mkdir(parents=True)
+    (package / "spike.py").write_text(STAND_IN_ADAPTERS)
+    done = python(script, tmp_path)
+    assert done.stdout.splitlines() == ["in 24"] + ["out 24"] * 10, done.stderr
+    assert saved_outputs_are_exact(emitted, tmp_path)
+
+
+def test_stock_models_run_the_layout_that_ships_and_vectorised_ones_the_quick_one(tmp_path, monkeypatch):
+    features = features_like_a_backbone(2, grid=(4, 4))
+    graph = integer_head(make_state("cofiber_linear"), features, (4, 4))
+    monkeypatch.setattr(loihi, "BYTES_A_CORE", 900)
+    emit(lava, graph, tmp_path)
+    assert read_network(tmp_path).strips.steps > read_network(tmp_path, quick=True).strips.steps
+    for stock_models, unused in ((True, "quick.npz"), (False, "network.npz")):
+        kept = (tmp_path / unused).read_bytes()
+        (tmp_path / unused).write_bytes(b"")
+        with Simulator(tmp_path, stock_models) as head:
+            assert mismatches(head(features), interpreter.run(graph, features)) == 0
+        (tmp_path / unused).write_bytes(kept)
 
 
 def test_an_older_lava_is_named(folder, tmp_path, monkeypatch):
@@ -208,7 +283,7 @@ class Family:
         self.members = [psutil.Process(pid), *psutil.Process(pid).children(recursive=True)]
         paths = {mapped.path for each in self.members for mapped in each.memory_maps()}
         self.memory = [Path(path) for path in paths if path.startswith("/dev/shm/psm_")]
-        assert len(self.members) > 5 and self.memory
+        assert len(self.members) > 4 and self.memory
 
     def left_behind(self):
         for _ in range(300):
@@ -268,7 +343,7 @@ def test_an_exception_in_a_process_model_is_reported(folder, tmp_path):
     model = folder / "vectorised.py"
     model.write_text(model.read_text().replace("def run_spk(self) -> None:", "def run_spk(self):\n        1 / 0"))
     with pytest.raises(hcompile.TargetError, match="ZeroDivisionError"):
-        hcompile.load(folder)(np.load(tmp_path / "features.npy"))
+        lava.start(folder, None, RunOptions())(np.load(tmp_path / "features.npy"))
 
 
 def test_few_descriptors_give_a_result_or_a_prompt_error(folder, tmp_path):

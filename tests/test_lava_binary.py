@@ -10,6 +10,7 @@ from test_lava import assert_exact
 
 from hcompile.compiler import ir
 
+pytestmark = pytest.mark.slow
 GRID, CHANNELS = (3, 4), 6
 
 
@@ -23,10 +24,9 @@ def emit_and_run(kind, folder, stock_models=True, calibrated=True):
 
 
 def assert_only_connections_join_neurons(parts):
-    """Anything else that reaches a neuron is a constant bias."""
     assert all(part["model"].startswith("lava.proc.") for part in parts.values())
     for name in (name for part in neurons(parts) for port in part["inputs"] for name in port):
-        assert parts[name]["class"] == "Sparse" or (name != "features" and parts[name]["data"].shape[1] == 1)
+        assert parts[name]["class"] == "Sparse"
     assert all(parts[name]["class"] != "Sparse" for part in connections(parts) for name in part["inputs"][0])
 
 

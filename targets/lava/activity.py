@@ -11,13 +11,17 @@ from hcompile.targets.lava.bundle.network import Network
 from hcompile.targets.lava.bundle.wiring import blocks_into
 from hcompile.targets.lava.playback import play
 
+# Of the first Loihi.
+JOULES_AN_OPERATION = 27.1e-12
+JOULES_AN_UPDATE = 81e-12
+
 
 @dataclass(frozen=True)
 class Activity:
     """Means for one image, with the pipeline full. An operation is a spike meeting a weight that is not zero."""
 
     images: int
-    input_spikes: float
+    input_spikes: float  # all that the host sends
     spikes: float  # the inputs' included
     accumulates: float  # operations on one-bit spikes
     multiply_accumulates: float  # on graded ones
@@ -27,6 +31,10 @@ class Activity:
     @property
     def synaptic_operations(self) -> float:
         return self.accumulates + self.multiply_accumulates
+
+    @property
+    def joules(self) -> float:
+        return self.synaptic_operations * JOULES_AN_OPERATION + self.neuron_updates * JOULES_AN_UPDATE
 
 
 def measure(network: Network, features: Images) -> Activity:
@@ -45,7 +53,7 @@ def measure(network: Network, features: Images) -> Activity:
     updates = steps * sum(layer.size for layer in network.layers if layer.drives)
     return Activity(
         images=count,
-        input_spikes=sum(sent[port.layer] for port in network.inputs),
+        input_spikes=sum(sent[layer] for layer in network.layers if not layer.drives),
         spikes=sum(sent.values()),
         accumulates=operations[True] / count,
         multiply_accumulates=operations[False] / count,

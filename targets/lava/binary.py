@@ -7,17 +7,17 @@ import numpy as np
 
 from hcompile.compiler import ir
 from hcompile.compiler.ir.ranges import Range
-from hcompile.targets.lava import codes
-from hcompile.targets.lava.bundle.network import Drive, Input, Strips, Synapses
+from hcompile.targets.lava import encoding
+from hcompile.targets.lava.bundle.network import Drive, Strips, Synapses
 from hcompile.targets.lava.lanes import Lanes
-from hcompile.targets.lava.mapping import Form, Mapper, Price, gate_drive
-from hcompile.targets.lava.netlist import identity, is_binary, mixed, plus, ready_at, scaled, spikes_of, spread, total
+from hcompile.targets.lava.mapping import Form, Mapper, Price, gate_bias
+from hcompile.targets.lava.netlist import identity, is_binary, mixed, plus, ready_at, scaled, spread, total
 
 WIDEST_PRODUCT = 20  # bits in its two factors together; it takes a gate for each pair of their wires
 
 
 class BinaryMapper(Mapper):
-    """The host spells the input in `input_code`, and gates spell every other value in `code`."""
+    """The host encodes the input in `input_code`, and gates encode every other value in `code`."""
 
     direct_gates = 16
 
@@ -25,8 +25,8 @@ class BinaryMapper(Mapper):
         self,
         graph: ir.Graph,
         strips: Strips,
-        input_code: codes.Code = codes.NON_ADJACENT,
-        code: codes.Code = codes.RADIX_4,
+        input_code: encoding.Code = encoding.NON_ADJACENT,
+        code: encoding.Code = encoding.RADIX_4,
         widest_product: int = WIDEST_PRODUCT,
     ) -> None:
         super().__init__(graph, strips)
@@ -46,8 +46,8 @@ class BinaryMapper(Mapper):
                 found.update(op.inputs)
         return found
 
-    def wants_spelling(self, value: ir.Value, drive: Drive) -> bool:
-        """Spelling takes a copy of the drive for each wire. It is wasted on what a product neuron takes or gives."""
+    def wants_encoding(self, value: ir.Value, drive: Drive) -> bool:
+        """Encoding takes a copy of the drive for each wire. It is wasted on what a product neuron takes or gives."""
         if any(map(_is_matrix, self.readers[value])):
             return True
         if is_binary(drive):
@@ -63,59 +63,68 @@ class BinaryMapper(Mapper):
 
     def is_stored(self, value: ir.Value) -> bool:
         drive = self.forms[value].drive
-        return super().is_stored(value) and (_is_spelled(drive) or not self.wants_spelling(value, drive))
+        return super().is_stored(value) and (_is_encoded(drive) or not self.wants_encoding(value, drive))
 
     def port(self, name: str, result: Range) -> Drive:
         low, high = int(result.low.min()), int(result.high.max())
-        digits = self.input_code.digits(min(low, -1), max(high, 1))  # two wires at least, which marks a port as binary
-        code = np.concatenate(codes.spell(digits, np.arange(low, high + 1)), axis=1).T
-        layer = self.netlist.port(name, (len(code), *self.shape(result)[1:]), 1)
-        self.inputs.append(Input(layer, np.ascontiguousarray(code, np.int8), low))
-        return mixed(spikes_of(layer), "wires", np.concatenate([each.signs * each.place for each in digits])[None])
+        digits = self.input_code.digits(min(low, -1), max(high, 1))
+        code = np.concatenate(encoding.encode(digits, np.arange(low, high + 1)), axis=1).T
+        shape = (len(code), *self.shape(result)[1:])
+        wires = self.netlist.port(name, shape, 1, np.ascontiguousarray(code, np.int8), low)
+        return mixed(wires, "wires", np.concatenate([each.signs * each.place for each in digits])[None])
 
     def store(self, value: ir.Value, form: Form, least: int, most: int) -> Drive:
-        if not self.wants_spelling(value, form.drive):
+        if not self.wants_encoding(value, form.drive):
             return super().store(value, form, least, most)
         drive, proven = form.drive, self.ranges[value]
         low, high = int(proven.low.min()), int(proven.high.max())
         if low == high:
-            return self.spelled(Drive((), drive.cells, np.full_like(drive.bias, low)), 0, low, high, low, high)
+            return self.encoded(Drive((), drive.cells, np.full_like(drive.bias, low)), 0, low, high, low, high)
         if not is_binary(drive) and form.price == Price.COSTLY:
-            drive = self.netlist.neurons("linear", max(-least, most + 1) << form.shift, drive)
-        return self.spelled(drive, form.shift, least, most, low, high)
+            drive = self.summed(form, least, most)
+        return self.encoded(drive, form.shift, least, most, low, high)
 
-    def spelled(self, drive: Drive, shift: int, least: int, most: int, low: int, high: int) -> Drive:
+    def encoded(self, drive: Drive, shift: int, least: int, most: int, low: int, high: int) -> Drive:
         """clip(drive >> shift, low, high) by successive approximation: a layer of gates for each digit.
 
         Past either end of the range, one more gate fires, and forces the digits into those of that end.
         """
         digits, unit = self.code.digits(low, high), 2**shift
-        overflows = []
+        overflows, whole = [], np.array([least * unit, (most + 1) * unit - 1])
+
+        def gates(x: Drive, signs: np.ndarray, bias: np.ndarray, ends: np.ndarray, *forcing: Drive) -> Drive:
+            drive = total([plus(mixed(x, "wires", signs), bias), *forcing])
+            return self.netlist.neurons("gate", 1, drive, span=(int(ends.min()), int(ends.max())))
+
         for sign, end, furthest in ((1, high, most), (-1, low, least)):
             if sign * furthest > sign * end:
-                beyond = gate_drive(drive, np.array([[sign]]), np.array([[(end + (sign > 0)) * unit]]))
+                bias = gate_bias(np.array([[sign]]), np.array([[(end + (sign > 0)) * unit]]))
                 span = np.array([min(end, furthest) * unit, (max(end, furthest) + 1) * unit - 1])
-                overflows.append((self.netlist.neurons("gate", 1, beyond), end, span))
+                overflows.append((gates(drive, np.array([[sign]]), bias, sign * whole + bias), end, span))
         found = Drive((), drive.cells, np.zeros_like(drive.bias))
         for number, digit in enumerate(digits):
             signs = digit.signs[:, None]
             thresholds = np.where(signs > 0, digit.limits[:, None], 1 - digit.limits[:, None]) * unit
-            terms = [gate_drive(total([drive, scaled(found, -unit)]), signs, thresholds)]
+            bias, forcing = gate_bias(signs, thresholds), []
             # The highest digit has no wire beyond the range, so it clips by itself if that range holds 0.
-            for overflow, end, span in overflows if number or not low <= 0 <= high else ():
+            is_forced = bool(number) or not low <= 0 <= high
+            ends = [signs * (np.array([digit.low * unit, (digit.high + 1) * unit - 1]) if is_forced else whole) + bias]
+            for overflow, end, span in overflows if is_forced else ():
                 left = end
                 for higher in digits[:number]:
                     left -= int(higher.worth(left))
-                currents = signs * (span - (end - left) * unit - thresholds) + (signs > 0)
-                terms.append(mixed(overflow, "wires", _forcing(currents, digit.fired(left))[:, None]))
-            gates = self.netlist.neurons("gate", 1, total(terms))
-            found = total([found, mixed(gates, "wires", signs.T * digit.place)])
+                currents = signs * (span - (end - left) * unit) + bias
+                weights = _forcing(currents, digit.fired(left))[:, None]
+                forcing.append(mixed(overflow, "wires", weights))
+                ends.append(currents + weights)
+            fired = gates(total([drive, scaled(found, -unit)]), signs, bias, np.array(ends), *forcing)
+            found = total([found, mixed(fired, "wires", signs.T * digit.place)])
         return found
 
     def product(self, op: ir.Product, value: ir.Value) -> Form:
         """One AND gate for each pair of wires."""
         factors = [self.stored(x) for x in op.inputs]
-        if self.is_wide_product(op) or not all(map(_is_spelled, factors)):
+        if self.is_wide_product(op) or not all(map(_is_encoded, factors)):
             return super().product(op, value)
         shape = self.shape(self.ranges[value])
         (first, first_worth), (second, second_worth) = (_wires(spread(each, shape)) for each in factors)
@@ -137,7 +146,7 @@ class BinaryMapper(Mapper):
         if x.synapses and not steady.all():
             wires, worth = _wires(x)
             copies, pattern, gather = lanes.only(~steady).by_weight().gated(wires)
-            clock = spread(self.netlist.clock(pattern, ready_at(copies)), copies.shape)
+            clock = spread(self.netlist.clock("gate", pattern, ready_at(copies)), copies.shape)
             gates = self.netlist.neurons("gate", 1, plus(total([copies, clock]), -1))
             terms.append(mixed(mixed(gates, "wires", worth[None]), "cells", gather))
         return total(terms)
@@ -147,15 +156,15 @@ def _is_matrix(op: ir.Op | None) -> bool:
     return isinstance(op, ir.Resample) or (isinstance(op, ir.Dense) and len(op.bias) > 1)
 
 
-def _is_spelled(stored: Drive) -> bool:
+def _is_encoded(stored: Drive) -> bool:
     return is_binary(stored) and not stored.bias.any()
 
 
-def _wires(spelled: Drive) -> tuple[Drive, np.ndarray]:
-    """A spelled value as wires of 0 or 1, and what each is worth. Sources that never meet in a neuron share wires."""
+def _wires(encoded: Drive) -> tuple[Drive, np.ndarray]:
+    """An encoded value as wires of 0 or 1, and what each is worth. Sources that never meet in a neuron share wires."""
     worth: list[int] = []
     rows: list[tuple[Synapses, int]] = []
-    for each in spelled.synapses:
+    for each in encoded.synapses:
         gains = each.wires.toarray()[0].tolist()
         taken = [start for other, start in rows if _meet(each, other)]
         alike = (start for other, start in rows if start not in taken and other.wires.toarray()[0].tolist() == gains)
@@ -163,7 +172,7 @@ def _wires(spelled: Drive) -> tuple[Drive, np.ndarray]:
         worth += gains if rows[-1][1] == len(worth) else []
     places = identity(len(worth))
     synapses = tuple(replace(each, wires=places[:, start : start + each.wires.shape[1]]) for each, start in rows)
-    return Drive(synapses, spelled.cells, np.zeros((len(worth), spelled.shape[2]), np.int64)), np.array(worth, np.int64)
+    return Drive(synapses, encoded.cells, np.zeros((len(worth), encoded.shape[2]), np.int64)), np.array(worth, np.int64)
 
 
 def _meet(first: Synapses, second: Synapses) -> bool:

@@ -1,20 +1,25 @@
-"""From a threshold graph to a network, with graded or binary spikes."""
+"""From a threshold graph to a network, in as few time steps an image as fit a chip."""
 
+import math
+from pathlib import Path
 from typing import NamedTuple
+from zipfile import BadZipFile
 
 import numpy as np
 
 from hcompile.compiler import ir
 from hcompile.compiler.ir.ranges import prove
-from hcompile.errors import InputError
+from hcompile.errors import InputError, reading
 from hcompile.targets.lava.binary import BinaryMapper
-from hcompile.targets.lava.bundle.network import Network, Strips
+from hcompile.targets.lava.bundle.network import NETWORK, QUICK_NETWORK, Network, Strips, load
 from hcompile.targets.lava.bundle.wiring import blocks_into
+from hcompile.targets.lava.loihi import CORES_A_CHIP, Layout, lay_out
 from hcompile.targets.lava.mapping import Mapper
 
 WORK_A_STEP = 40_000_000  # in synapses. A step costs the simulator a fixed time, and each synapse memory.
 NEURON_COST = 8
 BINARY_COST = 20
+LONGEST_JUMP = 8  # of the search, so that it passes near the smallest layout of a head that cannot fit
 
 
 class GradedLink(NamedTuple):
@@ -26,8 +31,28 @@ class GradedLink(NamedTuple):
 
 
 def build_network(graph: ir.Graph, spikes: str = "graded", steps: int | None = None) -> Network:
-    strips = make_strips(graph, steps or choose_steps(graph, spikes))
-    return (BinaryMapper if spikes == "binary" else Mapper)(graph, strips).run()
+    if not steps:
+        return fit_network(graph, spikes)[0]
+    return (BinaryMapper if spikes == "binary" else Mapper)(graph, make_strips(graph, steps)).run()
+
+
+def fit_network(graph: ir.Graph, spikes: str, chips: int = 1) -> tuple[Network, Layout]:
+    """The network that fits with the fewest steps. If none does, the one that takes the fewest chips."""
+    steps, tried = _even_steps(graph, max(quick_steps(graph, spikes) // chips, 1)), []
+    while True:
+        network = build_network(graph, spikes, steps)
+        layout = lay_out(network, chips)
+        tried.append((network, layout))
+        if layout.chips <= chips or steps == math.prod(graph.input.grid):
+            return min(tried, key=lambda each: each[1].chips)
+        # Twice the steps save half the cores at most.
+        steps = _even_steps(graph, math.ceil(steps * min(layout.cores / (chips * CORES_A_CHIP), LONGEST_JUMP)))
+
+
+def read_network(folder: Path, quick: bool = False) -> Network:
+    path = folder / (QUICK_NETWORK if quick and (folder / QUICK_NETWORK.name).exists() else NETWORK).name
+    with reading(path, LookupError, TypeError, BadZipFile):
+        return load(path)
 
 
 def make_strips(graph: ir.Graph, steps: int) -> Strips:
@@ -40,14 +65,17 @@ def make_strips(graph: ir.Graph, steps: int) -> Strips:
     return Strips(min(steps, rows), max(steps // rows, 1))
 
 
-def choose_steps(graph: ir.Graph, spikes: str) -> int:
+def quick_steps(graph: ir.Graph, spikes: str) -> int:
     """The fewest steps an image whose strips fit the simulator's budget."""
     work = 0
     for op, proven in zip(graph.ops, prove(graph), strict=True):
         gates = op.steps.size if isinstance(op, ir.Threshold) else 0
         synapses = int(np.count_nonzero(op.weight)) if isinstance(op, ir.Dense) else 0
         work += proven.locations * (synapses + NEURON_COST * proven.channels * (1 + gates))
-    fewest = -(-work * (BINARY_COST if spikes == "binary" else 1) // WORK_A_STEP)
+    return _even_steps(graph, -(-work * (BINARY_COST if spikes == "binary" else 1) // WORK_A_STEP))
+
+
+def _even_steps(graph: ir.Graph, fewest: int) -> int:
     rows, columns = graph.input.grid
     return _evenly(rows, fewest) * _evenly(columns, -(-fewest // rows))
 

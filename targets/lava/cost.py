@@ -1,18 +1,20 @@
 """What a head costs as a spiking network, whether it fits Loihi 2, and both in words."""
 
+import math
+from collections import Counter
 from dataclasses import dataclass
-from functools import cache
+from pathlib import Path
 
 from hcompile.compiler import ir
 from hcompile.compiler.ir.interpreter import Images
 from hcompile.compiler.ir.ranges import prove
-from hcompile.targets.lava import Options, loihi
-from hcompile.targets.lava.activity import Activity, measure
+from hcompile.targets.lava import Options
+from hcompile.targets.lava.activity import JOULES_AN_OPERATION, JOULES_AN_UPDATE, Activity, measure
 from hcompile.targets.lava.binary import BinaryMapper
-from hcompile.targets.lava.building import GradedLink, build_network, graded_links
+from hcompile.targets.lava.building import GradedLink, build_network, fit_network, graded_links, read_network
 from hcompile.targets.lava.bundle.network import Network
 from hcompile.targets.lava.loihi import Layout, lay_out
-from hcompile.targets.lava.widths import NEURON_BITS
+from hcompile.targets.lava.widths import CONNECTION_BITS, NEURON_BITS, NEURON_LIMIT, name_layers
 from hcompile.terminal import format_table
 
 
@@ -22,30 +24,19 @@ class Cost:
 
     spikes: str
     chips: int  # that it has to fit
-    emitted: Layout  # what `--target lava` writes with these settings
+    emitted: Layout  # the folder's, or what `--target lava` writes with these settings
     layouts: list[Layout]  # from copying to streaming
-    too_wide: list[ir.Value]
+    objections: list[str]  # why `emitted` does not fit
+    bits: int  # of the widest neuron
     graded_links: list[GradedLink]  # of a binary network
     all_binary: Layout | None  # `emitted` with those links made binary too
     activity: Activity | None  # of `emitted`
-    names: list[str]  # of the graph's values
+    labels: tuple[str, ...]  # of the graph's values
 
     @property
     def chosen(self) -> Layout | None:
         """The layout that has room with the fewest time steps."""
-        return next((each for each in self.layouts if not each.objection(self.chips)), None)
-
-    @property
-    def objections(self) -> list[str]:
-        reasons = []
-        if not self.chosen:
-            smallest = min(self.layouts, key=lambda each: each.cores)
-            reasons.append(f"in its smallest layout, of {smallest.steps:,} steps, {smallest.objection(self.chips)}")
-        if self.too_wide:
-            values, bits = " ".join(f"%{value}" for value in self.too_wide), NEURON_BITS
-            remedy = f"compile the checkpoint with --calib and --accumulator-bits {bits}"
-            reasons.append(f"{values} can pass the {bits} bits of Lava's neurons; {remedy}")
-        return reasons
+        return next((each for each in self.layouts if not each.violation(self.chips)), None)
 
     @property
     def fits(self) -> bool:
@@ -53,7 +44,7 @@ class Cost:
 
     @property
     def estimated_joules(self) -> float | None:
-        return loihi.estimate_joules(self.activity) if self.activity else None
+        return self.activity.joules if self.activity else None
 
     def __str__(self) -> str:
         rows = [["layout", "steps an image", "latency", "copies", "neurons", "synapses", "MiB", "cores", "chips"]]
@@ -64,21 +55,26 @@ class Cost:
         return "\n\n".join([*parts, self._activity()])
 
     def _verdict(self) -> str:
-        room = f"{self.chips} chip{'s' * (self.chips > 1)}"
-        lines = [f"It fits {room}." if self.fits else f"It does not fit {room}:", *(f"- {x}" for x in self.objections)]
-        if self.chosen and self.chosen.partition:
-            neurons, _, memory = map(max, zip(*self.chosen.partition, strict=True))
-            lines.append(
-                f"The quickest layout with room is --time-steps {self.chosen.steps}, on {self.chosen.cores:,} cores; "
-                f"none holds more than {neurons:,} neurons or {memory / 1024:.0f} KiB."
-            )
+        room, emitted = f"{self.chips} chip{'s' * (self.chips > 1)}", self.emitted
+        if self.fits:
+            lines = [f"As emitted, it fits {room}, on {emitted.cores:,} cores."]
+        else:
+            lines = [f"As emitted, it does not fit {room}:", *(f"- {each}" for each in self.objections)]
+        if self.chosen and self.chosen.steps < emitted.steps:
+            lines.append(f"The quickest layout with room is --time-steps {self.chosen.steps}.")
+        lines.append(f"At each step the host sends {emitted.from_host:,} numbers, and gets {emitted.to_host:,}.")
+        lines.append(f"The widest neuron needs {self.bits} bits, and Lava declares {NEURON_BITS} bits for one.")
+        if self.bits > CONNECTION_BITS:
+            lines.append(f"Its connections are not held to the {CONNECTION_BITS} bits that Lava declares for theirs.")
         return "\n".join(lines)
 
     def _links(self) -> str:
         if not self.all_binary:
             return "Every connection carries one-bit spikes."
-        rows = [[f"{self.names[x.source]} -> {self.names[x.target]}", f"{x.synapses:,}"] for x in self.graded_links]
-        share = sum(link.synapses for link in self.graded_links) / self.emitted.synapses
+        counts: Counter[str] = Counter()
+        for link in self.graded_links:
+            counts[" -> ".join(dict.fromkeys(self.labels[value] for value in link[:2]))] += link.synapses
+        rows, share = [[name, f"{count:,}"] for name, count in counts.items()], counts.total() / self.emitted.synapses
         whole = self.all_binary
         return (
             f"{format_table([['links that stay graded, around wide products', 'synapses'], *rows])}\n"
@@ -98,51 +94,64 @@ class Cost:
             ["effective multiply-accumulates", f"{seen.multiply_accumulates:,.0f}"],
             ["neuron updates", f"{seen.neuron_updates:,}"],
             ["activation sparsity", f"{seen.activation_sparsity:.1%}"],
-            ["energy, a rough estimate", f"{loihi.estimate_joules(seen) * 1e3:.3g} mJ"],
+            ["energy, a rough estimate", f"{seen.joules * 1e3:.3g} mJ"],
         ]
         return (
-            f"{format_table(rows)}\nThe estimate takes the first Loihi's {loihi.JOULES_AN_OPERATION * 1e12:g} pJ an "
-            f"operation and {loihi.JOULES_AN_UPDATE * 1e12:g} pJ an update (Davies et al. 2018, as in KerasSpiking)."
+            f"{format_table(rows)}\nThe estimate takes the first Loihi's {JOULES_AN_OPERATION * 1e12:g} pJ an "
+            f"operation and {JOULES_AN_UPDATE * 1e12:g} pJ an update (Davies et al. 2018, as in KerasSpiking)."
         )
 
 
-def count_cost(graph: ir.Graph, options: Options, features: Images | None = None, chips: int = 1) -> Cost:
-    network = build_network(graph, options.spikes, options.time_steps)
+def count_cost(
+    graph: ir.Graph, options: Options, features: Images | None = None, chips: int = 1, folder: Path | None = None
+) -> Cost:
+    """`folder` holds the graph's network, as it was emitted with these options."""
+    network, best = fit_network(graph, options.spikes, chips)
+    if folder:
+        network = read_network(folder)
+    elif options.time_steps or chips > 1:
+        network = build_network(graph, options.spikes, options.time_steps)
     emitted = lay_out(network, chips)
-
-    @cache
-    def layout(steps: int) -> Layout:
-        return emitted if steps == emitted.steps else lay_out(build_network(graph, options.spikes, steps), chips)
-
-    rows, columns = graph.input.grid
-    shown = {1, emitted.steps, rows, rows * columns}
-    roomy = min((steps for steps in shown if not layout(steps).objection(chips)), default=0)
-    even = [*_divisors(rows), *(rows * parts for parts in _divisors(columns))]
-    worth_trying = (steps for steps in even if layout(1).chips / chips <= 2 * steps and steps < roomy)
-    shown.add(next((steps for steps in worth_trying if not layout(steps).objection(chips)), 1))
-
+    layouts = {best.steps: best, emitted.steps: emitted}
+    for steps in {1, graph.input.grid[0], math.prod(graph.input.grid)} - set(layouts):
+        layouts[steps] = lay_out(build_network(graph, options.spikes, steps), chips)
     links = graded_links(network) if options.spikes == "binary" else []
     return Cost(
         spikes=options.spikes,
         chips=chips,
         emitted=emitted,
-        layouts=[layout(steps) for steps in sorted(shown)],
-        too_wide=_too_wide(graph, network),
+        layouts=[layouts[steps] for steps in sorted(layouts)],
+        objections=find_violations(graph, options, network, emitted, best, chips),
+        bits=max(layer.bits for layer in network.layers),
         graded_links=links,
         all_binary=lay_out(BinaryMapper(graph, network.strips, widest_product=64).run()) if links else None,
         activity=None if features is None else measure(network, features),
-        names=[f"%{value} {type(op).__name__}" for value, op in enumerate(graph.ops)],
+        labels=graph.labels,
     )
 
 
-def _too_wide(graph: ir.Graph, network: Network) -> list[ir.Value]:
-    """The values that are, and those with neurons that are: a clip holds its value's distance from one end."""
-    values = {value for value, proven in enumerate(prove(graph)) if proven.bits > NEURON_BITS}
-    return sorted(values | {x.value for x in network.layers if x.magnitude > 2 ** (NEURON_BITS - 1)})
-
-
-def _divisors(number: int) -> list[int]:
-    return [each for each in range(1, number + 1) if number % each == 0]
+def find_violations(
+    graph: ir.Graph, options: Options, network: Network, emitted: Layout, best: Layout, chips: int
+) -> list[str]:
+    """Each with what it would take. `best` is the layout that the search for a fit ends with."""
+    reasons, binary = [], options.spikes == "binary"
+    if reason := emitted.violation(chips):
+        if not best.violation(chips):
+            remedy = f"--time-steps {best.steps} has room"
+        else:
+            smaller = f"; --time-steps {best.steps} takes {best.chips:,} chips" * (best.chips < emitted.chips)
+            remedy = f"no number of steps has room{smaller}; "
+            remedy += "--spikes graded takes far less" if binary else "it needs a head with fewer weights or channels"
+        reasons.append(f"{reason}; {remedy}")
+    if wide := [layer for layer in network.layers if layer.bits > NEURON_BITS]:
+        remedy = "; use --spikes graded" * binary
+        if max(proven.reach for proven in prove(graph)) >= NEURON_LIMIT:
+            remedy = f"; compile the checkpoint again, with --accumulator-bits {NEURON_BITS}"
+        reasons.append(
+            f"neurons {name_layers(graph, (layer.value for layer in wide))} need up to "
+            f"{max(layer.bits for layer in wide)} bits, and Lava's have {NEURON_BITS} bits{remedy}"
+        )
+    return reasons
 
 
 def _row(layout: Layout, emitted: Layout) -> list[str]:

@@ -1,13 +1,13 @@
 """Chooses the layers that share a stock process.
 
-The simulator spends an operating-system process on each group of neurons, each bias and each connection, and a
-connection carries both its groups whole at every step. So sharing saves processes, but wastes copying.
+The simulator spends an operating-system process on each group of neurons and each connection, and a connection
+carries both its groups whole at every step. So sharing saves processes, but wastes copying.
 """
 
 from dataclasses import dataclass, field
 
 from hcompile.targets.lava.bundle.network import Layer, Network
-from hcompile.targets.lava.bundle.wiring import blocks_into, sources
+from hcompile.targets.lava.bundle.wiring import blocks_into
 
 # The time of a step, in units of one neuron's message copied into a connection.
 PROCESS_COST = 400_000
@@ -22,7 +22,6 @@ class Cluster:
     traits: object
     layers: list[Layer] = field(default_factory=list)
     size: int = 0
-    biased: bool = False
     sources: Links = field(default_factory=dict)
     targets: Links = field(default_factory=dict)
 
@@ -48,16 +47,13 @@ def assign_groups(network: Network) -> None:
 def _first_clusters(network: Network) -> list[Cluster]:
     clusters: dict[object, Cluster] = {}
     homes: dict[Layer, Cluster] = {}
-    heard = {source for layer in network.layers for source in sources(layer) if source.kind != layer.kind}
     for layer in network.layers:
-        # The vectorised models copy only the groups that other kinds hear, so large layers that they do not stay out.
-        traits = layer.name or (layer.kind, layer.one_bit, layer in heard or layer.size < SMALL)
+        traits = layer.name or (layer.kind, layer.one_bit)
         home = homes[layer] = clusters.setdefault(
             traits if layer.name or layer.size < SMALL else layer, Cluster(traits)
         )
         home.layers.append(layer)
         home.size += layer.size
-        home.biased |= any(drive.bias.any() for drive in layer.drives)
         for block in blocks_into(layer):
             _link(homes[block.source], home, {(block.dendrite, block.exponent, block.sign)})
     return list(clusters.values())
@@ -77,7 +73,7 @@ def _cost(*groups: list[Cluster]) -> int:
         ends += [((home, other), kinds) for other, kinds in cluster.targets.items() if other not in joined]
         for pair, kinds in ends:
             links[pair] = links[pair] | kinds if pair in links else kinds
-    cost = sum(PROCESS_COST + any(x.biased for x in group) * (PROCESS_COST + sizes[group[0]]) for group in groups)
+    cost = PROCESS_COST * len(groups)
     for (source, target), kinds in links.items():
         cost += len(kinds) * (
             PROCESS_COST + sizes.get(source, source.size) + TARGET_COST * sizes.get(target, target.size)
@@ -88,7 +84,6 @@ def _cost(*groups: list[Cluster]) -> int:
 def _absorb(kept: Cluster, gone: Cluster) -> None:
     kept.layers += gone.layers
     kept.size += gone.size
-    kept.biased |= gone.biased
     links = [(x, gone, kinds) for x, kinds in gone.sources.items()]
     links += [(gone, x, kinds) for x, kinds in gone.targets.items() if x is not gone]
     for source, target, kinds in links:

@@ -6,19 +6,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hcompile.targets.lava.activity import Activity
 from hcompile.targets.lava.bundle.network import Layer, Network
 from hcompile.targets.lava.bundle.wiring import blocks_into
 
-CORES_A_CHIP = 128
+CORES_A_CHIP = 120  # as Lava's mapper has it
 NEURONS_A_CORE = 8192
 BYTES_A_CORE = 192 * 1024
-# The published 120 million synapses a chip never bind: at these assumed sizes, memory runs out at 8.4 million.
+# The published 120 million synapses a chip never bind: at these assumed sizes, memory runs out at 7.9 million.
 SYNAPSE_BYTES = 3  # an 8-bit weight and its neuron's address
 DENDRITE_BYTES = 8  # a sum and a bias; a neuron that multiplies has two
-# Of the first Loihi.
-JOULES_AN_OPERATION = 27.1e-12
-JOULES_AN_UPDATE = 81e-12
 LARGEST_PARTITION = 64 * CORES_A_CHIP
 
 
@@ -41,6 +37,8 @@ class Layout:
     synapses: int
     bytes: int
     largest_fan_in: int
+    from_host: int  # numbers a step
+    to_host: int
     partition: list[Core] | None  # None if a neuron is too large for a core, or far too many cores are needed
 
     @property
@@ -52,17 +50,20 @@ class Layout:
     def chips(self) -> int:
         return math.ceil(self.cores / CORES_A_CHIP)
 
-    def objection(self, chips: int) -> str | None:
+    def violation(self, chips: int) -> str | None:
         """Why it does not fit so many chips, if it does not."""
         if _is_too_large(self.largest_fan_in):
             return f"a neuron has {self.largest_fan_in:,} synapses, and a core holds {BYTES_A_CORE // SYNAPSE_BYTES:,}"
         if self.partition and self.chips <= chips:
             return None
         if self.neurons / NEURONS_A_CORE > self.bytes / BYTES_A_CORE:
-            load = f"{self.neurons:,} neurons, at {NEURONS_A_CORE:,} a core,"
+            load = f"{self.neurons:,} neurons"
         else:
-            load = f"{self.bytes / 2**20:,.1f} MiB of synapses and neurons, at {BYTES_A_CORE // 1024} KiB a core,"
-        return f"{load} take {self.cores:,} cores or more, and there are {chips * CORES_A_CHIP:,}"
+            load = f"{self.bytes / 2**20:,.1f} MiB of synapses and neurons"
+        return (
+            f"at --time-steps {self.steps}, {load} take {'' if self.partition else 'at least '}{self.cores:,} cores, "
+            f"which is {self.chips:,} chips, and there are {chips * CORES_A_CHIP:,} cores"
+        )
 
 
 def lay_out(network: Network, chips: int = 1) -> Layout:
@@ -72,14 +73,11 @@ def lay_out(network: Network, chips: int = 1) -> Layout:
     largest = max(each.largest for each in layers.values())
     in_reach = _fewest_cores(neurons, memory) <= max(LARGEST_PARTITION, chips * CORES_A_CHIP)
     partition = _partition(layers) if in_reach and not _is_too_large(largest) else None
-    strips = network.strips
-    return Layout(
-        strips.steps, network.latency, strips.cells(network.grid), neurons, synapses, memory, largest, partition
-    )
-
-
-def estimate_joules(activity: Activity) -> float:
-    return activity.synaptic_operations * JOULES_AN_OPERATION + activity.neuron_updates * JOULES_AN_UPDATE
+    # In format 1, biases have no constant to come from.
+    from_host = sum(x.size for x in network.layers if not x.drives or (x.is_biased and not x.constant))
+    to_host = sum(layer.size for layer in layers if layer.name)
+    steps, copies = network.strips.steps, network.strips.cells(network.grid)
+    return Layout(steps, network.latency, copies, neurons, synapses, memory, largest, from_host, to_host, partition)
 
 
 class _FanIn:

@@ -10,10 +10,11 @@ from scipy import sparse
 from hcompile.compiler import ir
 from hcompile.compiler.ir.dataflow import users
 from hcompile.compiler.ir.ranges import Range, prove
-from hcompile.targets.lava.bundle.network import Drive, Input, Network, Probe, Readout, Strips
+from hcompile.targets.lava.bundle.network import Drive, Network, Probe, Readout, Strips
+from hcompile.targets.lava.bundle.streams import START
 from hcompile.targets.lava.lanes import Lanes, find_lanes
-from hcompile.targets.lava.netlist import Netlist, identity, mixed, plus, ready_at, scaled, spikes_of, spread, total
-from hcompile.targets.lava.widths import NEURON_BITS
+from hcompile.targets.lava.netlist import Netlist, identity, is_binary, mixed, plus, ready_at, scaled, spread, total
+from hcompile.targets.lava.widths import NEURON_LIMIT
 
 
 class Price(IntEnum):
@@ -38,11 +39,7 @@ class Mapper:
     def __init__(self, graph: ir.Graph, strips: Strips) -> None:
         self.graph, self.ranges, self.netlist = graph, prove(graph), Netlist(strips)
         self.readers = users(graph.ops, graph.output_values)
-        # A sum whose shift is put off is wider than its value. It must not spoil a graph that fits Lava's neurons.
-        fits = max(proven.bits for proven in self.ranges) <= NEURON_BITS
-        self.widest_sum = 2 ** (NEURON_BITS - 1) if fits else ir.SUM_LIMIT
         self.forms: list[Form] = []
-        self.inputs: list[Input] = []
 
     def run(self) -> Network:
         graph = self.graph
@@ -51,23 +48,35 @@ class Mapper:
             self.forms.append(self.map(op, value))
             if self.is_shared(value):
                 self.stored(value)
-        readouts = tuple(self.readout(name, part) for name, output in graph.outputs.items() for part in output)
+        readouts = self.readouts()
         probes = tuple(
             Probe(value, proven.grid, form.drive, form.shift)
             for value, (form, proven) in enumerate(zip(self.forms, self.ranges, strict=True))
             if proven.grid
         )
-        self.netlist.connect()
-        layers, strips = tuple(self.netlist.layers), self.netlist.strips
-        return Network(layers, strips, graph.input.grid, graph.input_format, tuple(self.inputs), readouts, probes)
+        layers, strips, inputs = tuple(self.netlist.layers), self.netlist.strips, tuple(self.netlist.inputs)
+        return Network(layers, strips, graph.input.grid, graph.input_format, inputs, readouts, probes)
 
-    def readout(self, name: str, output: ir.Part) -> Readout:
-        drive, proven = self.unshifted(output.value).drive, self.ranges[output.value]
-        self.netlist.value = output.value
-        self.netlist.neurons("linear", proven.magnitude, drive)
-        self.netlist.layers[-1].name = name
-        assert proven.grid
-        return Readout(self.netlist.layers[-1], proven.grid, output.scale)
+    def readouts(self) -> tuple[Readout, ...]:
+        """A port for each part of each output, and one for the flags, all with one latency."""
+        netlist, readouts = self.netlist, []
+        drives = {value: self.waiting(value) for value in self.graph.output_values}
+        ready = ready_at(*drives.values())
+        for name, output in self.graph.outputs.items():
+            for k, (value, scale) in enumerate(output):
+                netlist.value, proven = value, self.ranges[value]
+                netlist.neurons("linear", proven.magnitude, drives[value], ready=ready)
+                netlist.layers[-1].name = f"{name}_{k}"
+                assert proven.grid
+                readouts.append(Readout(netlist.layers[-1], proven.grid, scale, name))
+        netlist.neurons("linear", len(netlist.inputs), total(netlist.flags()), ready=ready)
+        netlist.layers[-1].name = START
+        return tuple(readouts)
+
+    def waiting(self, value: ir.Value) -> Drive:
+        """An output waits for the others as a finished sum, which is smaller than what it is made of."""
+        drive, self.netlist.value = self.unshifted(value).drive, value
+        return drive if is_binary(drive) else self.netlist.neurons("linear", self.ranges[value].magnitude, drive)
 
     def is_shared(self, value: ir.Value) -> bool:
         return len(self.readers[value]) > 1
@@ -91,18 +100,37 @@ class Mapper:
     def store(self, value: ir.Value, form: Form, least: int, most: int) -> Drive:
         """Neurons for a value that is `form`, which spans least..most, clipped to the value's own range."""
         drive, proven = form.drive, self.ranges[value]
-        low, high = int(proven.low.min()), int(proven.high.max())
         if form.shift:
             # A connection shifts its own sum alone, so the whole sum meets in a neuron first.
-            drive = self.netlist.neurons("linear", max(-least, most + 1) << form.shift, drive)
+            drive = self.summed(form, least, most)
             drive = replace(drive, synapses=(replace(drive.synapses[0], shift=form.shift),))
-        if low <= least and most <= high:
+        low, high = proven.low, proven.high
+        if low.min() <= least and most <= high.max():
             return self.netlist.neurons("linear", proven.magnitude, drive)
-        if least < low or form.shift:
-            drive = plus(self.netlist.neurons("relu", max(most, high) - low, plus(drive, -proven.low)), proven.low)
-        if most > high:
-            room = self.netlist.neurons("relu", high - low, plus(scaled(drive, -1), proven.high))
-            drive = plus(scaled(room, -1), proven.high)
+        if not form.shift and max(-least, most) < NEURON_LIMIT <= max(high.max() - least, most - low.min()):
+            # A distance from an end would not fit a neuron, so each sign is clipped apart.
+            up, down = (self.netlist.neurons("relu", max(-least, most), scaled(drive, sign)) for sign in (1, -1))
+            up = self.clipped(up, 0, max(most, 0), low.clip(0), high.clip(0))
+            down = self.clipped(down, 0, max(-least, 0), (-high).clip(0), (-low).clip(0))
+            return total([up, scaled(down, -1)])
+        return self.clipped(drive, least, most, low, high)
+
+    def summed(self, form: Form, least: int, most: int) -> Drive:
+        """Neurons for a form's drive, before its shift."""
+        span = (least << form.shift, ((most + 1) << form.shift) - 1)
+        return self.netlist.neurons("linear", max(map(abs, span)), form.drive, span=span)
+
+    def clipped(self, drive: Drive, least: int, most: int, low: np.ndarray, high: np.ndarray) -> Drive:
+        """A ReLU for each end that the drive passes."""
+        lowest, highest = int(low.min()), int(high.max())
+        if least < lowest or any(each.shift for each in drive.synapses):
+            most = max(most, highest)
+            span = (least - int(low.max()), most - lowest)
+            drive = plus(self.netlist.neurons("relu", span[1], plus(drive, -low), span=span), low)
+        if most > highest:
+            span = (int(high.min()) - most, highest - lowest)
+            room = self.netlist.neurons("relu", span[1], plus(scaled(drive, -1), high), span=span)
+            drive = plus(scaled(room, -1), high)
         return drive
 
     def shape(self, proven: Range) -> tuple[int, int, int]:
@@ -112,7 +140,7 @@ class Mapper:
         result = self.ranges[value]
         match op:
             case ir.Input() | ir.Exponent():
-                return Form(self.port(type(op).__name__.lower(), result), Price.STORED)
+                return Form(self.port(op.name if isinstance(op, ir.Input) else "exponent", result), Price.STORED)
             case ir.Dense():
                 x = self.stored(op.inputs[0]) if len(op.bias) > 1 else self.unshifted(op.inputs[0], Price.CHEAP).drive
                 return Form(plus(mixed(x, "channels", op.weight), op.bias), Price.COSTLY)
@@ -142,8 +170,7 @@ class Mapper:
         raise TypeError(f"there is no Lava rule for {type(op).__name__}")
 
     def port(self, name: str, result: Range) -> Drive:
-        self.inputs.append(Input(self.netlist.port(name, self.shape(result), result.magnitude)))
-        return spikes_of(self.inputs[-1].layer)
+        return self.netlist.port(name, self.shape(result), result.magnitude)
 
     def sum(self, op: ir.Sum, result: Range) -> Form:
         """One term may keep its shift: y + (d >> s) = ((y << s) + d) >> s, and -(d >> s) = (2^s - 1 - d) >> s."""
@@ -152,7 +179,7 @@ class Mapper:
         for gains, x in zip(op.gains, op.inputs, strict=True):
             form = self.forms[x]
             once = form.drive.shape == shape and np.abs(gains).max() <= 1
-            fits = max(result.reach + 1, 2) << form.shift < self.widest_sum
+            fits = max(result.reach + 1, 2) << form.shift < NEURON_LIMIT
             if form.shift and once and fits and not shift and gains.min() == gains.max() != 0:
                 shift, sign = form.shift, int(gains[0])
                 shifted.append(plus(scaled(form.drive, sign), 2**shift - 1 if sign < 0 else 0))
@@ -165,16 +192,25 @@ class Mapper:
     def threshold(self, op: ir.Threshold) -> Form:
         """One gate a threshold, firing above 0. Those up to 0 fire when x is below them, so that 0 sends nothing."""
         x = self.unshifted(op.inputs[0], Price.COSTLY if op.steps.size <= self.direct_gates else Price.STORED).drive
-        signs = np.where(op.thresholds > 0, 1, -1)[:, None]
-        gates = self.netlist.neurons("gate", 1, gate_drive(x, signs, op.thresholds[:, None]))
-        at_zero = int(op.levels[op.reached(0)])
+        source = self.ranges[op.inputs[0]]
+        low, high = int(source.low.min()), int(source.high.max())
+        thresholds = op.thresholds.clip(low, high + 1)[:, None]
+        signs = np.where(thresholds > 0, 1, -1)
+        drive, bias = mixed(x, "wires", signs), gate_bias(signs, thresholds)
+        ends = signs * np.array([low, high]) + bias
+        if source.magnitude < NEURON_LIMIT < -ends.min() and not is_binary(x):
+            # A distance from a threshold would not fit a neuron, so each gate hears its own side of 0 alone.
+            sides = self.netlist.neurons("relu", source.magnitude, mixed(x, "wires", np.array([[1], [-1]])))
+            drive, ends = mixed(sides, "wires", signs == [1, -1]), np.array([-source.magnitude, source.magnitude])
+        gates = self.netlist.neurons("gate", 1, plus(drive, bias), span=(int(ends.min()), int(ends.max())))
+        at_zero = op.base + int(op.steps[signs[:, 0] < 0].sum())
         price = Price.CHEAP if op.steps.size == 1 else Price.COSTLY
         return Form(plus(mixed(gates, "wires", signs.T * op.steps), at_zero), price)
 
     def requantize(self, op: ir.Requantize, value: ir.Value) -> Form:
         """Shifts add up: ((d >> s) + half) >> t = (d + (half << s)) >> (s + t)."""
         source, x = self.ranges[op.inputs[0]], self.forms[op.inputs[0]]
-        if (source.magnitude + op.half + 1) << x.shift >= self.widest_sum:
+        if (source.magnitude + op.half + 1) << x.shift >= NEURON_LIMIT:
             x = self.unshifted(op.inputs[0])
         if op.shift:
             x = Form(plus(x.drive, op.half << x.shift), max(x.price, Price.CHEAP), x.shift + op.shift)
@@ -199,12 +235,12 @@ class Mapper:
         terms = [lanes.only(steady).steady(x)]
         if not steady.all():
             copies, pattern, gather = lanes.only(~steady).gated(x)
-            clock = spread(self.netlist.clock(pattern, ready_at(copies)), copies.shape)
+            clock = spread(self.netlist.clock("linear", pattern, ready_at(copies)), copies.shape)
             weighted = self.netlist.neurons("product", magnitude * int(np.abs(pattern).max()), copies, clock)
             terms.append(mixed(weighted, "cells", gather))
         return total(terms)
 
 
-def gate_drive(x: Drive, signs: np.ndarray, thresholds: np.ndarray) -> Drive:
-    """Above 0 where x >= threshold for a sign of 1, and where x < threshold for -1. Both arrays are [wires, 1]."""
-    return plus(mixed(x, "wires", signs), np.where(signs > 0, 1 - thresholds, thresholds))
+def gate_bias(signs: np.ndarray, thresholds: np.ndarray) -> np.ndarray:
+    """sign * x + this is above 0 where x >= threshold for a sign of 1, and where x < threshold for -1."""
+    return np.where(signs > 0, 1 - thresholds, thresholds)

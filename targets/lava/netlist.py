@@ -2,17 +2,19 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cache, cached_property
 from typing import Literal, TypeAlias
 
 import numpy as np
 from scipy import sparse
-from scipy.sparse.csgraph import connected_components
 
 from hcompile.compiler import ir
-from hcompile.targets.lava.bundle.network import Drive, Kind, Layer, Strips, Synapses
-from hcompile.targets.lava.bundle.wiring import sources
+from hcompile.compiler.ir.ranges import signed_bits
+from hcompile.targets.lava.bundle.network import Drive, Input, Kind, Layer, Strips, Synapses
 
 Matrix: TypeAlias = "np.ndarray | sparse.sparray"
+Shape = tuple[int, int, int]
+Span = tuple[int, int]
 
 
 def matrix(weights: Matrix) -> sparse.csr_array:
@@ -21,6 +23,7 @@ def matrix(weights: Matrix) -> sparse.csr_array:
     return converted
 
 
+@cache
 def identity(size: int) -> sparse.csr_array:
     return matrix(sparse.identity(size))
 
@@ -70,44 +73,57 @@ class Netlist:
     strips: Strips
     value: ir.Value = 0  # that new layers belong to
     layers: list[Layer] = field(default_factory=list)
+    inputs: list[Input] = field(default_factory=list)
     relays: dict[Layer, Layer] = field(default_factory=dict)
+    timers: dict[int, Layer] = field(default_factory=dict)
 
     def add(self, layer: Layer) -> Layer:
         self.layers.append(layer)
         return layer
 
-    def port(self, name: str, shape: tuple[int, int, int], magnitude: int) -> Layer:
-        return self.add(Layer("port", shape, magnitude, 0, self.value, name=name))
+    def port(self, name: str, shape: Shape, magnitude: int, code: np.ndarray | None = None, low: int = 0) -> Drive:
+        layer, flag = (
+            self.add(Layer("port", *each, 0, self.value, name=name, one_bit=code is not None))
+            for each in ((shape, magnitude), ((1, 1, 1), 1))
+        )
+        self.inputs.append(Input(layer, flag, code, low))
+        return spikes_of(layer)
 
-    def clock(self, pattern: np.ndarray, latency: int) -> Drive:
-        """Sends pattern[strip, cell] with each image."""
-        shape, peak = (1, pattern.shape[1], 1), int(np.abs(pattern).max())
-        return spikes_of(self.add(Layer("clock", shape, peak, latency, self.value, pattern=pattern.astype(np.int32))))
+    def flags(self) -> list[Drive]:
+        return [spikes_of(port.flag) for port in self.inputs if port.flag]
 
-    def neurons(self, kind: Kind, magnitude: int, *drives: Drive) -> Drive:
-        """A layer that fires as soon as all its drives can arrive. Early ones wait in relays."""
-        ready = ready_at(*drives)
-        aligned = tuple(
+    @cached_property
+    def constant(self) -> Layer:
+        always = Drive((), 1, np.ones((1, 1), np.int64))
+        return self.add(Layer("constant", (1, 1, 1), 1, 0, self.value, (always,), one_bit=True))
+
+    def clock(self, kind: Kind, pattern: np.ndarray, latency: int) -> Drive:
+        """Sends pattern[strip, cell] with each image. Its timer hands the image's flag on from cell to cell."""
+        steps, ready = self.strips.steps, max(latency - 2, 0)
+        if ready not in self.timers:
+            self.neurons("gate", 1, mixed(self.flags()[0], "cells", sparse.eye(steps, 1)), ready=ready)
+            timer = self.timers[ready] = self.layers[-1]
+            timer.drives = (total([*timer.drives, mixed(spikes_of(timer), "cells", sparse.eye(steps, k=-1))]),)
+        return self.neurons(kind, int(np.abs(pattern).max()), mixed(spikes_of(self.timers[ready]), "cells", pattern.T))
+
+    def neurons(self, kind: Kind, magnitude: int, *drives: Drive, span: Span | None = None, ready: int = 0) -> Drive:
+        """A layer that fires as soon as all its drives can arrive, and not before `ready`. Early ones wait in relays.
+
+        `span` holds its sums, where the magnitude of its spikes does not say.
+        """
+        ready = max(ready, ready_at(*drives))
+        aligned = [
             replace(drive, synapses=_merged(self._delayed(each, ready - each.ready) for each in drive.synapses))
             for drive in drives
-        )
-        return spikes_of(self.add(Layer(kind, drives[0].shape, magnitude, ready + 1, self.value, aligned)))
-
-    def connect(self) -> None:
-        """Lava runs only one piece of a network that falls apart, so connections with no synapses join the pieces."""
-        numbers, links = {layer: k for k, layer in enumerate(self.layers)}, sparse.dok_array((len(self.layers),) * 2)
-        for layer in self.layers:
-            for source in sources(layer):
-                links[numbers[source], numbers[layer]] = 1
-        count, pieces = connected_components(links.tocsr(), directed=False)
-        for piece in range(count):
-            last = self.layers[np.flatnonzero(pieces == piece)[-1]]
-            if piece != pieces[0]:
-                source, target = (self.layers[0], last) if last.drives else (last, self.layers[-1])
-                cells, channels = (matrix(sparse.eye(target.shape[axis], source.shape[axis])) for axis in (1, 2))
-                empty = Synapses(source, matrix(np.zeros((target.shape[0], source.shape[0]))), cells, channels)
-                first, *others = target.drives
-                target.drives = (replace(first, synapses=(*first.synapses, empty)), *others)
+        ]
+        if not any(drive.synapses for drive in aligned):
+            # Lava runs only one piece of a network that falls apart, so a connection without synapses joins this on.
+            (empty,) = spread(self.flags()[0], drives[0].shape).synapses
+            aligned[0] = replace(aligned[0], synapses=(replace(empty, wires=matrix(empty.wires * 0)),))
+        layer = Layer(kind, drives[0].shape, magnitude, ready + 1, self.value, tuple(aligned), one_bit=kind == "gate")
+        layer.bits = signed_bits(*span or (-magnitude, magnitude))
+        layer.constant = self.constant if layer.is_biased else None
+        return spikes_of(self.add(layer))
 
     def _delayed(self, synapses: Synapses, steps: int) -> Synapses:
         layer = synapses.source
@@ -115,6 +131,7 @@ class Netlist:
             if layer not in self.relays:
                 kind: Kind = "gate" if layer.one_bit else "linear"
                 relay = Layer(kind, layer.shape, layer.magnitude, layer.latency + 1, layer.value, (spikes_of(layer),))
+                relay.one_bit = layer.one_bit
                 self.relays[layer] = self.add(relay)
             layer = self.relays[layer]
         return replace(synapses, source=layer, ahead=0)

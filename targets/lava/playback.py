@@ -18,7 +18,8 @@ def play(network: Network, images: Iterable[np.ndarray]) -> Iterator[dict[Layer,
     for image in itertools.chain(images, itertools.repeat(np.zeros(streams.feature_shape))):
         messages = streams.encode(image[None])
         for strip in range(streams.steps):
-            given = {port.layer: messages[port.layer.name][strip] for port in network.inputs}
+            given = {port.layer: messages[port.layer.name][strip, :-1] for port in network.inputs}
+            given |= {port.flag: messages[port.layer.name][strip, -1:] for port in network.inputs if port.flag}
             given |= {layer: pattern[(strip - layer.latency) % streams.steps] for layer, pattern in clocks.items()}
             spikes = neurons.fire(spikes)
             spikes |= {layer: (x != 0 if layer.one_bit else x).reshape(layer.shape) for layer, x in given.items()}

@@ -6,6 +6,7 @@ from hcompile.compiler import ir
 from hcompile.compiler.ir.ranges import prove
 
 CONNECTION_BITS, NEURON_BITS = 16, 24
+NEURON_LIMIT = 2 ** (NEURON_BITS - 1)
 LAYERS_NAMED = 4
 
 

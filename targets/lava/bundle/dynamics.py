@@ -120,6 +120,9 @@ def _along(axis: int, matrix: sparse.csr_array, bound: float) -> Stage:
     weights = matrix.astype(np.int32)
     if (np.diff(matrix.indptr) == 1).all():
         return _picking(axis, matrix.indices, weights.data)
+    if matrix.nnz and 2 * len(used := np.unique(matrix.indices)) <= columns:
+        pick, rest = _picking(axis, used, np.ones(1)), _along(axis, matrix[:, used], bound)
+        return lambda x: rest(pick(x))
     if axis != 1 and matrix.nnz >= DENSE_ENOUGH * rows * columns and bound <= 2**53:
         floats = matrix.toarray().astype(np.float32 if bound <= 2**24 else np.float64)
 

@@ -8,7 +8,6 @@ so a layer's `latency` is the step at which it holds the first strip of the firs
 import json
 import math
 from dataclasses import dataclass, fields, is_dataclass
-from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
@@ -17,36 +16,41 @@ from scipy import sparse
 
 from .host import InputFormat
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 NETWORK = Path(__file__).with_name("network.npz")
+QUICK_NETWORK = NETWORK.with_name("quick.npz")  # the same head in fewer steps, if that simulates faster
 
 Grid = tuple[int, int]
-Kind = Literal["port", "clock", "linear", "relu", "gate", "product", "square"]
+Kind = Literal["port", "clock", "constant", "linear", "relu", "gate", "product", "square"]
 
 
 @dataclass(eq=False)
 class Layer:
-    """Its neurons send their drive as it is, its ReLU, 1 if it is above 0, the product of two, or its square."""
+    """Its neurons send their drive as it is, its ReLU, 1 if it is above 0, the product of two, or its square.
+
+    The constant sends 1 at every step. A layer without drives stands for the host.
+    """
 
     kind: Kind
     shape: tuple[int, int, int]
-    magnitude: int
+    magnitude: int  # of its spikes
     latency: int
     value: int  # of the threshold graph
     drives: tuple["Drive", ...] = ()
     name: str = ""  # of the head's port, if it is one
-    pattern: np.ndarray | None = None  # what a clock sends, [strip, cell]
+    one_bit: bool = False
+    bits: int = 0  # that hold its sums and its spikes
+    constant: "Layer | None" = None  # its biases are weights from this
     group: int = 0  # the layers of one group share a stock process
+    pattern: np.ndarray | None = None  # in format 1, what a clock on the host sends: [strip, cell]
 
     @property
     def size(self) -> int:
         return math.prod(self.shape)
 
-    @cached_property
-    def one_bit(self) -> bool:
-        if self.pattern is not None:
-            return bool(np.isin(self.pattern, (0, 1)).all())
-        return self.kind == "gate" or (self.kind == "port" and self.shape[0] > 1)
+    @property
+    def is_biased(self) -> bool:
+        return self.kind != "constant" and any(drive.bias.any() for drive in self.drives)
 
 
 @dataclass(frozen=True, eq=False)
@@ -89,11 +93,12 @@ class Drive:
 
 @dataclass(frozen=True, eq=False)
 class Readout:
-    """One band of one output. The host reads float32(layer) * scale."""
+    """One part of one output. The host reads float32(layer) * scale."""
 
     layer: Layer
     grid: Grid
     scale: np.ndarray
+    output: str
 
 
 @dataclass(frozen=True, eq=False)
@@ -111,6 +116,7 @@ class Input:
     """With binary spikes, the wires of the integer x carry code[:, x - low]."""
 
     layer: Layer
+    flag: Layer | None  # the last number of its message: 1 at an image's first step. Format 1 has none
     code: np.ndarray | None = None
     low: int = 0
 
@@ -143,7 +149,7 @@ def axis_places(side: int, strips: int) -> tuple[np.ndarray, np.ndarray]:
 
 @dataclass(frozen=True, eq=False)
 class Network:
-    layers: tuple[Layer, ...]  # each after its sources
+    layers: tuple[Layer, ...]  # each after its other sources
     strips: Strips
     grid: Grid
     input_format: InputFormat
@@ -192,16 +198,18 @@ def load(path: Path = NETWORK) -> Network:
     with np.load(path) as file:
         arrays = dict(file)
     layout = json.loads(arrays["layout"].item())
-    if layout["format_version"] != FORMAT_VERSION:
-        raise ValueError(f"{path} has format version {layout['format_version']}, not {FORMAT_VERSION}")
+    if (version := layout["format_version"]) not in (1, FORMAT_VERSION):
+        raise ValueError(f"{path} has format version {version}, not {FORMAT_VERSION}")
     layers: list[Layer] = []
 
     def restored(item: Any) -> Any:
         match item:
             case {"record": name, "fields": parts}:
-                record = RECORDS[name](**{field: restored(part) for field, part in parts.items()})
-                if isinstance(record, Layer):
+                record = object.__new__(RECORDS[name])  # a layer may be among its own sources
+                if name == "Layer":
                     layers.append(record)
+                given = {field: restored(part) for field, part in parts.items()}
+                record.__init__(**given, **(_added_since_version_1(name, given) if version == 1 else {}))
                 return record
             case {"array": name}:
                 return arrays[name]
@@ -217,3 +225,11 @@ def load(path: Path = NETWORK) -> Network:
         return item
 
     return restored(layout["network"])
+
+
+def _added_since_version_1(record: str, given: dict[str, Any]) -> dict[str, Any]:
+    if record == "Layer":
+        one_bit = given["kind"] == "gate" or (given["kind"] == "port" and given["shape"][0] > 1)
+        one_bit |= given["kind"] == "clock" and bool(np.isin(given["pattern"], (0, 1)).all())
+        return {"one_bit": one_bit, "bits": (given["magnitude"] - 1).bit_length() + 1}
+    return {"output": given["layer"].name} if record == "Readout" else {"flag": None} if record == "Input" else {}

@@ -1,4 +1,6 @@
-"""All the neurons of one kind with the connections into them, as a Process made of stock processes."""
+"""The head's neurons and connections, as a Process made of stock processes."""
+
+from functools import partial
 
 from lava.magma.core.decorator import implements
 from lava.magma.core.model.sub.model import AbstractSubProcessModel
@@ -6,38 +8,39 @@ from lava.magma.core.process.ports.ports import InPort, OutPort
 from lava.magma.core.process.process import AbstractProcess
 from lava.magma.core.sync.protocols.loihi_protocol import LoihiProtocol
 from lava.proc.graded.process import GradedReluVec, GradedVec
-from lava.proc.io.source import RingBuffer
+from lava.proc.lif.process import LIF
 from lava.proc.prodneuron.process import ProdNeuron
 from lava.proc.sparse.process import Sparse
 from lava.utils.weightutils import SignMode
 
 from .discovery import isolate
-from .network import Layer
-from .wiring import Group, biases, blocks_into, connections_into, expand, sources
+from .network import Network
+from .wiring import blocks_into, connections_into, expand, group_layers
 
 NEURONS = {
+    "constant": partial(LIF, bias_mant=1),  # with a threshold of 0, it fires at every step
     "linear": GradedVec,
     "relu": GradedReluVec,
     "gate": GradedReluVec,
     "product": ProdNeuron,
     "square": ProdNeuron,
 }
+SPIKE_BITS = 24
 MOST_SYNAPSES = 200_000_000  # the stock models take about 50 bytes for each
 
 
 class Population(AbstractProcess):
-    """spikes[t] = f(bias + the sum over its connections of weights @ source[t - 1] * 2^exponent, rounded down)
+    """spikes[t] = f(the sum over a group's connections of weights @ source[t - 1] * 2^exponent, rounded down)
 
-    f is the identity, a ReLU, a gate that fires above 0, a square, or the product of two such sums. There is a port
-    `in_<group>` for each group of another kind that it hears, and `out_<group>` for each of its own that is heard.
+    f is the identity, a ReLU, a gate that fires above 0, a square, or the product of two such sums. Each of the head's
+    ports has one here, named `in_<port>` or `out_<port>`.
     """
 
-    def __init__(self, kind: str, homes: dict[Layer, Group]) -> None:
-        own = [layer for layer in homes if layer.kind == kind]
-        heard_outside = {source for layer in homes if layer.kind != kind for source in sources(layer)}
-        self.heard = list(dict.fromkeys(homes[x] for layer in own for x in sources(layer) if x.kind != kind))
-        self.sent = list(dict.fromkeys(homes[layer] for layer in own if layer.name or layer in heard_outside))
-        super().__init__(own=own, homes=homes, heard=self.heard, sent=self.sent)
+    def __init__(self, network: Network) -> None:
+        homes = group_layers(network)
+        named = dict.fromkeys(group for layer, group in homes.items() if layer.name)
+        self.heard, self.sent = [x for x in named if x.kind == "port"], [x for x in named if x.kind != "port"]
+        super().__init__(homes=homes, heard=self.heard, sent=self.sent)
         for group in self.heard:
             setattr(self, f"in_{group.name}", InPort(shape=(group.size,)))
         for group in self.sent:
@@ -47,14 +50,15 @@ class Population(AbstractProcess):
 @implements(proc=Population, protocol=LoihiProtocol)
 class StockPopulation(AbstractSubProcessModel):
     def __init__(self, process: Population) -> None:
-        own, homes = process.proc_params["own"], process.proc_params["homes"]
-        if (count := sum(block.synapses for layer in own for block in blocks_into(layer))) > MOST_SYNAPSES:
+        homes = process.proc_params["homes"]
+        if (count := sum(block.synapses for layer in homes for block in blocks_into(layer))) > MOST_SYNAPSES:
             raise MemoryError(
                 f"{count:,} synapses are too many for Lava's stock models; use the vectorised ones, or more time steps"
             )
         neurons = {
-            group: self.keep(NEURONS[group.kind](shape=(group.size,), vth=0))
-            for group in dict.fromkeys(homes[layer] for layer in own)
+            group: keep(self, NEURONS[group.kind](shape=(group.size,), vth=0))
+            for group in dict.fromkeys(homes.values())
+            if group.kind != "port"
         }
         senders = {group: getattr(process, f"in_{group.name}") for group in process.heard}
         senders |= {group: each.s_out for group, each in neurons.items()}
@@ -63,9 +67,6 @@ class StockPopulation(AbstractSubProcessModel):
         for group, each in neurons.items():
             ports = each.in_ports.members
             dendrites = [ports] if group.kind == "square" else [[port] for port in ports]
-            for number, dendrite in enumerate(dendrites):
-                if (bias := biases(group, number)).any():
-                    self.keep(RingBuffer(data=bias[:, None])).s_out.connect(dendrite)
             for route, blocks in connections_into(group, homes).items():
                 doubling = int(route.sign == "MIXED")  # mixed-sign weights lose their low bit
                 weights = expand(route, blocks)
@@ -74,15 +75,16 @@ class StockPopulation(AbstractSubProcessModel):
                     weights=weights,
                     weight_exp=route.exponent - doubling,
                     sign_mode=SignMode[route.sign],
-                    num_message_bits=0 if blocks[0].source.one_bit else 24,  # 0 reads any spike as 1
+                    num_message_bits=0 if blocks[0].source.one_bit else SPIKE_BITS,  # 0 reads any spike as 1
                 )
-                senders[route.source].connect(self.keep(synapses).s_in)
+                senders[route.source].connect(keep(self, synapses).s_in)
                 synapses.a_out.connect(dendrites[route.dendrite])
 
-    def keep(self, part: AbstractProcess) -> AbstractProcess:
-        """Lava finds sub-processes among a model's attributes."""
-        setattr(self, f"part{len(vars(self))}", part)
-        return part
+
+def keep(model: AbstractSubProcessModel, part: AbstractProcess) -> AbstractProcess:
+    """Lava finds sub-processes among a model's attributes."""
+    setattr(model, f"part{len(vars(model))}", part)
+    return part
 
 
 isolate(Population, StockPopulation)

@@ -1,8 +1,8 @@
 """The head as a Lava Process. Import this module before any of Lava's."""
 
+import importlib
+import warnings
 from typing import Any
-
-import numpy as np
 
 from .discovery import isolate
 from .lava_setup import prepare_lava
@@ -16,10 +16,10 @@ from lava.magma.core.decorator import implements
 from lava.magma.core.model.sub.model import AbstractSubProcessModel
 from lava.magma.core.process.ports.ports import InPort, OutPort
 from lava.magma.core.process.process import AbstractProcess
+from lava.magma.core.run_configs import AbstractLoihiHWRunCfg
 from lava.magma.core.sync.protocols.loihi_protocol import LoihiProtocol
-from lava.proc.io.source import RingBuffer
 
-from .population import Population
+from .population import SPIKE_BITS, Population, keep
 from .vectorised import VectorisedPopulation
 
 COMPILE_CONFIG = {"pypy_channel_size": 2}  # Lava's default keeps 64 messages for each link
@@ -27,49 +27,57 @@ VECTORISED_MODELS = {Population: VectorisedPopulation}  # for a run configuratio
 
 
 class Head(AbstractProcess):
-    """Run with `Loihi2SimCfg(select_tag="fixed_pt")`. Images follow each other with no gap.
+    """README.md lists the ports. `streams` encodes and decodes their messages, and `scales` has each out-port's scale.
 
-    `delay` is the number of time steps that pass before the first image comes.
-
-    In-ports: `features`, and `exponent` if the head was compiled without calibration.
-    Out-ports: `class_logits`, `box_logs`, `centerness_logits`.
-    `streams` encodes and decodes their messages.
+    `adapters` puts Lava's adapters between the ports and the chip. By default, a run that the head starts has them
+    if its configuration is for hardware.
     """
 
-    def __init__(self, streams: Streams | None = None, delay: int = 0, **options: Any) -> None:
+    def __init__(
+        self, streams: Streams | None = None, delay: int = 0, adapters: bool | None = None, **options: Any
+    ) -> None:
         super().__init__(**options)
-        self.streams, self.delay = streams or Streams(), delay
-        self.homes = group_layers(self.streams.network)
-        for group in dict.fromkeys(home for layer, home in self.homes.items() if layer.name):
+        if delay:
+            warnings.warn("delay has no effect: the head finds the start of each image itself", stacklevel=2)
+        self.streams, self.adapters, self.on_hardware = streams or Streams(), adapters, False
+        self.scales = {each.layer.name: each.scale for each in self.streams.network.readouts}
+        for group in dict.fromkeys(home for layer, home in group_layers(self.streams.network).items() if layer.name):
             setattr(self, group.name, (InPort if group.kind == "port" else OutPort)(shape=(group.size,)))
 
-    def run(self, condition: Any, run_cfg: Any = None, compile_config: Any = None) -> None:
-        if getattr(run_cfg, "select_tag", "fixed_pt") != "fixed_pt":  # Lava would hang
+    def compile(self, run_cfg: Any, compile_config: Any = None) -> Any:
+        self.on_hardware = isinstance(run_cfg, AbstractLoihiHWRunCfg)
+        if self.on_hardware:
+            _adapter(inward=True)  # without the extension, Lava itself fails with a NameError
+        elif getattr(run_cfg, "select_tag", "fixed_pt") != "fixed_pt":  # Lava would hang
             raise ValueError('the head needs fixed-point models: use Loihi2SimCfg(select_tag="fixed_pt")')
-        super().run(condition, run_cfg, compile_config)
+        return super().compile(run_cfg, compile_config)
 
 
 @implements(proc=Head, protocol=LoihiProtocol)
 class HeadModel(AbstractSubProcessModel):
     def __init__(self, head: Head) -> None:
-        kinds = dict.fromkeys(layer.kind for layer in head.homes if layer.drives)
-        populations: dict[str, Population] = {kind: Population(kind, head.homes) for kind in kinds}
-        self.__dict__.update(populations)  # Lava finds sub-processes among the attributes
-        senders = {group: getattr(each, f"out_{group.name}") for each in populations.values() for group in each.sent}
-        for group in dict.fromkeys(group for each in populations.values() for group in each.heard):
-            if group.kind == "port":
-                senders[group] = getattr(head, group.name)
-            elif group.kind == "clock":
-                patterns = [
-                    np.roll(np.asarray(layer.pattern), layer.latency + head.delay, axis=0) for layer in group.starts
-                ]
-                setattr(self, group.name, RingBuffer(data=np.concatenate(patterns, axis=1).T))
-                senders[group] = getattr(self, group.name).s_out
-        for population in populations.values():
-            for group in population.heard:
-                senders[group].connect(getattr(population, f"in_{group.name}"))
-        for port in head.out_ports:
-            getattr(populations["linear"], f"out_{port.name}").connect(port)
+        self.population = population = Population(head.streams.network)
+        links = [(getattr(head, x.name), getattr(population, f"in_{x.name}"), x) for x in population.heard]
+        links += [(getattr(population, f"out_{x.name}"), getattr(head, x.name), x) for x in population.sent]
+        for sender, receiver, group in links:
+            if head.on_hardware if head.adapters is None else head.adapters:
+                bits = 0 if next(iter(group.starts)).one_bit else SPIKE_BITS
+                adapter = keep(self, _adapter(group.kind == "port")(shape=sender.shape, num_message_bits=bits))
+                sender.connect(adapter.inp)
+                adapter.out.connect(receiver)
+            else:
+                sender.connect(receiver)
+
+
+def _adapter(inward: bool) -> Any:
+    try:
+        spike = importlib.import_module("lava.proc.embedded_io.spike")
+    except ImportError as error:
+        raise ImportError(
+            f"running on a chip needs Intel's Loihi extension for Lava ({error}); "
+            'to simulate, use Loihi2SimCfg(select_tag="fixed_pt"), without adapters'
+        ) from error
+    return spike.PyToNxAdapter if inward else spike.NxToPyAdapter
 
 
 isolate(Head, HeadModel)

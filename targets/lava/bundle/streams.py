@@ -7,6 +7,8 @@ import numpy as np
 from .host import dequantize
 from .network import Grid, Network, load
 
+START = "start"  # the out-port that passes on the sum of the in-ports' flags
+
 
 class Streams:
     """An image takes `steps` time steps. Its last outputs leave `latency` steps after its last inputs came."""
@@ -14,7 +16,7 @@ class Streams:
     def __init__(self, network: Network | None = None) -> None:
         self.network = network or load()
         self.steps, self.latency = self.network.strips.steps, self.network.latency
-        self.output_names = list(dict.fromkeys(each.layer.name for each in self.network.readouts))
+        self.output_names = list(dict.fromkeys(each.output for each in self.network.readouts))
         self.feature_shape = (len(self.network.input_format.scale), *self.network.grid)
 
     def check(self, features: np.ndarray) -> None:
@@ -33,27 +35,38 @@ class Streams:
         strip, cell = strips.places(grid)
         cells = np.zeros((len(features), self.steps, strips.cells(grid), features.shape[1]), np.int32)
         cells[:, strip, cell] = integers
-        messages = {}
+        flags, messages = np.arange(len(features) * self.steps) % self.steps == 0, {}
         for port, numbers in zip(self.network.inputs, (cells, exponents.repeat(self.steps)), strict=False):
-            numbers = numbers.reshape(len(features) * self.steps, -1)
+            numbers = numbers.reshape(len(flags), -1)
             if port.code is not None:
                 numbers = port.code.take(numbers - port.low, axis=1).transpose(1, 0, 2).reshape(len(numbers), -1)
-            messages[port.layer.name] = numbers
+            messages[port.layer.name] = np.column_stack([numbers, flags])
         return messages
 
     def decode(self, messages: Mapping[str, np.ndarray]) -> tuple[np.ndarray, ...]:
-        """Each output port's messages [N * steps + latency, port size] to the float outputs."""
-        outputs = []
-        for port in self.output_names:
-            readouts = [each for each in self.network.readouts if each.layer.name == port]
-            bands = np.split(messages[port], np.cumsum([each.layer.size for each in readouts])[:-1], axis=1)
-            count = len(messages[port]) - self.latency
-            integers = [
-                self.unstrip(band[each.layer.latency :][:count], each.grid)
-                for band, each in zip(bands, readouts, strict=True)
-            ]
+        """Each out-port's messages [time steps, port size] to the float outputs of the images among them."""
+        rows, outputs = self._image_rows(np.ravel(messages[START])), []
+        for name in self.output_names:
+            readouts = [each for each in self.network.readouts if each.output == name]
+            # A chip's adapters give 24 bits without the sign's extension. No output is wider.
+            strips = (np.asarray(messages[each.layer.name])[rows].astype(np.int32) << 8 >> 8 for each in readouts)
+            integers = [self.unstrip(x, each.grid) for x, each in zip(strips, readouts, strict=True)]
             outputs.append(dequantize(integers, [each.scale for each in readouts]))
         return tuple(outputs)
+
+    def _image_rows(self, flags: np.ndarray) -> np.ndarray:
+        starts = np.flatnonzero(flags)
+        if not starts.size:
+            raise ValueError(f"no image is in these messages: its outputs begin {self.latency} steps after its flag")
+        if (flags[starts] != len(self.network.inputs)).any():
+            raise ValueError("the in-ports are out of step: each must get an image's flag, a 1, at the same time step")
+        if (np.diff(starts) < self.steps).any():
+            raise ValueError(f"an image began before the last had ended; each takes {self.steps} time steps")
+        if (missing := starts[-1] + self.steps - len(flags)) > 0:
+            raise ValueError(
+                f"the last image is cut short: run {missing} more time steps, or keep the first {starts[-1]} messages"
+            )
+        return np.add.outer(starts, np.arange(self.steps)).ravel()
 
     def unstrip(self, strips: np.ndarray, grid: Grid) -> np.ndarray:
         """[N * steps, cells * channels] to [N, H, W, channels]."""

@@ -1,4 +1,4 @@
-"""A faster model of Population: one process, in place of one for each group, bias and connection."""
+"""A faster model of Population: one process, in place of one for each group and each connection."""
 
 from abc import ABCMeta
 from typing import Any
@@ -16,14 +16,12 @@ from .population import Population
 
 
 class _AnyPorts(ABCMeta):
-    """Lava looks a port's type up on the model's class, and populations differ in their ports."""
+    """Lava looks a port's type up on the model's class, and heads differ in their ports."""
 
     def __getattr__(cls, name: str) -> LavaPyType:
         if not name.startswith(("in_", "out_")):
             raise AttributeError(name)
-        direction, _, group = name.partition("_")
-        port = PyInPort.VEC_DENSE if direction == "in" else PyOutPort.VEC_DENSE
-        return LavaPyType(port, bool if group.startswith("gate") else np.int32)
+        return LavaPyType(PyInPort.VEC_DENSE if name.startswith("in_") else PyOutPort.VEC_DENSE, np.int32)
 
 
 @implements(proc=Population, protocol=LoihiProtocol)
@@ -32,18 +30,14 @@ class _AnyPorts(ABCMeta):
 class VectorisedPopulation(PyLoihiProcessModel, metaclass=_AnyPorts):
     def __init__(self, proc_params: Any) -> None:
         super().__init__(proc_params)
-        own, self.heard, self.sent = (proc_params[name] for name in ("own", "heard", "sent"))
-        self.neurons = Neurons(own)
-        self.spikes = silence([*own, *(layer for group in self.heard for layer in group.starts)])
+        layers, self.heard, self.sent = (proc_params[name] for name in ("homes", "heard", "sent"))
+        self.neurons, self.spikes = Neurons(layer for layer in layers if layer.drives), silence(layers)
 
     def run_spk(self) -> None:
         self.spikes = self.neurons.fire(self.spikes)
         for group in self.sent:
-            getattr(self, f"out_{group.name}").send(np.concatenate([self.spikes[x].ravel() for x in group.starts]))
+            (layer,) = group.starts
+            getattr(self, f"out_{group.name}").send(self.spikes[layer].ravel())
         for group in self.heard:
-            port = getattr(self, f"in_{group.name}")
-            # A port adds up its senders and applies their transforms. Inside the head, that would be a needless copy.
-            message = port.recv() if group.kind == "port" else port.csp_ports[0].recv()
-            self.spikes |= {
-                layer: x.astype(bool, copy=False) if layer.one_bit else x for layer, x in group.split(message).items()
-            }
+            message = group.split(getattr(self, f"in_{group.name}").recv())
+            self.spikes |= {layer: x != 0 if layer.one_bit else x for layer, x in message.items()}

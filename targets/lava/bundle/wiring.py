@@ -51,23 +51,20 @@ class Route(NamedTuple):
 
 
 def group_layers(network: Network) -> dict[Layer, Group]:
-    groups: dict[int, Group] = {}
+    groups: dict[str, Group] = {}
     homes = {}
     for layer in network.layers:
-        group = groups.setdefault(layer.group, Group(layer.name or f"{layer.kind}{layer.group}", layer.kind))
+        name = layer.name or f"{layer.kind}{layer.group}"
+        group = groups.setdefault(name, Group(name, layer.kind))
         group.starts[layer], homes[layer] = group.size, group
         group.size += layer.size
     return homes
 
 
-def sources(layer: Layer) -> list[Layer]:
-    return list(dict.fromkeys(synapses.source for drive in layer.drives for synapses in drive.synapses))
-
-
 def blocks_into(layer: Layer) -> Iterator[Block]:
     for dendrite, drive in enumerate(layer.drives):
         by_sign = _could_wrap(drive)
-        for synapses in drive.synapses:
+        for synapses in (*drive.synapses, *(_bias_synapses(drive, layer.constant) if layer.constant else ())):
             for part in _eight_bit_parts(synapses, by_sign):
                 yield Block(synapses.source, layer, dendrite, *part)
 
@@ -99,9 +96,21 @@ def expand(route: Route, blocks: list[Block]) -> sparse.csr_matrix:
     return sparse.csr_matrix((weights, (rows, columns)), (route.target.size, route.source.size))
 
 
-def biases(group: Group, dendrite: int) -> np.ndarray:
-    each = (np.broadcast_to(layer.drives[dendrite].bias[:, None], layer.shape).ravel() for layer in group.starts)
-    return np.concatenate(list(each)).astype(np.int32)
+def _bias_synapses(drive: Drive, constant: Layer) -> Iterator[Synapses]:
+    """A product for each distinct row of the bias, or for each distinct column if those are fewer."""
+    rows, columns = (list({line.tobytes(): line for line in each}.values()) for each in (drive.bias, drive.bias.T))
+    if len(rows) <= len(columns):
+        products = [((drive.bias == row).all(axis=1), row) for row in rows]
+    else:
+        products = [(column, (column == drive.bias.T).all(axis=1)) for column in columns]
+    for wires, channels in products:
+        if wires.any() and channels.any():
+            yield Synapses(constant, _column(wires), _column(np.ones(drive.cells)), _column(channels))
+
+
+def _column(weights: np.ndarray) -> sparse.csr_array:
+    entries, ends = weights[weights != 0].astype(np.int64), np.cumsum(np.append(0, weights != 0))
+    return sparse.csr_array((entries, np.zeros_like(entries), ends), (len(weights), 1))
 
 
 def _overlap(first: Block, second: Block) -> bool:
@@ -137,8 +146,9 @@ def _narrow_products(factors: Sequence[sparse.csr_array], room: int) -> Iterator
     for exponent in range(0, peak.bit_length() if peak > room else 1, bits):
         digits = (sizes >> exponent) % 2**bits if peak > room else sizes
         if digits.any():
+            narrow = _refilled(last, np.sign(last.data) * digits) if peak > room else last
             for more, parts in _narrow_products(outer, room // int(digits.max())):
-                yield exponent + more, [*parts, _refilled(last, np.sign(last.data) * digits)]
+                yield exponent + more, [*parts, narrow]
 
 
 def _signed_products(factors: Sequence[sparse.csr_array]) -> Iterator[tuple[bool, list[sparse.csr_array]]]:

@@ -8,15 +8,17 @@ import resource
 import signal
 import sys
 import threading
+import time
 import traceback
-from collections import deque
 from collections.abc import Iterator
 from multiprocessing.connection import Connection
 from typing import Any, NoReturn
 
 import numpy as np
 
+from .network import NETWORK, QUICK_NETWORK, load
 from .simulator import CAUSE
+from .streams import Streams
 
 DESCRIPTORS = 10_240
 
@@ -43,55 +45,50 @@ class Session:
         from lava.magma.core.run_configs import Loihi2SimCfg
         from lava.proc.graded.process import GradedVec
 
-        self.head = Head()
-        self.streams = self.head.streams
-        # Only a plain process can have a pipe to the outside, so one stands at each port.
-        self.inputs, self.outputs = {}, {}
+        self.streams = Streams(load(QUICK_NETWORK if QUICK_NETWORK.exists() and not stock_models else NETWORK))
+        self.head = Head(self.streams)
+        # Only a plain process can have a pipe to the outside: a relay before each in-port, and each out-port's source.
+        self.inputs = {}
         for port in self.head.in_ports:
             relay = GradedVec(shape=port.shape, vth=0)
             relay.s_out.connect(port)
             self.inputs[port.name] = relay.a_in
-        for port in self.head.out_ports:
-            relay = GradedVec(shape=port.shape, vth=0)
-            port.connect(relay.a_in)
-            self.outputs[port.name] = relay.s_out
+        models = None if stock_models else dict(VECTORISED_MODELS)
+        configuration = Loihi2SimCfg(select_tag="fixed_pt", exception_proc_model_map=models)
+        executable = self.head.compile(configuration, dict(COMPILE_CONFIG))
+        self.outputs = {port.name: port.get_src_ports()[0] for port in self.head.out_ports}
         for port in (*self.inputs.values(), *self.outputs.values()):
             port.flag_external_pipe(2)
         signal.signal(signal.SIGCHLD, self.report_death)
-        models = None if stock_models else dict(VECTORISED_MODELS)
-        configuration = Loihi2SimCfg(select_tag="fixed_pt", exception_proc_model_map=models)
         os.register_at_fork(before=gc.freeze)  # or each child's collector copies every page that it shares
-        self.head.run(RunContinuous(), configuration, compile_config=dict(COMPILE_CONFIG))
+        self.head.create_runtime(executable=executable)
+        self.head.run(RunContinuous())
 
     def run(self, features: np.ndarray, link: Connection) -> None:
         """Send each image's outputs as they come."""
-        steps, latency = self.streams.steps, self.streams.latency
-        arrivals = self.stream(features)
-        window = deque(itertools.islice(arrivals, latency), maxlen=steps + latency)
+        arrivals = itertools.islice(self.stream(features), self.streams.latency, None)
         for _ in features:
-            window.extend(itertools.islice(arrivals, steps))
-            link.send(self.streams.decode({name: np.stack([each[name] for each in window]) for name in self.outputs}))
-        for _ in arrivals:  # the next request must start at an image's first step
-            pass
+            rows = list(itertools.islice(arrivals, self.streams.steps))
+            link.send(self.streams.decode({name: np.stack([row[name] for row in rows]) for name in self.outputs}))
 
     def stream(self, features: np.ndarray) -> Iterator[dict[str, np.ndarray]]:
-        """Each step's messages from the out-ports. Blank images push the last real ones through."""
-        steps = self.streams.steps
-        blanks = [self.streams.encode(np.zeros_like(features[:1]))] * -(-self.streams.latency // steps)
-        for messages in itertools.chain((self.streams.encode(image[None]) for image in features), blanks):
-            for strip in range(steps):
-                for name, port in self.inputs.items():
-                    port.external_pipe_csp_send_port.send(messages[name][strip])
+        """Each step's messages from the out-ports. Empty messages push the last image through."""
+        empty = {name: [np.zeros(port.shape, np.int32)] * self.streams.latency for name, port in self.inputs.items()}
+        for messages in itertools.chain((self.streams.encode(image[None]) for image in features), [empty]):
+            for step in zip(*(messages[name] for name in self.inputs), strict=True):
+                for port, message in zip(self.inputs.values(), step, strict=True):
+                    port.external_pipe_csp_send_port.send(message)
                 yield {name: port.external_pipe_csp_recv_port.recv() for name, port in self.outputs.items()}
 
     def report_death(self, *_: Any) -> None:
         """Lava would wait for ever on a process that has raised or died."""
-        causes = ["one of its processes died or was stopped"]
         with contextlib.suppress(AttributeError):  # the runtime may not be built yet
-            causes += [
-                actor.exception[1] for actor in self.head.runtime._messaging_infrastructure.actors if actor.exception
-            ]
-        _end(causes[-1])
+            actors = self.head.runtime._messaging_infrastructure.actors
+            for _ in range(20):  # Lava's service may end before the process that raised has said why
+                if failed := [actor for actor in actors if actor.exception]:
+                    _end(failed[0].exception[1])
+                time.sleep(0.1)
+        _end("one of its processes died or was stopped")
 
 
 def _end_with_parent() -> None:

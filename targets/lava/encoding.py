@@ -1,4 +1,4 @@
-"""Integers as one-bit spikes: signed digits, found from the highest down, so that small numbers send few."""
+"""The bit encoding of binary spikes: signed digits, found from the highest down, so that small numbers send few."""
 
 import math
 from fractions import Fraction
@@ -13,6 +13,8 @@ class Digit(NamedTuple):
     place: int
     signs: np.ndarray
     limits: np.ndarray
+    low: int  # of what is left over
+    high: int
 
     def fired(self, left: np.ndarray | int) -> np.ndarray:
         """[..., wires]"""
@@ -37,7 +39,8 @@ class Code(NamedTuple):
             limits = [math.ceil((count + self.rounding) * place) for count in range(self.radix - 1)]
             wires = [(sign, each) for sign, end in ((1, high), (-1, -low)) for each in limits if each <= end]
             if wires:
-                digits.append(Digit(place, *np.array(wires).T))
+                signs, reached = np.array(wires).T
+                digits.append(Digit(place, signs, reached, low, high))
                 turns = [sign * (limit - step) for sign, limit in wires for step in (0, 1)]
                 ends = np.clip([low, high, *turns], low, high)
                 left = ends - digits[-1].worth(ends)
@@ -46,7 +49,7 @@ class Code(NamedTuple):
         return digits
 
 
-def spell(digits: list[Digit], numbers: np.ndarray | int) -> list[np.ndarray]:
+def encode(digits: list[Digit], numbers: np.ndarray | int) -> list[np.ndarray]:
     """Which wires of each digit fire."""
     spikes = []
     for digit in digits:
@@ -55,7 +58,5 @@ def spell(digits: list[Digit], numbers: np.ndarray | int) -> list[np.ndarray]:
     return spikes
 
 
-SIGN_MAGNITUDE = Code(2, Fraction(1))
 NON_ADJACENT = Code(2, Fraction(2, 3))  # no other signed binary form of a number has fewer nonzero digits
 RADIX_4 = Code(4, Fraction(2, 3))
-RADIX_8 = Code(8, Fraction(4, 7))
