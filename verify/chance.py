@@ -36,7 +36,7 @@ def beats_chance(
         return True
     chance = _worth(match([sample for sample, _ in pairs], category_ids, [rows for _, rows in pairs]))
     mean, deviation = chance.sum() / len(turns), math.sqrt(chance @ chance / len(turns))  # of a compound Poisson sum
-    return bool(_worth(matches).sum() > 2 * mean + 2 * deviation)
+    return bool(_worth(matches).sum() > 2 * mean + (2 if len(samples) < FEW_IMAGES else 5) * deviation)
 
 
 def _worth(matches: Matches) -> np.ndarray:
