@@ -136,9 +136,9 @@ def test_damage_at_the_detections_fails_though_the_background_hides_it(broken_li
         best = classes.max(axis=1, keepdims=True) > -0.3
         return classes, boxes + np.float32([0.1, -0.1, -0.1, 0.1]) * best, centerness
 
-    assert broken_limits(blur_the_best_boxes, score_threshold=0.2) == {"estimated drop"}
-    assert broken_limits(lambda a, b, c: (a.clip(max=-0.6), b, c), score_threshold=0.2) == {"estimated drop"}
-    assert broken_limits(lambda a, b, c: (a, b + 0.02, c)) == {"estimated drop"}
+    assert broken_limits(blur_the_best_boxes, score_threshold=0.2) == {"estimated drop in mAP"}
+    assert broken_limits(lambda a, b, c: (a.clip(max=-0.6), b, c), score_threshold=0.2) == {"estimated drop in mAP"}
+    assert broken_limits(lambda a, b, c: (a, b + 0.02, c)) == {"estimated drop in mAP"}
     assert broken_limits(lambda a, b, c: (a, b + 0.02, c), max_drop=0.03) == set()
 
 
@@ -167,7 +167,7 @@ def test_one_silent_class_among_many_fails():
     assert [each.measure for each in limits if not each.met] == ["worst class's estimated drop"]
 
 
-@pytest.mark.parametrize(("size", "wanted"), [(0.015, set()), (0.08, {"estimated drop", "box-log error"})])
+@pytest.mark.parametrize(("size", "wanted"), [(0.015, set()), (0.08, {"estimated drop in mAP", "box-log error"})])
 def test_boxes_as_distances_are_judged_as_their_logarithms_are(broken_limits, size, wanted):
     shake = noise(size)
     for form in ({}, {"box_form": "distances"}):
@@ -176,9 +176,9 @@ def test_boxes_as_distances_are_judged_as_their_logarithms_are(broken_limits, si
 
 def test_limits_widen_with_the_drop_and_with_a_heads_own_spread(broken_limits):
     assert broken_limits(noise(0.07)) and not broken_limits(noise(0.07), max_drop=0.05)
-    assert broken_limits(noise(0.1), max_drop=0.05) == {"estimated drop"} and not broken_limits(noise(0.1), 0.1)
+    assert broken_limits(noise(0.1), max_drop=0.05) == {"estimated drop in mAP"} and not broken_limits(noise(0.1), 0.1)
     assert broken_limits(swap_two_classes, max_drop=0.1)
-    assert not {"class-logit error", "estimated drop"} & broken_limits(noise(0.02), gain=10)
+    assert not {"class-logit error", "estimated drop in mAP"} & broken_limits(noise(0.02), gain=10)
 
 
 def test_a_few_detections_may_differ_by_chance(broken_limits):
@@ -194,4 +194,4 @@ def test_gates_may_flip_at_the_edge_but_not_in_bulk(broken_limits):
     assert broken_limits(noise(0.03), gates=True) == set()
     assert "agreement of positive gates" in broken_limits(swap_two_classes, gates=True)
     assert "agreement of positive gates" in broken_limits(lambda a, b, c: (a - 100, b, c), gates=True)
-    assert broken_limits(lambda a, b, c: (a, b + 0.07, c), gates=True) == {"box-log error", "estimated drop"}
+    assert broken_limits(lambda a, b, c: (a, b + 0.07, c), gates=True) == {"box-log error", "estimated drop in mAP"}

@@ -1,6 +1,7 @@
 """From what was measured on each image to each head's figures, and the checks on its accuracy."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import msgspec
 import numpy as np
@@ -15,6 +16,13 @@ from hcompile.verify.measurement import Measured
 from hcompile.verify.report import Check, HeadResult
 
 
+class Assessment(NamedTuple):
+    heads: dict[str, HeadResult]
+    checks: dict[str, list[Check]]  # by head
+    accepting: float | None  # the least --max-drop with which no head fails
+    passing: float | None  # and with which all pass
+
+
 def assess(
     model: ModelUnderTest,
     names: Sequence[str],
@@ -22,8 +30,8 @@ def assess(
     samples: Sequence[Sample] | None,
     category_ids: Sequence[int],
     max_drop: float,
-) -> tuple[dict[str, HeadResult], dict[str, list[Check]], float | None]:
-    """Figures and checks, by head, and the least --max-drop that passes. Without labels, `samples` is None."""
+) -> Assessment:
+    """`samples` is None where there are no labels."""
     spread = agreement(measured.by_head[FLOAT], model.band_sizes)
     gates = gives_gates(model.program.decoder())
     heads: dict[str, HeadResult] = {}
@@ -52,9 +60,10 @@ def assess(
             checks[name] = chance_check(result.mAP, matches, samples, category_ids, detections)
         elif not checks[FLOAT]:
             result.interval = scoring.paired_interval(float_maps, scoring.resampled_maps(matches), float_matches)
-    passing = verdict.least_max_drop([*compared.values()], spread, gates) if compared and not checks[FLOAT] else None
+    accepting, passing = (verdict.least_max_drop([*compared.values()], spread, gates, x) for x in (False, True))
     for name, result in compared.items():
         if result.interval and result.agreement:
             needed = scoring.images_needed(result.interval, result.agreement, float_matches, max_drop)
             checks[name].append(verdict.map_check(name, result.interval, len(own), max_drop, passing, needed))
-    return heads, checks, passing
+    is_scored = any(result.interval for result in compared.values())
+    return Assessment(heads, checks, accepting, passing if is_scored else None)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hcompile.runtime.decode import Decoder
+from hcompile.runtime.decode import LARGEST_LOG, Decoder
 
 LEAST_ODDS = 1e-4
 LEAST_DISTANCE = 0.5  # pixels; a box with no area has no overlap to measure
@@ -65,7 +65,7 @@ def gives_distances(decoder: Decoder) -> bool:
 
 
 def _distances(boxes: np.ndarray, locations: np.ndarray, decoder: Decoder) -> np.ndarray:
-    distances = boxes.astype(float) if gives_distances(decoder) else np.exp(boxes.clip(max=10), dtype=float)
+    distances = boxes.astype(float) if gives_distances(decoder) else np.exp(boxes.clip(max=LARGEST_LOG), dtype=float)
     unit = decoder.strides[locations] if decoder.settings["box_units"] == "strides" else 1
     return np.maximum(distances * unit, LEAST_DISTANCE)
 

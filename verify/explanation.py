@@ -13,9 +13,9 @@ USUAL_BITS, MOST_BITS = 8, {"--weight-bits": 8, "--activation-bits": 16}
 NOTABLE = 1 / 3  # of the costliest rounding's error
 
 
-def explain_cause(name: str, result: HeadResult, manifest: Manifest, passing: float | None) -> list[str]:
-    """For a head that is as it was compiled. `passing` is the least --max-drop that it would pass."""
-    accept = [f"To accept the loss instead, give --max-drop {percent(passing)}."] if passing else []
+def explain_cause(name: str, result: HeadResult, manifest: Manifest, accepting: float | None) -> list[str]:
+    """For a head that is as it was compiled. `accepting` is the least --max-drop with which it would not fail."""
+    accept = [f"To accept the loss instead, give --max-drop {percent(accepting)}."] if accepting else []
     if is_inexact(name):
         return [
             f"The {name} target rounds in its own way; --target onnx-int8 gives the integer head's outputs.",

@@ -81,7 +81,7 @@ class SetRun:
         if measured.out_of_range:
             checks.append(verdict.range_check(measured.out_of_range, len(samples)))
 
-        heads, accuracy, passing = assess(
+        heads, accuracy, accepting, passing = assess(
             model, names, measured, samples if dataset else None, self.category_ids, gate.max_drop
         )
         for name, result in heads.items():
@@ -99,7 +99,7 @@ class SetRun:
         notes = self._notes(measured)
         if lossy := next((name for name, own in accuracy.items() if worst(own) == "fail"), None):
             only_rounded = not (model.faults or measured.out_of_range or mismatches.get(lossy))
-            notes += explain_cause(lossy, heads[lossy], manifest, passing) if only_rounded else []
+            notes += explain_cause(lossy, heads[lossy], manifest, accepting) if only_rounded else []
             notes += name_classes(heads[lossy], heads[FLOAT], self.class_names)
         report = SetReport(
             name=self.name,

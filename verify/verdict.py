@@ -63,7 +63,7 @@ def agreement_limits(found: Agreement, spread: Agreement, max_drop: float, gates
         ceiling("worst band's error", max(found.error_by_band), max(spread.error_by_band), 2 * limit),
     ]
     return [
-        drop("estimated drop", found.estimated_drop or 0, 1),
+        drop("estimated drop in mAP", found.estimated_drop or 0, 1),
         drop("worst class's estimated drop", max(found.drop_by_class), CLASS_ALLOWANCE),
         *(share("agreement of positive gates", found.positive_decisions, found.positive_count) if gates else of_logits),
         ceiling("box-log error", found.box_log_error, spread.box_log_error, limit / 2),
@@ -77,14 +77,15 @@ def _could_be(floor: float, share: float, count: float) -> bool:
     return share >= floor - CHANCE_DEVIATIONS * math.sqrt(floor * (1 - floor) / count)
 
 
-def least_max_drop(heads: Sequence[HeadResult], spread: Agreement, gates: bool) -> float | None:
-    """With which each of `heads` meets every limit, and its interval passes. None if nothing below 100% does."""
+def least_max_drop(heads: Sequence[HeadResult], spread: Agreement, gates: bool, strict: bool) -> float | None:
+    """With which none of `heads` fails, or if `strict`, is unproven. None if nothing below 100% would do."""
 
     def passes(step: int) -> bool:
         drop = step / DROP_STEPS
         limits = (agreement_limits(head.agreement, spread, drop, gates) for head in heads if head.agreement)
-        proven = all(ruled_out(head.interval) <= drop for head in heads if head.interval)
-        return proven and all(limit.met for own in limits for limit in own)
+        intervals = (head.interval for head in heads if head.interval)
+        kept = all(ruled_out(each) <= drop if strict else each.high >= -drop for each in intervals)
+        return kept and all(limit.met for own in limits for limit in own)
 
     step = bisect.bisect_left(range(DROP_STEPS), True, key=passes)
     return step / DROP_STEPS if step < DROP_STEPS else None
@@ -102,11 +103,11 @@ def describe(limit: Limit) -> tuple[str, str]:
 
 
 def agreement_check(name: str, limits: Sequence[Limit]) -> Check:
-    title, sides = f"{name} agrees with float", {"ceiling": "above", "floor": "below"}
+    title, sides = f"{name} agrees with float", {"ceiling": "above its limit of", "floor": "below its floor of"}
     if broken := [limit for limit in limits if not limit.met]:
         faults = (f"{each.measure} is {f', {sides[each.kind]} '.join(describe(each))}" for each in broken)
         return Check(title, "fail", f"{name} head: {'; '.join(faults)}")
-    first = f"the {limits[0].measure} in mAP is {describe(limits[0])[0]}"
+    first = f"the {limits[0].measure} is {describe(limits[0])[0]}"
     return Check(title, "pass", f"{name} head: {first}, and every agreement limit is met")
 
 
