@@ -1,107 +1,75 @@
-"""Loihi 2 layouts and activity of every head, what binary spikes cost, and which code sends the fewest."""
+"""How every head fits a Loihi 2 chip, what it does on real features, and what binary spikes cost."""
 
 import tempfile
+from functools import cache
 from pathlib import Path
 
 import common
 
 import hcompile
-from hcompile.targets.lava import Options, codes
+from hcompile.targets.lava import Options
 from hcompile.targets.lava.activity import measure
-from hcompile.targets.lava.binary import BinaryMapper
-from hcompile.targets.lava.building import build_network
+from hcompile.targets.lava.building import read_network
 from hcompile.targets.lava.cost import count_cost
 from hcompile.targets.lava.loihi import lay_out
 
-IMAGES = 4
-BINARY_HEADS = ("small/prototype", "small/cofiber_linear", "small/linear", "small/box32")
-CODES = {
-    "sign and magnitude": codes.SIGN_MAGNITUDE,
-    "non-adjacent form": codes.NON_ADJACENT,
-    "radix 4": codes.RADIX_4,
-    "radix 8": codes.RADIX_8,
-}
+IMAGES = 2
+ACTIVE_HEADS = ("small/prototype", "small/cofiber_linear", "small/box32", "small/box32_pruned", "base/box32")
+BINARY_HEADS = ("small/prototype", "small/cofiber_linear", "small/linear")
 
 
 def millions(count):
     return f"{count / 1e6:,.2f}" if count >= 1e5 else f"{count / 1e6:.2g}"
 
 
-def fit_row(head, cost):
-    copied, streamed, chosen = cost.layouts[0], cost.layouts[-1], cost.chosen
-    one_chip = (
-        [chosen.steps, millions(chosen.neurons), millions(chosen.synapses), chosen.cores] if chosen else ["-"] * 4
-    )
-    return [f"`{head}`", f"{copied.cores:,}", f"{streamed.cores:,}", *one_chip, len(cost.too_wide)]
+def fit_table(compiled, _):
+    rows = [["head", "calibrated", "steps", "latency", "neurons, M", "synapses, M", "cores", "widest neuron, bits"]]
+    for head in common.HEADS:
+        for calibrated in (True, False):
+            network = compiled(head, calibrated)[1]
+            layout, bits = lay_out(network), max(layer.bits for layer in network.layers)
+            sizes = (layout.steps, layout.latency, millions(layout.neurons), millions(layout.synapses), layout.cores)
+            rows.append([f"`{head}`", "yes" if calibrated else "no", *sizes, bits])
+    return rows, "Default options. Counted, not run."
 
 
-def activity_row(head, cost):
-    seen, layout = cost.activity, cost.emitted
-    counts = map(millions, (seen.spikes, seen.accumulates, seen.multiply_accumulates))
-    shares = (f"{seen.activation_sparsity:.0%}", f"{cost.estimated_joules * 1e3:.3g}")
-    return [f"`{head}`", cost.spikes, layout.steps, layout.latency, *counts, *shares]
+def activity_table(compiled, arguments):
+    rows = [["head", "spikes, M", "ACs, M", "MACs, M", "sparsity", "mJ, estimated"]]
+    for head in ACTIVE_HEADS:
+        seen = measure(compiled(head, True)[1], common.features(arguments, head, "val")[:IMAGES])
+        counts = map(millions, (seen.spikes, seen.accumulates, seen.multiply_accumulates))
+        rows.append([f"`{head}`", *counts, f"{seen.activation_sparsity:.0%}", f"{seen.joules * 1e3:.3g}"])
+    return rows, f"Calibrated heads with graded spikes, simulated; means over the first {IMAGES} validation images."
 
 
-def binary_row(head, cost):
-    def size(layout):
-        return f"{millions(layout.neurons)}, {millions(layout.synapses)}, {layout.latency}"
-
-    graded = sum(link.synapses for link in cost.graded_links) / cost.emitted.synapses
-    whole = size(cost.all_binary) if cost.all_binary else "the same"
-    return [
-        f"`{head}`",
-        size(cost.emitted),
-        f"{cost.layouts[-1].cores:,}",
-        len(cost.graded_links),
-        f"{graded:.2%}",
-        whole,
-    ]
+def binary_table(compiled, _):
+    rows = [["head", "steps", "latency", "cores", "chips", "synapses that stay graded", "cores with none graded"]]
+    for head in BINARY_HEADS:
+        cost = count_cost(compiled(head, True)[0], Options(spikes="binary"))
+        layout, graded = cost.emitted, sum(link.synapses for link in cost.graded_links)
+        sizes = (f"{count:,}" for count in (layout.steps, layout.latency, layout.cores, layout.chips))
+        rows.append([f"`{head}`", *sizes, f"{graded / layout.synapses:.2%}", f"{(cost.all_binary or layout).cores:,}"])
+    return rows, "Calibrated heads with `--spikes binary`. Counted, not run."
 
 
-def code_rows(graph, features):
-    """Each code at the input, with the default inside; then each inside, with the default at the input."""
-    strips = build_network(graph, "binary").strips
-    rows = [["input", "inside", "input spikes, M", "all spikes, M", "synapses, M", "latency"]]
-    pairs = [(name, "radix 4") for name in CODES] + [("non-adjacent form", name) for name in CODES]
-    for first, inner in dict.fromkeys(pairs):
-        network = BinaryMapper(graph, strips, CODES[first], CODES[inner]).run()
-        seen = measure(network, features)
-        rows.append(
-            [first, inner, *map(millions, (seen.input_spikes, seen.spikes, lay_out(network).synapses)), network.latency]
-        )
-    integers = graph.input_format.quantize(features)[0] - graph.input.low
-    ones = sum(int((integers >> bit & 1).sum()) for bit in range(int(integers.max()).bit_length()))
-    return [*rows, ["plain bit planes", "", millions(ones / len(features)), "", "", ""]]
+TABLES = {"fit": fit_table, "activity": activity_table, "binary": binary_table}
 
 
 def main():
-    arguments = common.make_parser(__doc__).parse_args()
-    fit = [["head", "cores, copied", "cores, one copy", "steps on one chip", "neurons, M", "synapses, M", "cores"]]
-    fit[0].append("values past 24 bits")
-    activity = [["head", "spikes", "steps", "latency", "spikes, M", "ACs, M", "MACs, M", "sparsity", "mJ, estimated"]]
-    binary = [["head", "M neurons, M synapses, latency", "cores, one copy", "graded links", "their synapses"]]
-    binary[0].append("with those binary too")
-    note = f"Calibrated heads, simulated on the first {IMAGES} validation images."
-    for head in common.HEADS:
+    parser = common.make_parser(__doc__)
+    parser.add_argument("--tables", nargs="+", choices=TABLES, default=list(TABLES))
+    arguments = parser.parse_args()
+
+    @cache
+    def compiled(head, calibrated):
+        calib = common.features(arguments, head, "calib")
+        options = {"calib": calib if calibrated else None, "grid": calib.shape[2:], "activation": "gelu"}
         with tempfile.TemporaryDirectory() as scratch:
-            calib = common.features(arguments, head, "calib")
-            model, folder = common.checkpoint(arguments, head), Path(scratch, "head")
-            graph = hcompile.compile_head(model, "lava", folder, calib=calib, activation="gelu").program.graph
-        features = common.features(arguments, head, "val")[:IMAGES]
-        cost = count_cost(graph, Options(), features)
-        fit.append(fit_row(head, cost))
-        activity.append(activity_row(head, cost))
-        if head in BINARY_HEADS:
-            cost = count_cost(graph, Options(spikes="binary"), features)
-            activity.append(activity_row(head, cost))
-            binary.append(binary_row(head, cost))
-        if head == "small/cofiber_linear":
-            common.publish(arguments, "lava.md", "codes", code_rows(graph, features), f"`{head}`, an image. {note}")
-    common.publish(arguments, "loihi.md", "fit", fit, "Calibrated heads with graded spikes; counted, not run.")
-    common.publish(arguments, "loihi.md", "activity", activity, note)
-    common.publish(
-        arguments, "lava.md", "binary", binary, "Calibrated heads, in the layout that is emitted by default."
-    )
+            artifact = hcompile.compile_head(common.checkpoint(arguments, head), "lava", Path(scratch, "x"), **options)
+            return artifact.program.graph, read_network(artifact.folder)
+
+    for name in arguments.tables:
+        common.publish(arguments, "results/lava.md", name, *TABLES[name](compiled, arguments))
 
 
 if __name__ == "__main__":

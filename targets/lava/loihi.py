@@ -14,7 +14,7 @@ NEURONS_A_CORE = 8192
 BYTES_A_CORE = 192 * 1024
 # The published 120 million synapses a chip never bind: at these assumed sizes, memory runs out at 7.9 million.
 SYNAPSE_BYTES = 3  # an 8-bit weight and its neuron's address
-DENDRITE_BYTES = 8  # a sum and a bias; a neuron that multiplies has two
+DENDRITE_BYTES = 8  # a neuron that multiplies has two
 LARGEST_PARTITION = 64 * CORES_A_CHIP
 
 
