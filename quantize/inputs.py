@@ -20,10 +20,10 @@ from hcompile.quantize.plan import InputPlan
 CALIBRATED_WIDTHS = (8, 11, 16)
 UNCALIBRATED_WIDTH = 16
 TOLERATED_ERROR = 0.03  # in any output, from rounding the input alone
-DIRECT_NORM_BITS = 11  # wider values have squares too large to add up
-ENERGY_HEADROOM = 3
-TRIMMING = 0.6  # what a squared step of rounding costs, against a squared clip
-TRIMMING_SAMPLES = 4000
+MOST_BITS_BY_CHANNEL = 11  # before a norm; a wider input has no need of a scale for each channel
+ENERGY_HEADROOM = 2
+# A range is this times the calibrated one, and grows with the channel's width among the others, up to the most.
+HEADROOM, HEADROOM_GROWTH, MOST_HEADROOM = 1.03, 0.6, 1.8
 SPREAD_SENSITIVE_BITS = (3, 4)
 HIDDEN_FINEST = 2.0**-12  # features then reach 4096: hidden values have to span that whole range at once
 SHORT_TAPS = 2
@@ -97,11 +97,12 @@ def _scaled_by_image(graph: FloatGraph, bits: int) -> InputPlan:
     else:
         finest, max_exponent = HIDDEN_FINEST, 9 + UNCALIBRATED_WIDTH - bits
         if all(_is_last_step(op, shared) for value, op in enumerate(graph.ops) if value not in shared):
-            # The weights say how large a feature has to be to matter: one step moves an output by about 0.003.
+            # The weights say how large a feature has to be to matter: one step moves an output by about 0.001.
             gains = [np.linalg.norm(op.weight, axis=1).max() if isinstance(op, ir.Dense) else 1 for op in readers]
-            finest = 0.003 / max(*gains, 1e-9)
+            finest = 0.001 / max(*gains, 1e-9)
     scale = np.full(channels, 2 ** np.ceil(np.log2(finest)), np.float32)
-    high = np.full(channels, 2 ** (bits - 1) - 1)
+    # Short of the top, so that the high byte is still a byte after rounding.
+    high = np.full(channels, 2 ** (bits - 1) - 1 - 2 ** (bits - 1) // 256)
     ceiling = np.ldexp(scale * high.astype(np.float32), max_exponent)
     return InputPlan(InputFormat(scale, -high, high, -ceiling, ceiling, max_exponent), bits, shared)
 
@@ -116,27 +117,27 @@ def _calibrated(graph: FloatGraph, calibration: Calibration, bits: int, one_scal
     shared, steps = sharing_input_scale(graph), 2**bits - 1
     norms = [op for op in _readers(graph, shared) if isinstance(op, Normalize)]
     spans = {x: calibration.span(x, bits) for x in shared if not isinstance(graph.ops[x], ir.Resample)}
-    if norms and bits == 8 and len(calibration.samples[0]) >= TRIMMING_SAMPLES:
-        # A norm magnifies rounding where its input is flat, and barely sees a clipped peak: finer steps win.
-        excess = TRIMMING * (spans[0][1] - spans[0][0]) / steps**2
-        spans = {x: calibration.trimmed_span(x, excess) for x in spans}
     least, most = spans.pop(0)
-    scale = np.max(
-        [(most - least) / steps, *(np.abs(span).max(axis=0) / (steps / 2) for span in spans.values())], axis=0
-    )
-    # A channel that was all but still in calibration may not stay so.
-    scale = np.maximum(scale, np.median(scale[scale > 0]) / 4 if scale.any() else 1) * (2 if bits > 11 else 1)
+    scale = (most - least) / steps
+    usual = np.median(scale[scale > 0]) if scale.any() else 1
+    if bits >= 8:
+        # An unusual image, such as a blank one, moves furthest along the few channels that are widest already.
+        scale *= np.minimum(
+            HEADROOM * np.maximum(scale / usual, 1) ** HEADROOM_GROWTH * (1.5 if bits > 10 else 1), MOST_HEADROOM
+        )
+    scale = np.max([scale, *(np.abs(span).max(axis=0) / (steps / 2) for span in spans.values())], axis=0)
+    scale = np.maximum(scale, usual / 4)  # a channel that was all but still in calibration may not stay so
     unit = None
     if one_scale:
         scale = np.full_like(scale, scale.max())
-    if norms and bits > DIRECT_NORM_BITS:
+    if norms and bits > MOST_BITS_BY_CHANNEL:
         scale = np.full_like(scale, max(scale.max(), _finest_useful_scale(norms, len(scale), bits)))
     elif norms:
-        # Whole weights make the sum of squares exact; as many as keep that sum within float32.
+        # Whole weights make the sum of squares exact; as many as keep that sum within 24 bits.
         energy = ENERGY_HEADROOM * max(calibration.peak_energy[norm.inputs[0]] for norm in norms)
         typical = np.sqrt(np.mean(scale**2))
-        unit = float(np.clip(np.sqrt(energy / ir.FLOAT32_LIMIT), typical / np.sqrt(8), typical / np.sqrt(2)))
-        scale = unit * np.sqrt(np.ceil((scale / unit) ** 2))
+        unit = float(max(np.sqrt(energy / ir.OUTPUT_LIMIT) if bits <= 8 else 0, typical / np.sqrt(8)))
+        scale = unit * np.sqrt(np.ceil((scale / unit / HEADROOM) ** 2))
     low = np.clip(integers((least + most) / scale / 2 - steps / 2), -steps, 0)
     floor, ceiling = (
         np.minimum(calibration.least[0], low * scale),

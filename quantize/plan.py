@@ -42,9 +42,9 @@ class Plan:
     calibrated: bool
     hidden_bits: int | None  # None for as many as each value's range needs
     spans: Mapping[ir.Value, Span]  # where a value is expected to lie; empty if noise overflows the float graph
-    peak_energies: Mapping[ir.Value, float]  # of each norm's input: the largest sum of squares at a location
     step_heights: Mapping[ir.Value, float]  # of each activation's staircase
-    accumulator_bits: int | None
+    norm_bits: int  # of a norm's input, where it is wider than a byte and takes a gain for each location
+    accumulator_bits: int | None  # None for as many as the graph allows
 
 
 def describe_plan(graph: FloatGraph, plan: Plan) -> list[tuple[str, str]]:

@@ -1,23 +1,37 @@
 """Makes the plan, from calibration and from Brevitas's rounding."""
 
+from contextlib import suppress
 from dataclasses import replace
+from itertools import chain
+from typing import Any
+
+import numpy as np
+from msgspec import structs
 
 from hcompile.compiler import ir
+from hcompile.compiler.ir import interpreter
 from hcompile.compiler.ir.floatgraph import FloatGraph, Normalize
 from hcompile.compiler.ir.interpreter import Images
+from hcompile.compiler.ir.ranges import InvalidGraph
 from hcompile.errors import InputError
 from hcompile.quantize.calibration import calibrate, probe_images
 from hcompile.quantize.distillation import Objective, distil
 from hcompile.quantize.hidden import expected_spans, hidden_bits, step_heights
 from hcompile.quantize.inputs import plan_input
-from hcompile.quantize.lowering import Lowering
+from hcompile.quantize.lowering import Lowering, lower
 from hcompile.quantize.matrices import Matrices
 from hcompile.quantize.plan import Plan, Weights
 from hcompile.quantize.tiling import Tiling
+from hcompile.quantize.simulation import Rounding
 from hcompile.settings import Settings
 
 FINE_TUNED_BITS = 3  # at this width and below, fine-tuning is the default
 FINE_TUNING_STEPS = 600
+NARROW_BITS = 24  # Lava's neurons hold this many, and so does float32
+WIDE_NORM_BITS = 11
+NARROW_SUM_ERROR, BYTE_NORM_ERROR = 0.01, 0.025  # that each may add to any output
+CHANCE = 1.2  # two roundings that are as good differ by this in their squared errors
+LOUDNESSES = (1, 200)  # of noise: a quiet backbone's features, and a hundred times a usual one's
 
 
 class Planner:
@@ -35,17 +49,17 @@ class Planner:
         self.matrices = Matrices(graph, calibration, settings)
         first = plan_input(graph, calibration, settings.activation_bits, settings.weight_bits)
         bits = hidden_bits(settings.activation_bits, first, calibration)
-        normalized = [op.inputs[0] for op in graph.ops if isinstance(op, Normalize)]
-        self._without_weights = Plan(
+        widest = Plan(
             input=first,
             weights={},
             calibrated=calibration is not None,
             hidden_bits=bits,
             spans=expected_spans(graph, first, calibration, bits),
-            peak_energies={x: calibration.peak_energy[x] for x in normalized} if calibration else {},
             step_heights=step_heights(graph, self.probe[:1]),
+            norm_bits=WIDE_NORM_BITS if (settings.accumulator_bits or NARROW_BITS) >= NARROW_BITS else 8,
             accumulator_bits=settings.accumulator_bits,
         )
+        self._without_weights = self._narrowest(widest)
 
     def plan(self, progress: bool = False) -> Plan:
         plan, settings = self.untuned_plan(), self.settings
@@ -57,17 +71,46 @@ class Planner:
         return self.untuned_plan()
 
     def untuned_plan(self) -> Plan:
-        """Layer by layer, since the scales that a matrix meets follow from the ranges proven for those before it.
-
-        Afterwards `roundings` says how each hidden value will be rounded.
-        """
-        weights: dict[ir.Value, Weights] = {}
-        plan = replace(self._without_weights, weights=weights)
-        proof = Lowering(self.graph, plan)
-        for value, op in enumerate(self.graph.ops[1:], start=1):
-            if isinstance(op, ir.Dense):
-                _, operand = proof.matrix_operand(value, self.matrices.required_scale(value))
-                weights[value] = self.matrices.rounded(value, operand)
-            proof.add(value)
-        self.roundings = proof.values.roundings
+        """Afterwards `roundings` says how each hidden value will be rounded."""
+        plan, self.roundings = _with_weights(self.graph, self._without_weights, self.matrices)
         return plan
+
+    def _narrowest(self, plan: Plan) -> Plan:
+        """Each narrowing that the user left open is kept if it adds little error on a probe."""
+        settings, probe = self.settings, self.probe[:1]
+        trials: list[tuple[dict[str, Any], float]] = []
+        if not settings.accumulator_bits:
+            trials.append(({"accumulator_bits": NARROW_BITS}, NARROW_SUM_ERROR))
+        if not (settings.activation_bits or plan.calibrated) and any(isinstance(x, Normalize) for x in self.graph.ops):
+            trials.append(({"norm_bits": 8}, BYTE_NORM_ERROR))
+        loudnesses = (1,) if plan.calibrated else LOUDNESSES
+        exact = [self.tile(probe * loudness) for loudness in loudnesses if trials]
+
+        def squared_errors(candidate: Plan) -> np.ndarray:
+            """Of each output, as a share of its spread where that is above 1."""
+            matrices = Matrices(self.graph, None, structs.replace(settings, weight_bits=8))
+            graph = self.tiling.of_integers(lower(self.graph, _with_weights(self.graph, candidate, matrices)[0]))
+            found = (interpreter.run(graph, probe * loudness) for loudness in loudnesses)
+            pairs = zip(chain(*exact), chain(*found), strict=True)
+            return np.array([np.mean((a - b) ** 2, dtype=float) / max(a.var(dtype=float), 1) for a, b in pairs])
+
+        before = squared_errors(plan) if trials else 0
+        for change, tolerated in trials:
+            with suppress(InvalidGraph):
+                after = squared_errors(candidate := replace(plan, **change))
+                if (after <= before * CHANCE + tolerated**2).all():
+                    plan, before = candidate, after
+        return plan
+
+
+def _with_weights(graph: FloatGraph, plan: Plan, matrices: Matrices) -> tuple[Plan, dict[ir.Value, Rounding]]:
+    """Layer by layer, since the scales that a matrix meets follow from the ranges proven for those before it."""
+    weights: dict[ir.Value, Weights] = {}
+    plan = replace(plan, weights=weights)
+    proof = Lowering(graph, plan)
+    for value, op in enumerate(graph.ops[1:], start=1):
+        if isinstance(op, ir.Dense):
+            _, operand = proof.matrix_operand(value, matrices.required_scale(value))
+            weights[value] = matrices.rounded(value, operand)
+        proof.add(value)
+    return plan, proof.values.roundings

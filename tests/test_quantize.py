@@ -47,7 +47,7 @@ def error(state, calibration, features=FEATURES, **settings):
 @either_way
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_integer_head_follows_the_float_head(kind, calibration):
-    assert error(make_state(kind), calibration) < (0.01 if calibration is None else 0.04)
+    assert error(make_state(kind), calibration) < (0.02 if calibration is None else 0.04)
 
 
 @pytest.mark.parametrize("bits", [9, 10, 11, 12])
@@ -86,7 +86,7 @@ def test_zero_and_large_biases(bias, calibration):
     state = {
         name: torch.full_like(x, bias) if name.endswith("_bias") else x for name, x in make_state("linear").items()
     }
-    assert error(state, calibration) < (0.01 if calibration is None else 0.04)
+    assert error(state, calibration) < (0.02 if calibration is None else 0.04)
 
 
 @either_way

@@ -9,11 +9,14 @@ from hcompile.compiler import ir
 from hcompile.compiler.ir.builder import UNBOUNDED, Builder
 from hcompile.compiler.ir.ranges import Range
 
-GAIN_BITS, WORKING_BITS = 11, 12
-CHEAP_BITS = 2  # an operand too wide for its sum can lose this many without harm
-MOST_RUNS = 16
+GAIN_BITS, WORKING_BITS = 10, 12
+CHEAP_BITS, AMPLE_BITS = (
+    2,
+    14,
+)  # an operand too wide for its sum can lose the first without harm, if it keeps the second
+FEWEST_DIGIT_BITS = 4
 OUTPUT_STEP = 2.0**-8
-SHARED_SHIFT_SPREAD = 4  # channels whose ideal shifts lie this close share one
+SHARED_SHIFT_SPREAD = 4  # channels whose ideal shifts lie this close share one, given bits to spare
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,40 +59,40 @@ def spread(graph: Builder, x: Fixed, channels: int) -> Fixed:
 
 def matrix_product(graph: Builder, x: ir.Value, weight: np.ndarray) -> tuple[ir.Value, int]:
     """weight @ x >> dropped, and the fewest `dropped` at which the sum fits."""
-    worst = np.abs(weight) * (graph.ranges[x].magnitudes + 1.0)
-    dropped = int(shift_to_fit(worst.sum(axis=1).max(), 0.99 * graph.sum_limit))
-    if graph.sum_limit < ir.SUM_LIMIT and dropped:
-        return _product_in_runs(graph, x, weight, worst, dropped)
-    high = graph.requantize(x, dropped)
-    if dropped <= CHEAP_BITS:
-        return graph.dense(high, weight), dropped
-    # The low bits take a product of their own. Their clip changes nothing but the proof.
-    low = graph.requantize(graph.sum([(1, x), (-(2**dropped), high)]), 0, -(2 ** (dropped - 1)), 2 ** (dropped - 1))
-    rest, further = matrix_product(graph, low, weight)
-    return graph.sum([(1, graph.dense(high, weight)), (1, graph.requantize(rest, dropped - further))]), dropped
-
-
-def _product_in_runs(
-    graph: Builder, x: ir.Value, weight: np.ndarray, worst: np.ndarray, dropped: int
-) -> tuple[ir.Value, int]:
-    """For a narrow accumulator: a run of channels at a time, each shifted before they are added."""
-    runs = np.array_split(np.arange(weight.shape[1]), min(2 ** (dropped + 1), MOST_RUNS, weight.shape[1]))
-    early = int(shift_to_fit(max(worst[:, run].sum(axis=1).max() for run in runs), 0.9 * graph.sum_limit))
-    x, late = graph.requantize(x, early), max(dropped + 1 - early, 0)
-    parts = [graph.requantize(graph.dense(graph.select(x, run), weight[:, run]), late) for run in runs]
-    return graph.sum([(1, part) for part in parts]), early + late
+    proven, channels = graph.ranges[x], weight.shape[1]
+    dropped = int(shift_to_fit((np.abs(weight) @ (proven.magnitudes + 1.0)).max(), 0.9 * graph.sum_limit))
+    if dropped <= min(CHEAP_BITS, max(proven.bits - AMPLE_BITS, 0)) or channels == 1:
+        return graph.dense(graph.requantize(x, dropped), weight), dropped
+    if proven.bits - dropped < FEWEST_DIGIT_BITS:  # then each half of the channels takes a product of its own
+        halves = np.array_split(np.arange(channels), 2)
+        parts = [matrix_product(graph, graph.select(x, half), weight[:, half]) for half in halves]
+    else:  # else the high bits and the low ones do: two bytes, if they hold it
+        cut = 8 if dropped <= 8 and 12 < proven.bits <= 17 else dropped
+        early = int(shift_to_fit(proven.magnitude + 2**cut, 0.49 * graph.sum_limit))
+        x, cut = graph.requantize(x, early), max(cut - early, 1)
+        high = graph.requantize(x, cut)
+        # The clip changes nothing but the proof.
+        low = graph.requantize(graph.sum([(1, x), (-(2**cut), high)]), 0, -(2 ** (cut - 1)), 2 ** (cut - 1) - 1)
+        (high, above), (low, below) = (matrix_product(graph, digit, weight) for digit in (high, low))
+        parts = [(high, above + cut + early), (low, below + early)]
+    reach = sum(graph.ranges[part].magnitude * 2.0**bits for part, bits in parts)
+    dropped = max(int(shift_to_fit(reach, 0.98 * graph.sum_limit)), *(bits for _, bits in parts))
+    return graph.sum([(1, graph.requantize(part, dropped - bits)) for part, bits in parts]), dropped
 
 
 def saturating_sum(graph: Builder, x: ir.Value, weight: np.ndarray, ceiling: int) -> ir.Value:
-    """min(weight . x, ceiling) for terms that are not negative. Runs of channels saturate apart, lest the sum wrap."""
-    worst = np.cumsum(weight * graph.ranges[x].high.astype(float))
-    if worst[-1] < ir.SUM_LIMIT:
-        return graph.requantize(graph.dense(x, weight), 0, 0, ceiling)
-    run = np.unique(worst // (ir.SUM_LIMIT // 2), return_inverse=True)[1]
-    runs = graph.dense(x, weight * (run == np.arange(run.max() + 1)[:, None]))
-    if run.max() == 0 or (run.max() + 1) * ceiling >= ir.SUM_LIMIT:
-        ceiling = min(ceiling, int(UNBOUNDED // (run.max() + 1)))
-    return graph.requantize(graph.dense(graph.requantize(runs, 0, 0, ceiling), np.ones(run.max() + 1)), 0, 0, ceiling)
+    """min(weight . x, ceiling) for terms that are not negative. Runs of channels use up what is left of it in turn."""
+    worst, runs, start = weight * graph.ranges[x].high, [], 0
+    while start < len(worst):
+        stop = start + max(int((np.cumsum(worst[start:]) < graph.sum_limit).sum()), 1)
+        runs.append(graph.dense(x, weight * np.isin(np.arange(len(worst)), range(start, stop))))
+        start = stop
+    if len(runs) == 1:
+        return graph.requantize(runs[0], 0, 0, ceiling)
+    whole = left = graph.sum([(0, runs[0])], ceiling)  # as a bias, it would count towards each sum's reach
+    for run in runs:
+        left = graph.requantize(graph.sum([(1, left), (-1, run)]), 0, 0)
+    return graph.sum([(1, whole), (-1, left)])
 
 
 def rescale(graph: Builder, terms: Sequence[Fixed], target: np.ndarray, low: int, high: int) -> Fixed:
@@ -107,14 +110,14 @@ def rescale(graph: Builder, terms: Sequence[Fixed], target: np.ndarray, low: int
         x = shift_channels(graph, term, np.maximum(spare, 0).astype(np.int64), at_least=False, window=window)
         shifted.append((x.scale / target, x.value))
         worst = worst + np.abs(x.scale / target) * (graph.ranges[x.value].magnitudes + 1)
-    room = int(np.log2(graph.sum_limit / (worst.max() + limit))) - 1
+    room = int(np.log2(graph.sum_limit / (1.1 * worst.max() + limit)))
     precision = max(0, min(max(23 - limit.bit_length(), GAIN_BITS), room))
     products = [(gain * 2**precision, x) for gain, x in shifted]
     # Further digits of each gain. What is left of one is below a half, so the operands alone limit their width.
     widest = max(1, int(np.log2(graph.sum_limit / sum(graph.ranges[x].magnitude + 1 for _, x in shifted))))
     left, below = list(products), 0
     while precision + below < GAIN_BITS:
-        digit = min(max(precision, GAIN_BITS + 2 - precision - below), widest)
+        digit = min(max(precision, GAIN_BITS + 3 - precision - below), widest)
         left, below = [((gain - np.rint(gain)) * 2**digit, x) for gain, x in left], below + digit
         products.append((np.ones(1), graph.requantize(graph.sum(left), below)))
     return Fixed.plain(graph.requantize(graph.sum(products, bias * 2**precision), precision, low, high), target)
@@ -125,7 +128,7 @@ def shift_channels(
 ) -> Fixed:
     """Shift each channel by about `wanted` bits, no fewer or no more; clip where it passes `window`, in real units."""
     distance = wanted.max() - wanted if at_least else wanted - wanted.min()
-    cluster = distance // SHARED_SHIFT_SPREAD
+    cluster = distance // (SHARED_SHIFT_SPREAD if graph.sum_limit >= ir.OUTPUT_LIMIT else 1)
     members = [np.flatnonzero(cluster == each) for each in np.unique(cluster)]
     scale, parts = x.scale.copy(), []
     for channels in members:

@@ -9,11 +9,10 @@ from hcompile.compiler.ir import fixed_point
 from hcompile.compiler.ir.builder import Builder
 from hcompile.compiler.ir.fixed_point import Fixed
 from hcompile.compiler.ir.floatgraph import Activation, FloatGraph, Maximum, Normalize, Quantize, UnroundedResample
-from hcompile.quantize.lowering import arithmetic
+from hcompile.quantize.lowering import arithmetic, layernorm
 from hcompile.quantize.lowering.activations import activate
-from hcompile.quantize.lowering.layernorm import normalized_narrow, normalized_wide
 from hcompile.quantize.lowering.values import Values
-from hcompile.quantize.plan import Plan
+from hcompile.quantize.plan import Plan, Weights
 
 
 def lower(source: FloatGraph, plan: Plan) -> ir.Graph:
@@ -110,29 +109,21 @@ class Lowering:
         self.graph.label = self.source.labels[value]
         (source,) = self.source.ops[value].inputs
         norm = self.source.ops[source]
-        if isinstance(norm, Normalize) and not self.is_narrow(norm):
-            x = self.wide_operand(norm)
-            return x, MatrixOperand(np.ones_like(x.scale), is_bytes=False)
-        is_norm = isinstance(norm, Normalize)
-        x = self.values.operand(norm.inputs[0]) if is_norm else self.values.operand(source, scales)
+        if isinstance(norm, Normalize):
+            x, unit = self.norm_input(norm, by_channel=True)
+            is_bytes = self.plan.norm_bits <= 8 or self.is_direct(x, unit)
+            return x, MatrixOperand(x.scale / (unit or x.scale[0]), is_bytes, norm.centred)
+        x = self.values.operand(source, scales)
         proven = self.graph.ranges[x.value]
-        is_hidden = not is_norm and source not in self.shared_scale
-        headroom = self.graph.value_limit / 4 / (proven.magnitudes + 1) if is_hidden else None
-        # Targets split an input that is scaled for each image into two bytes.
-        return x, MatrixOperand(x.scale, proven.span < 256 or x.dynamic, is_norm, headroom)
+        headroom = None if source in self.shared_scale else self.graph.value_limit / 4 / (proven.magnitudes + 1)
+        # An input that is scaled for each image is split into two bytes.
+        return x, MatrixOperand(x.scale, proven.span < 256 or x.dynamic, headroom=headroom)
 
     def dense(self, value: ir.Value) -> Fixed:
         graph, weights, (source,) = self.graph, self.plan.weights[value], self.source.ops[value].inputs
-        x, norm = self.matrix_operand(value, weights.input_scale)[0], self.source.ops[source]
-        if isinstance(norm, Normalize) and self.is_narrow(norm):
-            unit, bits = self.plan.input.unit, self.plan.input.bits
-            assert unit
-            roomy = bits > 8 or 2 * self.plan.peak_energies[norm.inputs[0]] / unit**2 > ir.FLOAT32_LIMIT
-            return normalized_narrow(
-                graph, x, unit, norm.eps, weights, ir.SUM_LIMIT // 2 if roomy else ir.FLOAT32_LIMIT
-            )
-        if isinstance(norm, Normalize):
-            return normalized_wide(graph, x, norm.eps, weights, self.values.exponent, norm.centred)
+        if isinstance(norm := self.source.ops[source], Normalize):
+            return self.normalized(norm, weights)
+        x = self.matrix_operand(value, weights.input_scale)[0]
         equalized = graph.sum([(weights.equalization, x.value)])
         sums, dropped = fixed_point.matrix_product(graph, equalized, weights.integers)
         bias = weights.bias - self.drift(source) * weights.integers.sum(axis=1) * weights.scale
@@ -143,14 +134,29 @@ class Lowering:
         coarse = source in self.shared_scale and self.plan.input.bits <= 8 and not self.values[source].dynamic
         return arithmetic.drift(self.graph, self.values[source].value) if coarse else 0
 
-    def is_narrow(self, norm: Normalize) -> bool:
-        return bool(norm.centred and norm.inputs[0] in self.shared_scale and self.plan.input.unit)
+    def norm_input(self, norm: Normalize, by_channel: bool) -> tuple[Fixed, float | None]:
+        """With the input's scales and their unit where it can keep them, else with one scale."""
+        (source,), unit = norm.inputs, self.plan.input.unit
+        if by_channel and unit and source in self.shared_scale:
+            return self.values.operand(source), unit
+        self.lower_norm(source)
+        return self.values.operand(source, 1), None
 
-    def wide_operand(self, norm: Normalize) -> Fixed:
-        self.lower_norm(norm.inputs[0])
-        return self.values.refined(self.values.operand(norm.inputs[0], 1))
+    def is_direct(self, x: Fixed, unit: float | None) -> bool:
+        """Whether a norm can square it as it is."""
+        return bool(unit) and self.graph.ranges[x.value].span < 256
+
+    def normalized(self, norm: Normalize, weights: Weights | None) -> Fixed:
+        graph, (x, unit) = self.graph, self.norm_input(norm, by_channel=weights is not None)
+        if unit and self.is_direct(x, unit):
+            operand = layernorm.direct_operand(graph, x, unit, norm.eps)
+        else:
+            bits, centre = self.plan.norm_bits, norm.centred and not unit
+            operand = layernorm.scaled_operand(
+                graph, x, unit or x.scale[0], norm.eps, bits, self.values.exponent, centre
+            )
+        return layernorm.normalized(graph, operand, norm.centred, weights)
 
     def lower_norm(self, value: ir.Value) -> None:
         if isinstance(norm := self.source.ops[value], Normalize) and value not in self.values:
-            x, exponent = self.wide_operand(norm), self.values.exponent
-            self.values[value] = normalized_wide(self.graph, x, norm.eps, None, exponent, norm.centred)
+            self.values[value] = self.normalized(norm, None)

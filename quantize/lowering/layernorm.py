@@ -1,175 +1,207 @@
-"""A matrix applied to a normalised value, in integers: the matrix first, then one 1/sigma a location."""
+"""A matrix applied to a normalised value, in integers: the matrix first, then one 1/sigma a location.
+
+A norm does not change when its input is multiplied. So a wide input first takes a gain for each location, which
+brings it into a few bits and never has to be undone.
+"""
+
+from typing import NamedTuple
 
 import numpy as np
 
 from hcompile.compiler import ir
 from hcompile.compiler.ir.builder import Builder, integers
-from hcompile.compiler.ir.fixed_point import Fixed, matrix_product, saturating_sum, shift_to_fit
+from hcompile.compiler.ir.fixed_point import Fixed, matrix_product, saturating_sum, shift, shift_to_fit
+from hcompile.quantize.lowering.arithmetic import larger, largest_channel
 from hcompile.quantize.plan import Weights
 
+ENERGY_LIMIT = ir.OUTPUT_LIMIT - 1  # of a sum of squares
 MEAN_WEIGHT = 63  # adjacent pairs of these are safe without VNNI
 MEAN_MARGIN = 1.001  # a token that is the same in every channel must come out with no variance, despite rounding
 LEVEL_SPACING = 1.01  # of the variance, between thresholds: 1/sigma is then 0.14% off, root mean square
 ROUNDING_VARIANCE = 1 / 8  # of a value that was rounded once or twice on its way here
-RESPONSE_BITS = 5  # below the point, in the correction for the mean
+QUIETEST = 64  # the largest 1/sigma is for a sigma this many times below the top of the range: quieter is mostly noise
+RESPONSE_BITS = 12  # below the point, in the correction for the mean
 WIDEST = 2**16  # times a gain, this fits
-NARROW = 1023
-ROUGH = 1056  # a 16-bit band less its mean just passes 2^17, which should not cost the rough norm a bit
-GAIN_SHIFT = 12
+CENTRING_CHANNELS = 64
 
 
-def normalized_narrow(graph: Builder, x: Fixed, unit: float, eps: float, rounded: Weights, ceiling: int) -> Fixed:
+class Operand(NamedTuple):
+    """What a norm squares. Squares are counted in steps of `counts` times the value's."""
+
+    value: ir.Value
+    counts: np.ndarray
+    ceiling: int  # no sum of squares is expected above this
+    quietest: float  # the variance below which 1/sigma grows no further
+    eps: float = 0
+    eps_root: ir.Value | None = None  # in place of `eps`, where it differs from location to location
+
+
+def direct_operand(graph: Builder, x: Fixed, unit: float, eps: float) -> Operand:
     """For x of a few bits, whose scales' squares are whole numbers of `unit` squared."""
-    channels, rows = len(x.scale), len(rounded.integers)
-    counts = integers((x.scale / unit) ** 2)
-    mean_shift = int(np.log2(MEAN_WEIGHT / np.sqrt(counts.max() / channels) / MEAN_MARGIN - 1))
-    mean_row = _diffused(np.sqrt(counts / channels) * 2**mean_shift * MEAN_MARGIN)
-    shift, root = max(_spare_bits(rounded.integers) - 1, 0), int(np.sqrt(ceiling))
-    roomy = graph.sum_limit == ir.SUM_LIMIT
-
-    if rounded.centred and roomy and np.abs(rounded.integers).max() >= MEAN_WEIGHT and shift <= mean_shift:
-        # As one more row, the mean shares the product and its rounding; the row's own output is never read.
-        sums = graph.requantize(graph.dense(x.value, np.vstack([rounded.integers, mean_row])), shift)
-        mean = graph.requantize(graph.select(sums, [rows]), mean_shift - shift, -root, root)
-    else:
-        total, dropped = matrix_product(graph, x.value, mean_row[None])
-        root = min(root, int(0.99 * np.sqrt(graph.value_limit)))
-        mean = graph.requantize(total, mean_shift - dropped, -root, root)  # times sqrt(channels) / unit
-        sums, dropped = matrix_product(graph, x.value, rounded.integers)
-        shift, finer = max(shift, dropped), 0
-        if not rounded.centred:
-            response = rounded.integers @ (unit / x.scale) / np.sqrt(channels) / MEAN_MARGIN / 2**dropped
-            room = np.log2(graph.sum_limit / (graph.ranges[sums].magnitude + np.abs(response).max() * root + root))
-            finer = int(np.clip(RESPONSE_BITS - (shift - dropped), 0, max(room, 0)))
-            sums = graph.sum([(2**finer, sums), (-response * 2**finer, mean)])
-        sums = graph.requantize(sums, shift - dropped + finer)
-
-    squares = graph.product(x.value, x.value)
-    energy, coarser = (
-        (saturating_sum(graph, squares, counts, ceiling), 0) if roomy else matrix_product(graph, squares, counts[None])
+    counts, proven = integers((x.scale / unit) ** 2), graph.ranges[x.value]
+    ceiling = min(int(counts @ proven.magnitudes**2), ENERGY_LIMIT)
+    return Operand(
+        x.value, counts, ceiling, counts.sum() * (proven.span / 2 / QUIETEST) ** 2, len(counts) * eps / unit**2
     )
-    variance = graph.sum(
-        [(1, energy), (-1, graph.requantize(graph.product(mean, mean), coarser, 0, graph.ranges[energy].magnitude))]
-    )
-    largest = np.linalg.norm(rounded.integers / np.sqrt(counts), axis=1).max() / 2**shift
-    noise, floor = (each / 2**coarser for each in (ROUNDING_VARIANCE * counts.sum(), channels * eps / unit**2))
-    split = not roomy or graph.ranges[x.value].span > 255
-    result, step = _divide(graph, sums, variance, largest * 2 ** (coarser / 2), noise, floor, split)
-    scale = rounded.scale * 2 ** (shift - coarser / 2) * step * np.sqrt(channels) / unit
-    return Fixed(graph.select(result, np.arange(rows)), scale, rounded.bias)
 
 
-def normalized_wide(
-    graph: Builder, x: Fixed, eps: float, rounded: Weights | None, exponent: ir.Value | None, centre: bool = True
-) -> Fixed:
-    """For x of any width, with one scale; the norm alone if there is no matrix.
-
-    A rough gain for each location first brings it within NARROW.
-    """
-    channels = len(x.scale)
-    ones = np.ones(channels)
-    # sqrt(eps) rides along as one more channel, so that it follows the image's scale and the gain.
-    floor = np.sqrt(channels * eps) / x.scale[0]
+def scaled_operand(
+    graph: Builder, x: Fixed, unit: float, eps: float, bits: int, exponent: ir.Value | None, centre: bool
+) -> Operand:
+    """x of any width in `bits`, by a gain for each location. With `centre`, most of its mean is taken out first."""
+    counts, half = integers((x.scale / unit) ** 2), 2 ** (bits - 1)
+    peak = int(np.sqrt(0.88 * ENERGY_LIMIT / counts.sum()))  # up to this, the squares add up with no rounding
+    peak = peak if half / 2 <= peak < half else half - 1
+    # sqrt(eps) rides along as one more channel, of about a channel's peak, so that it follows every gain.
+    weight = max(round(np.sqrt(counts.sum()) / 4), 1)
+    root = np.sqrt(len(counts) * eps) / unit / weight * (1 + centre)
     if exponent is not None and x.dynamic:
         exponents = np.arange(graph.ranges[exponent].magnitude + 1)
-        extra = graph.staircase(exponent, exponents, floor / 2.0**exponents)
+        extra = graph.staircase(exponent, exponents, root / 2.0**exponents)
     else:
-        extra = graph.sum([(0, graph.select(x.value, [0]))], floor)
-    centred = graph.sum([(1, x.value), (-1, _mean(graph, x.value))]) if centre else x.value
+        extra = graph.sum([(0, graph.select(x.value, [0]))], root)
+    body = _roughly_centred(graph, x.value) if centre else x.value
+    top = larger(graph, largest_channel(graph, larger(graph, body, graph.sum([(-1, body)]))), extra)
+    reach = graph.ranges[top].magnitude
+    if max(graph.ranges[x.value].magnitude, graph.ranges[extra].magnitude // 2) <= WIDEST:
+        reach = min(reach, 2 * WIDEST)  # more takes a mean and a channel at opposite ends of the proven range
+    elif spare := int(shift_to_fit(reach, 2 * WIDEST)):
+        body, extra, top = (_high_or_low_bits(graph, part, top, spare) for part in (body, extra, top))
+        reach = 2 * WIDEST
+    body, extra = (_filling(graph, part, top, reach, peak, half) for part in (body, extra))
+    ceiling = int(counts.sum()) * peak**2
+    return Operand(body, counts, ceiling, (peak / 2.2) ** 2, eps_root=graph.sum([(weight, extra)]))
 
-    def energy(body: ir.Value, tail: ir.Value) -> ir.Value:
-        squares = saturating_sum(graph, graph.product(body, body), ones, ir.FLOAT32_LIMIT // 2)
-        return graph.sum([(1, squares), (1, graph.product(tail, tail))])
 
-    def spare(limit: int) -> int:
-        return int(shift_to_fit(max(graph.ranges[part].magnitude for part in (centred, extra)), limit))
+def _roughly_centred(graph: Builder, x: ir.Value) -> ir.Value:
+    """Less the mean of a few channels, in half steps. It is odd, so that it meets no ties when it is rounded."""
+    channels = graph.ranges[x].channels
+    bits = min(channels, CENTRING_CHANNELS).bit_length() - 1
+    chosen = np.isin(np.arange(channels), np.linspace(0, channels - 1, 2**bits).round())
+    total, dropped = matrix_product(graph, x, chosen[None].astype(int))
+    mean = shift(graph, Fixed.plain(total, np.ones(1)), bits - dropped).value
+    return graph.sum([(2, x), (-2, mean)], 1)
 
-    if spare((ir.SUM_LIMIT >> GAIN_SHIFT) - 1):
-        # Too wide for a gain: a location keeps its high bits if any channel needs them, else its low ones.
-        rough = energy(*(graph.requantize(part, spare(NARROW + 1)) for part in (centred, extra)))
-        edge = np.array([0, max((WIDEST >> spare(NARROW + 1)) - 1, 1) ** 2])
-        is_large, is_small = graph.staircase(rough, edge, [0, 1]), graph.staircase(rough, edge, [1, 0])
 
-        def chosen(part: ir.Value) -> ir.Value:
-            high, low = graph.requantize(part, spare(WIDEST)), graph.requantize(part, 0, -WIDEST, WIDEST)
-            both = graph.sum([(1, graph.product(high, is_large)), (1, graph.product(low, is_small))])
-            return graph.requantize(both, 0, -WIDEST, WIDEST)
+def _high_or_low_bits(graph: Builder, x: ir.Value, top: ir.Value, spare: int) -> ir.Value:
+    """A location keeps its high bits if any channel needs them, else its low ones."""
+    bound, edge = 2 * WIDEST, np.array([0, 2 * WIDEST])
+    high = graph.product(graph.requantize(x, spare), graph.staircase(top, edge, [0, 1]))
+    low = graph.product(graph.requantize(x, 0, -bound, bound), graph.staircase(top, edge, [1, 0]))
+    return graph.requantize(graph.sum([(1, high), (1, low)]), 0, -bound, bound)
 
-        centred, extra = chosen(centred), chosen(extra)
-    coarse_shift = spare(ROUGH)
-    if coarse_shift:
-        rough = energy(graph.requantize(centred, coarse_shift), graph.requantize(extra, coarse_shift))
-        ends = _geometric(1, graph.ranges[rough].magnitude + 1, 1.2)
-        # No channel can exceed this norm, so none is clipped.
-        gains = np.minimum(NARROW / ((np.sqrt(ends[1:]) + 0.5) * 2**coarse_shift), 1) * 2**GAIN_SHIFT
-        gain = graph.staircase(rough, ends[:-1], np.maximum(np.floor(gains), 1))
-        centred, extra = (
-            graph.requantize(graph.product(part, gain), GAIN_SHIFT, -NARROW, NARROW) for part in (centred, extra)
-        )
-    if rounded is None:
-        result, step = _divide(graph, centred, energy(centred, extra), 1, ROUNDING_VARIANCE * channels, 0)
-        return Fixed.plain(result, ones * step * np.sqrt(channels))
-    shift = _spare_bits(rounded.integers)
-    sums = graph.requantize(graph.dense(centred, rounded.integers), shift)
-    largest = np.linalg.norm(rounded.integers, axis=1).max() / 2**shift
-    result, step = _divide(graph, sums, energy(centred, extra), largest, ROUNDING_VARIANCE * channels, 0)
-    return Fixed(result, rounded.scale * 2**shift * step * np.sqrt(channels), rounded.bias)
+
+def _filling(graph: Builder, x: ir.Value, top: ir.Value, reach: int, peak: int, half: int) -> ir.Value:
+    """x times the gain that takes `top`, which is at most `reach`, to `peak`.
+
+    Only quiet locations take large gains, which the proof cannot see. So those gains have a product of their own,
+    on a copy of x that is clipped where the result would be.
+    """
+    bits, products = max(int(shift_to_fit(reach, half)), 2), 1 + (graph.sum_limit >= ir.OUTPUT_LIMIT)
+    window = (half + 1) << bits
+    ratio = max(int(0.98 * ir.OUTPUT_LIMIT / products / window), 2)
+    gains = np.unique(np.floor(np.geomspace(1, ratio**products, 40 * products)))[::-1]
+    gains -= gains % 2**bits == 2 ** (bits - 1)  # these would make ties of odd values
+    starts, terms = np.append(0, (peak << bits) // gains[:-1] + 1), []
+    distinct = np.append(np.diff(starts) > 0, True)
+    for least in ratio ** np.arange(products):
+        own = gains * ((gains >= least) & ((gains < least * ratio) | (least * ratio == ratio**products)))
+        clipped = graph.requantize(x, 0, -window // least, -(-window // least))
+        terms.append((1, graph.product(clipped, graph.staircase(top, starts[distinct], own[distinct]))))
+    return graph.requantize(graph.sum(terms), bits, -half, half - 1)
+
+
+def normalized(graph: Builder, x: Operand, centre: bool, rounded: Weights | None) -> Fixed:
+    """The norm alone if there is no matrix. `rounded` was made for scales of sqrt(x.counts)."""
+    channels = len(x.counts)
+    rows = channels if rounded is None else len(rounded.integers)
+    sums, dropped, mean = _sums_and_mean(graph, x, rounded, centre)
+    norms = np.linalg.norm(rounded.integers / np.sqrt(x.counts), axis=1) if rounded else np.ones(1)
+    # The low bits hold a tenth of the noise that x's own rounding has already put there.
+    spare = int(np.log2(max(np.median(norms[norms > 0]) / 2, 1))) if norms.any() else 0
+    bound = norms.max() * np.sqrt(x.ceiling) + 1
+    bits = max(spare if rounded else dropped, dropped, int(shift_to_fit(bound / 2.0**dropped, WIDEST)) + dropped)
+    limit = int(bound / 2.0**bits) + 1
+    sums = graph.requantize(sums, bits - dropped, -limit, limit)
+    variance, coarser = _variance(graph, x, mean)
+    quotient, step = _divide(graph, sums, variance, x, norms.max() / 2.0**bits, 4.0**coarser)
+    scale = np.full(rows, 2.0**bits * step * np.sqrt(channels))
+    result = Fixed.plain(graph.select(quotient, np.arange(rows)), scale)
+    return result.times(rounded.scale, rounded.bias) if rounded else result
+
+
+def _sums_and_mean(
+    graph: Builder, x: Operand, rounded: Weights | None, centre: bool
+) -> tuple[ir.Value, int, ir.Value | None]:
+    """The matrix times x less its mean, the bits dropped from that, and the mean times sqrt(channels)."""
+    shares = np.sqrt(x.counts / len(x.counts))
+    mean_bits = int(np.log2(MEAN_WEIGHT / shares.max() / MEAN_MARGIN - 1))
+    mean_row = _diffused(shares * 2.0**mean_bits * MEAN_MARGIN)[None]
+    # As one more row, the mean shares the product, unless it would widen the stored weights.
+    joint = centre and rounded is not None and np.abs(rounded.integers).max() >= MEAN_WEIGHT
+    weight = rounded and (np.vstack([rounded.integers, mean_row]) if joint else rounded.integers)
+    sums, dropped = (x.value, 0) if weight is None else matrix_product(graph, x.value, weight)
+    if not centre:
+        return sums, dropped, None
+    last = graph.ranges[sums].channels - 1
+    total, lost = (graph.select(sums, [last]), dropped) if joint else matrix_product(graph, x.value, mean_row)
+    root = int(np.sqrt(x.ceiling))
+    mean = graph.requantize(shift(graph, Fixed.plain(total, np.ones(1)), mean_bits - lost).value, 0, -root, root)
+    if rounded and rounded.centred:
+        return sums, dropped, mean
+    response = (1 if weight is None else weight @ x.counts**-0.5) / np.sqrt(len(x.counts)) / MEAN_MARGIN / 2**dropped
+    reach = graph.ranges[sums].magnitude + (np.abs(response).max() + 1) * root
+    finer = min(int(np.floor(np.log2(min(graph.sum_limit, ir.OUTPUT_LIMIT) * 0.9 / reach))), RESPONSE_BITS)
+    sums = graph.requantize(sums, max(-finer, 0))
+    return graph.sum([(2 ** max(finer, 0), sums), (-response * 2.0**finer, mean)]), dropped - finer, mean
+
+
+def _variance(graph: Builder, x: Operand, mean: ir.Value | None) -> tuple[ir.Value, int]:
+    """Times the channel count, and the bits by which its root is coarser than x."""
+    squares, limit = graph.product(x.value, x.value), min(graph.sum_limit, ir.OUTPUT_LIMIT) - 1
+    ceiling = x.ceiling + (0 if x.eps_root is None else graph.ranges[x.eps_root].magnitude ** 2)
+    coarser = 0
+    if ceiling <= limit and (x.counts * graph.ranges[squares].high).max() <= limit:
+        energy = saturating_sum(graph, squares, x.counts, x.ceiling)
+    else:
+        total, dropped = matrix_product(graph, squares, x.counts[None])
+        coarser = -(-max(dropped, int(shift_to_fit(ceiling, 0.98 * limit))) // 2)
+        energy = graph.requantize(total, 2 * coarser - dropped, 0, x.ceiling >> 2 * coarser)
+    roots = [
+        (sign, graph.requantize(root, coarser)) for sign, root in ((1, x.eps_root), (-1, mean)) if root is not None
+    ]
+    return graph.sum([(1, energy), *((sign, graph.product(root, root)) for sign, root in roots)]), coarser
 
 
 def _divide(
-    graph: Builder, sums: ir.Value, variance: ir.Value, largest: float, noise: float, eps: float, split: bool = False
+    graph: Builder, sums: ir.Value, variance: ir.Value, x: Operand, largest: float, unit: float
 ) -> tuple[ir.Value, float]:
-    """sums / sqrt(variance + eps), and the size of one step of it. No sum exceeds `largest` * sqrt(variance)."""
-    ends = _geometric(max(noise, 1), max(graph.ranges[variance].high[0], noise, 1) + 1, LEVEL_SPACING)
+    """sums / sqrt(variance * unit + eps), and the size of one step of it. No sum exceeds `largest` times that root."""
+    noise = ROUNDING_VARIANCE * x.counts.sum()
+    lowest = max(min(noise, x.quietest) / unit, 1)
+    ends = _geometric(lowest, max(graph.ranges[variance].high[0], lowest) + 1, LEVEL_SPACING)
     starts = np.concatenate([[0], ends[:-1]])
-    middles = (starts + ends - 1) / 2
-    # Rounding noise adds to the variance but is no signal: this is the least-squares gain, and is 0 on noise alone.
-    gains = np.sqrt(np.maximum(middles - noise, 0) + eps) / (middles + eps + 1e-9)
-    gains[0] = gains[1] if eps > noise else 0
-    reach = max(largest * (gains * np.sqrt(ends)).max(), 1e-9) * 1.05
-    bound = min(ir.OUTPUT_LIMIT, graph.sum_limit) / 2
-    # Clipping adds the bound to the product, which a narrow accumulator must hold too.
-    room = graph.value_limit - (bound if graph.sum_limit < ir.SUM_LIMIT else 0)
-    tallest = 0.99 * room / max(graph.ranges[sums].magnitude, 64)  # gain, for the product to fit
-    if not split:
-        factor = min(bound / reach, tallest / max(gains.max(), 1e-9))
-        quotient = graph.product(sums, graph.staircase(variance, starts, np.floor(gains * factor + 0.5)))
+    middles = (starts + ends - 1) / 2 * unit
+    if x.eps_root is None:
+        # Rounding noise adds to the variance but is no signal: this is the least-squares gain, and is 0 on noise alone.
+        gains = np.sqrt(np.maximum(middles - noise, 0) + x.eps) / (middles + x.eps + 1e-9)
+        gains[0] = gains[1] if x.eps > noise else 0
     else:
-        # The sums leave too few bits for one gain, so its whole part and its fraction take a product each.
-        factor, digit = min(bound / 2 / reach, tallest / max(gains.max(), 1e-9)), int(np.clip(np.log2(tallest), 0, 8))
-        whole, fraction = np.divmod(np.floor(gains * factor * 2**digit + 0.5), 2**digit)
-        limit = int(bound) - 1
-        parts = [
-            graph.requantize(graph.product(sums, graph.staircase(variance, starts, levels)), bits, -limit, limit)
-            for levels, bits in ((whole, 0), (fraction, digit))
-        ]
-        quotient = graph.sum([(1, part) for part in parts])
-    most = int(reach * factor) + 1
-    return graph.requantize(quotient, 0, -most, most), 1 / factor
-
-
-def _mean(graph: Builder, x: ir.Value) -> ir.Value:
-    """The mean over channels, to the nearest integer: an estimate, then the mean of what that leaves."""
-    channels = graph.ranges[x].channels
-    if surplus := int(shift_to_fit(graph.ranges[x].magnitude * channels, ir.SUM_LIMIT / 4)):
-        return graph.sum([(2**surplus, _mean(graph, graph.requantize(x, surplus)))])
-    total = graph.dense(x, np.ones(channels))
-
-    def divided(value: ir.Value) -> ir.Value:
-        dropped = int(shift_to_fit(graph.ranges[value].magnitude, 2**16))
-        precision = int(np.log2(2**13 * channels / 2**dropped))
-        gain = 2.0 ** (precision + dropped) / channels
-        return graph.requantize(graph.sum([(gain, graph.requantize(value, dropped))]), precision)
-
-    estimate = divided(total)
-    left = graph.requantize(graph.sum([(1, total), (-channels, estimate)]), 0, -32 * channels, 32 * channels)
-    return graph.sum([(1, estimate), (1, divided(left))])
-
-
-def _spare_bits(weight: np.ndarray) -> int:
-    """Low bits of weight @ x that hold a quarter of the noise that x's own rounding has already put there."""
-    norms = np.linalg.norm(weight, axis=1)
-    return int(np.log2(max(np.median(norms[norms > 0]) / 3, 1))) if norms.any() else 0
+        gains = (middles + 1e-9) ** -0.5
+    gains = np.minimum(gains, (x.quietest + x.eps) ** -0.5)
+    tallest = int(0.9 * ir.OUTPUT_LIMIT / max(graph.ranges[sums].magnitude, 64))  # gain, for the product to fit
+    factor = tallest / max(gains.max(), 1e-9)
+    if x.eps_root is None:
+        return graph.product(sums, graph.staircase(variance, starts, gains * factor)), 1 / factor
+    # Its sums leave too few bits for one gain, so the whole part and the fraction take a product each.
+    digit = min(tallest.bit_length() - 1, 8) * (graph.sum_limit >= ir.OUTPUT_LIMIT)
+    whole, fraction = np.divmod(np.rint(gains * factor * 2**digit), 2**digit)
+    terms = [
+        (1, graph.requantize(graph.product(sums, graph.staircase(variance, starts, levels)), bits))
+        for levels, bits in ((whole, 0), (fraction, digit))[: 1 + bool(digit)]
+    ]
+    most = int(1.1 * largest * factor) + 1
+    return graph.requantize(graph.sum(terms), 0, -most, most), 1 / factor
 
 
 def _geometric(start: float, stop: float, ratio: float) -> np.ndarray:
@@ -178,6 +210,6 @@ def _geometric(start: float, stop: float, ratio: float) -> np.ndarray:
 
 
 def _diffused(values: np.ndarray) -> np.ndarray:
-    """Weights so that the errors of like values cancel."""
+    """Rounded so that the errors of like values cancel."""
     order = np.argsort(values, kind="stable")
     return np.diff(integers(np.cumsum(values[order])), prepend=0)[np.argsort(order)]

@@ -41,12 +41,17 @@ class Values(dict[ir.Value, Fixed]):
         graph = self.graph
         if not x.dynamic or self.exponent is None:
             return x
-        most = graph.ranges[self.exponent].magnitude
-        x = fixed_point.shift(
-            graph, x, int(fixed_point.shift_to_fit(graph.ranges[x.value].magnitude, 2 ** (29 - most)))
-        )
-        power = graph.staircase(self.exponent, np.arange(most + 1), 2 ** np.arange(most + 1))
-        return Fixed(graph.requantize(graph.product(x.value, power), 0, -bound, bound), x.scale, x.offset)
+        most, value = graph.ranges[self.exponent].magnitude, x.value
+        # Few bits hold the product only in two stages. The first clips no more than the second would carry past them.
+        last = most if graph.sum_limit == ir.SUM_LIMIT else most // 2
+        room = (0.5 if last == most else 0.9) * graph.value_limit
+        bits = int(fixed_point.shift_to_fit(graph.ranges[value].magnitude + 1, room / 2 ** max(last, most - last)))
+        value, exponents = graph.requantize(value, bits), np.arange(most + 1)
+        if last < most:
+            value = graph.product(value, graph.staircase(self.exponent, exponents, 2 ** (exponents - last).clip(0)))
+            value = graph.requantize(value, 0, -int(room) >> last, int(room) >> last)
+        value = graph.product(value, graph.staircase(self.exponent, exponents, 2 ** exponents.clip(0, last)))
+        return Fixed(graph.requantize(value, 0, -bound, bound) if last == most else value, x.scale * 2**bits, x.offset)
 
     def operand(self, source: ir.Value, scales: np.ndarray | int | None = None, dynamic: bool = True) -> Fixed:
         """A value as arithmetic reads it: within its width, with no offset, and in a multiple of any `scales`."""
