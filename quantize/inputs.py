@@ -22,8 +22,8 @@ UNCALIBRATED_WIDTH = 16
 TOLERATED_ERROR = 0.03  # in any output, from rounding the input alone
 MOST_BITS_BY_CHANNEL = 11  # before a norm; a wider input has no need of a scale for each channel
 ENERGY_HEADROOM = 2
-# A range is this times the calibrated one, and grows with the channel's width among the others, up to the most.
-HEADROOM, HEADROOM_GROWTH, MOST_HEADROOM = 1.03, 0.6, 1.8
+# A channel's range is the calibrated one times its own width among the others over ORDINARY_WIDTH, within these limits.
+HEADROOM, MOST_HEADROOM, ORDINARY_WIDTH = 1.03, 1.6, 1.3
 SPREAD_SENSITIVE_BITS = (3, 4)
 HIDDEN_FINEST = 2.0**-12  # features then reach 4096: hidden values have to span that whole range at once
 SHORT_TAPS = 2
@@ -122,9 +122,7 @@ def _calibrated(graph: FloatGraph, calibration: Calibration, bits: int, one_scal
     usual = np.median(scale[scale > 0]) if scale.any() else 1
     if bits >= 8:
         # An unusual image, such as a blank one, moves furthest along the few channels that are widest already.
-        scale *= np.minimum(
-            HEADROOM * np.maximum(scale / usual, 1) ** HEADROOM_GROWTH * (1.5 if bits > 10 else 1), MOST_HEADROOM
-        )
+        scale *= np.clip(scale / usual / ORDINARY_WIDTH, HEADROOM, MOST_HEADROOM) * (1.5 if bits > 10 else 1)
     scale = np.max([scale, *(np.abs(span).max(axis=0) / (steps / 2) for span in spans.values())], axis=0)
     scale = np.maximum(scale, usual / 4)  # a channel that was all but still in calibration may not stay so
     unit = None

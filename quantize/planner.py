@@ -21,8 +21,8 @@ from hcompile.quantize.inputs import plan_input
 from hcompile.quantize.lowering import Lowering, lower
 from hcompile.quantize.matrices import Matrices
 from hcompile.quantize.plan import Plan, Weights
-from hcompile.quantize.tiling import Tiling
 from hcompile.quantize.simulation import Rounding
+from hcompile.quantize.tiling import Tiling
 from hcompile.settings import Settings
 
 FINE_TUNED_BITS = 3  # at this width and below, fine-tuning is the default
