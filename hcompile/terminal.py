@@ -24,8 +24,9 @@ def say(*lines: object) -> None:
     print(*map(plain, lines), sep="\n", flush=True)
 
 
-def complain(text: object) -> None:
-    print(f"hcompile: {plain(text)}", file=sys.stderr)
+def complain(*lines: object) -> None:
+    for line in lines:
+        print(f"hcompile: {plain(line)}", file=sys.stderr)
 
 
 def progress_bar(label: str, total: int | None, wanted: bool, unit: str = "image") -> Any:

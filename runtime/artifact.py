@@ -14,7 +14,7 @@ from hcompile.compiler.ir import storage
 from hcompile.compiler.ir.host import InputFormat
 from hcompile.errors import InputError, prefixed
 from hcompile.files import read_versioned, sha256
-from hcompile.outputs import check_replaceable, files_in
+from hcompile.outputs import files_in
 from hcompile.provenance import Provenance
 from hcompile.runtime import decode
 from hcompile.settings import Origin, RoundingCost, Settings
@@ -83,10 +83,6 @@ def describe_errors(manifest: Manifest) -> list[str]:
     errors = ", ".join(f"{name} {error:.2g}" for name, error in manifest.errors.items())
     data = "calibration images" if manifest.calibration else "noise"
     return [f"error against the float head (root mean square, on {data}): {errors}"] if errors else []
-
-
-def check_output(folder: Path) -> None:
-    check_replaceable(folder, KIND)
 
 
 def read_artifact(folder: Path) -> Program:

@@ -132,6 +132,16 @@ def test_a_variant_is_pruned_as_itself(name, unseen, tmp_path):
     assert coco_map(compiled(pruned.path), unseen) > 0.7 * coco_map(compiled(path), unseen) > 0
 
 
+@pytest.mark.slow
+def test_a_head_whose_boxes_are_distances_is_scored_and_saved_as_one(command, labelled, unseen, tmp_path):
+    state = weights(hcompile.fit_head(tmp_path / "fitted.pt", **labelled).path)
+    torch.save(state | {"reg_weight": 0 * state["reg_weight"], "reg_bias": torch.full((4,), 48.0)}, "model.pt")
+    status, _, complaint = command("prune", *flags(unseen), "--method", "joint", "--keep", "80%")
+    assert status == 0 and "read as distances" in complaint
+    assert read_checkpoint(tmp_path / "model_pruned.pt").settings["box_form"] == "distances"
+    assert coco_map(compiled(tmp_path / "model_pruned.pt"), unseen) > 0.01
+
+
 def test_heads_that_cannot_be_pruned_here_are_refused(command, unseen, tmp_path):
     state = reference.make_state("linear", CHANNELS, 3)
     torch.save(state | {"cls_bias": state["cls_bias"] - 50}, "model.pt")

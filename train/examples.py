@@ -145,8 +145,7 @@ def _check_labels(dataset: Dataset, samples: Sequence[Sample]) -> None:
     ]
     if not usable:
         raise InputError("; ".join([f"{dataset.path} has no box to learn from in its {len(samples)} images", *notes]))
-    for note in notes:
-        complain(note)
+    complain(*notes)
 
 
 def band_grids(grid: ir.Grid, count: int) -> list[tuple[int, int, int]]:

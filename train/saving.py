@@ -56,7 +56,6 @@ def save_head(
     """
     defaults, training, parent = Settings(), {**training, "data": examples.digest()}, parent or Provenance()
     provenance = Provenance(
-        notes=parent.notes,
         backbone=parent.backbone or examples.features.record,
         training_images=record_images(examples.hashes, parent.training_images),
     )

@@ -13,7 +13,8 @@ from hcompile.data.backbone import BackboneLike
 from hcompile.data.features import FeaturesLike
 from hcompile.files import StrPath
 from hcompile.job import ModelLike
-from hcompile.runtime.artifact import Program, check_output
+from hcompile.outputs import check_replaceable
+from hcompile.runtime.artifact import KIND, Program
 from hcompile.settings import Given
 from hcompile.targets import get_target, options_of
 
@@ -57,5 +58,5 @@ def output_folder(model: ModelLike, target: str, output: StrPath | None, given: 
     given.check_targets(target)
     name = Path(model).resolve().stem if isinstance(model, str | PathLike) else type(model).__name__
     folder = Path(output or re.sub(r"\W", "_", f"{name}_{target}"))
-    check_output(folder)
+    check_replaceable(folder, KIND)
     return folder

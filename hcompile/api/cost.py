@@ -15,7 +15,7 @@ from hcompile.runtime.loader import checked_features
 from hcompile.settings import DECODING, Given
 from hcompile.targets import options_of
 from hcompile.targets.lava.cost import Cost, count_cost
-from hcompile.terminal import progress_bar
+from hcompile.terminal import complain, progress_bar
 
 IMAGES = 16
 
@@ -49,6 +49,7 @@ def cost_head(
     needs, limit = Requirements.of_compiled(chosen, provenance), IMAGES if limit is None else limit
     images = None if features is None else reader.open_data(needs, features, limit)
     reader.check_backbone(provenance.backbone)
+    complain(*provenance.notes)
     if images is None:
         return count_cost(graph, options_of("lava", chosen), chips=chips)
     count = min(limit, len(images))

@@ -15,7 +15,7 @@ from hcompile.errors import InputError
 from hcompile.files import StrPath
 from hcompile.heads.loading import load_head
 from hcompile.settings import Given, parse_share
-from hcompile.terminal import progress_bar
+from hcompile.terminal import complain, progress_bar
 from hcompile.train import saving
 from hcompile.train.bisection import CONFIRMATION, METHODS, SEARCH, Evaluator, Trial, prune
 from hcompile.train.examples import Examples, open_examples
@@ -73,17 +73,17 @@ def prune_head(
     checkpoint, stated = read_checkpoint(source), read_head(source, Given(settings))
     if method == "tuned" and checkpoint.settings.get("weight_bits", 8) < 8:
         raise InputError(f"tuning would move the weights of {source} off their integer grid; use --method joint")
-    graph, _, float_settings = stated.on_grid(None)
-    resolved = msgspec.structs.replace(stated.settings, box_form=float_settings.box_form)
-    head, needs = load_head(checkpoint, resolved), Requirements.of_head(resolved, stated.provenance)
+    head, needs = load_head(checkpoint, stated.settings), Requirements.of_head(stated.settings, stated.provenance)
     examples = open_examples(
         annotations, features, needs, limit, lambda each: each.category_ids(head.classes, stated.class_names)
     )
+    graph, _, found = stated.on_grid(examples.features.grid, sample=examples.features[0])
     examples.features.check_channels(graph.input.channels)
     refuse_training_images(examples.features, examples.rows, stated.provenance.training_images)
-    head.settings = resolved = msgspec.structs.replace(resolved, grid=examples.features.grid)
+    head.settings = resolved = msgspec.structs.replace(stated.settings, grid=found.grid, box_form=found.box_form)
     saving.check_output(path, "prune", plot)
 
+    complain(*stated.provenance.notes)
     halves = dict(zip((SEARCH, CONFIRMATION), examples.split(0.5, recipe.seed), strict=True))
     needs = replace(needs, grid=resolved.grid, backbone=needs.backbone or examples.features.record)
     tuning = halves[SEARCH] if tune_features is None else _apart(tune_features, halves[CONFIRMATION], needs)

@@ -12,7 +12,7 @@ from hcompile.files import StrPath
 from hcompile.heads.loading import load_head
 from hcompile.heads.models import count_parameters, find_layout, settings_for
 from hcompile.provenance import Provenance
-from hcompile.terminal import say
+from hcompile.terminal import complain, say
 from hcompile.train import saving
 from hcompile.train.descent import ResumeCheckpoint
 from hcompile.train.examples import open_training_set
@@ -60,6 +60,7 @@ def train_head(
     settings = settings_for(layout, settings)
     saving.check_output(path, "train", plot)
     source = load_head(parent, settings) if parent else None
+    complain(*inherited.notes)
     weight_bits = given.get("weight_bits")
     run = examples.digest(head, settings, recipe, weight_bits, parent and parent.sha256)
     resume = ResumeCheckpoint(path.with_name(f"{path.name}.{run}.resume"))
