@@ -298,6 +298,7 @@ def looped():
         ([torch.ones(1)], "holds a list"),
         ({"epoch": 3}, "no tensors"),
         (looped(), "no tensors"),
+        ({"model": STATE, "seed": 2**3000}, "cannot skip; save the weights alone"),
         ({"teacher": STATE, "student": RAW}, "both teacher and student"),
         ({"neck": {"weight": torch.ones(48, 48)}, "head": STATE}, "a neck, neck, is unsupported"),
         ({"model": torch.nn.Linear(2, 2), "loss": torch.ones(())}, "pickled torch.nn.modules.linear.Linear"),

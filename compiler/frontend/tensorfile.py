@@ -100,6 +100,8 @@ def _diagnosis(complaint: str, what: str) -> str:
         return f"holds a pickled {found[1]}, and loading that would run its code; {WAY_OUT}"
     if re.search("TorchScript|allow_pickle|persistent_load", complaint):
         return f"holds TorchScript or pickled objects, and loading those would run their code; {WAY_OUT}"
+    if re.search("Can only build|dictionary update sequence|Unsupported operand 139", complaint):
+        return f"holds a pickled object that torch's safe reader cannot skip; {WAY_OUT}"
     if "Unsupported operand 149" in complaint:  # a frame, with which later protocols begin
         return f"was pickled with a protocol that cannot be read safely; {WAY_OUT}"
     # Around the cause, torch advises loading the file unsafely.
