@@ -7,7 +7,7 @@ import torch
 from brevitas.core.stats import NegativeMinOrZero, NegativePercentileOrZero
 
 from hcompile.compiler import ir
-from hcompile.compiler.ir.floatgraph import FloatGraph
+from hcompile.compiler.ir.floatgraph import FloatGraph, noise
 from hcompile.compiler.ir.interpreter import Images
 from hcompile.errors import InputError
 
@@ -88,11 +88,6 @@ def calibrate(graph: FloatGraph, images: Images) -> Calibration:
         [-x.double().numpy() for x in negated_most],
         energy,
     )
-
-
-def noise(graph: FloatGraph) -> np.ndarray:
-    """One image, for where there is no calibration data."""
-    return np.random.default_rng(0).standard_normal((1, graph.input.channels, *graph.input.grid), np.float32)
 
 
 def probe_images(graph: FloatGraph, calibration: Calibration | None) -> np.ndarray:

@@ -9,11 +9,11 @@ from hcompile.compiler import ir
 from hcompile.compiler.ir import interpreter
 from hcompile.compiler.ir.floatgraph import FloatGraph
 from hcompile.compiler.ir.interpreter import Outputs
+from hcompile.compiler.passes.tiling import Tiling
 from hcompile.errors import InputError
 from hcompile.quantize.plan import Plan
 from hcompile.quantize.planner import Planner
 from hcompile.quantize.simulation import input_roundings
-from hcompile.quantize.tiling import Tiling
 
 LOUDNESSES = (1, 4)  # of noise; backbones' features have a deviation of about 2
 BROKEN_SHARE, BROKEN_ERROR = 0.1, 0.1  # of an output's spread, and in its own units

@@ -4,8 +4,8 @@ import numpy as np
 import torch
 
 from hcompile.compiler import ir
-from hcompile.compiler.ir.floatgraph import Activation, FloatGraph, worst_error
-from hcompile.quantize.calibration import Calibration, Overflow, calibrate, noise
+from hcompile.compiler.ir.floatgraph import Activation, FloatGraph, noise, worst_error
+from hcompile.quantize.calibration import Calibration, Overflow, calibrate
 from hcompile.quantize.lowering.activations import STEP_HEIGHT
 from hcompile.quantize.lowering.values import HIDDEN_BITS
 from hcompile.quantize.plan import InputPlan, Span

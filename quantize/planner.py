@@ -13,6 +13,7 @@ from hcompile.compiler.ir import interpreter
 from hcompile.compiler.ir.floatgraph import FloatGraph, Normalize
 from hcompile.compiler.ir.interpreter import Images
 from hcompile.compiler.ir.ranges import InvalidGraph
+from hcompile.compiler.passes.tiling import Tiling
 from hcompile.errors import InputError
 from hcompile.quantize.calibration import calibrate, probe_images
 from hcompile.quantize.distillation import Objective, distil
@@ -22,7 +23,6 @@ from hcompile.quantize.lowering import Lowering, lower
 from hcompile.quantize.matrices import Matrices
 from hcompile.quantize.plan import Plan, Weights
 from hcompile.quantize.simulation import Rounding
-from hcompile.quantize.tiling import Tiling
 from hcompile.settings import Settings
 
 FINE_TUNED_BITS = 3  # at this width and below, fine-tuning is the default

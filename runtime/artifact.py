@@ -90,7 +90,8 @@ def read_artifact(folder: Path) -> Program:
         cause = f"it has no {MANIFEST}" if folder.is_dir() else "there is no such folder"
         raise InputError(f"{folder} is not a compiled head: {cause}")
     manifest = read_versioned(folder / MANIFEST, Manifest, FORMAT_VERSION)
-    program = Program(storage.load_graph(folder / GRAPH), manifest)
+    settings = msgspec.structs.replace(manifest.settings, box_form=manifest.settings.box_form or "logs")  # as in 0.1.0
+    program = Program(storage.load_graph(folder / GRAPH), manifest).with_manifest(settings=settings)
     counts = {len(each) for each in (manifest.class_names, manifest.category_ids) if each is not None}
     with prefixed(f"{folder / MANIFEST} does not describe the graph beside it"):
         program.detector.check(program.graph)

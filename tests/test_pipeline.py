@@ -18,8 +18,8 @@ from hcompile.compiler.frontend.head import read_head
 from hcompile.compiler.ir import interpreter, storage
 from hcompile.compiler.ir.builder import Builder
 from hcompile.compiler.ir.floatgraph import FloatBuilder, FloatInput, FloatOutput, Normalize
+from hcompile.compiler.passes import tiling
 from hcompile.pipeline import make_planner
-from hcompile.quantize import tiling
 from hcompile.quantize.lowering import lower
 from hcompile.quantize.planner import Planner
 from hcompile.settings import Settings
@@ -139,3 +139,9 @@ def test_a_graph_may_have_several_inputs(tmp_path):
     assert found[0].tolist() == [[[4], [-2]]]
     with pytest.raises(hcompile.InputError, match="a second input, b, is not supported"):
         get_target("onnx-int8").emit(difference, None, None, tmp_path)
+
+
+def test_the_options_that_compiled_a_folder_can_be_repeated_for_it(tmp_path):
+    torch.save(make_state("prototype"), tmp_path / "model.pt")
+    compiled(tmp_path / "model.pt", tmp_path)
+    assert "--activation gelu is unused" in hcompile.inspect_head(tmp_path / "head", **PLAIN)

@@ -1,20 +1,19 @@
 """Finds what a head's outputs are. A wrong guess would decode every form of the head alike, and pass parity."""
 
 import itertools
-from dataclasses import replace
 
 import numpy as np
 import torch
 
 from hcompile.compiler import ir
 from hcompile.compiler.detector import BOXES, CENTERNESS, CLASSES
-from hcompile.compiler.ir.floatgraph import Activation, FloatBuilder, FloatGraph, Maximum, Quantize
+from hcompile.compiler.ir.floatgraph import Activation, FloatGraph, Maximum, Quantize, noise
 from hcompile.compiler.ir.interpreter import Outputs
+from hcompile.compiler.passes.tiling import Tiling
 from hcompile.errors import InputError
 
 FAR = 1e4  # stands for a value with no bound
 LARGEST_LOG = 15  # that a head may clamp its logarithms to
-SAMPLE_SIDE = 40
 USUAL_LOG = 8  # e^8 is 3,000 pixels, which no typical box reaches
 ASK = "say which with --box-form distances or --box-form logs, and add --box-units strides if they count strides"
 
@@ -22,21 +21,11 @@ Bounds = tuple[float, float]
 
 
 def sample_outputs(head: FloatGraph, sample: np.ndarray | None = None) -> Outputs:
-    """On a corner of one image's features, or on random ones of unit size."""
-    times = -(-max(head.input.grid) // SAMPLE_SIDE)
-    rows, columns = (-(-side // times) for side in head.input.grid)
-    small = FloatBuilder(replace(head.input, grid=(rows, columns)))
-    for op in head.ops[1:]:
-        small.add(_cropped(op, small.shapes[op.inputs[0]].grid, times) if isinstance(op, ir.Resample) else op)
+    """On a tile of one image's features, or on random ones of unit size."""
+    tiling = Tiling(head)
     if sample is None:
-        sample = np.random.default_rng(0).standard_normal((head.input.channels, rows, columns), np.float32)
-    return small.finish(head.outputs)(sample[None, :, :rows, :columns])
-
-
-def _cropped(op: ir.Resample, grid: ir.Grid, times: int) -> ir.Resample:
-    rows, columns = (slice(-(-len(index) // times)) for index in (op.row_index, op.column_index))
-    row_taps = op.row_index[rows] % grid[0], op.row_weight[rows]
-    return ir.Resample(op.inputs, *row_taps, op.column_index[columns] % grid[1], op.column_weight[columns])
+        return tiling.graph(noise(tiling.graph))
+    return tiling.graph(tiling.of_images(sample[None])[0][None])
 
 
 def refuse_scores(head: FloatGraph) -> None:

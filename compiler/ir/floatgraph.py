@@ -241,6 +241,11 @@ def round_through(x: torch.Tensor) -> torch.Tensor:
     return x.round().detach() + (x - x.detach())
 
 
+def noise(graph: FloatGraph) -> np.ndarray:
+    """One image, for where there is no calibration data."""
+    return np.random.default_rng(0).standard_normal((1, graph.input.channels, *graph.input.grid), np.float32)
+
+
 def worst_error(exact: Outputs, other: Outputs) -> float:
     """The root mean square error of the output that has the largest."""
     return max(float(np.sqrt(np.mean((a - b) ** 2))) for a, b in zip(exact, other, strict=True))

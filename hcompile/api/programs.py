@@ -46,7 +46,8 @@ def reopen(folder: Path, given: Given, **fixed: object) -> Program:
     emitting = {name: value for name, value in given.items() if name in TARGET_OPTIONS}
     settings, provenance = msgspec.structs.replace(program.manifest.settings, **emitting), program.manifest.provenance
     changed = [name for name, value in fixed.items() if value is not None]
-    if changed := changed + [name for name, value in given.items() if value != getattr(settings, name)]:
+    unused = ["activation"] * (settings.activation is None)
+    if changed := changed + [name for name in given if name not in unused and given[name] != getattr(settings, name)]:
         raise InputError(
             f"{folder} is already compiled, so --{changed[0].replace('_', '-')} cannot change it; name the checkpoint"
         )

@@ -1,4 +1,4 @@
-"""Planning runs a large graph a tile at a time, so that its memory does not grow with the grid."""
+"""A large graph on one tile of its grid, so that running it while compiling takes little memory."""
 
 import itertools
 from dataclasses import replace
