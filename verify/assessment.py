@@ -52,9 +52,10 @@ def assess(
             continue
         detections = [each.detections for each in own]
         matches = match(samples, category_ids, detections)
-        result.coco, result.operating_point = scoring.coco_figures(matches), scoring.operating_point(matches)
+        by_class = scoring.class_precisions(matches)
+        result.coco, result.operating_point = scoring.coco_figures(matches, by_class), scoring.operating_point(matches)
         result.mAP = max(result.coco["AP"], 0)
-        result.class_AP = [None if np.isnan(ap) else float(ap) for ap in scoring.class_precisions(matches).mean(axis=1)]
+        result.class_AP = [None if np.isnan(ap) else float(ap) for ap in by_class.mean(axis=1)]
         if name == FLOAT:
             float_matches, float_maps = matches, scoring.resampled_maps(matches)
             checks[name] = chance_check(result.mAP, matches, samples, category_ids, detections)

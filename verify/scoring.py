@@ -62,8 +62,11 @@ def class_precisions(matches: Matches, area: int = 0) -> np.ndarray:
     return average_precisions(matches, np.ones((1, matches.labels.shape[2]), np.int8), area)[0]
 
 
-def coco_figures(matches: Matches) -> dict[str, float]:
-    """The 12 figures of pycocotools' summary, in its order. -1 means that there is no label to score."""
+def coco_figures(matches: Matches, overall: np.ndarray | None = None) -> dict[str, float]:
+    """The 12 figures of pycocotools' summary, in its order. -1 means that there is no label to score.
+
+    `overall` is `class_precisions(matches)`, if the caller has it already.
+    """
 
     def mean(values: np.ndarray) -> float:
         return float(np.nanmean(values)) if np.isfinite(values).any() else -1.0
@@ -73,7 +76,8 @@ def coco_figures(matches: Matches) -> dict[str, float]:
         labels = matches.labels[area].sum(axis=1)
         return mean(np.bincount(matches.class_index, hits, len(labels))[labels > 0] / labels[labels > 0])
 
-    overall, sizes = class_precisions(matches), dict(enumerate(PROTOCOL.areaRngLbl[1:], start=1))
+    overall = class_precisions(matches) if overall is None else overall
+    sizes = dict(enumerate(PROTOCOL.areaRngLbl[1:], start=1))
     return {
         "AP": mean(overall),
         "AP50": mean(overall[:, 0]),
