@@ -1,11 +1,18 @@
 """Graphs that the NIR, QONNX and Verilog targets are all tried on."""
 
 import json
+import os
+import re
+import shutil
+import subprocess
+import sys
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 
 import modules
 import numpy as np
+import pytest
 from reference import (
     emit,
     extreme_features,
@@ -19,8 +26,63 @@ from reference import (
 from hcompile.compiler import ir
 from hcompile.compiler.ir import interpreter
 from hcompile.compiler.ir.builder import Builder
+from hcompile.outputs import files_in
 from hcompile.pipeline import compile_model
 from hcompile.targets.base import RunOptions
+
+
+def need(*programs):
+    for program in programs:
+        if not shutil.which(program):
+            missing(program)
+
+
+def mostly_slow(values, quick=1):
+    return [*values[:quick], *(pytest.param(each, marks=pytest.mark.slow) for each in values[quick:])]
+
+
+def missing(tool):
+    """CI installs every tool, so there a missing one is a failure."""
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{tool} is not installed; see .ci/run and .ci/tools")
+
+
+def examples(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
+
+
+def follow_readme(folder, features, *steps):
+    """Runs examples from the folder's README, each given as its language and number. Returns what the last printed."""
+    np.save(folder.parent / "features.npy", features)
+    before, path = files_in(folder), f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    for language, number in steps:
+        program = {"python": [sys.executable, "-c"], "sh": ["bash", "-ec"]}[language]
+        command = [*program, examples(folder / "README.md", language)[number]]
+        done = subprocess.run(command, cwd=folder, env=os.environ | {"PATH": path}, capture_output=True, text=True)
+        assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-2000:]
+    assert files_in(folder) == before
+    return done.stdout
+
+
+def assert_readme_is_exact(target, graph, features, work, *steps):
+    (folder := work / "my head").mkdir(exist_ok=True)
+    emit(target, graph, folder)
+    follow_readme(folder, features[:1], *steps)
+    found, values = np.load(work / "outputs.npz"), interpreter.evaluate(graph, features[:1])
+    for name, output in graph.outputs.items():
+        for k, part in enumerate(output):
+            assert np.array_equal(found[f"{name}_{k}"], values[part.value].astype(np.float32) * part.scale)
+
+
+def renamed(graph, input_name, *output_names):
+    ops = (replace(graph.ops[0], name=input_name), *graph.ops[1:])
+    return replace(graph, ops=ops, outputs=dict(zip(output_names, graph.outputs.values(), strict=True)))
+
+
+def trained_head(shared, kind, **settings):
+    """A graph calibrated on one real image, and that image with one at the ends of its range."""
+    features = np.load(shared / "heads/expected/small/features.npy").astype(np.float32)
+    graph = compile_model(shared / f"heads/small/{kind}.pt", settings, calib=features).program.graph
+    return graph, np.concatenate([features, extreme_features(graph)[:1]])
 
 
 def run(target, graph, features, folder):

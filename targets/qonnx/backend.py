@@ -9,15 +9,19 @@ from hcompile.compiler import ir
 from hcompile.compiler.ir.interpreter import Outputs
 from hcompile.errors import InputError, TargetError, blaming, require
 from hcompile.targets.base import Description, RunOptions
-from hcompile.targets.integer_io import Host, write_host
+from hcompile.targets.integer_io import Host, port_facts, write_host
 
 MODEL = "model.onnx"
 
 
 def emit(graph: ir.Graph, description: Description, options: None, folder: Path) -> None:
     from hcompile.targets.qonnx.model import build_model
+    from hcompile.templates import renderer
 
-    (folder / MODEL).write_bytes(build_model(graph).SerializeToString())
+    model = build_model(graph)
+    (folder / MODEL).write_bytes(model.SerializeToString())
+    facts = port_facts(graph) | {"needs_float64": any(node.op_type == "Cast" for node in model.graph.node)}
+    (folder / "README.md").write_bytes(renderer(__file__)("README.md", facts).encode())
     write_host(graph, folder)
 
 
@@ -33,11 +37,11 @@ class Execution:
     def __call__(self, features: np.ndarray) -> Outputs:
         from qonnx.core.onnx_exec import execute_onnx
 
-        integers, exponents = (each.astype(np.float32) for each in self.host.input_format.quantize(features))
+        inputs = self.host.quantize(features).items()
         with blaming(TargetError, "qonnx failed"):
             rows = [
-                execute_onnx(self.model, {self.host.input_name: image[None], "exponent": exponent.reshape(1, 1, 1, 1)})
-                for image, exponent in zip(integers, exponents, strict=True)
+                execute_onnx(self.model, {port: words[[k]].astype(np.float32) for port, words in inputs})
+                for k in range(len(features))
             ]
             return self.host.dequantize({name: np.stack([row[name] for row in rows]) for name in rows[0]})
 

@@ -22,7 +22,7 @@ def call(command: Sequence[str | Path], folder: Path | None = None) -> str:
     done = subprocess.run(command, cwd=folder, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, check=False)
     output = done.stdout.decode(errors="replace")
     if done.returncode:
-        raise TargetError(f"{Path(command[0]).name} failed: {output.strip()[:1000]}")
+        raise TargetError(f"{Path(command[0]).name} failed: {output.strip()}")
     return output
 
 
@@ -58,16 +58,14 @@ class Simulation:
     def __call__(self, features: np.ndarray) -> Outputs:
         with tempfile.TemporaryDirectory(dir=self._work.name) as name:
             data = Path(name)
-            for port, words in zip(
-                (self.host.input_name, "exponent"), self.host.input_format.quantize(features), strict=True
-            ):
+            for port, words in self.host.quantize(features).items():
                 (data / f"{port}.hex").write_text(words.astype(">i4").tobytes().hex("\n", 4) + "\n")
             arguments = [f"+images={len(features)}", f"+data={data}", f"+stall={self.stall}"]
             log = call([*self.command, *arguments], self.folder)
             # A simulator only warns of a table that it cannot read, and goes on with zeros.
             finished = re.search(r"(\d+) clocks\n", log)
             if not finished or re.search("warning|error", log, re.IGNORECASE):
-                raise TargetError(f"the simulation of {self.folder} failed: {log.strip()[:1000]}")
+                raise TargetError(f"the simulation of {self.folder} failed: {log.strip()}")
             self.clocks = int(finished[1])
             with reading(f"the simulated outputs of {self.folder}"):
                 return self.host.dequantize(
