@@ -1,14 +1,26 @@
 import json
+import os
 import re
 import shutil
+import subprocess
+import sys
 from contextlib import closing
 from dataclasses import replace
 
 import numpy as np
 import pytest
 from faults import contents
-from hardware_cases import PROBES, assert_exact, convolutional_head, decision_circuit, small_head
-from parity_cases import needs
+from hardware_cases import (
+    PROBES,
+    assert_exact,
+    assert_readme_is_exact,
+    convolutional_head,
+    decision_circuit,
+    mostly_slow,
+    need,
+    renamed,
+    small_head,
+)
 from random_graphs import random_graph
 from reference import KINDS, emit, extreme_features
 
@@ -20,7 +32,8 @@ from hcompile.targets.verilog.simulation import SOURCES, Simulation, call
 
 def icarus(folder, work):
     """It builds at once, which suits small graphs, and unlike Verilator it shows unknown bits."""
-    call(["iverilog", "-g2012", "-o", work / "bench", *SOURCES], folder)
+    need("iverilog")
+    assert call(["iverilog", "-g2012", "-Wall", "-o", work / "bench", *SOURCES], folder) == ""
     return ["vvp", "-n", work / "bench"]
 
 
@@ -34,7 +47,7 @@ def run(graph, features, folder, stall=0):
     return simulate(folder, graph, features, stall)
 
 
-@needs("iverilog")
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(12))
 def test_random_graphs_are_exact_with_no_word_of_slack(seed, tmp_path, monkeypatch):
     monkeypatch.setattr(lowering, "SLACK", 1)  # the least that a queue can be built with
@@ -43,22 +56,21 @@ def test_random_graphs_are_exact_with_no_word_of_slack(seed, tmp_path, monkeypat
     assert_exact(run(graph, features, tmp_path, stall=seed % 2 * 30), graph, features)
 
 
-@needs("iverilog")
 @pytest.mark.parametrize("calibrated", [True, False])
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", mostly_slow(KINDS, quick=2))
 def test_heads_are_exact(kind, calibrated, tmp_path):
     graph, features = small_head(kind, calibrated)
     assert_exact(run(graph, features[[0, 2]], tmp_path), graph, features[[0, 2]])
 
 
-@needs("iverilog")
+@pytest.mark.slow
 @pytest.mark.parametrize("grid", [(16, 4), (13, 7)])
 def test_line_buffers_wrap_round_while_the_ports_stall(grid, tmp_path):
     graph, features = small_head("cofiber_linear", False, grid, channels=3, bands=3)
     assert_exact(run(graph, features[:3], tmp_path, stall=50), graph, features[:3])
 
 
-@needs("iverilog")
+@pytest.mark.slow
 @pytest.mark.parametrize("decisions", ["logit", "score"])
 @pytest.mark.parametrize(("kind", "calibrated"), [("prototype", False), ("cofiber_linear", True), ("box32", True)])
 def test_decision_circuits_are_exact(kind, calibrated, decisions, tmp_path):
@@ -66,13 +78,12 @@ def test_decision_circuits_are_exact(kind, calibrated, decisions, tmp_path):
     assert_exact(run(graph, features, tmp_path), graph, features)
 
 
-@needs("iverilog")
+@pytest.mark.slow
 def test_a_convolutional_head_is_exact(tmp_path):
     graph, features = convolutional_head()
     assert_exact(run(graph, features, tmp_path), graph, features)
 
 
-@needs("iverilog")
 @pytest.mark.parametrize("probe", PROBES)
 def test_probes(probe, tmp_path):
     graph, features, wanted = probe()
@@ -89,7 +100,6 @@ def test_buffers_do_not_grow_with_the_rows():
     assert words(16) == words(64) > 0
 
 
-@needs("iverilog")
 def test_a_stuck_head_or_a_missing_table_is_an_error(tmp_path):
     graph, features = small_head("cofiber_linear", True, channels=3)
     emit(target, graph, tmp_path)
@@ -103,15 +113,16 @@ def test_a_stuck_head_or_a_missing_table_is_an_error(tmp_path):
         simulate(tmp_path, graph, features[:1])
 
 
-@needs("iverilog")
 def test_names_stay_text(tmp_path):
     graph, features = small_head("prototype", True)
     named = replace(graph, labels=('a */ `define "b"\nendmodule {{ 1 }} é\\',) * len(graph.labels))
+    named = renamed(named, "v1_dense0_y", "module", "wire", "v1_dense0_y_v")
     assert_exact(run(named, features[:1], tmp_path), graph, features[:1])
 
 
-@needs("verilator")
+@pytest.mark.slow
 def test_verify_runs_verilator_and_leaves_the_folder_alone(tiny, command, tmp_path):
+    need("verilator")
     for name in ("my head", "again"):
         assert command(tiny / "onnx", "--target", "verilog", "-o", name)[0] == 0
     status, output, _ = command("verify", "my head", "--features", tiny / "features.npy", "-o", "report")
@@ -126,9 +137,9 @@ def test_a_missing_simulator_is_named(tiny, command, monkeypatch):
     assert (status, "apt-get install verilator" in error) == (2, True)
 
 
-@needs("yosys")
-@needs("iverilog")
+@pytest.mark.slow
 def test_what_yosys_makes_of_it_is_exact_and_has_no_latch_or_loop(tmp_path):
+    need("yosys")
     graph, features = small_head("box32", False, (4, 4), channels=3)
     emit(target, graph, tmp_path)
     script = (
@@ -139,3 +150,47 @@ def test_what_yosys_makes_of_it_is_exact_and_has_no_latch_or_loop(tmp_path):
     shutil.rmtree(tmp_path / "rom")
     (tmp_path / "units.v").write_text("")
     assert_exact(simulate(tmp_path, graph, features[:1]), graph, features[:1])
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not os.environ.get("CI"), reason="any version will do outside CI")
+def test_ci_has_an_icarus_that_refuses_use_before_declaration():
+    assert int(re.search(r"version (\d+)", call(["iverilog", "-V"]))[1]) >= 13
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", [*range(3, 9), "box32"])
+def test_verilator_finds_no_lint(case, tmp_path):
+    need("verilator")
+    emit(target, small_head(case, False)[0] if case == "box32" else random_graph(case), tmp_path)
+    assert call(["verilator", "--lint-only", "-Wall", "--timing", "--top-module", "bench", *SOURCES], tmp_path) == ""
+    text = "".join((tmp_path / name).read_text() for name in SOURCES)
+    assert re.findall(r"lint_off (\w+)", text) == ["DECLFILENAME"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("number", "simulator", "calibrated"), [(1, "iverilog", False), (2, "verilator", True)])
+def test_the_readme_writes_a_stimulus_and_simulates_it(number, simulator, calibrated, tmp_path):
+    need(simulator)
+    steps = ("sh", 0), ("sh", number), ("python", 0)
+    assert_readme_is_exact(target, *small_head("prototype", calibrated), tmp_path, *steps)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("change", "complaint"),
+    [
+        (lambda x: x[0], "not float images of (8, 5, 4)"),
+        (lambda x: x.astype(int), "int64"),
+        (lambda x: x.astype(object), "cannot read"),
+        (lambda x: np.concatenate([x, x * 1e3]), "image 1 span"),
+        (lambda x: x * np.nan, "NaN"),
+    ],
+)
+def test_the_stimulus_is_not_made_from_unsuitable_features(change, complaint, tmp_path):
+    graph, features = small_head("prototype", True)
+    emit(target, graph, tmp_path)
+    np.save(tmp_path / "x.npy", change(features[:1]))
+    command = [sys.executable, "stimulus.py", "x.npy", "data"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert (done.returncode, complaint in done.stderr, (tmp_path / "data").exists()) == (2, True, False)

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from hcompile.compiler import ir
 from hcompile.targets.base import Description, Runner, RunOptions
-from hcompile.targets.integer_io import write_host
+from hcompile.targets.integer_io import port_facts, write_host
 from hcompile.targets.verilog.lowering import build_netlist
 from hcompile.targets.verilog.simulation import SOURCES, Simulation, call, verilator
 from hcompile.templates import renderer
@@ -14,8 +14,8 @@ def emit(graph: ir.Graph, description: Description, options: None, folder: Path)
     netlist, render = build_netlist(graph), renderer(__file__)
     readers = netlist.readers()
     patience = 4 * sum(stream.words + 1 for stream in readers)  # enough if only one word moves at a time
-    fields = vars(netlist) | {"readers": readers, "patience": patience}
-    files = {name: render(name, fields) for name in (*SOURCES, "cells.ys")} | netlist.roms
+    fields = vars(netlist) | port_facts(graph) | {"readers": readers, "patience": patience}
+    files = {name: render(name, fields) for name in (*SOURCES, "cells.ys", "stimulus.py", "README.md")} | netlist.roms
     (folder / "rom").mkdir()
     for name, text in files.items():
         (folder / name).write_bytes(text.encode())

@@ -8,7 +8,7 @@ import numpy as np
 
 from hcompile.compiler import ir
 from hcompile.compiler.ir.ranges import Range, prove, reachable_steps
-from hcompile.targets.integer_io import output_ports
+from hcompile.targets.integer_io import input_ports, output_ports
 from hcompile.targets.verilog.netlist import Netlist, Stream, Unit, bits_of
 from hcompile.targets.verilog.schedule import Schedule, Source, window
 
@@ -26,12 +26,13 @@ class Lowering:
         self.queues: list[tuple[Unit, frozenset[int]]] = []
         self.streams: list[Stream] = []
         netlist = self.netlist
+        # Inner names begin with _, as no port's does.
         for value, op in enumerate(graph.ops):
             label = re.sub(r"[^A-Za-z0-9_ .,/+-]", "?", graph.labels[value])
-            netlist.scope, netlist.comment = f"v{value}", f"%{value} = {type(op).__name__}: {label}"
+            netlist.scope, netlist.comment = f"_v{value}", f"%{value} = {type(op).__name__}: {label}"
             self.streams.append(self.lower(op, self.ranges[value]))
         # Through a queue, an output's valid depends on no other port's ready.
-        netlist.scope, netlist.comment = "out", "The outputs"
+        netlist.scope, netlist.comment = "_out", "The outputs"
         for name, output in output_ports(graph).items():
             netlist.outputs[name] = netlist.add("fifo", [self.streams[output.value]], {"WORDS": 2}, name=name)
         schedule = Schedule(self.sources)
@@ -42,7 +43,7 @@ class Lowering:
     def lower(self, op: ir.Op, result: Range) -> Stream:
         add, rom, bits = self.netlist.add, self.netlist.rom, result.bits
         if not op.inputs:
-            name, sources = (op.name, {0}) if isinstance(op, ir.Input) else ("exponent", set())
+            name, sources = input_ports(self.graph)[len(self.streams)], {0} if result.grid else set()
             self.netlist.inputs[name] = Stream(name, bits, result.channels, result.grid, frozenset(sources))
             return self.netlist.inputs[name]
         inputs = [self.streams[source] for source in op.inputs]

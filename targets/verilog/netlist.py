@@ -69,7 +69,7 @@ class Netlist:
         planes = (rows[:, :, None] >> np.arange(bits) & 1).astype(np.uint8).reshape(len(rows), -1)
         digits = -(-planes.shape[1] // 4)
         lines = (line.tobytes()[::-1].hex()[-digits:] for line in np.packbits(planes, axis=1, bitorder="little"))
-        name = f"rom/{self.scope}_{len(self.roms)}.hex"
+        name = f"rom/{self.scope.lstrip('_')}_{len(self.roms)}.hex"
         self.roms[name] = "".join(f"{line}\n" for line in lines)
         return f'"{name}"'
 
