@@ -1,6 +1,5 @@
-import re
+import importlib.util
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -8,12 +7,17 @@ import torch
 from faults import contents
 from hardware_cases import (
     PROBES,
+    around_thresholds,
     as_class_logits,
     assert_exact,
+    assert_readme_is_exact,
     decision_circuit,
     integer_input,
+    missing,
+    mostly_slow,
     run,
     small_head,
+    trained_head,
     verified_mismatches,
 )
 from random_graphs import random_graph
@@ -30,6 +34,7 @@ nir = pytest.importorskip("nir", reason="the nir extra is not installed")
 nirtorch = pytest.importorskip("nirtorch", reason="the nir extra is not installed")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(12))
 def test_random_graphs_without_products_are_exact(seed, tmp_path, monkeypatch):
     monkeypatch.setattr(Builder, "product", lambda self, a, b: a)
@@ -38,19 +43,22 @@ def test_random_graphs_without_products_are_exact(seed, tmp_path, monkeypatch):
     assert_exact(run(target, graph, features, tmp_path), graph, features)
 
 
-@pytest.mark.parametrize("calibrated", [True, False])
+@pytest.mark.parametrize("calibrated", mostly_slow([True, False]))
 @pytest.mark.parametrize(
-    ("kind", "grid"), [("prototype", (5, 4)), ("cofiber_linear", (8, 12)), ("cofiber_linear", (9, 7))]
+    ("kind", "grid"),
+    [("prototype", (5, 4)), *(pytest.param("cofiber_linear", x, marks=pytest.mark.slow) for x in [(8, 12), (9, 7)])],
 )
 def test_heads_without_a_norm_are_exact(kind, grid, calibrated, tmp_path):
     graph, features = small_head(kind, calibrated, grid, channels=11, bands=3)
     assert_exact(run(target, graph, features, tmp_path), graph, features)
 
 
+@pytest.mark.slow
 def test_a_trained_head_is_exact_on_a_real_image(command, shared):
     assert verified_mismatches(command, shared, "cofiber_linear", "nir") == {"nir": 0}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("decisions", ["logit", "score"])
 @pytest.mark.parametrize(("kind", "calibrated"), [("prototype", False), ("cofiber_linear", True)])
 def test_decision_circuits_are_exact(kind, calibrated, decisions, tmp_path):
@@ -76,19 +84,19 @@ def test_a_calibrated_prototype_is_one_convolution_that_needs_nothing_of_ours(tm
 
 
 @pytest.mark.parametrize("calibration", [[], ["--calib", "calib.npy"]])
-def test_a_layer_norm_is_refused_by_op_and_place(calibration, command, tmp_path):
+def test_a_layer_norm_is_refused_by_layer(calibration, command, tmp_path):
     torch.save(make_state("linear"), "model.pt")
     np.save("calib.npy", features_like_a_backbone(4))
     status, _, error = command("--target", "nir", "--grid", "8x12", "-o", "out", *calibration)
     assert status == 2
-    assert "NIR cannot express %" in error and "(Product, band0" in error
+    assert "NIR cannot express the layer band0" in error and "no product" in error
     assert sorted(path.name for path in tmp_path.iterdir()) == ["calib.npy", "model.pt"]
 
 
-def test_a_graph_too_large_to_hold_is_refused_by_op(tmp_path):
+def test_a_graph_too_large_to_hold_is_refused_by_layer(tmp_path):
     graph = integer_input(4, (512, 512), 1000)
     value = graph.add(ir.Threshold((0,), 0, np.arange(900), np.ones(900, np.int64)))
-    with pytest.raises(InputError, match=r"%1 \(Threshold, input\).*2\^28"):
+    with pytest.raises(InputError, match=r"the layer input.*2\^29"):
         emit(target, as_class_logits(graph, value), tmp_path)
 
 
@@ -100,16 +108,80 @@ def test_emitting_twice_gives_the_same_bytes(tmp_path):
     assert contents(tmp_path / "a") == contents(tmp_path / "b")
 
 
-@pytest.mark.parametrize(("kind", "calibrated"), [("prototype", False), ("cofiber_linear", True)])
-def test_the_manuals_example_gives_the_interpreters_integers(kind, calibrated, tmp_path, monkeypatch):
-    graph, features = small_head(kind, calibrated)
+@pytest.fixture
+def snntorch():
+    if not importlib.util.find_spec("snntorch"):
+        missing("snnTorch")
+    return importlib.import_module("snntorch.import_nir").import_from_nir
+
+
+def assert_exact_in_snntorch(importer, graph, features, folder, kinds=(nir.Input, nir.LIF, nir.Output)):
+    """The images follow one another with no reset, so a neuron that remembered one would show."""
+    emit(target, graph, folder)
+    read = nir.read(folder / "head.nir")
+    assert {type(node) for node in read.nodes.values()} - {nir.Conv1d, nir.Conv2d} == set(kinds)
+    head, (shape,), values = importer(read), read.input_type.values(), interpreter.evaluate(graph, features)
+    outputs = [[values[part.value] for part in output] for output in graph.outputs.values()]
+    wanted = np.dstack([np.hstack([x.reshape(len(x), -1, x.shape[3]) for x in parts]) for parts in outputs])
+    assert set(wanted[..., : outputs[0][0].shape[3]].ravel()) == {0, 1}
+    with torch.no_grad():
+        found = [head(torch.tensor(x).permute(2, 0, 1).float().reshape(1, *shape))[0] for x in values[0]]
+    assert np.array_equal(torch.cat(found).flatten(2).transpose(1, 2), wanted)
+
+
+@pytest.mark.parametrize("decisions", ["logit", "score"])
+@pytest.mark.parametrize("kind", mostly_slow(["prototype", "cofiber_linear"]))
+def test_snntorch_runs_decision_circuits_exactly(kind, decisions, snntorch, tmp_path):
+    assert_exact_in_snntorch(snntorch, *small_head(kind, True, decisions=decisions, decision_threshold=0.1), tmp_path)
+
+
+def test_snntorch_runs_the_subgraphs_of_a_large_graph(snntorch, tmp_path, monkeypatch):
+    monkeypatch.setattr("hcompile.targets.nir.network.MOST_FLAT", 10)
+    case = small_head("prototype", True, decisions="logit", decision_threshold=0.1)
+    assert_exact_in_snntorch(snntorch, *case, tmp_path, (nir.Input, nir.LIF, nir.NIRGraph, nir.Output))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("kind", "decisions"), [("prototype", "score"), ("cofiber_linear", "logit")])
+def test_snntorch_runs_the_trained_heads_circuits_exactly(kind, decisions, shared, snntorch, tmp_path):
+    assert_exact_in_snntorch(snntorch, *trained_head(shared, kind, decisions=decisions), tmp_path)
+
+
+def test_a_graph_with_no_room_for_neurons_keeps_plain_gates(tmp_path, monkeypatch):
+    graph = integer_input(1, (64, 64), 100)
+    graph = as_class_logits(graph, graph.requantize(0, 1))
+    features = extreme_features(graph)
+    monkeypatch.setattr("hcompile.targets.nir.network.MOST_NUMBERS", 64 * 64 * 8)
+    assert_exact(run(target, graph, features, tmp_path), graph, features)
+    assert "`Threshold` nodes" in (tmp_path / "README.md").read_text()
+
+
+def test_snntorch_refuses_a_graph_that_its_float32_would_round(snntorch, tmp_path):
+    emit(target, around_thresholds()[0], tmp_path)
+    with pytest.raises(ValueError, match="Threshold"):
+        snntorch(nir.read(tmp_path / "head.nir"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "case",
+    [
+        lambda: small_head("prototype", False),
+        lambda: small_head("cofiber_linear", True),
+        lambda: (around_thresholds()[0], around_thresholds()[1][None].astype(np.float32)),
+    ],
+)
+def test_the_readme_runs_the_graph(case, snntorch, tmp_path):
+    assert_readme_is_exact(target, *case(), tmp_path, ("python", 0))
+
+
+def test_the_scale_nodes_of_older_folders_run(tmp_path):
+    graph = integer_input(1, (2, 3), 9)
+    graph, features = as_class_logits(graph, graph.sum([(3, 0)])), np.arange(6.0).reshape(1, 1, 2, 3)
     emit(target, graph, tmp_path)
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.syspath_prepend(tmp_path)
-    page = (Path(__file__).parents[1] / "docs/nir.md").read_text()
-    exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], names := {"features": features[:1]})
-    wanted = interpreter.evaluate(graph, features[:1])[graph.output_values[0]].reshape(-1, graph.class_count)
-    assert np.array_equal(names["outputs"][0].detach().flatten(1).T[: len(wanted), : graph.class_count], wanted)
+    copies = nir.Conv2d((2, 3), np.ones((6, 1, 1, 1)), 1, 0, 1, 1, np.zeros(6))
+    nir.write(tmp_path / "head.nir", nir.NIRGraph.from_list(nir.Scale(np.full((1, 2, 3), 3.0)), copies))
+    assert_exact(target.start(tmp_path, graph, RunOptions())(features), graph, features)
 
 
 def test_a_missing_library_is_named(tiny, command, monkeypatch):

@@ -11,7 +11,7 @@ from hcompile.compiler.ir.ranges import prove
 LAYERS = (ir.Threshold, ir.Requantize, ir.Product)  # weighted sums are the wiring between these
 
 
-class Circuit(NamedTuple):
+class CircuitSize(NamedTuple):
     depth: int
     gates: int  # a unit that rounds or multiplies counts once, and a staircase once a step
     fan_in: int
@@ -20,7 +20,7 @@ class Circuit(NamedTuple):
         return f"depth {self.depth}, {self.gates:,} gates, fan-in {self.fan_in:,}"
 
 
-def measure_circuit(graph: ir.Graph) -> Circuit | None:
+def measure_circuit(graph: ir.Graph) -> CircuitSize | None:
     """None unless some outputs are gates."""
     ranges = prove(graph)
     outputs = [x for x in graph.output_values if isinstance(graph.ops[x], ir.Threshold) and ranges[x].magnitude <= 1]
@@ -44,4 +44,4 @@ def measure_circuit(graph: ir.Graph) -> Circuit | None:
             case _ if isinstance(op, LAYERS):
                 gates += units * (op.steps.size if isinstance(op, ir.Threshold) else 1)
                 fan_in = max(fan_in, sum(incoming))
-    return Circuit(max(depth), gates, fan_in)
+    return CircuitSize(max(depth), gates, fan_in)

@@ -122,7 +122,10 @@ def _where(graph: Builder, fired: ir.Value, x: ir.Value) -> ir.Value:
     """x where `fired`, else 0. A clip rather than a product, which not every target has."""
     low, high = np.minimum(graph.ranges[x].low, 0), np.maximum(graph.ranges[x].high, 0)
     lifted = graph.requantize(graph.sum([(1, x), (high - low, fired)], -high), 0, 0)
-    return graph.requantize(graph.sum([(1, lifted), (low, fired)]), 0, int(low.min()), int(high.max()))
+    passed = graph.sum([(1, lifted), (low, fired)])
+    if graph.ranges[passed].magnitude < ir.OUTPUT_LIMIT:
+        return passed
+    return graph.requantize(passed, 0, int(low.min()), int(high.max()))  # changes nothing but the proof
 
 
 def _logit(share: np.ndarray | float) -> np.ndarray:

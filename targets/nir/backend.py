@@ -6,7 +6,7 @@ from pathlib import Path
 from hcompile.compiler import ir
 from hcompile.errors import require
 from hcompile.targets.base import Description, Runner, RunOptions
-from hcompile.targets.integer_io import write_host
+from hcompile.targets.integer_io import port_facts, write_host
 
 MODEL = "head.nir"
 
@@ -15,9 +15,13 @@ def emit(graph: ir.Graph, description: Description, options: None, folder: Path)
     require("the nir target", "nir")
     import nir
 
-    from hcompile.targets.nir.lowering import build_graph
+    from hcompile.targets.nir.lowering import Lowering
+    from hcompile.templates import renderer
 
-    nir.write(folder / MODEL, build_graph(graph))
+    model, has_neurons = Lowering(graph).run()
+    nir.write(folder / MODEL, model)
+    facts = port_facts(graph) | {"has_neurons": has_neurons, "outputs": graph.outputs}
+    (folder / "README.md").write_bytes(renderer(__file__)("README.md", facts).encode())
     write_host(graph, folder)
 
 

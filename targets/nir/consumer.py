@@ -1,5 +1,6 @@
 """Runs a NIR file through NIRTorch, which wires the graph and brings the convolutions."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 import nir
@@ -11,24 +12,24 @@ from hcompile.compiler import ir
 from hcompile.compiler.ir.interpreter import Outputs
 from hcompile.errors import InputError, TargetError, blaming
 from hcompile.targets.integer_io import Host
+from hcompile.targets.nir.network import TIME_STEP
 
 
-class Threshold(torch.nn.Module):
-    def __init__(self, node: nir.Threshold) -> None:
+class Elementwise(torch.nn.Module):
+    def __init__(self, function: Callable[..., torch.Tensor], constant: np.ndarray) -> None:
         super().__init__()
-        self.threshold = torch.from_numpy(node.threshold)
+        self.function, self.constant = function, torch.from_numpy(constant)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return (x > self.threshold).to(x.dtype)
+        return self.function(x, self.constant).to(x.dtype)
 
 
-class Scale(torch.nn.Module):
-    def __init__(self, node: nir.Scale) -> None:
-        super().__init__()
-        self.scale = torch.from_numpy(node.scale)
-
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return x * self.scale
+# NIRTorch leaves these nodes to its user. In one step from rest, a LIF neuron's voltage is x * r * TIME_STEP / tau.
+NODES = {
+    nir.LIF: lambda node: Elementwise(torch.gt, node.v_threshold * node.tau / (node.r * TIME_STEP)),
+    nir.Threshold: lambda node: Elementwise(torch.gt, node.threshold),
+    nir.Scale: lambda node: Elementwise(torch.mul, node.scale),  # in the folders of release 0.1.0
+}
 
 
 class Consumer:
@@ -41,10 +42,7 @@ class Consumer:
             graph = nir.read(path)
             (self.input_shape,) = (shape.tolist() for shape in graph.input_type.values())
             with torch.random.fork_rng(devices=[]):  # its layers draw initial weights
-                # NIRTorch leaves these two nodes to its user.
-                self.module = nirtorch.nir_to_torch(
-                    graph, {nir.Threshold: Threshold, nir.Scale: Scale}, dtype=torch.float64
-                )
+                self.module = nirtorch.nir_to_torch(graph, NODES, dtype=torch.float64)
 
     def __call__(self, features: np.ndarray) -> Outputs:
         integers, exponents = self.host.input_format.quantize(features)

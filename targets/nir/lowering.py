@@ -5,9 +5,10 @@ from dataclasses import dataclass, replace
 
 import nir
 import numpy as np
+from numpy.typing import ArrayLike
 
 from hcompile.compiler import ir
-from hcompile.compiler.ir.ranges import prove, reachable_steps
+from hcompile.compiler.ir.ranges import Range, prove, reachable_steps
 from hcompile.compiler.passes.patterns import aligned_parts
 from hcompile.errors import InputError, prefixed
 from hcompile.targets.nir import rearranging
@@ -23,8 +24,8 @@ class Mix:
     bias: np.ndarray
 
     @classmethod
-    def of(cls, node: Node, bias: np.ndarray | int = 0) -> "Mix":
-        return cls({node: np.eye(node.shape[0])}, np.zeros(node.shape[0], np.int64) + bias)
+    def of(cls, node: Node) -> "Mix":
+        return cls({node: np.eye(node.shape[0])}, np.zeros(node.shape[0], np.int64))
 
     def through(self, matrix: np.ndarray, bias: np.ndarray | int = 0) -> "Mix":
         terms = {node: matrix @ each for node, each in self.terms.items()}
@@ -43,10 +44,6 @@ def _stacked(parts: Sequence[Mix]) -> Mix:
     return Mix(terms, np.concatenate([part.bias for part in parts]))
 
 
-def build_graph(graph: ir.Graph) -> nir.NIRGraph:
-    return Lowering(graph).run()
-
-
 class Lowering:
     def __init__(self, graph: ir.Graph) -> None:
         self.graph, self.ranges, self.parts = graph, prove(graph), [[*x.values()] for x in aligned_parts(graph)]
@@ -54,20 +51,24 @@ class Lowering:
         # More consumers have Conv2d than Conv1d, but it cannot rearrange locations.
         flat = len(self.parts) > 1 or any(isinstance(op, ir.Resample) for op in graph.ops)
         self.network = Network((planes, first.locations) if flat else (planes, *graph.input.grid))
-        self.planes = Mix.of(self.network.input)
+        self.ends: dict[Node, np.ndarray] = {}  # the least and the greatest value of each channel
+        self.reach = 0.0  # of any sum on the way
+        own = self.ranges[: planes - first.channels + 1]
+        self.planes = self.within(self.network.input, np.hstack([x.low for x in own]), np.hstack([x.high for x in own]))
         self.mixes: dict[tuple[ir.Value, ir.Grid], Mix] = {}
         self.gates: dict[tuple[ir.Value, ir.Grid], Node] = {}
 
-    def run(self) -> nir.NIRGraph:
+    def run(self) -> tuple[nir.NIRGraph, bool]:
+        """The graph, and whether its gates are neurons."""
         graph, network = self.graph, self.network
         # What has no grid is computed on each grid where it is read, so that every node has one shape.
         grids: list[dict[ir.Grid, None]] = [dict.fromkeys([known.grid] if known.grid else []) for known in self.ranges]
         for value, op in reversed(list(enumerate(graph.ops))):
             for source in op.inputs:
                 grids[source] |= {} if self.ranges[source].grid else grids[value]
-        for value, op in enumerate(graph.ops):
+        for value, label in enumerate(graph.labels):
             network.scope = f"v{value}_"
-            with prefixed(f"NIR cannot express %{value} ({type(op).__name__}, {plain(graph.labels[value])})"):
+            with prefixed(f"NIR cannot express the layer {plain(label)}"):
                 self.mixes |= {(value, grid): self.lower(value, grid) for grid in grids[value]}
         network.scope, placed = "", []
         sizes = [self.ranges[parts[0].value].locations for parts in self.parts]
@@ -75,7 +76,10 @@ class Lowering:
             outputs = [self.mixes[output.value, grid] for output in parts for grid in grids[output.value]]
             node = self.settled(_stacked(outputs))
             placed.append(rearranging.place(network, node, sum(sizes[:number]), sum(sizes[number + 1 :])))
-        return network.finish(network.scale(placed, 1) if len(placed) > 1 else placed[0])
+        last = network.convolve(placed, np.eye(placed[0].shape[0])) if len(placed) > 1 else placed[0]
+        # Simulators of neurons work in float32. Where that would round, they are left with gates that they refuse.
+        has_neurons = self.reach <= ir.FLOAT32_LIMIT and network.use_neurons()
+        return network.finish(last), has_neurons
 
     def lower(self, value: ir.Value, grid: ir.Grid) -> Mix:
         op, result = self.graph.ops[value], self.ranges[value]
@@ -91,8 +95,7 @@ class Lowering:
                     x = Mix.of(self.settled(x))  # two matrices stay two
                 return x.through(op.weight, op.bias)
             case ir.Resample():
-                before = self.ranges[op.inputs[0]].grid or grid
-                return Mix.of(rearranging.resample(self.network, self.settled(inputs[0]), before, op))
+                return self.resampled(inputs[0], self.ranges[op.inputs[0]].grid or grid, op, result)
             case ir.Sum():
                 terms = [x.through(_diagonal(gain, x)) for x, gain in zip(inputs, op.gains, strict=True)]
                 total = sum(terms[1:], terms[0])
@@ -109,21 +112,33 @@ class Lowering:
                 return _stacked(inputs)
         raise TypeError(f"there is no NIR rule for {type(op).__name__}")
 
-    def summands(self, x: Mix) -> list[Node]:
-        """Nodes that add up to x, less its bias."""
-        return [
-            node if np.array_equal(matrix, np.eye(len(matrix))) else self.network.convolve([node], matrix)
-            for node, matrix in x.terms.items()
-        ]
+    def within(self, node: Node, low: ArrayLike, high: ArrayLike, reach: float = 0) -> Mix:
+        """Records what is known of a new node."""
+        self.ends[node] = np.stack([np.broadcast_to(end, node.shape[0]) for end in (low, high)])
+        self.reach = max(self.reach, reach)
+        return Mix.of(node)
 
     def settled(self, x: Mix) -> Node:
+        """x as one node."""
+        convolve, identity = self.network.convolve, np.eye(len(x.bias))
         (node, matrix), *others = x.terms.items()
         if others:
-            return self.network.convolve(self.summands(x), np.eye(len(x.bias)), x.bias)
-        return self.network.convolve([node], matrix, x.bias) if x.bias.any() else self.summands(x)[0]
+            terms = [y if np.array_equal(each, identity) else convolve([y], each) for y, each in x.terms.items()]
+            node = convolve(terms, identity, x.bias)
+        elif x.bias.any() or not np.array_equal(matrix, identity):
+            node = convolve([node], matrix, x.bias)
+        least, most = np.sort(np.dstack([each * self.ends[y][:, None] for y, each in x.terms.items()]), axis=0)
+        reach = np.maximum(-least.clip(max=0).sum(axis=1), most.clip(0).sum(axis=1)) + np.abs(x.bias)
+        self.within(node, least.sum(axis=1) + x.bias, most.sum(axis=1) + x.bias, reach.max())
+        return node
+
+    def resampled(self, x: Mix, grid: ir.Grid, op: ir.Resample, result: Range) -> Mix:
+        node = rearranging.resample(self.network, self.settled(x), grid, op)
+        return self.within(node, result.low, result.high, result.reach)
 
     def requantized(self, x: Mix, shift: int, low: np.ndarray, high: np.ndarray) -> Mix:
-        return Mix.of(self.network.requantize(self.summands(x), shift, low, high, x.bias), low)
+        node = self.network.requantize(self.settled(x), shift, low, high)
+        return self.within(node, low, high, (int(np.max([-low, high, high - low])) + 1) << shift)
 
     def exponent(self, grid: ir.Grid) -> Mix:
         """The input's last channel."""
@@ -131,7 +146,7 @@ class Lowering:
         if grid == own_grid:
             return plane
         taps = [fill((side, 1), np.int64) for side in grid for fill in (np.zeros, np.ones)]
-        return Mix.of(rearranging.resample(self.network, self.settled(plane), own_grid, ir.Resample((), *taps)))
+        return self.resampled(plane, own_grid, ir.Resample((), *taps), self.ranges[1])
 
     def threshold(self, x: Mix, op: ir.Threshold, value: ir.Value, grid: ir.Grid) -> Mix:
         """One gate for each channel and step."""
@@ -140,24 +155,25 @@ class Lowering:
         if not thresholds.size:
             return x.through(0 * identity, levels[0])
         self.network.check_room(identity.size * len(thresholds))
-        copies = _stacked([x] * len(thresholds))
-        gates = self.network.threshold(self.summands(copies), np.repeat(thresholds, len(x.bias)) - copies.bias)
-        self.gates[value, grid] = gates
+        copies, offsets = np.tile(identity, (len(thresholds), 1)), np.repeat(1 - thresholds, len(identity))
+        gates = self.gates[value, grid] = self.network.gate([self.network.convolve([self.settled(x)], copies, offsets)])
+        self.within(gates, 0, 1, np.abs(offsets).max())
         return Mix({gates: np.kron(np.diff(levels), identity)}, np.full(len(x.bias), levels[0]))
 
     def product(self, op: ir.Product, inputs: list[Mix], grid: ir.Grid) -> Mix:
-        """By a staircase of the exponent. For a gate g and x within 0..n, g * x = clip(x - n * (1 - g), 0, n)."""
+        """By a staircase, step by step. With x in low..high, g * x = clip(x - high + (high - low) * g) + low * g."""
         for side in range(2):
             factor, other = op.inputs[side], op.inputs[1 - side]
-            if (factor, grid) in self.gates and not self.ranges[factor].grid and self.ranges[factor].channels == 1:
+            if (factor, grid) in self.gates and self.ranges[factor].channels == 1:
                 x, gates, known = inputs[1 - side], self.gates[factor, grid], self.ranges[other]
                 steps, base = inputs[side].terms[gates][0], int(inputs[side].bias[0])
-                span, identity = known.high - known.low, np.eye(known.channels)
-                lift = Mix({gates: np.kron(np.eye(len(steps)), span[:, None])}, np.tile(-known.high, len(steps)))
-                spans = np.tile(span, len(steps))
-                gated = self.requantized(_stacked([x] * len(steps)) + lift, 0, 0 * spans, spans)
-                offset = Mix({gates: np.outer(known.low, steps)}, 0 * span)
-                return x.through(base * identity) + gated.through(np.kron(steps, identity)) + offset
+                self.network.check_room((len(steps) * known.channels) ** 2)
+                low, high = np.tile(known.low, len(steps)), np.tile(known.high, len(steps))
+                each, identity = np.eye(len(steps)).repeat(known.channels, axis=0), np.eye(known.channels)
+                lifted = _stacked([x] * len(steps)) + Mix({gates: each * (high - low)[:, None]}, -high)
+                gated = self.requantized(lifted, 0, 0 * low, high - low) + Mix({gates: each * low[:, None]}, 0 * low)
+                passed = self.within(self.settled(gated), np.minimum(low, 0), np.maximum(high, 0))
+                return x.through(base * identity) + passed.through(np.kron(steps, identity))
         raise InputError("NIR has no product of two values, which a LayerNorm needs; qonnx and verilog take this head")
 
 

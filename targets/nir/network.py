@@ -8,7 +8,11 @@ from numpy.typing import ArrayLike
 
 from hcompile.errors import InputError
 
-MOST_NUMBERS = 2**28  # a gibibyte of float32
+MOST_NUMBERS = 2**29  # two gibibytes of float32
+TIME_STEP = 1e-4  # seconds. NIR has none, and snnTorch's importer always takes this one
+NEURON = {"tau": float(np.float32(TIME_STEP)), "r": 1, "v_leak": 0, "v_reset": 0}
+MOST_TERMS = 4  # that a gate adds up
+MOST_FLAT = 1200  # nodes. The time that NIRTorch takes to wire a graph grows with their cube
 
 
 class Node(NamedTuple):
@@ -17,45 +21,60 @@ class Node(NamedTuple):
 
 
 class Network:
-    def __init__(self, shape: tuple[int, ...], parent: "Network | None" = None) -> None:
+    def __init__(self, shape: tuple[int, ...]) -> None:
         self.nodes: dict[str, nir.NIRNode] = {}
         self.edges: list[tuple[str, str]] = []
-        self.root: Network = parent.root if parent else self
+        self.searches: list[tuple[Node, list[str]]] = []
         self.scope, self.numbers = "", 0
         self.input = self.add(nir.Input(np.array(shape)), [], shape)
 
-    def add(self, node: nir.NIRNode, sources: list[Node], shape: tuple[int, ...]) -> Node:
+    def add(self, node: nir.NIRNode, sources: list[Node], shape: tuple[int, ...], kind: str = "") -> Node:
         # Files list nodes by name, and NIRTorch wires them fastest in the order of their use.
-        name = f"n{len(self.nodes):04}_{self.scope}{type(node).__name__.lower()}"
+        name = f"n{len(self.nodes):05}_{self.scope}{kind or type(node).__name__.lower()}"
         self.nodes[name] = node
         self.edges += [(source.name, name) for source in sources]
         return Node(name, shape)
 
+    def use_neurons(self) -> bool:
+        """Makes each gate a LIF neuron that forgets its voltage in one time step, if there is room for that."""
+        gates = {name: node.threshold for name, node in self.nodes.items() if isinstance(node, nir.Threshold)}
+        if self.numbers + len(NEURON) * sum(each.size for each in gates.values()) > MOST_NUMBERS:
+            return False
+        for name, threshold in gates.items():
+            constants = {key: self.numbers_of(value, threshold.shape) for key, value in NEURON.items()}
+            self.nodes[name] = nir.LIF(v_threshold=threshold, **constants)
+        return True
+
     def finish(self, last: Node) -> nir.NIRGraph:
         self.add(nir.Output(np.array(last.shape)), [last], last.shape)
+        for search in self.searches if len(self.nodes) > MOST_FLAT else ():
+            self.nest(*search)
         return nir.NIRGraph(self.nodes, self.edges)
 
+    def nest(self, x: Node, names: list[str]) -> None:
+        """Nodes that read only x and one another, as a subgraph in the place of the last."""
+        ends = {"input": nir.Input(np.array(x.shape)), "output": nir.Output(np.array(x.shape))}
+        nodes = {name: self.nodes.pop(name) for name in names}
+        edges = [(source if source in nodes else "input", reader) for source, reader in self.edges if reader in nodes]
+        self.edges = [*(edge for edge in self.edges if edge[1] not in nodes), (x.name, names[-1])]
+        self.nodes[names[-1]] = nir.NIRGraph(ends | nodes, [*edges, (names[-1], "output")])
+
     def check_room(self, count: int) -> None:
-        if self.root.numbers + count > MOST_NUMBERS:
-            raise InputError("the graph would hold more than 2^28 numbers; use a smaller grid or fewer bits")
+        if self.numbers + count > MOST_NUMBERS:
+            raise InputError("the graph would hold more than 2^29 numbers; use a smaller grid or fewer bits")
 
     def numbers_of(self, values: ArrayLike, shape: tuple[int, ...]) -> np.ndarray:
         """`values` on the leading axes of `shape`, in float32 if that holds them."""
         self.check_room(count := int(np.prod(shape)))
-        self.root.numbers += count
+        self.numbers += count
         exact = np.asarray(values, np.float64)
         short = exact.astype(np.float32)
         padded = (short if (short == exact).all() else exact).reshape(exact.shape + (1,) * (len(shape) - exact.ndim))
         return np.broadcast_to(padded, shape)
 
-    def threshold(self, sources: list[Node], thresholds: ArrayLike) -> Node:
-        """H(x - threshold) of whole numbers. NIR fires above its threshold, and a half below is right for >= too."""
-        shape = sources[0].shape
-        return self.add(nir.Threshold(self.numbers_of(np.subtract(thresholds, 0.5), shape)), sources, shape)
-
-    def scale(self, sources: list[Node], gains: ArrayLike) -> Node:
-        shape = sources[0].shape
-        return self.add(nir.Scale(self.numbers_of(gains, shape)), sources, shape)
+    def gate(self, terms: list[Node]) -> Node:
+        """1 where their sum is 1 or more. snnTorch takes one threshold a node, and at 1/2, > and >= agree."""
+        return self.add(nir.Threshold(self.numbers_of(0.5, terms[0].shape)), terms, terms[0].shape, "gate")
 
     def convolve(
         self, sources: list[Node], weight: np.ndarray, bias: ArrayLike = 0, stride: int = 1, gap: int = 1, pad: int = 0
@@ -70,14 +89,21 @@ class Network:
         length = (sides[0] + 2 * pad - gap * (taps - 1) - 1) // stride + 1
         return self.add(nir.Conv1d(sides[0], kernel, stride, pad, gap, 1, biases), sources, (len(weight), length))
 
-    def requantize(self, sources: list[Node], shift: int, low: np.ndarray, high: np.ndarray, bias: np.ndarray) -> Node:
-        """A subgraph for Requantize(x + bias) - low: each layer of gates halves what is left of the range."""
-        inner = Network(sources[0].shape, self)
-        origin = (low << shift) - ((1 << shift) >> 1) - bias
-        left, taken = high - low, list[Node]()
-        while left.any() or not taken:
-            place = (left + 1) // 2
-            gates = inner.threshold([inner.input, *taken], origin + (place << shift))
-            taken.append(inner.scale([gates], -place << shift))
-            left = left - place
-        return self.add(inner.finish(inner.scale(taken, -(2.0**-shift))), sources, inner.input.shape)
+    def requantize(self, x: Node, shift: int, low: np.ndarray, high: np.ndarray) -> Node:
+        """A binary search. `margin` adds up to x less the next threshold, and each layer of gates moves that.
+
+        Only a margin far outside the clip can pass 2^24, and no rounding then changes its sign.
+        """
+        places, left, identity, first = [], high - low, np.eye(len(low)), len(self.nodes)
+        while left.any() or not places:
+            places.append((left + 1) // 2)
+            left = left - places[-1]
+        margin, moves = [self.convolve([x], identity, 1 + (1 << shift >> 1) - ((low + places[0]) << shift))], []
+        for place, following in zip(places, [*places[1:], 0], strict=True):
+            margin += moves[-1:]
+            if len(margin) > MOST_TERMS:
+                margin = [self.convolve(margin, identity)]
+            moves.append(self.convolve([self.gate(margin)], np.diag(-place << shift), (place - following) << shift))
+        result = self.convolve(moves, identity * -(2.0**-shift), low + places[0])
+        self.searches.append((x, list(self.nodes)[first:]))
+        return result
