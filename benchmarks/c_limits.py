@@ -1,4 +1,4 @@
-"""How near the C target comes to this machine's limits, and its size on a Cortex-M. Writes docs/c.md."""
+"""How near the C target comes to this machine's limits, and its size on a Cortex-M. Writes docs/results/c.md."""
 
 import ctypes
 import os
@@ -131,8 +131,8 @@ def main():
         return subprocess.check_output([*program, "--version"], text=True).splitlines()[0]
 
     note = f"{common.hardware()}; {version(*library.compiler())}."
-    common.publish(arguments, "c.md", "limits", [list(speeds[0]), *(row.values() for row in speeds)], note)
-    common.publish(arguments, "c.md", "cortex-m", sizes, f"KiB; {version('arm-none-eabi-gcc')}.")
+    common.publish(arguments, "results/c.md", "limits", [list(speeds[0]), *(row.values() for row in speeds)], note)
+    common.publish(arguments, "results/c.md", "cortex-m", sizes, f"KiB; {version('arm-none-eabi-gcc')}.")
 
 
 if __name__ == "__main__":

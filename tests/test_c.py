@@ -8,13 +8,15 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import psutil
 import pytest
+from hardware_cases import follow_readme, mostly_slow, need, renamed, small_head
 from random_graphs import random_graph
 from reference import KINDS, emit, extreme_features, integer_head, make_state, mismatches
-from test_c_paths import call, need
+from test_c_paths import STRICT, call
 
 import hcompile
 from hcompile.compiler.ir import interpreter
@@ -24,7 +26,6 @@ from hcompile.runtime.artifact import read_artifact
 from hcompile.targets.base import RunOptions
 from hcompile.targets.c import backend as c
 from hcompile.targets.c import library
-from hcompile.targets.c.emitter import sources
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -59,13 +60,14 @@ def assert_exact_on_each_path(graph, features, folder):
             assert mismatches(runner(features[:1]), [each[:1] for each in wanted]) == 0, path
 
 
-@pytest.mark.parametrize("seed", range(6, 36))
+@pytest.mark.parametrize("seed", mostly_slow(range(6, 36)))
 def test_random_graphs_are_exact(seed, tmp_path, monkeypatch):
     monkeypatch.setattr(library, "FLAGS", (*library.FLAGS, "-O0"))
     graph = random_graph(seed, ops=(6, 12, 24)[seed % 3])
     assert_exact_on_each_path(graph, extreme_features(graph, seed), tmp_path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "calibrated"), [("box32_pruned", True), ("prototype", True), ("dim20", False)])
 def test_real_heads_are_exact(kind, calibrated, shared, tmp_path):
     features = np.load(shared / "heads/expected/small/features.npy").astype(np.float32)
@@ -83,6 +85,7 @@ def test_load_equals_the_interpreter_and_leaves_the_folder_alone(folder, graph, 
     assert files_in(folder) == before
 
 
+@pytest.mark.slow
 def test_threads_end_with_the_head_and_a_forked_process_gets_its_own(folder, graph, features):
     def threads():
         return {each.id for each in psutil.Process().threads()}
@@ -104,6 +107,7 @@ def test_threads_end_with_the_head_and_a_forked_process_gets_its_own(folder, gra
         closed(features)
 
 
+@pytest.mark.slow
 def test_the_command_compiles_and_verifies(command, tiny, tmp_path):
     assert command(tiny / "onnx", "--target", "c", "-o", "head")[0] == 0
     status, _, complaint = command("verify", "head", "--features", tiny / "features.npy", "-o", "report")
@@ -122,11 +126,11 @@ def test_any_array_layout_and_overlapping_calls_give_the_same(folder, graph, fea
 
 
 @pytest.mark.parametrize("bad", [np.nan, -np.nan, np.inf, -np.inf, 1e3, -1e3])
-def test_one_bad_feature_is_refused_by_load_and_by_c(folder, features, bad):
+def test_one_bad_feature_is_refused_by_load_and_by_c(folder, graph, features, bad):
     runner, features = c.start(folder, graph, RunOptions(threads=2)), features[:1]
 
     def status():
-        return runner.library.head_run(runner.state, features.ctypes.data, 1, None, None, None, None)
+        return runner.run(runner.state, features.ctypes.data, 1, None, None, None, None)
 
     assert status() == 0
     features[0, -1, -1, -1] = bad
@@ -138,13 +142,14 @@ def test_one_bad_feature_is_refused_by_load_and_by_c(folder, features, bad):
         hcompile.load(folder)(features)
 
 
+@pytest.mark.slow
 def test_builds_are_kept_by_content(tmp_path):
     (first := tmp_path / "a").mkdir(), (second := tmp_path / "b").mkdir()
     for each in (first, second):
         emit(c, random_graph(0, ops=2), each)
-    built = library.build(first)
-    made = built.stat().st_mtime_ns
-    assert library.build(second) == built and built.stat().st_mtime_ns == made
+    built, _ = library.build(first)
+    made = built.stat().st_ino
+    assert library.build(second)[0] == built and built.stat().st_ino == made
     with (second / "head_tables.inc").open("a") as file:
         file.write("#error changed\n")
     with pytest.raises(TargetError, match=r"b/head_tables\.inc.*changed"):
@@ -163,6 +168,7 @@ def test_a_missing_compiler_or_source_is_named(folder, graph, tmp_path, monkeypa
         hcompile.load(folder)
 
 
+@pytest.mark.slow
 def test_running_imports_neither_torch_nor_the_emitter(folder):
     code = "import sys, hcompile; hcompile.load(sys.argv[1]); assert not {'torch', 'jinja2'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code, folder], check=True)
@@ -174,10 +180,13 @@ def test_emitting_is_repeatable_and_users_text_never_becomes_code(tiny, folder, 
     options = {"calib": tiny / "calib.npy", "activation": "gelu", "classes": tmp_path / "names.json"}
     named = hcompile.compile_head(tiny / "model.pt", "c", tmp_path / "c", **options)
     assert named.program.class_names == names
-    for name, text in sources(read_artifact(folder).graph).items():
-        assert (named.folder / name).read_text() == (folder / name).read_text() == text
+    (again := tmp_path / "again").mkdir()
+    emit(c, read_artifact(folder).graph, again)
+    for name in files_in(again):
+        assert (named.folder / name).read_text() == (folder / name).read_text() == (again / name).read_text()
 
 
+@pytest.mark.slow
 def test_cmake_builds_the_example(tiny, graph, features, tmp_path):
     need("cmake", "make")
     hcompile.compile_head(tiny / "onnx", "c", tmp_path / "head")
@@ -218,6 +227,7 @@ void _start(void) {
 """
 
 
+@pytest.mark.slow
 def test_a_cortex_m_build_is_exact_with_no_float_and_no_heap(features, tmp_path):
     """qemu-user starts no M-profile processor, so a Cortex-A15 runs the Cortex-M4's Thumb-2 code."""
     need("arm-none-eabi-gcc", "qemu-arm")
@@ -238,9 +248,111 @@ def test_a_cortex_m_build_is_exact_with_no_float_and_no_heap(features, tmp_path)
 
 
 @pytest.mark.parametrize("kind", KINDS[::3])
-def test_the_workspace_does_not_grow_with_the_rows(kind):
+def test_the_workspace_does_not_grow_with_the_rows(kind, tmp_path):
     def workspace(rows):
-        header = sources(integer_head(make_state(kind), None, (rows, 16)))["head.h"]
+        emit(c, integer_head(make_state(kind), None, (rows, 16)), tmp_path)
+        header = (tmp_path / "head.h").read_text()
         return int(re.search(r"define HEAD_WORKSPACE (\d+)", header)[1])
 
     assert workspace(512) <= 1.25 * workspace(32)
+
+
+@pytest.mark.slow
+def test_the_readme_builds_and_runs_the_example(tiny, graph, features, tmp_path):
+    folder = hcompile.compile_head(tiny / "onnx", "c", tmp_path / "my head", prefix="mine").folder
+    printed = follow_readme(folder, features[:2].astype(float), ("sh", 0))
+    found = np.array(re.findall(r"value (\S+)", printed), np.float32)
+    np.testing.assert_array_equal(found, interpreter.run(graph, features[:2])[0].max(axis=(1, 2)))
+
+
+BOTH = """
+#include <stdio.h>
+#include "a/head.h"
+#include "b/head.h"
+#define RUN(p, P) do { \\
+    static unsigned char workspace[2 * P##_WORKSPACE]; \\
+    static float x[P##_CHANNELS * P##_CELLS], y[P##_LOCATIONS * P##_CLASSES]; \\
+    p##_runner runner; \\
+    if (!fread(x, sizeof x, 1, stdin) || p##_init(&runner, workspace, sizeof workspace)) return 1; \\
+    if (p##_run(&runner, x, 1, y, NULL, NULL, NULL)) return 2; \\
+    fwrite(y, sizeof y, 1, stdout); \\
+    p##_close(&runner); \\
+} while (0)
+int main(void) {
+    RUN(head, HEAD);
+    RUN(test, TEST);
+    return 0;
+}
+"""
+PROJECT = """
+cmake_minimum_required(VERSION 3.13)
+project(both C)
+add_subdirectory(a)
+add_subdirectory(b)
+add_executable(both both.c)
+target_link_libraries(both head test_head)
+"""
+
+
+@pytest.mark.slow
+def test_two_heads_link_into_one_program_each_with_its_own_options(tmp_path):
+    need("cmake", "make")
+    cases = [small_head("prototype", True), small_head("cofiber_linear", False, (6, 7), channels=5)]
+    for name, prefix, (graph, _) in zip("ab", ("head", "test"), cases, strict=True):
+        (tmp_path / name).mkdir()
+        emit(c, graph, tmp_path / name, prefix=prefix)
+    (tmp_path / "both.c").write_text(BOTH), (tmp_path / "CMakeLists.txt").write_text(PROJECT)
+    call(tmp_path, "cmake", "-B", "build", "-DTEST_THREADS=ON", "-DCMAKE_BUILD_TYPE=Debug", "-DCMAKE_C_FLAGS=-Werror")
+    call(tmp_path, "cmake", "--build", "build")
+    given = b"".join(features[0].tobytes() for _, features in cases)
+    found = subprocess.run([tmp_path / "build/both"], input=given, capture_output=True, check=True).stdout
+    assert found == b"".join(interpreter.run(graph, features[:1])[0].tobytes() for graph, features in cases)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("prefix", ["MyHead_", "head_2"])
+def test_load_takes_any_prefix(prefix, command, tiny, graph, features):
+    assert command(tiny / "onnx", "--target", "c", "--prefix", prefix, "-o", "out")[0] == 0
+    assert f"int {prefix.rstrip('_')}_run(" in Path("out/head.h").read_text()
+    with hcompile.load("out", threads=2) as head:
+        assert mismatches(head(features), interpreter.run(graph, features)) == 0
+
+
+@pytest.mark.parametrize("prefix", ["", "2d", "my-head", "_head", "é", "a\n", "a b", "a" * 41])
+def test_a_prefix_that_is_no_c_name_is_refused(prefix, command, tiny):
+    status, _, error = command(tiny / "onnx", "--target", "c", "--prefix", prefix, "-o", "out")
+    assert (status, "--prefix cannot be" in error, Path("out").exists()) == (2, True, False)
+
+
+def test_no_prefix_makes_a_public_name_equal_an_inner_one(folder):
+    code = "".join(re.sub(r"/\*.*?\*/", "", path.read_text(), flags=re.S) for path in folder.glob("head*"))
+    names = set(re.findall(r"(?<![\w.])(?<!struct )[A-Za-z]\w*(?![\w.])", code))
+    public = {name for name in names if name.lower().startswith("head_")}
+    endings = tuple(name[len("head") :] for name in public)
+    assert len(public) > 30
+    assert {name for name in names - public if name.endswith(endings)} == {"pthread_cond_init", "pthread_mutex_init"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("names", [("int", "runner", "NULL"), ("features", "head_run", "count"), ("main", "l", "u8")])
+def test_outputs_may_have_any_name(names, tmp_path):
+    emit(c, renamed(small_head("prototype", True)[0], "x", *names), tmp_path, prefix="own")
+    call(tmp_path, "cc", *STRICT, "-DOWN_PORTABLE_ONLY", "head.c", "example.c")
+
+
+@pytest.mark.slow
+def test_the_cache_keeps_the_builds_that_were_used_last(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setattr(library, "FLAGS", (*library.FLAGS, "-O0", "-DHEAD_PORTABLE_ONLY"))
+    emit(c, random_graph(0, ops=2), tmp_path)
+    source = (tmp_path / "head.c").read_text()
+
+    def build(number):
+        (tmp_path / "head.c").write_text(f"{source}/* {number} */")
+        return library.build(tmp_path)[0]
+
+    first, second = build(1), build(2)
+    monkeypatch.setattr(library, "CACHE_BYTES", 2.5 * first.stat().st_size)
+    assert {build(1), build(3)} == set(first.parent.iterdir()) and not second.exists()
+    monkeypatch.setattr(library, "CACHE_BYTES", 1)
+    assert [build(2)] == list(first.parent.iterdir())

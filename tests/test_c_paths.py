@@ -2,12 +2,12 @@
 
 import platform
 import re
-import shutil
 import subprocess
 from pathlib import Path
 
 import numpy as np
 import pytest
+from hardware_cases import need
 from random_graphs import random_graph
 from reference import emit, extreme_features, features_like_a_backbone, finish_bands, integer_head, make_state
 
@@ -16,16 +16,12 @@ from hcompile.compiler.ir import interpreter
 from hcompile.compiler.ir.builder import Builder
 from hcompile.targets.c import backend as c
 
+pytestmark = pytest.mark.slow
+
 DRIVER = Path(__file__).with_name("c_driver.c")
 STRICT = ("-std=c99", "-pedantic", "-Wall", "-Wextra", "-Werror", "-pthread", "-DHEAD_THREADS", "-I.")
 SANITIZED = ("-O0", "-fsanitize=address,undefined", "-fno-sanitize-recover=all")
 CPU = Path("/proc/cpuinfo").read_text().split() if Path("/proc/cpuinfo").exists() else []
-
-
-def need(*programs):
-    for program in programs:
-        if not shutil.which(program):
-            pytest.skip(f"{program} is not installed")
 
 
 def call(folder, *command):

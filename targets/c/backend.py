@@ -4,13 +4,14 @@ from pathlib import Path
 
 from hcompile.compiler import ir
 from hcompile.targets.base import Description, RunOptions
+from hcompile.targets.c import Options
 from hcompile.targets.c.library import Library, compiler
 
 
-def emit(graph: ir.Graph, description: Description, options: None, folder: Path) -> None:
+def emit(graph: ir.Graph, description: Description, options: Options, folder: Path) -> None:
     from hcompile.targets.c.emitter import sources
 
-    for name, text in sources(graph, description).items():
+    for name, text in sources(graph, description, options.prefix).items():
         (folder / name).write_bytes(text.encode())
 
 

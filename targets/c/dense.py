@@ -11,7 +11,7 @@ import numpy as np
 from hcompile.compiler import ir
 from hcompile.targets.c.elementwise import Loop
 from hcompile.targets.c.isa import PORTABLE, Isa
-from hcompile.targets.c.plan import MATRIX_TILE, Buffer, Plan, round_up
+from hcompile.targets.c.layout import MATRIX_TILE, Buffer, Layout, round_up
 from hcompile.targets.c.source import ELEMENTS, Lines, Tables, address
 
 BLOCK = 16
@@ -21,17 +21,17 @@ TOTAL_COST = 4  # of adding up a vector's lanes, in products
 class Products:
     """Emits one path's products. Those of one shape share a function, which `functions` collects."""
 
-    def __init__(self, plan: Plan, tables: Tables, isa: Isa) -> None:
-        self.plan, self.tables, self.isa = plan, tables, isa
+    def __init__(self, layout: Layout, tables: Tables, isa: Isa) -> None:
+        self.layout, self.tables, self.isa = layout, tables, isa
         self.functions = Lines()
         self.defined: set[str] = set()
 
     def emit(self, code: Lines, value: ir.Value) -> None:
-        op = self.plan.ops[value]
+        op = self.layout.ops[value]
         assert isinstance(op, ir.Dense)
-        if (squared := self.plan.squared(value)) is not None:
-            return self.squares(code, op, squared, self.plan.buffers[value])
-        x, y = self.plan.buffers[op.inputs[0]], self.plan.buffers[value]
+        if (squared := self.layout.squared(value)) is not None:
+            return self.squares(code, op, squared, self.layout.buffers[value])
+        x, y = self.layout.buffers[op.inputs[0]], self.layout.buffers[value]
         (outputs, channels), per_word = op.weight.shape, 32 // x.bits
         bias = op.bias + op.weight @ (x.offset + (self.isa.byte_shift if x.bits == 8 else 0))
         words, left = -(-channels // per_word), outputs % BLOCK
@@ -86,7 +86,7 @@ class Products:
     def blocks(self, x: Buffer, y: Buffer, words: int, vectors: int, steps: int) -> str:
         isa, code, per_word, locations = self.isa, self.functions, 32 // x.bits, self.isa.tiles[vectors]
         # Each turn of the loop also fetches one channel of the next tile of features; those should last out the tile.
-        spread = 2 * steps // len(self.plan.graph.input.scale) if isa.lanes == BLOCK else 1
+        spread = 2 * steps // len(self.layout.graph.input.scale) if isa.lanes == BLOCK else 1
         unrolled = max(each for each in (1, 2, 3) if words % each == 0 and each <= max(spread, 1))
         name = f"blocks_{x.bits}_{words}_{vectors}_{unrolled}_{x.stride}_{y.stride}_{isa.name}"
         if name in self.defined:
@@ -136,11 +136,11 @@ class Products:
 
     def squares(self, code: Lines, op: ir.Dense, source: ir.Value, y: Buffer) -> None:
         """Each row is the product of x and weight * x, in 16-bit pairs where both fit."""
-        proven = self.plan.ranges[source]
+        proven = self.layout.ranges[source]
         isa = self.isa if proven.channels > 1 else PORTABLE
         largest = max(proven.magnitude, (np.abs(op.weight) * proven.magnitudes).max())
-        bits = 16 if isa.lanes > 1 and self.plan.buffers[source].bits <= 16 and largest < 2**15 else 32
-        loop, lanes = Loop(code, self.plan, self.tables, isa, bits, proven.channels), isa.lanes * 32 // bits
+        bits = 16 if isa.lanes > 1 and self.layout.buffers[source].bits <= 16 and largest < 2**15 else 32
+        loop, lanes = Loop(code, self.layout, self.tables, isa, bits, proven.channels), isa.lanes * 32 // bits
         x, sums = loop.read(source, 0), []
         for row in op.weight:
             # Lanes beyond the last channel hold anything, and weigh nothing.

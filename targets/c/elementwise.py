@@ -7,7 +7,7 @@ import numpy as np
 from hcompile.compiler import ir
 from hcompile.compiler.ir.ranges import signed_bits
 from hcompile.targets.c.isa import PORTABLE, Isa
-from hcompile.targets.c.plan import Plan, is_shuffle
+from hcompile.targets.c.layout import Layout, is_shuffle
 from hcompile.targets.c.schedule import taps
 from hcompile.targets.c.source import ELEMENTS, Lines, Tables, address, literal
 
@@ -15,14 +15,14 @@ MOST_UNROLLED_TAPS = 9
 LONGEST_LOOKUP = 8192  # inputs between a Threshold's first step and its last; beyond that it is searched
 
 
-def emit_elementwise(code: Lines, plan: Plan, tables: Tables, isa: Isa, value: ir.Value) -> None:
-    op, buffer = plan.ops[value], plan.buffers[value]
+def emit_elementwise(code: Lines, layout: Layout, tables: Tables, isa: Isa, value: ir.Value) -> None:
+    op, buffer = layout.ops[value], layout.buffers[value]
     at = 0
     for part in op.inputs if isinstance(op, ir.Concat) else (value,):
-        channels = plan.ranges[part].channels
+        channels = layout.ranges[part].channels
         chosen = PORTABLE if channels == 1 or is_shuffle(op) else isa
-        narrow = chosen.lanes > 1 and buffer.bits <= 16 and _suits_16_bits(plan, part, value)
-        loop = Loop(code, plan, tables, chosen, 16 if narrow else 32, channels)
+        narrow = chosen.lanes > 1 and buffer.bits <= 16 and _suits_16_bits(layout, part, value)
+        loop = Loop(code, layout, tables, chosen, 16 if narrow else 32, channels)
         result = loop.compute(part, 0) if part == value else loop.read(part, 0)
         result = loop.plus(result, -buffer.offset[at : at + channels])
         target = loop.each_location.let(f"{ELEMENTS[buffer.bits]} *", f"{address(buffer)} + i * {buffer.stride} + {at}")
@@ -34,16 +34,17 @@ def emit_elementwise(code: Lines, plan: Plan, tables: Tables, isa: Isa, value: i
         at += channels
 
 
-def _suits_16_bits(plan: Plan, value: ir.Value, root: ir.Value) -> bool:
+def _suits_16_bits(layout: Layout, value: ir.Value, root: ir.Value) -> bool:
     """Sums and products may wrap on the way to a result that fits. What is shifted or compared may not."""
-    if value != root and value in plan.buffers:
-        return plan.buffers[value].bits <= 16
-    op = plan.ops[value]
+    if value != root and value in layout.buffers:
+        return layout.buffers[value].bits <= 16
+    op = layout.ops[value]
     if isinstance(op, ir.Requantize):
-        x = plan.ranges[op.inputs[0]]
-        if max(signed_bits(int(x.low.min()), int(x.high.max()) + op.half), plan.ranges[value].bits, op.shift + 1) > 16:
+        x = layout.ranges[op.inputs[0]]
+        lifted = signed_bits(int(x.low.min()), int(x.high.max()) + op.half)
+        if max(lifted, layout.ranges[value].bits, op.shift + 1) > 16:
             return False
-    return not isinstance(op, ir.Threshold) and all(_suits_16_bits(plan, x, root) for x in set(op.inputs))
+    return not isinstance(op, ir.Threshold) and all(_suits_16_bits(layout, x, root) for x in set(op.inputs))
 
 
 class Loop:
@@ -52,8 +53,8 @@ class Loop:
     `first` is always the channel of a value that c = 0 stands for.
     """
 
-    def __init__(self, code: Lines, plan: Plan, tables: Tables, isa: Isa, bits: int, channels: int) -> None:
-        self.plan, self.tables, self.isa, self.bits, self.channels = plan, tables, isa, bits, channels
+    def __init__(self, code: Lines, layout: Layout, tables: Tables, isa: Isa, bits: int, channels: int) -> None:
+        self.layout, self.tables, self.isa, self.bits, self.channels = layout, tables, isa, bits, channels
         self.each_location, self.each_vector = Lines(code.names), Lines(code.names)
         self.known: dict[tuple[ir.Value, int], str] = {}
 
@@ -75,15 +76,15 @@ class Loop:
         return self.each_vector.let(self.isa.vector, self.isa(f"load{self.bits}_{bits}", pointer))
 
     def pointer(self, value: ir.Value) -> str:
-        buffer = self.plan.buffers[value]
-        where = f"{address(buffer)} + i * {buffer.stride}" if self.plan.ranges[value].grid else address(buffer, "0")
+        buffer = self.layout.buffers[value]
+        where = f"{address(buffer)} + i * {buffer.stride}" if self.layout.ranges[value].grid else address(buffer, "0")
         return self.each_location.let(f"const {ELEMENTS[buffer.bits]} *", where)
 
     def read(self, value: ir.Value, first: int) -> str:
-        single = self.plan.ranges[value].channels == 1
+        single = self.layout.ranges[value].channels == 1
         first = 0 if single else first
         if (value, first) not in self.known:
-            if (buffer := self.plan.buffers.get(value)) is None:
+            if (buffer := self.layout.buffers.get(value)) is None:
                 result = self.compute(value, first)
             elif single:
                 scalar = PORTABLE("add32", f"*{self.pointer(value)}", buffer.offset[0])
@@ -95,7 +96,7 @@ class Loop:
         return self.known[value, first]
 
     def compute(self, value: ir.Value, first: int) -> str:
-        op, part = self.plan.ops[value], slice(first, first + self.channels)
+        op, part = self.layout.ops[value], slice(first, first + self.channels)
         match op:
             case ir.Exponent():
                 return "pass->exponent"
@@ -114,7 +115,7 @@ class Loop:
             case ir.Threshold():
                 return self.threshold(op, self.read(op.inputs[0], first))
             case ir.Requantize():
-                x, proven = self.read(op.inputs[0], first), self.plan.ranges[op.inputs[0]]
+                x, proven = self.read(op.inputs[0], first), self.layout.ranges[op.inputs[0]]
                 if op.shift:
                     x = self.apply("shift", self.apply("add", x, self.splat(op.half)), op.shift)
                 if op.unclipped(proven.low[part]).min() < op.low:
@@ -125,7 +126,7 @@ class Loop:
             case ir.Product():
                 return self.apply("mul", *(self.read(source, first) for source in op.inputs))
             case ir.Select() if is_shuffle(op):
-                buffer = self.plan.buffers[op.inputs[0]]
+                buffer = self.layout.buffers[op.inputs[0]]
                 where = f"{self.pointer(op.inputs[0])} + {self.tables.integers(op.channels, 32)}[c]"
                 return self.plus(self.load(buffer.bits, where), buffer.offset[op.channels])
             case ir.Select():
@@ -151,7 +152,7 @@ class Loop:
         return lookup(op.levels, index)
 
     def resample(self, op: ir.Resample, part: slice) -> str:
-        source, grid = self.plan.buffers[op.inputs[0]], self.plan.ranges[op.inputs[0]].grid
+        source, grid = self.layout.buffers[op.inputs[0]], self.layout.ranges[op.inputs[0]].grid
         assert grid is not None
         (_, row_taps), (columns, column_taps) = op.row_index.shape, op.column_index.shape
         row, column = f"(start + i) / {columns}", f"(start + i) % {columns}"

@@ -6,21 +6,21 @@ from functools import partial, reduce
 import numpy as np
 
 from hcompile.targets.c.isa import PORTABLE, Isa
-from hcompile.targets.c.plan import FEATURE_TILE, Plan, round_up
+from hcompile.targets.c.layout import FEATURE_TILE, Layout, round_up
 from hcompile.targets.c.source import ELEMENTS, Lines, Tables
 
 QUAD = 4  # words that are transposed together
 PLANES_AHEAD = 12  # no processor guesses so long a stride
 
 
-def emit_floats(code: Lines, plan: Plan, tables: Tables, isa: Isa) -> None:
-    _Quantizer(code, plan, tables, isa).emit()
+def emit_floats(code: Lines, layout: Layout, tables: Tables, isa: Isa) -> None:
+    _Quantizer(code, layout, tables, isa).emit()
     _peak(code, isa)
     _scale(code, isa)
 
 
-def extreme_words(plan: Plan) -> int:
-    return round_up(-(-plan.ranges[0].channels * plan.buffers[0].bits // 32), QUAD)
+def extreme_words(layout: Layout) -> int:
+    return round_up(-(-layout.ranges[0].channels * layout.buffers[0].bits // 32), QUAD)
 
 
 class _Quantizer:
@@ -30,9 +30,9 @@ class _Quantizer:
     Each word has sixteen lanes for either, which its channels take in turn.
     """
 
-    def __init__(self, code: Lines, plan: Plan, tables: Tables, isa: Isa) -> None:
+    def __init__(self, code: Lines, layout: Layout, tables: Tables, isa: Isa) -> None:
         self.code, self.tables, self.isa = code, tables, isa
-        self.buffer, self.form, self.words = plan.buffers[0], plan.graph.input_format, extreme_words(plan)
+        self.buffer, self.form, self.words = layout.buffers[0], layout.graph.input_format, extreme_words(layout)
         self.per_word, self.element = 32 // self.buffer.bits, ELEMENTS[self.buffer.bits]
         self.padded = np.minimum(np.arange(self.words * self.per_word), len(self.form.scale) - 1)
         scales, self.scaling = (
@@ -83,7 +83,7 @@ class _Quantizer:
 
     def pack_word(self) -> None:
         code, isa, starts = self.code, self.isa, range(0, FEATURE_TILE, self.isa.lanes)
-        saturates = self.buffer.bits == 8 and "narrow" in isa.spellings and (self.buffer.offset == self.form.low).all()
+        saturates = self.buffer.bits == 8 and "narrow" in isa.templates and (self.buffer.offset == self.form.low).all()
         most, least, channels = [], [], []
         for j in range(self.per_word):
             channel = f"(at * {self.per_word} + {j})"

@@ -1,4 +1,4 @@
-"""All that the kernels know of a processor: how each operation is spelled, and how many registers there are.
+"""All that the kernels know of a processor: how each operation is written, and how many registers there are.
 
 A number in an operation's name is the width of a lane. `load16_8` reads 8-bit elements into 16-bit lanes.
 `dot8` adds four products of an unsigned byte and a signed one to each 32-bit lane, `dot16` two of 16 bits, and
@@ -16,12 +16,12 @@ class Isa:
     lanes: int  # of 32 bits
     vector: str
     floats: str
-    spellings: Mapping[str, str]
+    templates: Mapping[str, str]
     tiles: Mapping[int, int]  # for a matrix product of so many vectors of outputs: the locations that fit beside them
     byte_shift: int = 0  # taken from every byte that enters a product
 
     def __call__(self, operation: str, *operands: object) -> str:
-        return self.spellings[operation].format(*operands)
+        return self.templates[operation].format(*operands)
 
     @property
     def prefix(self) -> str:
@@ -36,7 +36,7 @@ def _x86(width: int) -> dict[str, str]:
     everywhere = "_mm512_broadcast_i32x4({})" if width == 512 else "_mm256_broadcastsi128_si256({})"
     lows = everywhere.format(load[128].format("{2}"))
     order = everywhere.format("_mm_setr_epi8(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15)")
-    spellings = {
+    templates = {
         "narrow": f"{mm}_subs_epi16({mm}_packs_epi32({{0}}, {{1}}), {lows})",
         "narrow_again": f"{mm}_shuffle_epi8({mm}_packus_epi16({{0}}, {{1}}), {order})",
         "load16_8": f"{mm}_cvtepu8_epi16({load[width // 2]})",
@@ -57,16 +57,16 @@ def _x86(width: int) -> dict[str, str]:
         "float_round": f"{mm}_cvtps_epi32({{0}})",
         "float_from": f"{mm}_cvtepi32_ps({{0}})",
     }
-    spellings |= {f"float_{name}": f"{mm}_{name}_ps({{0}}, {{1}})" for name in ("mul", "div", "min", "max")}
+    templates |= {f"float_{name}": f"{mm}_{name}_ps({{0}}, {{1}})" for name in ("mul", "div", "min", "max")}
     for bits in (16, 32):
         binary = {"add": "add", "sub": "sub", "mul": "mullo", "min": "min", "max": "max", "shift": "srai"}
-        spellings |= {f"{ours}{bits}": f"{mm}_{name}_epi{bits}({{0}}, {{1}})" for ours, name in binary.items()}
-        spellings[f"splat{bits}"] = f"{mm}_set1_epi{bits}((int{bits}_t)({{0}}))"
-        spellings |= {f"load{bits}_{bits}": load[width], f"store{bits}_{bits}": store}
+        templates |= {f"{ours}{bits}": f"{mm}_{name}_epi{bits}({{0}}, {{1}})" for ours, name in binary.items()}
+        templates[f"splat{bits}"] = f"{mm}_set1_epi{bits}((int{bits}_t)({{0}}))"
+        templates |= {f"load{bits}_{bits}": load[width], f"store{bits}_{bits}": store}
     for bits in (8, 16, 32):
-        spellings |= {f"weights{bits}": load[width], f"operands{bits}": load[width]}
-        spellings[f"repeat{bits}"] = f"{mm}_set1_epi32(word({{0}}))"
-    return spellings
+        templates |= {f"weights{bits}": load[width], f"operands{bits}": load[width]}
+        templates[f"repeat{bits}"] = f"{mm}_set1_epi32(word({{0}}))"
+    return templates
 
 
 _AVX512 = _x86(512) | {
@@ -94,7 +94,7 @@ _AVX_VNNI = _AVX2 | {"dot8": "vpdpbusd256({0}, {1}, {2})", "dot16": "vpdpwssd256
 def _arm() -> dict[str, str]:
     """Every vector is held as four 32-bit lanes; casts between vectors of one size keep the bits."""
     whole = "(int32x4_t)vld1q_u8((const void *)({0}))"
-    spellings = {
+    templates = {
         "load16_8": "(int32x4_t)vmovl_u8(vld1_u8({0}))",
         "load32_8": "(int32x4_t)vmovl_u16(vget_low_u16(vmovl_u8((uint8x8_t)vdup_n_s32(word({0})))))",
         "load32_16": "vmovl_s16(vld1_s16({0}))",
@@ -119,36 +119,36 @@ def _arm() -> dict[str, str]:
         "float_round": "vcvtnq_s32_f32({0})",
         "float_from": "vcvtq_f32_s32({0})",
     }
-    spellings |= {f"float_{name}": f"v{name}q_f32({{0}}, {{1}})" for name in ("mul", "div", "min", "max")}
-    spellings |= dict.fromkeys(("store16_16", "store32_32", "store_part"), "vst1q_u8((void *)({0}), (uint8x16_t){1})")
+    templates |= {f"float_{name}": f"v{name}q_f32({{0}}, {{1}})" for name in ("mul", "div", "min", "max")}
+    templates |= dict.fromkeys(("store16_16", "store32_32", "store_part"), "vst1q_u8((void *)({0}), (uint8x16_t){1})")
     for bits in (16, 32):
         for name, sign in {"add": "u", "sub": "u", "mul": "u", "min": "s", "max": "s"}.items():
             lanes = f"({'uint' if sign == 'u' else 'int'}{bits}x{128 // bits}_t)"
-            spellings[f"{name}{bits}"] = f"(int32x4_t)v{name}q_{sign}{bits}({lanes}{{0}}, {lanes}{{1}})"
-        spellings[f"shift{bits}"] = f"(int32x4_t)vshrq_n_s{bits}((int{bits}x{128 // bits}_t){{0}}, {{1}})"
-        spellings[f"splat{bits}"] = f"(int32x4_t)vdupq_n_s{bits}((int{bits}_t)({{0}}))"
-        spellings[f"load{bits}_{bits}"] = whole
+            templates[f"{name}{bits}"] = f"(int32x4_t)v{name}q_{sign}{bits}({lanes}{{0}}, {lanes}{{1}})"
+        templates[f"shift{bits}"] = f"(int32x4_t)vshrq_n_s{bits}((int{bits}x{128 // bits}_t){{0}}, {{1}})"
+        templates[f"splat{bits}"] = f"(int32x4_t)vdupq_n_s{bits}((int{bits}_t)({{0}}))"
+        templates[f"load{bits}_{bits}"] = whole
     for bits in (8, 16, 32):
         signed = "signed_bytes({})" if bits == 8 else "{}"  # the product is of two signed bytes
-        spellings |= {f"weights{bits}": whole, f"operands{bits}": signed.format(whole)}
-        spellings[f"repeat{bits}"] = signed.format("vdupq_n_s32(word({0}))")
-    return spellings
+        templates |= {f"weights{bits}": whole, f"operands{bits}": signed.format(whole)}
+        templates[f"repeat{bits}"] = signed.format("vdupq_n_s32(word({0}))")
+    return templates
 
 
 def _portable() -> dict[str, str]:
     """One lane. An operand of a product is a pointer to its four bytes."""
-    spellings = {f"{name}32": f"{name}32({{0}}, {{1}})" for name in ("add", "sub", "mul", "min", "max")}
-    spellings |= {"shift32": "({0} >> {1})", "splat32": "{0}", "and": "({0} & {1})", "total": "{0}"}
-    spellings |= {"lookup": "{0}[{1}]", "float_mul": "{0} * {1}", "float_div": "{0} / {1}", "float_from": "(float){0}"}
-    spellings |= {"float_load": "*({0})", "float_store": "*({0}) = {1}", "float_splat": "{0}"}
-    spellings |= {"float_bits": "float_bits({0})", "float_round": "float_round({0})"}
-    spellings |= {"float_min": "float_min({0}, {1})", "float_max": "float_max({0}, {1})"}
-    spellings["max_unsigned"] = "max_unsigned({0}, {1})"
+    templates = {f"{name}32": f"{name}32({{0}}, {{1}})" for name in ("add", "sub", "mul", "min", "max")}
+    templates |= {"shift32": "({0} >> {1})", "splat32": "{0}", "and": "({0} & {1})", "total": "{0}"}
+    templates |= {"lookup": "{0}[{1}]", "float_mul": "{0} * {1}", "float_div": "{0} / {1}", "float_from": "(float){0}"}
+    templates |= {"float_load": "*({0})", "float_store": "*({0}) = {1}", "float_splat": "{0}"}
+    templates |= {"float_bits": "float_bits({0})", "float_round": "float_round({0})"}
+    templates |= {"float_min": "float_min({0}, {1})", "float_max": "float_max({0}, {1})"}
+    templates["max_unsigned"] = "max_unsigned({0}, {1})"
     for bits, element in {8: "uint8_t", 16: "int16_t", 32: "int32_t"}.items():
-        spellings |= {f"load32_{bits}": "*({0})", f"store32_{bits}": f"*({{0}}) = ({element})({{1}})"}
-        spellings |= {f"{name}{bits}": "{0}" for name in ("weights", "operands", "repeat")}
-        spellings[f"dot{bits}"] = f"dot{bits}({{0}}, {{1}}, {{2}})"
-    return spellings
+        templates |= {f"load32_{bits}": "*({0})", f"store32_{bits}": f"*({{0}}) = ({element})({{1}})"}
+        templates |= {f"{name}{bits}": "{0}" for name in ("weights", "operands", "repeat")}
+        templates[f"dot{bits}"] = f"dot{bits}({{0}}, {{1}}, {{2}})"
+    return templates
 
 
 PORTABLE = Isa("portable", 1, "int32_t", "float", _portable(), {4: 2})

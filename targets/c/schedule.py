@@ -5,13 +5,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from hcompile.compiler import ir
-from hcompile.targets.c.plan import FEATURE_TILE, LINE, Plan, Stage, round_up
+from hcompile.targets.c.layout import FEATURE_TILE, LINE, Layout, Stage, round_up
 
 SHARES = 2**15  # threads divide an image in these
 
 
 @dataclass
-class Job:
+class Task:
     """One tile of one stage. Outputs in the shares first..last of the image depend on it."""
 
     stage: int
@@ -20,20 +20,20 @@ class Job:
     last: int = -1
 
 
-def schedule(plan: Plan) -> tuple[list[Job], int]:
-    """The jobs in order, and the workspace's size in bytes. Sets each buffer's capacity and place."""
-    stages = plan.stages
+def schedule(layout: Layout) -> tuple[list[Task], int]:
+    """The tasks in order, and the workspace's size in bytes. Sets each buffer's capacity and place."""
+    stages = layout.stages
     maker = {stage.members[-1]: number for number, stage in enumerate(stages) if stage.band is None}
-    windows = [{maker[ring]: window for ring, window in _windows(plan, stage).items()} for stage in stages]
+    windows = [{maker[ring]: window for ring, window in _windows(layout, stage).items()} for stage in stages]
     counts = [-(-stage.locations // stage.tile) for stage in stages]
-    done: list[list[Job]] = [[] for _ in stages]
+    done: list[list[Task]] = [[] for _ in stages]
     held = [1] * len(stages)
-    jobs: list[Job] = []
+    tasks: list[Task] = []
 
     def made(number: int) -> int:
         return len(done[number]) * stages[number].tile
 
-    while len(jobs) < sum(counts):
+    while len(tasks) < sum(counts):
         for number, count in enumerate(counts):
             # An even pace keeps the rings short, and leaves work between two tiles of features to fetch the next under.
             for tile in range(len(done[number]), min(len(done[number]) - (-count // counts[0]), count)):
@@ -41,26 +41,26 @@ def schedule(plan: Plan) -> tuple[list[Job], int]:
                     break
                 for source, window in windows[number].items():
                     held[source] = max(held[source], made(source) - int(window[0, tile]))
-                jobs.append(Job(number, tile))
-                done[number].append(jobs[-1])
+                tasks.append(Task(number, tile))
+                done[number].append(tasks[-1])
 
-    for job in reversed(jobs):
-        stage = stages[job.stage]
-        if stage.band is not None or job.last < 0:  # features that nothing reads are still looked at
-            middle = min(job.tile * stage.tile + stage.tile // 2, stage.locations - 1)
-            job.first = job.last = middle * SHARES // stage.locations
-        for source, window in windows[job.stage].items():
-            first, last = window[:, job.tile] // stages[source].tile
+    for task in reversed(tasks):
+        stage = stages[task.stage]
+        if stage.band is not None or task.last < 0:  # features that nothing reads are still looked at
+            middle = min(task.tile * stage.tile + stage.tile // 2, stage.locations - 1)
+            task.first = task.last = middle * SHARES // stage.locations
+        for source, window in windows[task.stage].items():
+            first, last = window[:, task.tile] // stages[source].tile
             for needed in done[source][first : last + 1]:
-                needed.first, needed.last = min(needed.first, job.first), max(needed.last, job.last)
+                needed.first, needed.last = min(needed.first, task.first), max(needed.last, task.last)
 
     end = 0
     for value, number in maker.items():
-        ring = plan.buffers[value]
+        ring = layout.buffers[value]
         ring.capacity, ring.at = round_up(held[number], FEATURE_TILE), end
         end += ring.size
     # Vectors read a little beyond the channels that count.
-    return jobs, max(_place_tiles(plan, stage, end) for stage in stages) + 2 * LINE
+    return tasks, max(_place_tiles(layout, stage, end) for stage in stages) + 2 * LINE
 
 
 def taps(index: np.ndarray, weight: np.ndarray, size: int) -> np.ndarray:
@@ -70,14 +70,14 @@ def taps(index: np.ndarray, weight: np.ndarray, size: int) -> np.ndarray:
     return np.where(weight != 0, index, np.where(weight.any(axis=1, keepdims=True), heaviest, level))
 
 
-def _windows(plan: Plan, stage: Stage) -> dict[ir.Value, np.ndarray]:
+def _windows(layout: Layout, stage: Stage) -> dict[ir.Value, np.ndarray]:
     """For each ring that the stage reads: the first and the last location that each tile needs, as [2, tiles]."""
     here = np.arange(stage.locations)
-    reads = [(value, here, here) for value in plan.outputs(stage)]
+    reads = [(value, here, here) for value in layout.outputs(stage)]
     for value in stage.members:
-        op = plan.ops[value]
-        for source in plan.sources(value):
-            grid = plan.ranges[source].grid
+        op = layout.ops[value]
+        for source in layout.sources(value):
+            grid = layout.ranges[source].grid
             if grid and isinstance(op, ir.Resample):
                 rows = taps(op.row_index, op.row_weight, grid[0]) * grid[1]
                 columns = taps(op.column_index, op.column_weight, grid[1])
@@ -97,17 +97,17 @@ def _windows(plan: Plan, stage: Stage) -> dict[ir.Value, np.ndarray]:
     return windows
 
 
-def _place_tiles(plan: Plan, stage: Stage, start: int) -> int:
+def _place_tiles(layout: Layout, stage: Stage, start: int) -> int:
     """Each of the stage's own buffers goes into the first gap among those still to be read. Returns their end."""
-    steps = [value for value in stage.members if value in plan.buffers]
-    last_read = {leaf: value for value in steps for leaf in plan.leaves(value)}
-    last_read |= dict.fromkeys(plan.outputs(stage), len(plan.ops))
+    steps = [value for value in stage.members if value in layout.buffers]
+    last_read = {leaf: value for value in steps for leaf in layout.leaves(value)}
+    last_read |= dict.fromkeys(layout.outputs(stage), len(layout.ops))
     placed: list[ir.Value] = []
     for value in steps:
-        if not (buffer := plan.buffers[value]).is_ring:
+        if not (buffer := layout.buffers[value]).is_ring:
             buffer.capacity, buffer.at = stage.tile, start
-            for other in sorted((plan.buffers[x] for x in placed if last_read[x] >= value), key=lambda each: each.at):
+            for other in sorted((layout.buffers[x] for x in placed if last_read[x] >= value), key=lambda each: each.at):
                 if buffer.at + buffer.size > other.at:
                     buffer.at = other.at + other.size
             placed.append(value)
-    return max((plan.buffers[value].at + plan.buffers[value].size for value in placed), default=start)
+    return max((layout.buffers[value].at + layout.buffers[value].size for value in placed), default=start)

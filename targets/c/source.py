@@ -6,7 +6,7 @@ from itertools import count
 
 import numpy as np
 
-from hcompile.targets.c.plan import Buffer, round_up
+from hcompile.targets.c.layout import Buffer, round_up
 
 ELEMENTS = {8: "u8", 16: "i16", 32: "i32"}
 

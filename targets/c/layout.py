@@ -43,7 +43,7 @@ class Stage:
     tile: int = PLAIN_TILE
 
 
-class Plan:
+class Layout:
     def __init__(self, graph: ir.Graph) -> None:
         self.graph, self.ops, self.ranges = graph, graph.ops, prove(graph)
         self.parts = aligned_parts(graph)
