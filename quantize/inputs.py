@@ -26,6 +26,7 @@ ENERGY_HEADROOM = 2
 HEADROOM, MOST_HEADROOM, ORDINARY_WIDTH = 1.03, 1.6, 1.3
 SPREAD_SENSITIVE_BITS = (3, 4)
 HIDDEN_FINEST = 2.0**-12  # features then reach 4096: hidden values have to span that whole range at once
+MOST_EXPONENT = 40  # where only norms read the input, so that its scale is never multiplied in
 SHORT_TAPS = 2
 LEAST_EPS = 1e-9
 
@@ -35,7 +36,7 @@ def plan_input(graph: FloatGraph, calibration: Calibration | None, bits: int | N
     if isinstance(first, Quantize) and not others and first.high - first.low <= 2**16:
         return _as_trained(first, graph.input.channels)
     if calibration is None:
-        return _scaled_by_image(graph, bits or UNCALIBRATED_WIDTH)
+        return _scaled_by_image(graph, bits)
     # Scales by channel fold into the weights and spread them, which costs these widths more than a wider input does.
     one_scale = _reads_trained_integers(graph) or (weight_bits in SPREAD_SENSITIVE_BITS and not bits)
     *narrower, widest = (bits,) if bits else CALIBRATED_WIDTHS[one_scale:]  # 8 bits need scales by channel
@@ -88,21 +89,22 @@ def _finest_useful_scale(norms: list[Normalize], channels: int, bits: int) -> fl
     return max(np.sqrt(channels * max(norm.eps, LEAST_EPS)) for norm in norms) / 2 ** (bits - 3)
 
 
-def _scaled_by_image(graph: FloatGraph, bits: int) -> InputPlan:
+def _scaled_by_image(graph: FloatGraph, chosen: int | None) -> InputPlan:
     shared, channels = sharing_input_scale(graph), graph.input.channels
     readers = _readers(graph, shared)
     norms = [op for op in readers if isinstance(op, Normalize)]
+    is_linear = all(_is_last_step(op, shared) for value, op in enumerate(graph.ops) if value not in shared)
+    # Nothing magnifies the rounding in a linear head. With a bit less, a difference of two features fits two bytes.
+    bits = chosen or UNCALIBRATED_WIDTH - is_linear
+    finest, max_exponent = HIDDEN_FINEST, 9 + UNCALIBRATED_WIDTH - bits
     if len(norms) == len(readers):
-        finest, max_exponent = _finest_useful_scale(norms, channels, bits), 40
-    else:
-        finest, max_exponent = HIDDEN_FINEST, 9 + UNCALIBRATED_WIDTH - bits
-        if all(_is_last_step(op, shared) for value, op in enumerate(graph.ops) if value not in shared):
-            # The weights say how large a feature has to be to matter: one step moves an output by about 0.001.
-            gains = [np.linalg.norm(op.weight, axis=1).max() if isinstance(op, ir.Dense) else 1 for op in readers]
-            finest = 0.001 / max(*gains, 1e-9)
+        finest, max_exponent = _finest_useful_scale(norms, channels, bits), MOST_EXPONENT
+    elif is_linear:
+        # The weights say how large a feature has to be to matter: one step moves an output by about 0.001.
+        gains = [np.linalg.norm(op.weight, axis=1).max() if isinstance(op, ir.Dense) else 1 for op in readers]
+        finest = 0.001 / max(*gains, 1e-9)
     scale = np.full(channels, 2 ** np.ceil(np.log2(finest)), np.float32)
-    # Short of the top, so that the high byte is still a byte after rounding.
-    high = np.full(channels, 2 ** (bits - 1) - 1 - 2 ** (bits - 1) // 256)
+    high = np.full(channels, 2 ** (bits - 1) - 1)
     ceiling = np.ldexp(scale * high.astype(np.float32), max_exponent)
     return InputPlan(InputFormat(scale, -high, high, -ceiling, ceiling, max_exponent), bits, shared)
 

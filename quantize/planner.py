@@ -18,7 +18,7 @@ from hcompile.errors import InputError
 from hcompile.quantize.calibration import calibrate, probe_images
 from hcompile.quantize.distillation import Objective, distil
 from hcompile.quantize.hidden import expected_spans, hidden_bits, step_heights
-from hcompile.quantize.inputs import plan_input
+from hcompile.quantize.inputs import MOST_EXPONENT, plan_input
 from hcompile.quantize.lowering import Lowering, lower
 from hcompile.quantize.matrices import Matrices
 from hcompile.quantize.plan import Plan, Weights
@@ -28,7 +28,7 @@ from hcompile.settings import Settings
 FINE_TUNED_BITS = 3  # at this width and below, fine-tuning is the default
 FINE_TUNING_STEPS = 600
 NARROW_BITS = 24  # Lava's neurons hold this many, and so does float32
-WIDE_NORM_BITS = 11
+WIDE_NORM_BITS, BOUNDED_BITS = 11, 13
 NARROW_SUM_ERROR, BYTE_NORM_ERROR = 0.01, 0.025  # that each may add to any output
 CHANCE = 1.2  # two roundings that are as good differ by this in their squared errors
 LOUDNESSES = (1, 200)  # of noise: a quiet backbone's features, and a hundred times a usual one's
@@ -83,6 +83,9 @@ class Planner:
             trials.append(({"accumulator_bits": NARROW_BITS}, NARROW_SUM_ERROR))
         if not (settings.activation_bits or plan.calibrated) and any(isinstance(x, Normalize) for x in self.graph.ops):
             trials.append(({"norm_bits": 8}, BYTE_NORM_ERROR))
+            # After a norm the proven ranges are close, so hidden values need few bits to spare.
+            if plan.input.format.max_exponent == MOST_EXPONENT:
+                trials.append(({"hidden_bits": BOUNDED_BITS}, NARROW_SUM_ERROR))
         loudnesses = (1,) if plan.calibrated else LOUDNESSES
         exact = [self.tile(probe * loudness) for loudness in loudnesses if trials]
 

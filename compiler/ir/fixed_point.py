@@ -10,10 +10,7 @@ from hcompile.compiler.ir.builder import UNBOUNDED, Builder
 from hcompile.compiler.ir.ranges import Range
 
 GAIN_BITS, WORKING_BITS = 10, 12
-CHEAP_BITS, AMPLE_BITS = (
-    2,
-    14,
-)  # an operand too wide for its sum can lose the first without harm, if it keeps the second
+CHEAP_BITS, AMPLE_BITS = 2, 12  # an operand too wide for its sum may lose the first, if it keeps the second
 FEWEST_DIGIT_BITS = 4
 OUTPUT_STEP = 2.0**-8
 SHARED_SHIFT_SPREAD = 4  # channels whose ideal shifts lie this close share one, given bits to spare
@@ -67,12 +64,11 @@ def matrix_product(graph: Builder, x: ir.Value, weight: np.ndarray) -> tuple[ir.
         halves = np.array_split(np.arange(channels), 2)
         parts = [matrix_product(graph, graph.select(x, half), weight[:, half]) for half in halves]
     else:  # else the high bits and the low ones do: two bytes, if they hold it
-        cut = 8 if dropped <= 8 and 12 < proven.bits <= 17 else dropped
-        early = int(shift_to_fit(proven.magnitude + 2**cut, 0.49 * graph.sum_limit))
-        x, cut = graph.requantize(x, early), max(cut - early, 1)
-        high = graph.requantize(x, cut)
-        # The clip changes nothing but the proof.
-        low = graph.requantize(graph.sum([(1, x), (-(2**cut), high)]), 0, -(2 ** (cut - 1)), 2 ** (cut - 1) - 1)
+        early = int(shift_to_fit(proven.magnitude + 2**dropped, 0.48 * graph.sum_limit))
+        x = graph.requantize(x, early)
+        cut = max(dropped - early, 1, graph.ranges[x].bits - 8 if graph.ranges[x].bits <= 16 else 0)
+        high = graph.requantize(graph.sum([(1, x)], -(2 ** (cut - 1))), cut)
+        low = graph.requantize(graph.sum([(1, x), (-(2**cut), high)]), 0, 0, 2**cut - 1)  # the clip is for the proof
         (high, above), (low, below) = (matrix_product(graph, digit, weight) for digit in (high, low))
         parts = [(high, above + cut + early), (low, below + early)]
     reach = sum(graph.ranges[part].magnitude * 2.0**bits for part, bits in parts)
@@ -97,10 +93,12 @@ def saturating_sum(graph: Builder, x: ir.Value, weight: np.ndarray, ceiling: int
 
 def rescale(graph: Builder, terms: Sequence[Fixed], target: np.ndarray, low: int, high: int) -> Fixed:
     """The sum of `terms` in steps of `target`, clipped to low..high."""
-    if len(terms) == 1 and not terms[0].offset.any() and np.allclose(terms[0].scale, target, rtol=1e-6, atol=0):
-        return Fixed.plain(graph.requantize(terms[0].value, 0, low, high), target)
-    limit = max(-low, high, 1)
-    bias = sum(term.offset for term in terms) / target
+    limit, bias = max(-low, high, 1), sum(term.offset for term in terms) / target
+    bits = round(-np.log2(max(terms[0].scale[0] / target[0], 2.0**-40)))
+    if len(terms) == 1 and 0 <= bits < 30 and np.allclose(terms[0].scale * 2.0**bits, target, rtol=1e-6, atol=0):
+        x, added = terms[0].value, np.abs(bias).max() * 2**bits
+        if not (bits or added) or graph.ranges[x].magnitude + added + 2**bits < graph.sum_limit:  # a shift is enough
+            return Fixed.plain(graph.requantize(graph.sum([(1, x)], bias * 2**bits), bits, low, high), target)
     shifted, worst = [], np.abs(bias)
     finer = max(1, WORKING_BITS - limit.bit_length())  # bits below the target's step that stay until the end
     for term in terms:
@@ -116,7 +114,7 @@ def rescale(graph: Builder, terms: Sequence[Fixed], target: np.ndarray, low: int
     # Further digits of each gain. What is left of one is below a half, so the operands alone limit their width.
     widest = max(1, int(np.log2(graph.sum_limit / sum(graph.ranges[x].magnitude + 1 for _, x in shifted))))
     left, below = list(products), 0
-    while precision + below < GAIN_BITS:
+    while precision + below < min(GAIN_BITS, max(limit.bit_length() - 3, 8)):
         digit = min(max(precision, GAIN_BITS + 3 - precision - below), widest)
         left, below = [((gain - np.rint(gain)) * 2**digit, x) for gain, x in left], below + digit
         products.append((np.ones(1), graph.requantize(graph.sum(left), below)))

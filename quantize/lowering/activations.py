@@ -5,6 +5,7 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
+from hcompile.compiler import ir
 from hcompile.compiler.ir.builder import Builder, integers
 from hcompile.compiler.ir.fixed_point import Fixed, rescale
 
@@ -36,7 +37,9 @@ def activate(graph: Builder, x: Fixed, function: Function, height: float) -> Fix
     if (left, right) == (0, 1):
         stride = max(1, round(height / scale))
         levels = _levels(bump, stride * scale, KNEE) * stride
-        terms = [graph.requantize(x.value, 0, 0)] + ([graph.staircase(x.value, points, levels)] if levels.any() else [])
+        # The clip is not merged with x's own, so that both parts read x and a target can make one table of them.
+        terms = [graph.add(ir.Requantize((x.value,), 0, 0, max(high, 0)))]
+        terms += [graph.staircase(x.value, points, levels)] if levels.any() else []
         return Fixed.plain(graph.sum([(1, term) for term in terms]), x.scale)
 
     # Where the function has no value, neither has the float head, so any level serves.

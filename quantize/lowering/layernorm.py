@@ -117,8 +117,8 @@ def normalized(graph: Builder, x: Operand, centre: bool, rounded: Weights | None
     rows = channels if rounded is None else len(rounded.integers)
     sums, dropped, mean = _sums_and_mean(graph, x, rounded, centre)
     norms = np.linalg.norm(rounded.integers / np.sqrt(x.counts), axis=1) if rounded else np.ones(1)
-    # The low bits hold a tenth of the noise that x's own rounding has already put there.
-    spare = int(np.log2(max(np.median(norms[norms > 0]) / 2, 1))) if norms.any() else 0
+    # The low bits hold less than the noise that x's own rounding has already put there.
+    spare = int(np.log2(max(np.median(norms[norms > 0]) / 1.5, 1))) if norms.any() else 0
     bound = norms.max() * np.sqrt(x.ceiling) + 1
     bits = max(spare if rounded else dropped, dropped, int(shift_to_fit(bound / 2.0**dropped, WIDEST)) + dropped)
     limit = int(bound / 2.0**bits) + 1
@@ -191,15 +191,16 @@ def _divide(
     gains = np.minimum(gains, (x.quietest + x.eps) ** -0.5)
     tallest = int(0.9 * ir.OUTPUT_LIMIT / max(graph.ranges[sums].magnitude, 64))  # gain, for the product to fit
     factor = tallest / max(gains.max(), 1e-9)
-    if x.eps_root is None:
-        return graph.product(sums, graph.staircase(variance, starts, gains * factor)), 1 / factor
-    # Its sums leave too few bits for one gain, so the whole part and the fraction take a product each.
-    digit = min(tallest.bit_length() - 1, 8) * (graph.sum_limit >= ir.OUTPUT_LIMIT)
+    # A value wider than bytes leaves too few bits for one gain, so the whole part and the fraction take a product each.
+    is_split = graph.ranges[x.value].span > 255 and graph.sum_limit >= ir.OUTPUT_LIMIT
+    digit = min(tallest.bit_length() - 1, 8) * is_split
     whole, fraction = np.divmod(np.rint(gains * factor * 2**digit), 2**digit)
     terms = [
         (1, graph.requantize(graph.product(sums, graph.staircase(variance, starts, levels)), bits))
-        for levels, bits in ((whole, 0), (fraction, digit))[: 1 + bool(digit)]
+        for levels, bits in ((whole, 0), (fraction, digit))[: 1 + is_split]
     ]
+    if x.eps_root is None:  # calibration has the range of the result, so its proof need not be close
+        return graph.sum(terms), 1 / factor
     most = int(1.1 * largest * factor) + 1
     return graph.requantize(graph.sum(terms), 0, -most, most), 1 / factor
 

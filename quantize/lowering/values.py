@@ -15,6 +15,7 @@ from hcompile.quantize.plan import Plan
 from hcompile.quantize.simulation import Rounding
 
 COARSE_BITS, HIDDEN_BITS = 7, 12
+SHIFT_WASTE = 5  # times the ideal step
 # Without calibration data:
 FINE_STEP = 2.0**-9
 FEWEST_BITS, MOST_BITS = 16, 22
@@ -132,6 +133,10 @@ class Values(dict[ir.Value, Fixed]):
         low, high = (0, 2**bits - 1) if not least.any() else (-(2 ** (bits - 1)), 2 ** (bits - 1) - 1)
         peak = np.maximum(peak, np.median(peak) / 8) if shape is None else shape * (peak / shape).max()
         step = np.where(peak > 0, peak, 1 if shape is None else shape) / high
+        if shape is None and len(terms) == 1 and bits >= HIDDEN_BITS and x.scale.min() > 0:
+            # With bits to spare, a shift takes the place of a gain for each channel.
+            shifted = x.scale * 2.0 ** fixed_point.shift_to_fit((step / x.scale).max(), 1)
+            step = shifted if (shifted <= step * SHIFT_WASTE).all() else step
         if not dynamic:
             self.roundings[value] = Rounding(bits, step, low, high)
         return replace(fixed_point.rescale(graph, terms, step, low, high), dynamic=dynamic)

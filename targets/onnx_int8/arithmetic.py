@@ -8,7 +8,7 @@ from hcompile.compiler import ir
 from hcompile.compiler.ir.ranges import Range, exact_type
 from hcompile.targets.onnx_builder import ints
 from hcompile.targets.onnx_int8 import bytewise
-from hcompile.targets.onnx_int8.carriers import Carrier, Wanted, rebased, restepped
+from hcompile.targets.onnx_int8.encoding import Encoded, Wanted, with_offset, with_step
 from hcompile.targets.onnx_int8.nodes import F32, F64, I32, U8, Nodes
 from hcompile.targets.onnx_int8.rounding import byte_planes
 
@@ -19,13 +19,13 @@ PLANE_ROWS = {F32: 64, F64: 16}
 PLANE_CHANNELS = 48
 
 
-def dense(nodes: Nodes, op: ir.Dense, x: Carrier, result: Range, wanted: Wanted) -> Carrier:
+def dense(nodes: Nodes, op: ir.Dense, x: Encoded, result: Range, wanted: Wanted) -> Encoded:
     one_signed = op.weight.min() >= 0 and x.range.low.min() >= 0
     dtype = wanted.exact_type(result.reach, np.abs(op.bias).max() if one_signed else None)
     if op.weight.min() >= -128 and op.weight.max() <= 127 and (sums := _dense_in_bytes(nodes, op, x, result, dtype)):
         return sums
     runs = _exact_runs(np.abs(op.weight) * x.range.magnitudes) if dtype == F64 and x.dtype != F64 else None
-    x = rebased(nodes, x, F32 if runs else dtype)
+    x = with_offset(nodes, x, F32 if runs else dtype)
     weight = (op.weight * (x.step / wanted.step)).astype(x.dtype)
     if (
         runs
@@ -34,18 +34,18 @@ def dense(nodes: Nodes, op: ir.Dense, x: Carrier, result: Range, wanted: Wanted)
         and (length := _largest_divisor(op.weight.size, runs[0][1])) > 32
     ):
         parts = nodes("ReduceSum", nodes("Reshape", x.name, ints(0, 0, 0, -1, length)), ints(4), keepdims=0)
-        return Carrier.of(nodes("ReduceSum", nodes.cast(parts, F64), ints(3)), F64, result, op.bias, x.step)
+        return Encoded.of(nodes("ReduceSum", nodes.cast(parts, F64), ints(3)), F64, result, op.bias, x.step)
     if not runs:
-        return Carrier.of(_matrix_product(nodes, x.name, weight, x.grid), dtype, result, op.bias, wanted.step)
+        return Encoded.of(_matrix_product(nodes, x.name, weight, x.grid), dtype, result, op.bias, wanted.step)
     total = ""
     for start, stop in runs:  # float32 over runs of channels, whose far smaller results are then added in float64
         part = nodes("Slice", x.name, ints(start), ints(stop), ints(3))
         part = nodes.cast(_matrix_product(nodes, part, weight[:, start:stop], x.grid), F64)
         total = nodes("Add", total, part) if total else part
-    return Carrier.of(total, F64, result, op.bias, wanted.step)
+    return Encoded.of(total, F64, result, op.bias, wanted.step)
 
 
-def sum_of_squares(nodes: Nodes, op: ir.Dense, x: Carrier, result: Range, wanted: Wanted) -> Carrier | None:
+def sum_of_squares(nodes: Nodes, op: ir.Dense, x: Encoded, result: Range, wanted: Wanted) -> Encoded | None:
     """`op` on the squares of x, a few locations at a time, so that the squares never leave the cache."""
     locations, channels = x.range.locations, x.range.channels
     exact = op.weight.min() >= 0 and wanted.exact_type(result.reach, np.abs(op.bias).max()) == F32
@@ -54,10 +54,10 @@ def sum_of_squares(nodes: Nodes, op: ir.Dense, x: Carrier, result: Range, wanted
     size = _largest_divisor(locations, CHUNK // channels)
     if size * channels < CHUNK / 4:
         size = locations
-    x = x if x.dtype == U8 else rebased(nodes, x, F32)
+    x = x if x.dtype == U8 else with_offset(nodes, x, F32)
 
     def body(inner: Nodes, chunk: str) -> str:
-        y = rebased(inner, replace(x, name=chunk, range=replace(x.range, grid=None)), F32).name
+        y = with_offset(inner, replace(x, name=chunk, range=replace(x.range, grid=None)), F32).name
         squares = inner("Flatten", inner("Mul", y, y), axis=3)
         return inner("Gemm", (op.weight * (x.step**2 / wanted.step)).astype(F32), squares, transB=1)
 
@@ -65,45 +65,57 @@ def sum_of_squares(nodes: Nodes, op: ir.Dense, x: Carrier, result: Range, wanted
         total = body(nodes, x.name)
     else:
         total = nodes.for_each(nodes("Reshape", x.name, ints(-1, 1, 1, size, channels)), x.dtype, body, [1, size])
-    return Carrier.of(nodes("Reshape", total, ints(-1, *x.grid, 1)), F32, result, op.bias, wanted.step)
+    return Encoded.of(nodes("Reshape", total, ints(-1, *x.grid, 1)), F32, result, op.bias, wanted.step)
 
 
-def weighted_sum(nodes: Nodes, op: ir.Sum, terms: list[Carrier], result: Range, wanted: Wanted) -> Carrier:
+def weighted_sum(nodes: Nodes, op: ir.Sum, terms: list[Encoded], result: Range, wanted: Wanted) -> Encoded:
     first = terms[0]
     if len(terms) == 1 and (op.gains == 1).all() and first.range.channels == result.channels:
         return replace(first, range=result, offset=first.offset + op.bias)
     reach = max(result.reach, *(x.range.magnitude for x in terms))
     alone = len(terms) == 1 and first.range.magnitude <= ir.FLOAT32_LIMIT
     dtype = wanted.exact_type(reach, np.abs(op.bias).max() if alone else None)
-    terms = [rebased(nodes, x, dtype) for x in terms]
-    step = next((x.step for x, gain in zip(terms, op.gains, strict=True) if (gain == 1).all()), wanted.step)
-    total = ""
+    is_difference = len(terms) == 2 and (op.gains.T == [1, -1]).all() and not op.bias.any()
+    if is_difference and {(x.dtype, x.step, *x.offset) for x in terms} == {(dtype, first.step, *first.offset)}:
+        return Encoded.of(nodes("Sub", *(x.name for x in terms)), dtype, result, step=first.step)  # offsets cancel
+    terms, bias = [with_offset(nodes, x, dtype) for x in terms], op.bias
+    free = (x.step * g[0] for x, g in zip(terms, op.gains, strict=True) if not np.ptp(g) and np.frexp(g[0])[0] == 0.5)
+    step, total = float(next(free, wanted.step)), ""
     for gain, x in zip(op.gains, terms, strict=True):
-        sign = -1 if total and (gain == -1).all() else 1
+        sign, added = -1 if total and (gain < 0).all() else 1, 0
+        if x.range.channels < result.channels and not np.ptp(gain) and not np.ptp(bias) and not alone:
+            added, bias = sign * bias[0] / step, 0 * bias  # it costs least on one channel
         # One channel is spread by the runtime's outer loop, which a constant as long as a row would not shorten.
         columns = x.columns if x.range.channels > 1 else 1
-        scaled = nodes.affine(x.name, dtype, sign * gain * (x.step / step), columns=columns)
+        scaled = nodes.affine(x.name, dtype, sign * gain * (x.step / step), added, columns)
         total = nodes("Sub" if sign < 0 else "Add", total, scaled) if total else scaled
     if max(x.range.channels for x in terms) < result.channels:
         total = nodes("Expand", total, ints(result.channels))
-    return Carrier.of(total, dtype, result, op.bias, step)
+    return Encoded.of(total, dtype, result, bias, step)
 
 
-def product(nodes: Nodes, factors: list[Carrier], result: Range, wanted: Wanted) -> Carrier:
+def peak(nodes: Nodes, x: Encoded, result: Range) -> Encoded:
+    """The largest magnitude among the channels."""
+    x = with_offset(nodes, x, exact_type(x.range.magnitude))
+    least, most = (nodes(kind, x.name, axes=[3]) for kind in ("ReduceMin", "ReduceMax"))
+    return Encoded.of(nodes("Max", most, nodes("Neg", least)), x.dtype, result, step=x.step)
+
+
+def product(nodes: Nodes, factors: list[Encoded], result: Range, wanted: Wanted) -> Encoded:
     narrow = max(x.range.magnitude for x in factors) <= ir.FLOAT32_LIMIT
     dtype = wanted.exact_type(result.reach, 0) if narrow else F64
-    small, large = (rebased(nodes, x, dtype) for x in sorted(factors, key=lambda x: x.range.channels))
+    small, large = (with_offset(nodes, x, dtype) for x in sorted(factors, key=lambda x: x.range.channels))
     if small.range.channels < large.range.channels:
-        small = restepped(nodes, small, wanted.step / large.step)
-    return Carrier.of(nodes("Mul", large.name, small.name), dtype, result, step=small.step * large.step)
+        small = with_step(nodes, small, wanted.step / large.step)
+    return Encoded.of(nodes("Mul", large.name, small.name), dtype, result, step=small.step * large.step)
 
 
-def _dense_in_bytes(nodes: Nodes, op: ir.Dense, x: Carrier, result: Range, otherwise: np.dtype) -> Carrier | None:
+def _dense_in_bytes(nodes: Nodes, op: ir.Dense, x: Encoded, result: Range, otherwise: np.dtype) -> Encoded | None:
     (rows, channels), gain = op.weight.shape, int(np.abs(op.weight).sum(axis=1).max())
     if x.dtype == U8:
         sums, offset = bytewise.matrix_product(nodes, x.name, op.weight), op.weight @ (x.offset + 128)
         dtype = exact_type(128 * gain)
-        return Carrier.of(nodes.cast(sums, dtype), dtype, result, op.bias + offset)
+        return Encoded.of(nodes.cast(sums, dtype), dtype, result, op.bias + offset)
     if rows < PLANE_ROWS[otherwise] or channels < PLANE_CHANNELS or x.range.bits > 16:
         return None
     if 256 * gain >= ir.SUM_LIMIT:  # the highest digit's share could leave int32
@@ -114,7 +126,7 @@ def _dense_in_bytes(nodes: Nodes, op: ir.Dense, x: Carrier, result: Range, other
         for plane, zero in byte_planes(nodes, x, bits)
     )
     total = nodes("Add", nodes.affine(high, I32, 2**bits), low)
-    return Carrier.of(nodes.cast(total, otherwise), otherwise, result, op.bias)
+    return Encoded.of(nodes.cast(total, otherwise), otherwise, result, op.bias)
 
 
 def _matrix_product(nodes: Nodes, x: str, weight: np.ndarray, grid: ir.Grid) -> str:

@@ -55,7 +55,7 @@ def runtime(options: RunOptions) -> str:
 
 
 def trace(folder: Path, graph: ir.Graph, features: np.ndarray) -> dict[ir.Value, np.ndarray]:
-    """Runs the shipped model with the tensors that carry the graph's values as further outputs."""
+    """Runs the shipped model with the tensors that encode the graph's values as further outputs."""
     import onnx
     import onnxruntime
 
@@ -63,11 +63,10 @@ def trace(folder: Path, graph: ir.Graph, features: np.ndarray) -> dict[ir.Value,
 
     model = onnx.load(folder / MODEL)
     present = {name for node in model.graph.node for name in node.output}
-    emitter = Emitter(graph)
-    carriers = {value: emitter.carriers[value] for value in emitter.whole if emitter.carriers[value].name in present}
-    if not (names := list(dict.fromkeys(each.name for each in carriers.values()))):
+    tensors = {value: each for value, each in Emitter(graph).exact.items() if each.name in present}
+    if not (names := list(dict.fromkeys(each.name for each in tensors.values()))):
         return {}
     model.graph.output.extend(map(onnx.helper.make_empty_tensor_value_info, names))
     session = onnxruntime.InferenceSession(model.SerializeToString(), providers=["CPUExecutionProvider"])
     found = dict(zip(names, session.run(names, {graph.input.name: features}), strict=True))
-    return {value: found[each.name].astype(float) * each.step + each.offset for value, each in carriers.items()}
+    return {value: found[each.name].astype(float) * each.step + each.offset for value, each in tensors.items()}

@@ -7,7 +7,7 @@ import numpy as np
 from hcompile.compiler import ir
 from hcompile.compiler.ir.ranges import Range
 from hcompile.targets.onnx_builder import ints
-from hcompile.targets.onnx_int8.carriers import Carrier
+from hcompile.targets.onnx_int8.encoding import Encoded
 from hcompile.targets.onnx_int8.nodes import ONE, U8, ZERO, Nodes
 
 MOST_PHASES = 2
@@ -21,7 +21,7 @@ def matrix_product(nodes: Nodes, x: str, weight: np.ndarray, zero: int = 128, la
     return nodes("MatMulInteger", x, (weight.T + 128).astype(np.uint8), np.uint8(zero), np.uint8(128))
 
 
-def clipped_sum(nodes: Nodes, op: ir.Sum, terms: list[Carrier], clip: ir.Requantize, known: Range) -> Carrier | None:
+def clipped_sum(nodes: Nodes, op: ir.Sum, terms: list[Encoded], clip: ir.Requantize, known: Range) -> Encoded | None:
     """A sum or difference of two, as the dequantize, Add, quantize that the runtime fuses."""
     if (
         len(terms) != 2
@@ -39,10 +39,10 @@ def clipped_sum(nodes: Nodes, op: ir.Sum, terms: list[Carrier], clip: ir.Requant
     result = nodes("QuantizeLinear", nodes("Add", *reals), ONE, np.uint8(constant[0]))
     if clip.high - clip.low < 255:
         result = nodes("Clip", result, ZERO, np.uint8(clip.high - clip.low))
-    return Carrier.of(result, U8, known, clip.low)
+    return Encoded.of(result, U8, known, clip.low)
 
 
-def rounded_average(nodes: Nodes, op: ir.Resample, x: Carrier, rounding: ir.Requantize, known: Range) -> Carrier | None:
+def rounded_average(nodes: Nodes, op: ir.Resample, x: Encoded, rounding: ir.Requantize, known: Range) -> Encoded | None:
     """Pooling or upsampling by a whole factor, as one depthwise convolution for each phase of the rows.
 
     The phases of the columns lie side by side as channels, which is already their order in memory.
@@ -84,7 +84,7 @@ def rounded_average(nodes: Nodes, op: ir.Resample, x: Carrier, rounding: ir.Requ
         result = nodes("Concat", *(nodes("Reshape", part, whole_rows) for part in parts), axis=2)
     if len(parts) > 1 or len(columns) > 1:
         result = nodes("Reshape", result, ints(0, len(op.row_index), len(op.column_index), channels))
-    return Carrier.of(result, U8, known, x.offset)
+    return Encoded.of(result, U8, known, x.offset)
 
 
 def _phases(index: np.ndarray, weight: np.ndarray) -> list[tuple[np.ndarray, int, np.ndarray]] | None:

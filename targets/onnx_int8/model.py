@@ -7,12 +7,11 @@ import numpy as np
 import onnx
 
 from hcompile.compiler import ir
-from hcompile.compiler.ir.dataflow import users
 from hcompile.compiler.ir.ranges import Range, exact_type, output_shapes, prove
-from hcompile.compiler.passes.patterns import squared_operand
+from hcompile.compiler.passes.patterns import Matcher, joined, squared_operand
 from hcompile.targets.onnx_builder import float_batch, ints
 from hcompile.targets.onnx_int8 import arithmetic, bytewise, inputs, rounding, spatial
-from hcompile.targets.onnx_int8.carriers import Carrier, Wanted, fits_float32, real, rebased, restepped
+from hcompile.targets.onnx_int8.encoding import Encoded, Wanted, fits_float32, real, with_offset, with_step
 from hcompile.targets.onnx_int8.nodes import F32, Nodes
 from hcompile.targets.onnx_int8.staircase import look_up, sum_of_staircases
 
@@ -30,30 +29,29 @@ class Emitter:
     """Emits every op. Where one rule does the work of several ops, the nodes of the earlier ones go unused."""
 
     def __init__(self, graph: ir.Graph) -> None:
-        self.graph, self.ranges, self.nodes = graph, prove(graph), Nodes()
-        self.carriers: list[Carrier] = []
-        self.whole: list[ir.Value] = []  # the values that are exact throughout, and not only within a reader's window
-        self.readers = users(graph.ops, graph.output_values)
-        for value, (op, readers) in enumerate(zip(graph.ops, self.readers, strict=True)):
-            self.nodes.scope, wanted = f"v{value}", Wanted()
+        original, (graph, origins) = prove(graph), joined(graph)
+        self.graph, self.matcher, self.nodes = graph, Matcher(graph), Nodes()
+        self.ranges, self.readers = self.matcher.ranges, self.matcher.readers
+        self.tensors: list[Encoded] = []
+        self.exact: dict[ir.Value, Encoded] = {}  # the given graph's values that a tensor holds whole
+        for value, (op, readers, known) in enumerate(zip(graph.ops, self.readers, self.ranges, strict=True)):
+            self.nodes.scope, wanted = f"v{origins[value]}", Wanted()
             if len(readers) == 1 and isinstance(readers[0], ir.Requantize):
                 wanted = rounding.wanted_by(readers[0])
-            if self.ranges[value].magnitude <= wanted.window:
-                self.whole.append(value)
-            self.carriers.append(
-                self.fused(op, self.ranges[value], wanted) or self.emit(op, self.ranges[value], wanted)
-            )
+            self.tensors.append(self.fused(value, wanted) or self.emit(op, known, wanted))
+            if known.magnitude <= min(wanted.window, original[origins[value]].magnitude):
+                self.exact[origins[value]] = self.tensors[-1]
         for name, output in graph.outputs.items():
             self.nodes.scope = name
             self.join(output, name)
 
-    def emit(self, op: ir.Op, result: Range, wanted: Wanted) -> Carrier:
-        nodes, given = self.nodes, [self.carriers[x] for x in op.inputs]
+    def emit(self, op: ir.Op, result: Range, wanted: Wanted) -> Encoded:
+        nodes, given = self.nodes, [self.tensors[x] for x in op.inputs]
         match op:
             case ir.Input():
                 return inputs.quantize(nodes, op.name, self.graph.input_format, result)
             case ir.Exponent():
-                return Carrier.of(inputs.exponent(nodes, self.graph.input.name, self.graph.input_format), F32, result)
+                return Encoded.of(inputs.exponent(nodes, self.graph.input.name, self.graph.input_format), F32, result)
             case ir.Dense():
                 return arithmetic.dense(nodes, op, given[0], result, wanted)
             case ir.Resample():
@@ -72,16 +70,26 @@ class Emitter:
                 return self.concat(given, result)
         raise TypeError(f"there is no ONNX rule for {type(op).__name__}")
 
-    def fused(self, op: ir.Op, result: Range, wanted: Wanted) -> Carrier | None:
-        """`op` together with the ops that feed it, if there is a faster form for them."""
+    def fused(self, value: ir.Value, wanted: Wanted) -> Encoded | None:
+        """Its op together with the ops that feed it, if there is a faster form for them."""
+        op, result = self.graph.ops[value], self.ranges[value]
+        if result.channels == 1 and (source := self.matcher.peak_of(value)) is not None:
+            return arithmetic.peak(self.nodes, self.tensors[source], result)
+        if (digits := self.matcher.low_digit(value)) and digits[2] == 256:
+            return rounding.low_byte(self.nodes, self.tensors[digits[0]], result)
+        if (wide := self.matcher.product_by_digits(value)) and wide[0] == 0:
+            return inputs.product(self.nodes, self.graph, *wide[1:], result)
         nodes, feeders = self.nodes, [self.graph.ops[x] for x in op.inputs]
-        given = [self.carriers[x] for feeder in feeders for x in feeder.inputs]
+        given = [self.tensors[x] for feeder in feeders for x in feeder.inputs]
         one_source = len({x for feeder in feeders for x in feeder.inputs}) == 1
         match op, feeders:
             case ir.Requantize() as clip, [ir.Sum() as total]:
                 return bytewise.clipped_sum(nodes, total, given, clip, result)
             case ir.Requantize() as shift, [ir.Resample() as taps]:
                 return bytewise.rounded_average(nodes, taps, given[0], shift, result)
+            case ir.Requantize() as shift, [ir.Product() as product]:
+                factors = [self.graph.ops[x] for x in product.inputs]
+                return rounding.rounded_product(nodes, factors, given, shift, result)
             case ir.Dense() as matrix, _ if squared_operand(self.graph.ops, matrix) is not None:
                 return arithmetic.sum_of_squares(nodes, matrix, given[0], result, wanted)
             case ir.Sum() as total, _ if one_source:
@@ -90,7 +98,7 @@ class Emitter:
                 return spatial.copies(nodes, cast(list[ir.Resample], feeders), given[0], result)
         return None
 
-    def select(self, op: ir.Select, x: Carrier, result: Range) -> Carrier:
+    def select(self, op: ir.Select, x: Encoded, result: Range) -> Encoded:
         channels = op.channels
         parts = [each.channels for each in self.readers[op.inputs[0]] if isinstance(each, ir.Select)]
         cuts = sorted({0, x.range.channels, *(int(end) for part in parts for end in (part[0], part[-1] + 1))})
@@ -102,9 +110,9 @@ class Emitter:
             name = self.nodes("Slice", x.name, channels[:1], channels[-1:] + 1, ints(3))
         return replace(x, name=name, range=result, offset=x.offset[channels])
 
-    def concat(self, parts: list[Carrier], result: Range) -> Carrier:
+    def concat(self, parts: list[Encoded], result: Range) -> Encoded:
         if len({(x.dtype, x.step) for x in parts}) > 1:
-            parts = [restepped(self.nodes, rebased(self.nodes, x, exact_type(result.magnitude))) for x in parts]
+            parts = [with_step(self.nodes, with_offset(self.nodes, x, exact_type(result.magnitude))) for x in parts]
         name = self.nodes("Concat", *(x.name for x in parts), axis=3)
         return replace(parts[0], name=name, range=result, offset=np.concatenate([x.offset for x in parts]))
 
@@ -112,7 +120,7 @@ class Emitter:
         """One output of the model, from its parts."""
         nodes, parts = self.nodes, []
         for value, scale in output:
-            x = rebased(nodes, self.carriers[value], F32)
+            x = with_offset(nodes, self.tensors[value], F32)
             tensor, gain = x.name, scale.astype(float) * x.step
             if not fits_float32(gain):
                 tensor, gain = real(nodes, x, F32), scale

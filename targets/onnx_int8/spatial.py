@@ -8,11 +8,11 @@ import numpy as np
 from hcompile.compiler import ir
 from hcompile.compiler.ir.ranges import Range, exact_type
 from hcompile.targets.onnx_builder import ints
-from hcompile.targets.onnx_int8.carriers import Carrier, Wanted, rebased
+from hcompile.targets.onnx_int8.encoding import Encoded, Wanted, with_offset
 from hcompile.targets.onnx_int8.nodes import F32, U8, Nodes
 
 
-def copies(nodes: Nodes, ops: Sequence[ir.Resample], x: Carrier, result: Range) -> Carrier:
+def copies(nodes: Nodes, ops: Sequence[ir.Resample], x: Encoded, result: Range) -> Encoded:
     """The channels of several copying ops side by side, as the taps of a convolution are, from one Gather."""
     locations, channels = x.range.locations, x.range.channels
     cells = np.stack(
@@ -24,7 +24,7 @@ def copies(nodes: Nodes, ops: Sequence[ir.Resample], x: Carrier, result: Range) 
     )
     padded = (cells == locations).any()
     if padded and (x.dtype != U8 or x.offset.max() > 0 or x.offset.min() < -255):
-        x = rebased(nodes, x, exact_type(x.range.magnitude))
+        x = with_offset(nodes, x, exact_type(x.range.magnitude))
     table = nodes("Reshape", x.name, ints(0, locations, channels))
     if padded:
         one_location = nodes("Shape", nodes("Slice", table, ints(0), ints(1), ints(1)))
@@ -33,27 +33,46 @@ def copies(nodes: Nodes, ops: Sequence[ir.Resample], x: Carrier, result: Range) 
     return replace(x, name=name, range=result, offset=np.tile(x.offset, len(ops)))
 
 
-def resample(nodes: Nodes, op: ir.Resample, x: Carrier, result: Range, wanted: Wanted) -> Carrier:
+def resample(nodes: Nodes, op: ir.Resample, x: Encoded, result: Range, wanted: Wanted) -> Encoded:
     if op.is_copy:
         return copies(nodes, [op], x, result)
     totals = np.outer(op.row_weight.sum(axis=1), op.column_weight.sum(axis=1))
     is_average = min(op.row_weight.min(), op.column_weight.min()) >= 0 and not np.ptp(totals)
-    if x.dtype == U8 and is_average and 0 < 255 * totals[0, 0] <= ir.FLOAT32_LIMIT:
-        x = rebased(nodes, x, F32, x.offset)  # the offset is the same in every output, so it can wait
+    total, grows = int(totals[0, 0]), len(op.row_index) > x.grid[0]
+    if x.dtype == U8 and is_average and 0 < 255 * total <= ir.FLOAT32_LIMIT:
+        x = with_offset(nodes, x, F32, x.offset)  # the offset is the same in every output, so it can wait
     else:
-        x = rebased(nodes, x, wanted.exact_type(result.reach))
+        x = with_offset(nodes, x, wanted.exact_type(result.reach))
+        if grows and is_average and 1 < total == wanted.step and 2 * total * (result.reach + total) <= ir.FLOAT32_LIMIT:
+            x = with_offset(nodes, x, F32, -0.5 / total)  # the half that rounding adds next costs less here
     axes = [(1, op.row_index, op.row_weight), (2, op.column_index, op.column_weight)]
+    matrices = [ir.tap_matrix(index, weight, size) for (_, index, weight), size in zip(axes, x.grid, strict=True)]
+    if x.dtype == F32 and all(map(np.array_equal, matrices, map(_doubling, x.grid))):
+        name = nodes("Resize", x.name, "", np.float32([1, 2, 2, 1]), mode="linear")
+        return Encoded.of(name, F32, result, x.offset * total, x.step * total)
     name, step, shape = x.name, x.step, [*x.grid, x.range.channels]
     # Rows have the longer inner loop, so they take the larger tensor.
-    for axis, index, weight in axes[:: 1 if len(op.row_index) < x.grid[0] else -1]:
+    for axis, index, _ in axes[:: 1 if len(op.row_index) < x.grid[0] else -1]:
         size, inner = shape[axis - 1], int(np.prod(shape[axis:]))
-        matrix = ir.tap_matrix(index, weight, size)
+        matrix = matrices[axis - 1]
         if np.array_equal(matrix, np.eye(size)):
             continue
         if size % len(index) == 0 and np.array_equal(matrix, np.eye(len(index)).repeat(size // len(index), axis=1)):
-            name = nodes("ReduceSum", nodes("Reshape", name, ints(-1, size // len(index), inner)), ints(1))
+            name = nodes("Reshape", name, ints(-1, size // len(index), inner))
+            if axis == 1 or step == wanted.step:
+                name = nodes("ReduceSum", name, ints(1))
+            else:
+                name = nodes("MatMul", np.full((1, size // len(index)), step / wanted.step, x.dtype), name)
+                step = wanted.step
         else:
             scaled, step = (matrix * (step / wanted.step)).astype(x.dtype), wanted.step
             name = nodes("MatMul", scaled, nodes("Reshape", name, ints(-1, size, inner)))
         shape[axis - 1] = len(index)
-    return Carrier.of(nodes("Reshape", name, ints(-1, *shape)), x.dtype, result, x.offset * totals[0, 0], step)
+    return Encoded.of(nodes("Reshape", name, ints(-1, *shape)), x.dtype, result, x.offset * total, step)
+
+
+def _doubling(size: int) -> np.ndarray:
+    """Bilinear upsampling along one axis, in quarters."""
+    nearest = np.arange(2 * size) // 2
+    index = np.stack([nearest, (nearest + np.tile([-1, 1], size)).clip(0, size - 1)], axis=1)
+    return ir.tap_matrix(index, np.tile([3, 1], (2 * size, 1)), size)

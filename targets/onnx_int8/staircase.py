@@ -8,14 +8,14 @@ from hcompile.compiler import ir
 from hcompile.compiler.ir import interpreter
 from hcompile.compiler.ir.ranges import Range, exact_type
 from hcompile.targets.onnx_builder import ints
-from hcompile.targets.onnx_int8.carriers import Carrier, real
+from hcompile.targets.onnx_int8.encoding import Encoded, real
 from hcompile.targets.onnx_int8.nodes import F32, I32, Nodes
 
-LARGEST_TABLE = 2**13
+LARGEST_TABLE = 2**14
 BUCKETS = 2**11
 
 
-def look_up(nodes: Nodes, op: ir.Threshold, x: Carrier, result: Range) -> Carrier:
+def look_up(nodes: Nodes, op: ir.Threshold, x: Encoded, result: Range) -> Encoded:
     source = x.range
     low, high = int(source.low.min()), int(source.high.max())
     dtype = exact_type(source.magnitude + LARGEST_TABLE * (source.span < LARGEST_TABLE))
@@ -30,12 +30,12 @@ def look_up(nodes: Nodes, op: ir.Threshold, x: Carrier, result: Range) -> Carrie
         found = _take(nodes, np.roll(table, low - start), nodes.cast(nodes.affine(flat, dtype, bias=-start), I32))
     else:
         found = _take(nodes, levels, _count_reached(nodes, op.thresholds, flat, dtype, low, high))
-    return Carrier.of(nodes("Reshape", found, ints(-1, *x.grid, source.channels)), levels.dtype, result)
+    return Encoded.of(nodes("Reshape", found, ints(-1, *x.grid, source.channels)), levels.dtype, result)
 
 
 def sum_of_staircases(
-    nodes: Nodes, op: ir.Sum, terms: list[ir.Op], sources: list[Carrier], result: Range
-) -> Carrier | None:
+    nodes: Nodes, op: ir.Sum, terms: list[ir.Op], sources: list[Encoded], result: Range
+) -> Encoded | None:
     """Steps and clips of one value, such as the two parts of GELU, as one table."""
     x, kinds = sources[0], {type(term) for term in terms}
     low, high = int(x.range.low.min()), int(x.range.high.max())

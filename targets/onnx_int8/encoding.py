@@ -1,4 +1,4 @@
-"""The tensors that carry the graph's integers. Offsets and powers of two are only noted, until a reader needs them."""
+"""The tensors that encode the graph's integers. Offsets and powers of two are only noted, until a reader needs them."""
 
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -13,7 +13,7 @@ FINEST_STEP = 2.0**-32  # so that no product of two tensors overflows
 
 
 @dataclass(frozen=True, eq=False)
-class Carrier:
+class Encoded:
     """The value is `tensor * step + offset`: the tensor is [N, H, W, C], and the step is a power of two."""
 
     name: str
@@ -23,7 +23,7 @@ class Carrier:
     step: float = 1
 
     @classmethod
-    def of(cls, name: str, dtype: np.dtype, known: Range, offset: Any = 0, step: float = 1) -> "Carrier":
+    def of(cls, name: str, dtype: np.dtype, known: Range, offset: Any = 0, step: float = 1) -> "Encoded":
         return cls(name, dtype, known, np.broadcast_to(offset, known.channels), step)
 
     @property
@@ -50,11 +50,11 @@ def fits_float32(values: np.ndarray) -> bool:
     return bool((values.astype(F32) == values).all())
 
 
-def rebased(nodes: Nodes, x: Carrier, dtype: np.dtype, offset: Any = 0) -> Carrier:
+def with_offset(nodes: Nodes, x: Encoded, dtype: np.dtype, offset: Any = 0) -> Encoded:
     """In a float type and with the given offset, which may end in a half. The new tensor is rounded at most once."""
     name, held, added = x.name, x.dtype, x.offset - offset
     if held == F32 and dtype == F32 and not fits_float32(added) and np.any(offset % 1) and x.offset.any():
-        return rebased(nodes, rebased(nodes, x, exact_type(x.range.magnitude)), dtype, offset)
+        return with_offset(nodes, with_offset(nodes, x, exact_type(x.range.magnitude)), dtype, offset)
     working = F64 if F64 in (held, dtype) or not fits_float32(added) else F32
     if held == U8 and working == F32 and not np.ptp(added) and added[0] in range(-255, 0):
         # ONNX Runtime repeats a DequantizeLinear for each reader; Flatten is free and hides them from it.
@@ -63,14 +63,14 @@ def rebased(nodes: Nodes, x: Carrier, dtype: np.dtype, offset: Any = 0) -> Carri
     else:
         name = name if held == working else nodes.cast(name, working)
         name = nodes.affine(name, working, bias=added / x.step, columns=x.columns)
-    result = Carrier.of(name if working == dtype else nodes.cast(name, dtype), dtype, x.range, offset, x.step)
-    return restepped(nodes, result) if x.step < FINEST_STEP else result
+    result = Encoded.of(name if working == dtype else nodes.cast(name, dtype), dtype, x.range, offset, x.step)
+    return with_step(nodes, result) if x.step < FINEST_STEP else result
 
 
-def restepped(nodes: Nodes, x: Carrier, step: float = 1) -> Carrier:
+def with_step(nodes: Nodes, x: Encoded, step: float = 1) -> Encoded:
     return replace(x, name=nodes.affine(x.name, x.dtype, x.step / step), step=step)
 
 
-def real(nodes: Nodes, x: Carrier, dtype: np.dtype) -> str:
+def real(nodes: Nodes, x: Encoded, dtype: np.dtype) -> str:
     """The value itself."""
-    return restepped(nodes, rebased(nodes, x, dtype)).name
+    return with_step(nodes, with_offset(nodes, x, dtype)).name
