@@ -13,7 +13,7 @@ from hcompile.compiler.ir.floatgraph import (
     is_difference,
     worst_error,
 )
-from hcompile.compiler.ir.host import InputFormat
+from hcompile.compiler.ir.host import SLIGHT_DETAIL, InputFormat
 from hcompile.quantize.calibration import Calibration
 from hcompile.quantize.plan import InputPlan
 
@@ -26,9 +26,9 @@ ENERGY_HEADROOM = 2
 HEADROOM, MOST_HEADROOM, ORDINARY_WIDTH = 1.03, 1.6, 1.3
 SPREAD_SENSITIVE_BITS = (3, 4)
 HIDDEN_FINEST = 2.0**-12  # features then reach 4096: hidden values have to span that whole range at once
-MOST_EXPONENT = 40  # where only norms read the input, so that its scale is never multiplied in
+MOST_EXPONENT = 56  # where only norms read the input, so that its scale is never multiplied in
 SHORT_TAPS = 2
-LEAST_EPS = 1e-9
+LEAST_EPS = 1e-20
 
 
 def plan_input(graph: FloatGraph, calibration: Calibration | None, bits: int | None, weight_bits: int) -> InputPlan:
@@ -84,9 +84,9 @@ def _as_trained(rounding: Quantize, channels: int) -> InputPlan:
     return InputPlan(InputFormat(scale, low, high, -ceiling, ceiling, 0), bits, frozenset({0}))
 
 
-def _finest_useful_scale(norms: list[Normalize], channels: int, bits: int) -> float:
-    """A norm never divides by less than sqrt(eps), and that has to fit the integers too."""
-    return max(np.sqrt(channels * max(norm.eps, LEAST_EPS)) for norm in norms) / 2 ** (bits - 3)
+def _finest_useful_scale(norms: list[Normalize]) -> float:
+    """A norm never divides by less than sqrt(eps)."""
+    return max(np.sqrt(max(norm.eps, LEAST_EPS)) for norm in norms) / SLIGHT_DETAIL
 
 
 def _scaled_by_image(graph: FloatGraph, chosen: int | None) -> InputPlan:
@@ -98,11 +98,11 @@ def _scaled_by_image(graph: FloatGraph, chosen: int | None) -> InputPlan:
     bits = chosen or UNCALIBRATED_WIDTH - is_linear
     finest, max_exponent = HIDDEN_FINEST, 9 + UNCALIBRATED_WIDTH - bits
     if len(norms) == len(readers):
-        finest, max_exponent = _finest_useful_scale(norms, channels, bits), MOST_EXPONENT
+        finest, max_exponent = _finest_useful_scale(norms), MOST_EXPONENT
     elif is_linear:
-        # The weights say how large a feature has to be to matter: one step moves an output by about 0.001.
+        # The weights say how large a feature has to be to matter.
         gains = [np.linalg.norm(op.weight, axis=1).max() if isinstance(op, ir.Dense) else 1 for op in readers]
-        finest = 0.001 / max(*gains, 1e-9)
+        finest, max_exponent = 1 / SLIGHT_DETAIL / max(*gains, 1), max_exponent + 1
     scale = np.full(channels, 2 ** np.ceil(np.log2(finest)), np.float32)
     high = np.full(channels, 2 ** (bits - 1) - 1)
     ceiling = np.ldexp(scale * high.astype(np.float32), max_exponent)
@@ -131,7 +131,7 @@ def _calibrated(graph: FloatGraph, calibration: Calibration, bits: int, one_scal
     if one_scale:
         scale = np.full_like(scale, scale.max())
     if norms and bits > MOST_BITS_BY_CHANNEL:
-        scale = np.full_like(scale, max(scale.max(), _finest_useful_scale(norms, len(scale), bits)))
+        scale = np.full_like(scale, max(scale.max(), _finest_useful_scale(norms)))
     elif norms:
         # Whole weights make the sum of squares exact; as many as keep that sum within 24 bits.
         energy = ENERGY_HEADROOM * max(calibration.peak_energy[norm.inputs[0]] for norm in norms)

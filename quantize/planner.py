@@ -2,7 +2,6 @@
 
 from contextlib import suppress
 from dataclasses import replace
-from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -90,12 +89,17 @@ class Planner:
         exact = [self.tile(probe * loudness) for loudness in loudnesses if trials]
 
         def squared_errors(candidate: Plan) -> np.ndarray:
-            """Of each output, as a share of its spread where that is above 1."""
+            """Of each output at each loudness. Where outputs grow with the features, their errors may too."""
             matrices = Matrices(self.graph, None, structs.replace(settings, weight_bits=8))
             graph = self.tiling.of_integers(lower(self.graph, _with_weights(self.graph, candidate, matrices)[0]))
-            found = (interpreter.run(graph, probe * loudness) for loudness in loudnesses)
-            pairs = zip(chain(*exact), chain(*found), strict=True)
-            return np.array([np.mean((a - b) ** 2, dtype=float) / max(a.var(dtype=float), 1) for a, b in pairs])
+            found = [interpreter.run(graph, probe * loudness) for loudness in loudnesses]
+            return np.array(
+                [
+                    np.mean((a - b) ** 2, dtype=float) / max(a.var(dtype=float) / max(quiet.var(), 1), 1)
+                    for outputs in zip(exact, found, strict=True)
+                    for a, b, quiet in zip(*outputs, exact[0], strict=True)
+                ]
+            )
 
         before = squared_errors(plan) if trials else 0
         for change, tolerated in trials:

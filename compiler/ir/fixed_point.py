@@ -98,7 +98,8 @@ def rescale(graph: Builder, terms: Sequence[Fixed], target: np.ndarray, low: int
     if len(terms) == 1 and 0 <= bits < 30 and np.allclose(terms[0].scale * 2.0**bits, target, rtol=1e-6, atol=0):
         x, added = terms[0].value, np.abs(bias).max() * 2**bits
         if not (bits or added) or graph.ranges[x].magnitude + added + 2**bits < graph.sum_limit:  # a shift is enough
-            return Fixed.plain(graph.requantize(graph.sum([(1, x)], bias * 2**bits), bits, low, high), target)
+            x = graph.sum([(1, x)], np.floor(bias * 2**bits) if bits else bias)
+            return Fixed.plain(graph.requantize(x, bits, low, high), target)
     shifted, worst = [], np.abs(bias)
     finer = max(1, WORKING_BITS - limit.bit_length())  # bits below the target's step that stay until the end
     for term in terms:
@@ -114,7 +115,7 @@ def rescale(graph: Builder, terms: Sequence[Fixed], target: np.ndarray, low: int
     # Further digits of each gain. What is left of one is below a half, so the operands alone limit their width.
     widest = max(1, int(np.log2(graph.sum_limit / sum(graph.ranges[x].magnitude + 1 for _, x in shifted))))
     left, below = list(products), 0
-    while precision + below < min(GAIN_BITS, max(limit.bit_length() - 3, 8)):
+    while precision + below < min(GAIN_BITS, max(limit.bit_length() - 4, 8)):
         digit = min(max(precision, GAIN_BITS + 3 - precision - below), widest)
         left, below = [((gain - np.rint(gain)) * 2**digit, x) for gain, x in left], below + digit
         products.append((np.ones(1), graph.requantize(graph.sum(left), below)))

@@ -10,6 +10,11 @@ USUAL_EXCESS = 0.25
 MOST_EXCESS = 3
 MOST_CLIPPED = 0.01
 LEAST_USE = 1 / 16
+# With a scale for each image. The compiler chooses the finest scale so that these hold.
+FEWEST_STEPS = 128  # that an image's largest feature has to take
+SLIGHT_DETAIL = 2**11  # in finest steps: features that differ by less hardly move the outputs
+COARSEST = 0.25  # a step, as a share of how much features differ
+SAMPLED_CHANNELS, SAMPLED_LOCATIONS = 48, 256
 
 
 class InputFormat(NamedTuple):
@@ -54,7 +59,7 @@ class InputFormat(NamedTuple):
         if self.max_exponent:
             if peaks.max() > self.ceiling[0]:
                 return f"reach {peaks.max():.4g}, beyond this head's range of +-{self.ceiling[0]:.4g}"
-            return None
+            return self._resolution_violation(features, peaks.max())
         half_width = (self.ceiling - self.floor) / 2
         excess = np.maximum(self.floor - least, most - self.ceiling) / half_width
         clipped = sum(
@@ -72,6 +77,28 @@ class InputFormat(NamedTuple):
         return (
             f"span {least[channel]:.4g} to {most[channel]:.4g} in channel {channel}, {fault} its calibrated range of "
             f"{self.floor[channel]:.4g} to {self.ceiling[channel]:.4g}"
+        )
+
+    def _resolution_violation(self, features: np.ndarray, peak: float) -> str | None:
+        """An image has one scale, which its largest feature sets. That may leave too few steps for the others."""
+        finest, remedy = float(self.scale.max()), "compile with --calib on features like these"
+        if 0 < peak < FEWEST_STEPS * finest:
+            return f"reach only {peak:.4g}, too little for this head's steps of {finest:.4g}; {remedy}"
+        step = finest * 2.0 ** np.count_nonzero(peak > self.exponent_limits())
+        flat = features.reshape(len(features), -1)
+        channels, locations = (
+            np.unique(np.linspace(0, size - 1, most, dtype=int))
+            for size, most in zip(flat.shape, (SAMPLED_CHANNELS, SAMPLED_LOCATIONS), strict=True)
+        )
+        here, beside = (flat[np.ix_(channels, at)].astype(float) for at in (locations, locations - 1))
+        # Differences between channels and between neighbours, neither of which an offset or a few outliers move.
+        details = np.sort(np.abs([here - np.roll(here, 1, axis=0), here - beside]), axis=1)[:, 2 * len(channels) // 3]
+        shares = np.minimum(step / np.hypot(details, SLIGHT_DETAIL * finest), 1) * (details > 0)
+        if np.sqrt(np.mean(shares**2, axis=1)).max() <= COARSEST:
+            return None
+        return (
+            f"reach {peak:.4g}, so this head's {int(self.high.max()).bit_length() + 1} bits take steps of {step:.4g}, "
+            f"too coarse for differences of {np.quantile(details[details > 0], 0.1):.2g} between them; {remedy}"
         )
 
 

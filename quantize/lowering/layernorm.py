@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from hcompile.compiler import ir
-from hcompile.compiler.ir.builder import Builder, integers
+from hcompile.compiler.ir.builder import UNBOUNDED, Builder, integers
 from hcompile.compiler.ir.fixed_point import Fixed, matrix_product, saturating_sum, shift, shift_to_fit
 from hcompile.quantize.lowering.arithmetic import larger, largest_channel
 from hcompile.quantize.plan import Weights
@@ -120,8 +120,9 @@ def normalized(graph: Builder, x: Operand, centre: bool, rounded: Weights | None
     # The low bits hold less than the noise that x's own rounding has already put there.
     spare = int(np.log2(max(np.median(norms[norms > 0]) / 1.5, 1))) if norms.any() else 0
     bound = norms.max() * np.sqrt(x.ceiling) + 1
-    bits = max(spare if rounded else dropped, dropped, int(shift_to_fit(bound / 2.0**dropped, WIDEST)) + dropped)
-    limit = int(bound / 2.0**bits) + 1
+    bits = max(spare if rounded else dropped, dropped, int(shift_to_fit(bound / 2.0**dropped, WIDEST / 2)) + dropped)
+    is_loose = graph.ranges[sums].magnitude * 2.0**dropped > 2 * bound  # then a clip leaves the gain a bit more
+    limit = int(bound / 2.0**bits) + 1 if is_loose else UNBOUNDED
     sums = graph.requantize(sums, bits - dropped, -limit, limit)
     variance, coarser = _variance(graph, x, mean)
     quotient, step = _divide(graph, sums, variance, x, norms.max() / 2.0**bits, 4.0**coarser)

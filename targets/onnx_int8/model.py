@@ -75,6 +75,11 @@ class Emitter:
         op, result = self.graph.ops[value], self.ranges[value]
         if result.channels == 1 and (source := self.matcher.peak_of(value)) is not None:
             return arithmetic.peak(self.nodes, self.tensors[source], result)
+        if pair := self.matcher.larger(value):
+            dtype = exact_type(max(self.ranges[x].magnitude for x in pair))
+            return Encoded.of(
+                self.nodes("Max", *(real(self.nodes, self.tensors[x], dtype) for x in pair)), dtype, result
+            )
         if (digits := self.matcher.low_digit(value)) and digits[2] == 256:
             return rounding.low_byte(self.nodes, self.tensors[digits[0]], result)
         if (wide := self.matcher.product_by_digits(value)) and wide[0] == 0:
