@@ -1,5 +1,6 @@
 """Writes the folder, and runs it."""
 
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +18,7 @@ def emit(graph: ir.Graph, description: Description, options: None, folder: Path)
     from hcompile.targets.onnx_int8.model import build_model
 
     (folder / MODEL).write_bytes(build_model(graph).SerializeToString())
+    shutil.copyfile(Path(__file__).with_name("README.md"), folder / "README.md")
 
 
 class Session:

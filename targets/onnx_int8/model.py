@@ -16,6 +16,7 @@ from hcompile.targets.onnx_int8.nodes import F32, Nodes
 from hcompile.targets.onnx_int8.staircase import look_up, sum_of_staircases
 
 OPSET = 13
+REFUSAL = "this model is for ONNX Runtime; for other runtimes compile with --target onnx-qdq"  # errors quote it
 
 
 def build_model(graph: ir.Graph) -> onnx.ModelProto:
@@ -121,6 +122,10 @@ class Emitter:
         name = self.nodes("Concat", *(x.name for x in parts), axis=3)
         return replace(parts[0], name=name, range=result, offset=np.concatenate([x.offset for x in parts]))
 
+    def exact_runtimes_only(self) -> str:
+        """A 0, read from text. Runtimes that rewrite arithmetic cannot do that, so they refuse the model."""
+        return self.nodes("Cast", np.array(["0"]), to=onnx.TensorProto.INT64, name=REFUSAL)
+
     def join(self, output: ir.Output, name: str) -> None:
         """One output of the model, from its parts."""
         nodes, parts = self.nodes, []
@@ -129,7 +134,7 @@ class Emitter:
             tensor, gain = x.name, scale.astype(float) * x.step
             if not fits_float32(gain):
                 tensor, gain = real(nodes, x, F32), scale
-            shape = ints(0, x.range.locations, *scale.shape)
+            shape = nodes("Concat", self.exact_runtimes_only(), ints(x.range.locations, *scale.shape), axis=0)
             scaled = nodes.affine(tensor, F32, gain, columns=x.columns)
             parts.append(nodes("Reshape", scaled, shape, name=name if len(output) == 1 else ""))
         if len(output) > 1:
