@@ -18,10 +18,9 @@ from hcompile.quantize.calibration import calibrate, probe_images
 from hcompile.quantize.distillation import Objective, distil
 from hcompile.quantize.hidden import expected_spans, hidden_bits, step_heights
 from hcompile.quantize.inputs import MOST_EXPONENT, plan_input
-from hcompile.quantize.lowering import Lowering, lower
+from hcompile.quantize.lowering import Lowering
 from hcompile.quantize.matrices import Matrices
 from hcompile.quantize.plan import Plan, Weights
-from hcompile.quantize.simulation import Rounding
 from hcompile.settings import Settings
 
 FINE_TUNED_BITS = 3  # at this width and below, fine-tuning is the default
@@ -71,8 +70,9 @@ class Planner:
 
     def untuned_plan(self) -> Plan:
         """Afterwards `roundings` says how each hidden value will be rounded."""
-        plan, self.roundings = _with_weights(self.graph, self._without_weights, self.matrices)
-        return plan
+        proof = _with_weights(self.graph, self._without_weights, self.matrices)
+        self.roundings = proof.values.roundings
+        return proof.plan
 
     def _narrowest(self, plan: Plan) -> Plan:
         """Each narrowing that the user left open is kept if it adds little error on a probe."""
@@ -91,7 +91,7 @@ class Planner:
         def squared_errors(candidate: Plan) -> np.ndarray:
             """Of each output at each loudness. Where outputs grow with the features, their errors may too."""
             matrices = Matrices(self.graph, None, structs.replace(settings, weight_bits=8))
-            graph = self.tiling.of_integers(lower(self.graph, _with_weights(self.graph, candidate, matrices)[0]))
+            graph = self.tiling.of_integers(_with_weights(self.graph, candidate, matrices).finish())
             found = [interpreter.run(graph, probe * loudness) for loudness in loudnesses]
             return np.array(
                 [
@@ -110,14 +110,13 @@ class Planner:
         return plan
 
 
-def _with_weights(graph: FloatGraph, plan: Plan, matrices: Matrices) -> tuple[Plan, dict[ir.Value, Rounding]]:
+def _with_weights(graph: FloatGraph, plan: Plan, matrices: Matrices) -> Lowering:
     """Layer by layer, since the scales that a matrix meets follow from the ranges proven for those before it."""
     weights: dict[ir.Value, Weights] = {}
-    plan = replace(plan, weights=weights)
-    proof = Lowering(graph, plan)
+    proof = Lowering(graph, replace(plan, weights=weights))
     for value, op in enumerate(graph.ops[1:], start=1):
         if isinstance(op, ir.Dense):
             _, operand = proof.matrix_operand(value, matrices.required_scale(value))
             weights[value] = matrices.rounded(value, operand)
         proof.add(value)
-    return plan, proof.values.roundings
+    return proof

@@ -18,9 +18,11 @@ from reference import (
     mismatches,
 )
 
+import hcompile
 from hcompile.compiler import ir
 from hcompile.compiler.ir import interpreter
 from hcompile.compiler.ir.builder import Builder
+from hcompile.compiler.passes.patterns import joined
 from hcompile.targets.onnx_int8 import arithmetic, rounding
 from hcompile.targets.onnx_int8 import backend as onnx_int8
 from hcompile.targets.onnx_int8.model import build_model
@@ -40,7 +42,7 @@ def assert_exact(graph, features):
         assert mismatches(run(model, features, level), wanted) == 0, level
 
 
-@pytest.mark.parametrize("seed", range(80))
+@pytest.mark.parametrize("seed", [*range(20), *(pytest.param(x, marks=pytest.mark.slow) for x in range(20, 80))])
 def test_random_graphs_are_exact(seed):
     graph = random_graph(seed)
     assert_exact(graph, extreme_features(graph, seed))
@@ -55,6 +57,7 @@ def eager(monkeypatch):
     monkeypatch.setattr(rounding, "FEWEST_BYTE_CHANNELS", 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(100, 160))
 def test_random_graphs_are_exact_in_the_forms_for_large_ones(seed, eager, tmp_path):
     graph = random_graph(seed)
@@ -121,6 +124,7 @@ def test_the_taps_of_a_convolution_are_one_gather(low, high, stride):
     assert_exact(graph, extreme_features(graph))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("bits", [1, 7, 8])
 def test_ties_in_an_uneven_average_of_bytes_round_up(bits):
     """Every pair of neighbouring bytes for the ties, and enough others to fall just short of one."""
@@ -147,6 +151,7 @@ def test_a_plain_sum_of_many_wide_channels():
     assert_exact(graph, np.random.default_rng(0).integers(64000, 2**16, (3, 768, 2, 3)).astype(np.float32))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("calibrated", [True, False])
 def test_the_published_shape_is_exact_on_real_features(shared, calibrated):
     features = np.load(shared / "heads/expected/base/features.npy").astype(np.float32)
@@ -166,6 +171,7 @@ def test_halves_round_up_on_both_sides_of_each_limit_of_float32(centre, shift):
     assert_exact(graph, np.arange(-512, 512, dtype=np.float32).reshape(1, 8, 8, 16))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("grid", [(8, 12), (9, 7)])
 @pytest.mark.parametrize("calibrated", [True, False])
 @pytest.mark.parametrize("kind", KINDS)
@@ -175,6 +181,7 @@ def test_heads_are_exact(kind, calibrated, grid):
     assert_exact(graph, np.concatenate([features, extreme_features(graph)]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("weight_bits", "activation_bits"), [(2, 2), (3, 5), (4, 8), (8, 9), (8, 11), (5, 12), (8, 16)]
 )
@@ -185,6 +192,47 @@ def test_every_width_is_exact(weight_bits, activation_bits, calibrated, monkeypa
     widths = {"weight_bits": weight_bits, "activation_bits": activation_bits}
     graph = integer_head(make_state("dim20"), features if calibrated else None, **widths)
     assert_exact(graph, np.concatenate([features, extreme_features(graph)]))
+
+
+@pytest.mark.parametrize(
+    ("kind", "calibrated", "nodes"),
+    [("box32", True, {"Gemm": 3}), ("box32", False, {"ReduceMin": 4, "Resize": 2}), ("prototype", False, {"Clip": 5})],
+)
+def test_what_was_split_to_fit_24_bits_is_joined_again(kind, calibrated, nodes):
+    features = features_like_a_backbone(2, channels=800, grid=(4, 8))
+    graph = integer_head(make_state(kind, channels=800), features if calibrated else None, (4, 8))
+    kinds = op_types(graph)
+    assert {name: kinds.count(name) for name in nodes} == nodes
+    wide, features = joined(graph)[0], np.concatenate([features, np.sign(features), extreme_features(graph)])
+    assert (len(wide.ops) < len(graph.ops)) == (kind == "box32")
+    assert mismatches(interpreter.run(wide, features), interpreter.run(graph, features)) == 0
+    assert_exact(graph, features)
+
+
+@pytest.mark.parametrize("kind", ["prototype", "cofiber_linear"])
+def test_every_tie_of_an_uncalibrated_input_rounds_as_on_the_host(kind):
+    graph = integer_head(make_state(kind), grid=(32, 32))
+    halves = np.random.default_rng(0).permutation(np.arange(-49_152, 49_152) // 3 * 2 % 65_533 - 32_766) / 2
+    steps = np.stack([halves, halves + 0.5]).clip(-16_383, 16_383).reshape(4, 48, 32, 32)
+    assert_exact(graph, np.float32(steps * graph.input.scale[0] * np.array([1, 8, 1, 1e9])[:, None, None, None]))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("precision", [{}, {"INFERENCE_PRECISION_HINT": "f32"}])
+@pytest.mark.parametrize(("kind", "calibrated"), [("prototype", True), ("box32", True), ("box32", False)])
+def test_openvino_refuses_it_and_says_what_to_do(kind, calibrated, precision, tmp_path):
+    openvino, features = pytest.importorskip("openvino"), features_like_a_backbone(2)
+    onnx.save(build_model(integer_head(make_state(kind), features if calibrated else None)), tmp_path / "model.onnx")
+    with pytest.raises(RuntimeError, match="compile with --target onnx-qdq"):
+        openvino.Core().compile_model(tmp_path / "model.onnx", "CPU", precision)(features)
+
+
+def test_the_readmes_example_runs(tiny, monkeypatch, tmp_path):
+    for path in (tiny / "onnx" / "model.onnx", tiny / "features.npy"):
+        shutil.copy(path, tmp_path)
+    monkeypatch.chdir(tmp_path)
+    exec((tiny / "onnx" / "README.md").read_text().split("```")[1].removeprefix("python"), names := {})
+    assert mismatches(names["outputs"], hcompile.load(tiny / "onnx")(np.load("features.npy"))) == 0
 
 
 def test_the_model_is_standard_and_has_the_documented_interface(tiny):
@@ -201,6 +249,7 @@ def test_the_model_is_standard_and_has_the_documented_interface(tiny):
     ]
 
 
+@pytest.mark.slow
 def test_a_row_of_a_batch_equals_its_single_run():
     model = build_model(integer_head(make_state("box32")))
     features = features_like_a_backbone(3) * np.float32([1, 100, 0.01])[:, None, None, None]
@@ -222,6 +271,7 @@ def test_large_weights_do_not_saturate():
     assert {int(value) for each in outputs for value in each.ravel()} == {2_072_640}
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("valgrind"), reason="valgrind, which hides VNNI, is not installed")
 def test_the_same_integers_on_a_cpu_without_vnni(tmp_path, eager):
     state, calibration = make_state("box32"), features_like_a_backbone(4)

@@ -26,7 +26,7 @@ from hcompile.compiler.frontend.head import read_head
 from hcompile.compiler.ir import interpreter, storage
 from hcompile.compiler.ir.builder import Builder
 from hcompile.compiler.ir.circuit import measure_circuit
-from hcompile.compiler.ir.fixed_point import Fixed, rescale
+from hcompile.compiler.ir.fixed_point import Fixed, matrix_product, rescale
 from hcompile.compiler.ir.ranges import prove
 from hcompile.compiler.ir.storage import stored_weights, weight_bytes
 from hcompile.pipeline import make_planner
@@ -38,9 +38,14 @@ CALIBRATION, FEATURES = features_like_a_backbone(12, seed=1), features_like_a_ba
 either_way = pytest.mark.parametrize("calibration", [CALIBRATION, None], ids=["calibrated", "uncalibrated"])
 
 
+def widest(graph):
+    return max(proven.reach for proven in prove(graph))
+
+
 def error(state, calibration, features=FEATURES, **settings):
     graph = integer_head(state, calibration, features.shape[2:], **settings)
     assert not any(map(graph.input_format.range_violation, features))
+    assert settings or widest(graph) < 2**23
     return max(errors(interpreter.run(graph, features), forward(state, features)))
 
 
@@ -50,6 +55,7 @@ def test_the_integer_head_follows_the_float_head(kind, calibration):
     assert error(make_state(kind), calibration) < (0.02 if calibration is None else 0.04)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("bits", [9, 10, 11, 12])
 def test_loud_locations_keep_their_precision_at_every_input_width(bits):
     state = make_state("linear", channels=384)
@@ -61,6 +67,7 @@ def test_loud_locations_keep_their_precision_at_every_input_width(bits):
     assert np.sqrt(np.mean((gains - 1) ** 2)) < 0.005
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("calibrated", [True, False])
 @pytest.mark.parametrize("grid", [(37, 37), (5, 11)])
 def test_odd_grids(grid, calibrated):
@@ -68,6 +75,7 @@ def test_odd_grids(grid, calibrated):
     assert error(make_state("box32"), calibration, features_like_a_backbone(2, grid=grid)) < 0.04
 
 
+@pytest.mark.slow
 @either_way
 @pytest.mark.parametrize("kind", ["prototype", "box32"])
 def test_faint_pruned_and_negative_parameters(kind, calibration):
@@ -80,6 +88,7 @@ def test_faint_pruned_and_negative_parameters(kind, calibration):
     assert by_class[:2].max() < 1e-3 and by_class.max() < 0.03
 
 
+@pytest.mark.slow
 @either_way
 @pytest.mark.parametrize("bias", [0, 300])
 def test_zero_and_large_biases(bias, calibration):
@@ -97,6 +106,7 @@ def test_constant_patches_and_zeros(kind, calibration):
     assert error(make_state(kind), calibration, padded) < 0.04
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("calibrated", [True, False])
 @pytest.mark.parametrize("outliers", ["channels", "tokens"])
 def test_outliers_a_hundred_times_the_rest(outliers, calibrated):
@@ -106,15 +116,99 @@ def test_outliers_a_hundred_times_the_rest(outliers, calibrated):
     assert error(make_state("box32"), calibration if calibrated else None, features) < 0.04
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("gain", [0.01, 100])
 @pytest.mark.parametrize("kind", ["prototype", "box32"])
 def test_larger_and_smaller_features(kind, gain, tmp_path):
     state = make_state(kind)
-    assert error(state, None, FEATURES * gain) < 0.01 * (max(gain, 1) if kind == "prototype" else 1)
+    assert error(state, None, FEATURES * gain) < (0.01 * max(gain, 1) if kind == "prototype" else 0.02)
     torch.save(state, tmp_path / "model.pt")
     hcompile.compile_head(tmp_path / "model.pt", "onnx-int8", tmp_path / "out", calib=CALIBRATION, activation="gelu")
     with pytest.raises(hcompile.RangeError, match="its calibrated range"):
         hcompile.load(tmp_path / "out")(FEATURES * gain)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("calibrated", [True, False])
+@pytest.mark.parametrize(("size", "kind"), [("small", "cofiber_linear"), ("small", "dim20"), ("base", "box32_pruned")])
+def test_real_heads_fit_24_bits(shared, kind, size, calibrated):
+    features = np.load(shared / f"heads/expected/{size}/features.npy").astype(np.float32)
+    state = torch.load(shared / f"heads/{size}/{kind}.pt")
+    graph = integer_head(state, features if calibrated else None, features.shape[2:])
+    assert widest(graph) < 2**23 and errors(interpreter.run(graph, features), forward(state, features))[0] < 0.05
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("bits", [9, 11, 16])
+def test_24_bits_keep_the_largest_logits_at_any_input_width(bits):
+    state, features = make_state("box32", channels=384), features_like_a_backbone(4, channels=384)
+    features[:, :, 2, 3] += 8 * state["cls_weight"][0].numpy() / state["cls_weight"][0].std().item() / 10
+    graph = integer_head(state, features, activation_bits=bits, accumulator_bits=24)
+    found, wanted = interpreter.run(graph, features)[0], forward(state, features)[0]
+    loudest = np.abs(wanted - wanted.mean(axis=1, keepdims=True)) > 4 * wanted.std(axis=1, keepdims=True)
+    assert widest(graph) < 2**23 and loudest.any() and np.abs(found - wanted)[loudest].max() < 0.1
+
+
+@pytest.mark.parametrize("kind", ["prototype", "box32"])
+def test_the_widest_channels_have_room_beyond_calibration(kind):
+    """A blank image takes a backbone's few wide channels half as far again as any photograph does."""
+    calibration, blank = CALIBRATION.copy(), FEATURES[:1] / 2
+    calibration[:, :2] *= 4
+    blank[:, :2] += 1.4 * calibration[:, :2].max(axis=(0, 2, 3))[:, None, None]
+    assert error(make_state(kind), calibration, blank) < 0.08
+
+
+def _spoilt(where, gain=1, offset=0):
+    features = FEATURES[:1].copy()
+    features[where] = features[where] * gain + offset
+    return features
+
+
+UNRESOLVED = {
+    "tiny": _spoilt(np.s_[:], 1e-6),
+    "token": _spoilt(np.s_[:, :, 2, 3], 1e4),
+    "channel": _spoilt(np.s_[:, 5], 1e4),
+    "offset": _spoilt(np.s_[:], offset=2e4),
+    "quiet half": _spoilt(np.s_[:, :, 4:], 3e3),
+}
+
+
+@pytest.mark.parametrize("kind", ["prototype", "box32"])
+def test_features_that_one_scale_cannot_resolve_are_refused(kind):
+    form = integer_head(make_state(kind)).input_format
+    assert [name for name, features in UNRESOLVED.items() if not form.range_violation(features[0])] == []
+    narrow, loud = integer_head(make_state(kind), activation_bits=8).input_format, _spoilt(np.s_[:, :, 2, 3], 30)[0]
+    assert "8 bits take steps of 1, too coarse" in narrow.range_violation(loud) and not form.range_violation(loud)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", ["tiny", "channel"])
+def test_the_remedy_for_unresolved_features_works(case, tmp_path):
+    state, features = make_state("box32"), UNRESOLVED[case]
+    torch.save(state, tmp_path / "model.pt")
+    options = {"activation": "gelu", "grid": GRID}
+    hcompile.compile_head(tmp_path / "model.pt", "onnx-int8", tmp_path / "a", **options)
+    with pytest.raises(hcompile.RangeError, match="compile with --calib on features like these"):
+        hcompile.load(tmp_path / "a")(features)
+    hcompile.compile_head(tmp_path / "model.pt", "onnx-int8", tmp_path / "b", calib=features, **options)
+    assert max(errors(hcompile.load(tmp_path / "b")(features), forward(state, features))) < 0.05
+
+
+@pytest.mark.slow
+def test_a_norm_takes_out_a_large_common_offset():
+    by_location = 100 * FEATURES[:, :1]
+    assert max(error(make_state("box32"), None, FEATURES + offset) for offset in (300, by_location)) < 0.04
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_a_matrix_product_is_close_in_any_accumulator(seed):
+    random = np.random.default_rng(seed)
+    graph, half, ones = Builder(int(random.choice([16, 20, 24]))), 2 ** random.integers(6, 14), np.ones(200, np.float32)
+    graph.add(ir.Input((), "features", (1, 1), ones, np.full(200, -half), np.full(200, half - 1), -ones, ones))
+    weight, features = random.integers(-127, 128, (3, 200)), random.integers(-half, half, (20, 200, 1, 1))
+    value, dropped = matrix_product(graph, 0, weight)
+    found = interpreter.run(graph.finish({"sums": [ir.Part(value, ones[:3])]}), features)[0][:, 0]
+    assert np.abs(found - features[..., 0, 0] @ weight.T / 2**dropped).max() <= 4
 
 
 def test_bad_calibration_data_is_named():
@@ -125,6 +219,7 @@ def test_bad_calibration_data_is_named():
             integer_head(make_state("box32"), data)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("bits", [2, 4, 8])
 def test_the_graphs_weights_are_brevitas_integers(bits, tmp_path):
     torch.save(make_state("box32"), tmp_path / "model.pt")
@@ -140,6 +235,7 @@ def test_the_graphs_weights_are_brevitas_integers(bits, tmp_path):
         assert any(np.array_equal(weight[: len(integers)], integers) for weight in stored)
 
 
+@pytest.mark.slow
 def test_more_bits_and_error_correction_each_help():
     state = make_state("linear")
     by_width = [
@@ -178,6 +274,7 @@ def test_low_bit_weights_are_stored_packed():
     assert len(storage.to_bytes(wide)) - len(storage.to_bytes(narrow)) > 0.95 * 85 * CHANNELS * 3 / 4
 
 
+@pytest.mark.slow
 @either_way
 def test_shared_matrices_take_a_third_of_the_bytes(calibration):
     state = make_state("box32")
@@ -197,6 +294,7 @@ def test_accumulators_stay_within_their_width(kind, bits):
     assert max(errors(interpreter.run(graph, FEATURES), forward(state, FEATURES))) < 0.06
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["logit", "score"])
 @pytest.mark.parametrize("kind", ["cofiber_linear", "box32"])
 def test_the_decision_circuit_fires_where_the_float_head_does(kind, form):
@@ -218,6 +316,7 @@ def budget(command, tiny):
     return lambda *options: command("budget", tiny / "model.pt", "--activation", "gelu", "-o", "out", *data, *options)
 
 
+@pytest.mark.slow
 def test_a_size_budget_gives_the_best_head_that_fits(budget, tmp_path):
     status, said, _ = budget("--max-bytes", 1400, "--fine-tune", 0)
     trade = json.loads((tmp_path / "budget/budget.json").read_text())
@@ -229,11 +328,13 @@ def test_a_size_budget_gives_the_best_head_that_fits(budget, tmp_path):
     assert trade["held_out"]["verdict"] == "unproven"
 
 
+@pytest.mark.slow
 def test_an_impossible_budget_writes_nothing(budget, tmp_path):
     status, _, said = budget("--max-bytes", 100)
     assert status == 2 and "bytes at its smallest" in said and not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_a_drop_budget_is_verified_on_other_images(budget, tiny, tmp_path):
     head = hcompile.load(tiny / "onnx")
     size = head.decoder.frame

@@ -11,7 +11,7 @@ MOST_EXCESS = 3
 MOST_CLIPPED = 0.01
 LEAST_USE = 1 / 16
 # With a scale for each image. The compiler chooses the finest scale so that these hold.
-FEWEST_STEPS = 128  # that an image's largest feature has to take
+FEWEST_STEPS = 64  # that an image's largest feature has to take
 SLIGHT_DETAIL = 2**11  # in finest steps: features that differ by less hardly move the outputs
 COARSEST = 0.25  # a step, as a share of how much features differ
 SAMPLED_CHANNELS, SAMPLED_LOCATIONS = 48, 256

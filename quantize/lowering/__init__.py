@@ -19,14 +19,7 @@ def lower(source: FloatGraph, plan: Plan) -> ir.Graph:
     lowering = Lowering(source, plan)
     for value in range(1, len(source.ops)):
         lowering.add(value)
-    # In the order of the ops, which keeps each output near the work that makes it.
-    parts = {value: lowering.output(value) for value in sorted(source.output_values)}
-    return lowering.graph.finish(
-        {
-            name: [parts[x]._replace(scale=parts[x].scale.squeeze()) if squeezed else parts[x] for x in values]
-            for name, (values, squeezed) in source.outputs.items()
-        }
-    )
+    return lowering.finish()
 
 
 class MatrixOperand(NamedTuple):
@@ -53,6 +46,16 @@ class Lowering:
             self.lower_norm(source)
         if not isinstance(op, Normalize):
             self.values[value] = self.lower(op, value)
+
+    def finish(self) -> ir.Graph:
+        # In the order of the ops, which keeps each output near the work that makes it.
+        parts = {value: self.output(value) for value in sorted(self.source.output_values)}
+        return self.graph.finish(
+            {
+                name: [parts[x]._replace(scale=parts[x].scale.squeeze()) if squeezed else parts[x] for x in values]
+                for name, (values, squeezed) in self.source.outputs.items()
+            }
+        )
 
     def output(self, value: ir.Value) -> ir.Part:
         self.graph.label = self.source.labels[value]
