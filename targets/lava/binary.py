@@ -11,7 +11,7 @@ from hcompile.targets.lava import encoding
 from hcompile.targets.lava.bundle.network import Drive, Strips, Synapses
 from hcompile.targets.lava.lanes import Lanes
 from hcompile.targets.lava.mapping import Form, Mapper, Price, gate_bias
-from hcompile.targets.lava.netlist import identity, is_binary, mixed, plus, ready_at, scaled, spread, total
+from hcompile.targets.lava.netlist import identity, is_binary, mixed, plus, scaled, spread, total
 
 WIDEST_PRODUCT = 20  # bits in its two factors together; it takes a gate for each pair of their wires
 
@@ -146,7 +146,7 @@ class BinaryMapper(Mapper):
         if x.synapses and not steady.all():
             wires, worth = _wires(x)
             copies, pattern, gather = lanes.only(~steady).by_weight().gated(wires)
-            clock = spread(self.netlist.clock("gate", pattern, ready_at(copies)), copies.shape)
+            clock = spread(self.netlist.clock("gate", pattern), copies.shape)
             gates = self.netlist.neurons("gate", 1, plus(total([copies, clock]), -1))
             terms.append(mixed(mixed(gates, "wires", worth[None]), "cells", gather))
         return total(terms)

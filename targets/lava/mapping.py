@@ -1,5 +1,6 @@
 """Maps each op of a threshold graph onto neurons and synapses, with graded spikes."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from enum import IntEnum
 from typing import NamedTuple
@@ -14,6 +15,7 @@ from hcompile.targets.lava.bundle.network import Drive, Network, Probe, Readout,
 from hcompile.targets.lava.bundle.streams import START
 from hcompile.targets.lava.lanes import Lanes, find_lanes
 from hcompile.targets.lava.netlist import Netlist, identity, is_binary, mixed, plus, ready_at, scaled, spread, total
+from hcompile.targets.lava.schedule import schedule
 from hcompile.targets.lava.widths import NEURON_LIMIT
 
 
@@ -45,38 +47,31 @@ class Mapper:
         graph = self.graph
         for value, op in enumerate(graph.ops):
             self.netlist.value = value
-            self.forms.append(self.map(op, value))
+            form = self.map(op, value)
+            self.forms.append(form if form.drive.synapses or form.shift else Form(form.drive, Price.STORED))
             if self.is_shared(value):
                 self.stored(value)
-        readouts = self.readouts()
+        readouts = tuple(self.readouts())
         probes = tuple(
             Probe(value, proven.grid, form.drive, form.shift)
             for value, (form, proven) in enumerate(zip(self.forms, self.ranges, strict=True))
             if proven.grid
         )
-        layers, strips, inputs = tuple(self.netlist.layers), self.netlist.strips, tuple(self.netlist.inputs)
+        layers, strips, inputs = schedule(self.netlist.layers), self.netlist.strips, tuple(self.netlist.inputs)
         return Network(layers, strips, graph.input.grid, graph.input_format, inputs, readouts, probes)
 
-    def readouts(self) -> tuple[Readout, ...]:
-        """A port for each part of each output, and one for the flags, all with one latency."""
-        netlist, readouts = self.netlist, []
-        drives = {value: self.waiting(value) for value in self.graph.output_values}
-        ready = ready_at(*drives.values())
+    def readouts(self) -> Iterator[Readout]:
+        """A port for each part of each output, and one for the flags."""
+        netlist = self.netlist
         for name, output in self.graph.outputs.items():
             for k, (value, scale) in enumerate(output):
-                netlist.value, proven = value, self.ranges[value]
-                netlist.neurons("linear", proven.magnitude, drives[value], ready=ready)
-                netlist.layers[-1].name = f"{name}_{k}"
+                drive, proven, netlist.value = self.unshifted(value).drive, self.ranges[value], value
+                if not is_binary(drive):  # a finished sum is smaller to keep waiting than what it is made of
+                    drive = netlist.neurons("linear", proven.magnitude, drive)
+                netlist.neurons("linear", proven.magnitude, drive, name=f"{name}_{k}")
                 assert proven.grid
-                readouts.append(Readout(netlist.layers[-1], proven.grid, scale, name))
-        netlist.neurons("linear", len(netlist.inputs), total(netlist.flags()), ready=ready)
-        netlist.layers[-1].name = START
-        return tuple(readouts)
-
-    def waiting(self, value: ir.Value) -> Drive:
-        """An output waits for the others as a finished sum, which is smaller than what it is made of."""
-        drive, self.netlist.value = self.unshifted(value).drive, value
-        return drive if is_binary(drive) else self.netlist.neurons("linear", self.ranges[value].magnitude, drive)
+                yield Readout(netlist.layers[-1], proven.grid, scale, name)
+        netlist.neurons("linear", len(netlist.inputs), total(netlist.flags()), name=START)
 
     def is_shared(self, value: ir.Value) -> bool:
         return len(self.readers[value]) > 1
@@ -175,7 +170,7 @@ class Mapper:
     def sum(self, op: ir.Sum, result: Range) -> Form:
         """One term may keep its shift: y + (d >> s) = ((y << s) + d) >> s, and -(d >> s) = (2^s - 1 - d) >> s."""
         shape, shift, bias, price = self.shape(result), 0, op.bias, Price.CHEAP
-        shifted, terms = [], []
+        shifted, terms, latest = [], [], ready_at(*(self.forms[x].drive for x in op.inputs))
         for gains, x in zip(op.gains, op.inputs, strict=True):
             form = self.forms[x]
             once = form.drive.shape == shape and np.abs(gains).max() <= 1
@@ -184,7 +179,8 @@ class Mapper:
                 shift, sign = form.shift, int(gains[0])
                 shifted.append(plus(scaled(form.drive, sign), 2**shift - 1 if sign < 0 else 0))
             else:
-                form = self.unshifted(x, Price.COSTLY if once else Price.CHEAP)
+                waits = ready_at(form.drive) + 1 < latest and not is_binary(form.drive)  # so it had better be summed
+                form = self.unshifted(x, Price.COSTLY if once and not waits else Price.CHEAP)
                 terms.append(mixed(spread(form.drive, shape), "channels", sparse.diags(gains, dtype=np.int64)))
             price = max(price, form.price)
         return Form(plus(total([*shifted, *(scaled(term, 2**shift) for term in terms)]), bias << shift), price, shift)
@@ -235,7 +231,7 @@ class Mapper:
         terms = [lanes.only(steady).steady(x)]
         if not steady.all():
             copies, pattern, gather = lanes.only(~steady).gated(x)
-            clock = spread(self.netlist.clock("linear", pattern, ready_at(copies)), copies.shape)
+            clock = spread(self.netlist.clock("linear", pattern), copies.shape)
             weighted = self.netlist.neurons("product", magnitude * int(np.abs(pattern).max()), copies, clock)
             terms.append(mixed(weighted, "cells", gather))
         return total(terms)

@@ -1,6 +1,6 @@
-"""Building a network: arithmetic on drives, and layers that wait for their slowest source."""
+"""Building a network: arithmetic on drives, and the layers that they feed."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from typing import Literal, TypeAlias
@@ -74,8 +74,6 @@ class Netlist:
     value: ir.Value = 0  # that new layers belong to
     layers: list[Layer] = field(default_factory=list)
     inputs: list[Input] = field(default_factory=list)
-    relays: dict[Layer, Layer] = field(default_factory=dict)
-    timers: dict[int, Layer] = field(default_factory=dict)
 
     def add(self, layer: Layer) -> Layer:
         self.layers.append(layer)
@@ -97,65 +95,33 @@ class Netlist:
         always = Drive((), 1, np.ones((1, 1), np.int64))
         return self.add(Layer("constant", (1, 1, 1), 1, 0, self.value, (always,), one_bit=True))
 
-    def clock(self, kind: Kind, pattern: np.ndarray, latency: int) -> Drive:
-        """Sends pattern[strip, cell] with each image. Its timer hands the image's flag on from cell to cell."""
-        steps, ready = self.strips.steps, max(latency - 2, 0)
-        if ready not in self.timers:
-            self.neurons("gate", 1, mixed(self.flags()[0], "cells", sparse.eye(steps, 1)), ready=ready)
-            timer = self.timers[ready] = self.layers[-1]
-            timer.drives = (total([*timer.drives, mixed(spikes_of(timer), "cells", sparse.eye(steps, k=-1))]),)
-        return self.neurons(kind, int(np.abs(pattern).max()), mixed(spikes_of(self.timers[ready]), "cells", pattern.T))
+    @cached_property
+    def timer(self) -> Drive:
+        """Cell k fires with an image's strip k, since each cell hands the flag on to the next."""
+        steps = self.strips.steps
+        cells = self.neurons("gate", 1, mixed(self.flags()[0], "cells", sparse.eye(steps, 1)))
+        layer = self.layers[-1]
+        layer.drives = (total([*layer.drives, mixed(cells, "cells", sparse.eye(steps, k=-1))]),)
+        return cells
 
-    def neurons(self, kind: Kind, magnitude: int, *drives: Drive, span: Span | None = None, ready: int = 0) -> Drive:
-        """A layer that fires as soon as all its drives can arrive, and not before `ready`. Early ones wait in relays.
+    def clock(self, kind: Kind, pattern: np.ndarray) -> Drive:
+        """Sends pattern[strip, cell] with each image."""
+        return self.neurons(kind, int(np.abs(pattern).max()), mixed(self.timer, "cells", pattern.T))
 
-        `span` holds its sums, where the magnitude of its spikes does not say.
+    def neurons(self, kind: Kind, magnitude: int, *drives: Drive, span: Span | None = None, name: str = "") -> Drive:
+        """`span` holds the layer's sums, where the magnitude of its spikes does not say.
+
+        Until it is scheduled, a layer has the least latency that it could have.
         """
-        ready = max(ready, ready_at(*drives))
-        aligned = [
-            replace(drive, synapses=_merged(self._delayed(each, ready - each.ready) for each in drive.synapses))
-            for drive in drives
-        ]
-        if not any(drive.synapses for drive in aligned):
+        if not any(drive.synapses for drive in drives):
             # Lava runs only one piece of a network that falls apart, so a connection without synapses joins this on.
             (empty,) = spread(self.flags()[0], drives[0].shape).synapses
-            aligned[0] = replace(aligned[0], synapses=(replace(empty, wires=matrix(empty.wires * 0)),))
-        layer = Layer(kind, drives[0].shape, magnitude, ready + 1, self.value, tuple(aligned), one_bit=kind == "gate")
+            drives = (replace(drives[0], synapses=(replace(empty, wires=matrix(empty.wires * 0)),)), *drives[1:])
+        layer = Layer(kind, drives[0].shape, magnitude, ready_at(*drives) + 1, self.value, drives, name, kind == "gate")
         layer.bits = signed_bits(*span or (-magnitude, magnitude))
         layer.constant = self.constant if layer.is_biased else None
         return spikes_of(self.add(layer))
 
-    def _delayed(self, synapses: Synapses, steps: int) -> Synapses:
-        layer = synapses.source
-        for _ in range(steps):
-            if layer not in self.relays:
-                kind: Kind = "gate" if layer.one_bit else "linear"
-                relay = Layer(kind, layer.shape, layer.magnitude, layer.latency + 1, layer.value, (spikes_of(layer),))
-                relay.one_bit = layer.one_bit
-                self.relays[layer] = self.add(relay)
-            layer = self.relays[layer]
-        return replace(synapses, source=layer, ahead=0)
-
 
 def ready_at(*drives: Drive) -> int:
     return max([0, *(each.ready for drive in drives for each in drive.synapses)])
-
-
-def _merged(synapses: Iterable[Synapses]) -> tuple[Synapses, ...]:
-    """Synapses from one source that differ in one factor alone add up in that factor."""
-    kept: list[Synapses] = []
-    for new in synapses:
-        for place, old in enumerate(kept):
-            if old.source is new.source:
-                differing = [axis for axis in ("wires", "cells", "channels") if _differ(old, new, axis)]
-                if len(differing) <= 1:
-                    axis = (differing or ["wires"])[0]
-                    kept[place] = replace(old, **{axis: matrix(getattr(old, axis) + getattr(new, axis))})
-                    break
-        else:
-            kept.append(new)
-    return tuple(each for each in kept if all(factor.nnz for factor in each.factors))
-
-
-def _differ(first: Synapses, second: Synapses, axis: str) -> bool:
-    return bool((getattr(first, axis) != getattr(second, axis)).nnz)
