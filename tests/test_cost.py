@@ -19,6 +19,7 @@ from hcompile.targets.lava.activity import synaptic_operations
 from hcompile.targets.lava.building import build_network, read_network
 from hcompile.targets.lava.bundle.network import load
 from hcompile.targets.lava.bundle.streams import Streams
+from hcompile.targets.lava.bundle.wiring import blocks_into
 from hcompile.targets.lava.cost import count_cost
 from hcompile.targets.lava.playback import play
 
@@ -134,9 +135,13 @@ def test_a_pruned_weight_costs_no_synapse_and_no_operation():
 def test_pruning_saves_synapses_behind_a_norm_too():
     state, features = make_state("linear", classes=40), features_like_a_backbone(4)
     keep = torch.rand(state["cls_weight"].shape, generator=torch.Generator().manual_seed(0)) < 0.3
-    full, pruned = (
-        count_cost(integer_head(each, features), Options(time_steps=1)).emitted.synapses
+    networks = (
+        build_network(integer_head(each, features), "graded", 1)
         for each in (state, state | {"cls_weight": state["cls_weight"] * keep})
+    )
+    full, pruned = (
+        sum(x.synapses for layer in each.layers for x in blocks_into(layer) if x.source is not layer.constant)
+        for each in networks
     )
     # The mean is then a correction of its own, which takes a few synapses for each class.
     assert full - pruned > 0.8 * (96 + 24 + 6) * int((~keep).sum())
@@ -182,6 +187,7 @@ def test_a_folder_is_costed_as_it_was_emitted(tmp_path):
     assert_every_value_is_exact(graph, network, extreme_features(graph)[:2])
 
 
+@pytest.mark.slow
 def test_a_head_that_does_not_fit_is_told_why():
     features = features_like_a_backbone(2, 1024, (1, 1))
     many_classes = integer_head(make_state("prototype", 1024, 600), features, (1, 1))
@@ -204,13 +210,12 @@ def test_a_head_compiled_for_24_bits_has_no_wider_neuron(spikes):
 
 
 def test_a_head_with_wider_neurons_does_not_fit_and_its_layers_are_named():
-    features = features_like_a_backbone(4, grid=(4, 4))
-    wide, narrow = (integer_head(make_state("linear"), features, (4, 4), accumulator_bits=bits) for bits in (31, 24))
-    (reason,) = count_cost(wide, Options()).objections
+    (reason,) = hcompile.cost_head(SAMPLES / "head").objections
     assert re.search(r"neurons in band0/.* bits.*--accumulator-bits 24", reason) and "%" not in reason
-    assert count_cost(narrow, Options()).fits
+    assert hcompile.cost_head(SAMPLES / "model.pt", accumulator_bits=24).fits
 
 
+@pytest.mark.slow
 def test_the_command(command, tiny):
     status, out, _ = command("cost", tiny / "onnx", "--features", tiny / "features.npy", "--limit", 2)
     assert status == 0

@@ -89,6 +89,12 @@ def test_a_head_that_hears_none_of_its_inputs(stock_models, tmp_path):
     )
 
 
+def test_an_output_whose_weights_cancel(tmp_path):
+    graph = start(-9, 9, 2, (2, 2))
+    nothing = graph.add(ir.Sum((0, 0), np.array([[1, 1], [-1, -1]]), np.zeros(2, np.int64)))
+    assert_exact(as_class_logits(graph, nothing), np.ones((4, 2, 2, 2)), tmp_path, stock_models=True)
+
+
 def test_probes_show_the_graphs_values(tmp_path):
     features = features_like_a_backbone(2)
     graph = integer_head(make_state("box32"), features)

@@ -177,6 +177,16 @@ def test_clips_and_thresholds_of_a_24_bit_value_stay_within_24_bits(limits):
     assert widest_sum(network, features) == max(layer.bits for layer in network.layers) == 24
 
 
+def test_a_value_waits_where_it_is_smallest():
+    graph = start(-9, 9, 100)
+    late = graph.dense(0, np.ones((1, 100), np.int64))
+    for _ in range(5):
+        late = graph.requantize(graph.sum([(3, late)]), 0, 0, 50)
+    squares = graph.dense(graph.product(0, 0), np.ones((1, 100), np.int64))
+    network = build_network(as_class_logits(graph, graph.sum([(1, late), (1, squares)])))
+    assert network.latency > 5 and [layer.kind for layer in network.layers if layer.size == 100] == ["port", "square"]
+
+
 def test_every_band_of_every_output_has_a_port_and_all_have_one_latency():
     network = build_network(integer_head(make_state("box32", bands=2)), "graded", 2)
     ports = {layer.name: layer.latency for layer in network.layers if layer.name and layer.drives}

@@ -124,7 +124,7 @@ def _could_wrap(drive: Drive) -> bool:
 
 
 def _eight_bit_parts(synapses: Synapses, by_sign: bool) -> Iterator[tuple[int, str, Sequence[sparse.csr_array]]]:
-    if synapses.shift or not synapses.wires.nnz:
+    if synapses.shift or not all(factor.nnz for factor in synapses.factors):
         yield -synapses.shift, "EXCITATORY", synapses.factors
         return
     for exponent, factors in _narrow_products(synapses.factors, LARGEST_WEIGHT):
