@@ -12,6 +12,7 @@ from hcompile.targets.lava.bundle.network import Drive, Strips, Synapses
 from hcompile.targets.lava.lanes import Lanes
 from hcompile.targets.lava.mapping import Form, Mapper, Price, gate_bias
 from hcompile.targets.lava.netlist import identity, is_binary, mixed, plus, scaled, spread, total
+from hcompile.targets.lava.widths import NEURON_LIMIT
 
 WIDEST_PRODUCT = 20  # bits in its two factors together; it takes a gate for each pair of their wires
 
@@ -183,7 +184,7 @@ def _meet(first: Synapses, second: Synapses) -> bool:
 def _forcing(currents: np.ndarray, fire: np.ndarray) -> np.ndarray:
     """The weights that make gates fire or not, whatever their currents are between the two in each row."""
     least, most = currents.min(axis=1), currents.max(axis=1)
-    if np.abs(currents).max() >= 2**29:  # no more than it takes, or 32 bits would wrap
+    if np.abs(currents).max() >= NEURON_LIMIT // 4:  # no more than it takes, to stay within a neuron
         return np.where(fire, 1 - least, -most)
     needed = np.where(fire, 1 - least, most)
     return np.where(fire, 1, -1) * (needed > 0) * 2 ** int(needed.max()).bit_length()

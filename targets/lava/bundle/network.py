@@ -7,7 +7,7 @@ so a layer's `latency` is the step at which it holds the first strip of the firs
 
 import json
 import math
-from dataclasses import dataclass, fields, is_dataclass
+from dataclasses import dataclass, field, fields, is_dataclass
 from pathlib import Path
 from typing import Any, Literal
 
@@ -36,7 +36,7 @@ class Layer:
     magnitude: int  # of its spikes
     latency: int
     value: int  # of the threshold graph
-    drives: tuple["Drive", ...] = ()
+    drives: tuple["Drive", ...] = field(default=(), repr=False)
     name: str = ""  # of the head's port, if it is one
     one_bit: bool = False
     bits: int = 0  # that hold its sums and its spikes
@@ -208,7 +208,7 @@ def load(path: Path = NETWORK) -> Network:
                 record = object.__new__(RECORDS[name])  # a layer may be among its own sources
                 if name == "Layer":
                     layers.append(record)
-                given = {field: restored(part) for field, part in parts.items()}
+                given = {key: restored(part) for key, part in parts.items()}
                 record.__init__(**given, **(_added_since_version_1(name, given) if version == 1 else {}))
                 return record
             case {"array": name}:
