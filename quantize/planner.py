@@ -29,7 +29,7 @@ NARROW_BITS = 24  # Lava's neurons hold this many, and so does float32
 WIDE_NORM_BITS, BOUNDED_BITS = 11, 13
 NARROW_SUM_ERROR, BYTE_NORM_ERROR = 0.01, 0.025  # that each may add to any output
 CHANCE = 1.2  # two roundings that are as good differ by this in their squared errors
-LOUDNESSES = (1, 200)  # of noise: a quiet backbone's features, and a hundred times a usual one's
+LOUDNESSES = (1, 0.01, 200)  # of noise; backbones' features have a deviation of about 2
 
 
 class Planner:
@@ -77,15 +77,16 @@ class Planner:
     def _narrowest(self, plan: Plan) -> Plan:
         """Each narrowing that the user left open is kept if it adds little error on a probe."""
         settings, probe = self.settings, self.probe[:1]
+        is_normed = plan.input.format.max_exponent == MOST_EXPONENT
         trials: list[tuple[dict[str, Any], float]] = []
         if not settings.accumulator_bits:
             trials.append(({"accumulator_bits": NARROW_BITS}, NARROW_SUM_ERROR))
         if not (settings.activation_bits or plan.calibrated) and any(isinstance(x, Normalize) for x in self.graph.ops):
             trials.append(({"norm_bits": 8}, BYTE_NORM_ERROR))
             # After a norm the proven ranges are close, so hidden values need few bits to spare.
-            if plan.input.format.max_exponent == MOST_EXPONENT:
+            if is_normed:
                 trials.append(({"hidden_bits": BOUNDED_BITS}, NARROW_SUM_ERROR))
-        loudnesses = (1,) if plan.calibrated else LOUDNESSES
+        loudnesses = (1,) if plan.calibrated or is_normed else LOUDNESSES
         exact = [self.tile(probe * loudness) for loudness in loudnesses if trials]
 
         def squared_errors(candidate: Plan) -> np.ndarray:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from hcompile.compiler import ir
-from hcompile.compiler.ir.builder import UNBOUNDED, Builder, integers
+from hcompile.compiler.ir.builder import Builder, integers
 from hcompile.compiler.ir.fixed_point import Fixed, matrix_product, saturating_sum, shift, shift_to_fit
 from hcompile.quantize.lowering.arithmetic import larger, largest_channel
 from hcompile.quantize.plan import Weights
@@ -19,7 +19,7 @@ MEAN_WEIGHT = 63  # adjacent pairs of these are safe without VNNI
 MEAN_MARGIN = 1.001  # a token that is the same in every channel must come out with no variance, despite rounding
 LEVEL_SPACING = 1.01  # of the variance, between thresholds: 1/sigma is then 0.14% off, root mean square
 ROUNDING_VARIANCE = 1 / 8  # of a value that was rounded once or twice on its way here
-QUIETEST = 64  # the largest 1/sigma is for a sigma this many times below the top of the range: quieter is mostly noise
+QUIETEST = 50  # the largest 1/sigma is for a sigma this many times below the top of the range: quieter is mostly noise
 RESPONSE_BITS = 12  # below the point, in the correction for the mean
 WIDEST = 2**16  # times a gain, this fits
 CENTRING_CHANNELS = 64
@@ -121,8 +121,7 @@ def normalized(graph: Builder, x: Operand, centre: bool, rounded: Weights | None
     spare = int(np.log2(max(np.median(norms[norms > 0]) / 1.5, 1))) if norms.any() else 0
     bound = norms.max() * np.sqrt(x.ceiling) + 1
     bits = max(spare if rounded else dropped, dropped, int(shift_to_fit(bound / 2.0**dropped, WIDEST / 2)) + dropped)
-    is_loose = graph.ranges[sums].magnitude * 2.0**dropped > 2 * bound  # then a clip leaves the gain a bit more
-    limit = int(bound / 2.0**bits) + 1 if is_loose else UNBOUNDED
+    limit = int(bound / 2.0**bits) + 1
     sums = graph.requantize(sums, bits - dropped, -limit, limit)
     variance, coarser = _variance(graph, x, mean)
     quotient, step = _divide(graph, sums, variance, x, norms.max() / 2.0**bits, 4.0**coarser)
@@ -190,7 +189,9 @@ def _divide(
     else:
         gains = (middles + 1e-9) ** -0.5
     gains = np.minimum(gains, (x.quietest + x.eps) ** -0.5)
-    tallest = int(0.9 * ir.OUTPUT_LIMIT / max(graph.ranges[sums].magnitude, 64))  # gain, for the product to fit
+    # The tallest gain leaves room beside the product for a bias, and for the clip that follows.
+    reach = max(graph.ranges[sums].magnitude, 64) + 1.1 * largest / max(gains.max(), 1e-9) * (x.eps_root is not None)
+    tallest = max(int(0.97 * ir.OUTPUT_LIMIT / reach), 1)
     factor = tallest / max(gains.max(), 1e-9)
     # A value wider than bytes leaves too few bits for one gain, so the whole part and the fraction take a product each.
     is_split = graph.ranges[x.value].span > 255 and graph.sum_limit >= ir.OUTPUT_LIMIT

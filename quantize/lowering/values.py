@@ -133,7 +133,7 @@ class Values(dict[ir.Value, Fixed]):
         low, high = (0, 2**bits - 1) if not least.any() else (-(2 ** (bits - 1)), 2 ** (bits - 1) - 1)
         peak = np.maximum(peak, np.median(peak) / 8) if shape is None else shape * (peak / shape).max()
         step = np.where(peak > 0, peak, 1 if shape is None else shape) / high
-        if shape is None and len(terms) == 1 and bits >= HIDDEN_BITS and x.scale.min() > 0:
+        if shape is None and len(terms) == 1 and (self.bits or 0) >= HIDDEN_BITS and x.scale.min() > 0:
             # With bits to spare, a shift takes the place of a gain for each channel.
             shifted = x.scale * 2.0 ** fixed_point.shift_to_fit((step / x.scale).max(), 1)
             step = shifted if (shifted <= step * SHIFT_WASTE).all() else step
