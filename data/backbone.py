@@ -88,7 +88,8 @@ class Backbone:
         with prefixed(f"comparing {self.name} with {wanted.name}"):
             found = self.record((rows, columns), wanted.letterbox)
         if not wanted.matches(found):
-            raise InputError(f"{whose} features of {wanted}, but {self.name} gives other ones; use that backbone")
+            advice = "use that backbone" + " with the weights that it had then" * (self.name == wanted.name)
+            raise InputError(f"{whose} features of {wanted}, but {self.name} gives other ones; {advice}")
 
     def _probe(self, grid: ir.Grid) -> dict[str, list[float]]:
         picture = Image.fromarray((np.arange(48 * 48 * 3) ** 2 % 251).astype(np.uint8).reshape(48, 48, 3))

@@ -49,6 +49,7 @@ class Sample:
     name: str
     size: Size
     boxes: list[Box]
+    fault: str = ""  # why its image cannot be read, if that leaves its size unknown
 
 
 @dataclass(frozen=True)
@@ -59,9 +60,9 @@ class Dataset:
     image_folder: Path
     lists_categories: bool = True  # if not, they are only the class numbers that its labels use
 
-    def sizes_in(self, folder: Path) -> dict[str, Size]:
+    def sizes_in(self, folder: Path) -> dict[str, Size | None]:
         """Each image's name in `folder`, and the size that its boxes refer to."""
-        return {sample.name: sample.size for sample in self._on_disk(folder)}
+        return {each.name: None if each.size == UNKNOWN_SIZE else each.size for each in self._on_disk(folder)}
 
     def names_of(self, ids: Sequence[int]) -> list[str]:
         return [self.categories.get(id_, f"class {id_}") for id_ in ids]
@@ -128,7 +129,7 @@ class Dataset:
                 f"{features.label} has {len(features)} images and {self.path} has {len(samples)}; "
                 "a plain array must have one row for each, in order"
             )
-        self._check_boxes([sample for sample, _ in pairs], folder)
+        self._check_boxes([sample for sample, _ in pairs if not sample.fault], folder)
         return pairs
 
     def _rows_by_name(self, samples: list[Sample], features: Features) -> list[tuple[Sample, int]]:
@@ -143,7 +144,7 @@ class Dataset:
         samples = [replace(sample, name=found[sample.name]) for sample in samples if sample.name in found]
         pairs = [(sample, rows[sample.name]) for sample in _with_true_sizes(samples, lambda name: size(rows[name]))]
         for sample, row in pairs:
-            if not same_shape(sample.size, size(row)):
+            if not sample.fault and not same_shape(sample.size, size(row)):
                 rotated = ", as after an EXIF rotation" if same_shape(sample.size[::-1], size(row)) else ""
                 raise InputError(
                     f"{sample.name} is {_format_size(sample.size)} for {self.path}, but {_format_size(size(row))} in "
@@ -198,18 +199,27 @@ def stated_size(width: float | None, height: float | None) -> Size:
     return size if all(size) else UNKNOWN_SIZE
 
 
-def rows_of(features: Features, dataset: Dataset | None, frame: Size) -> list[tuple[Sample, int]]:
-    """Each image to score, and its row of the features. Images of unknown size fill the `frame`."""
-    return dataset.rows_in(features) if dataset else unlabelled_rows(features, frame)
+def with_size(sample: Sample, upright_size: Callable[[str], Size | None]) -> Sample:
+    """With its image's size, if its own is unknown; or with the fault that hides that."""
+    if sample.size != UNKNOWN_SIZE or sample.fault:
+        return sample
+    try:
+        return replace(sample, size=upright_size(sample.name) or UNKNOWN_SIZE)
+    except InputError as error:
+        return replace(sample, fault=str(error))
 
 
 def unlabelled_rows(features: Features, frame: Size) -> list[tuple[Sample, int]]:
-    """Ids are the files' names where those are distinct numbers, as in COCO; else their positions."""
+    """Ids are the files' names where those are distinct numbers, as in COCO; else their positions.
+
+    Images of unknown size fill the `frame`.
+    """
     names = features.names or [str(row) for row in range(len(features))]
     numbers = [int(stem) for name in names if (stem := PurePosixPath(name).stem).isdecimal() and len(stem) < 19]
     ids = numbers if len(set(numbers)) == len(names) else range(len(names))
-    sizes = [features.size(row) if features.size else frame for row in range(len(names))]
-    return [(Sample(ids[row], name, sizes[row], []), row) for row, name in enumerate(names)]
+    size, rows = features.size or (lambda _: frame), {name: row for row, name in enumerate(names)}
+    samples = (with_size(Sample(ids[rows[name]], name, UNKNOWN_SIZE, []), lambda x: size(rows[x])) for name in names)
+    return list(zip(samples, range(len(names)), strict=True))
 
 
 def _comparable(name: str) -> str:
@@ -240,10 +250,11 @@ def _with_true_sizes(samples: list[Sample], upright_size: Callable[[str], Size |
     """
 
     def is_rotated(sample: Sample) -> bool:
-        size = upright_size(sample.name) if _fits(sample.boxes, sample.size[::-1]) else None
-        return size is not None and not same_shape(size, sample.size) and same_shape(size, sample.size[::-1])
+        fits = not sample.fault and _fits(sample.boxes, sample.size[::-1])
+        size = with_size(replace(sample, size=UNKNOWN_SIZE), upright_size).size if fits else UNKNOWN_SIZE
+        return not same_shape(size, sample.size) and same_shape(size, sample.size[::-1])
 
-    samples = [replace(x, size=upright_size(x.name) or x.size) if x.size == UNKNOWN_SIZE else x for x in samples]
+    samples = [with_size(sample, upright_size) for sample in samples]
     if not any(_looks_rotated(sample) and is_rotated(sample) for sample in samples):
         return samples
     return [replace(sample, size=sample.size[::-1]) if is_rotated(sample) else sample for sample in samples]

@@ -19,9 +19,16 @@ def fill_cache(images: Features, folder: Path, progress: bool) -> int:
     """Returns how many images were not in it yet. Those that cannot be read are left out, and raised at the end."""
     assert images.names and images.size and images.folder and images.record
     check_cache_output(folder)
-    record, faults = images.record, {}
+    record, own, faults = images.record, {}, {}
+    for position, name in enumerate(images.names):
+        try:
+            own[position] = Row(name, images.size(position), images.file_hash(position))
+        except InputError as error:
+            faults[Path(name)] = str(error)
+    if not own:
+        raise InputError(next(iter(faults.values())))
     index = Index(
-        images=[Row(name, images.size(k), images.file_hash(k)) for k, name in enumerate(images.names)],
+        images=list(own.values()),
         backbone=record.name,
         probe=record.probes["{}x{}".format(*images.grid)],
         grid=images.grid,
@@ -29,8 +36,8 @@ def fill_cache(images: Features, folder: Path, progress: bool) -> int:
         folder=Path(os.path.relpath(images.folder.resolve(), folder.resolve())).as_posix(),
         recipe=record,
     )
-    paths = [row_path(folder, row) for row in index.images]
-    distinct = list({path: position for position, path in enumerate(paths)}.values())
+    paths = {position: row_path(folder, row) for position, row in own.items()}
+    distinct = list({path: position for position, path in paths.items()}.values())
     with writing(folder), sole_writer(folder) if shards.is_first() else nullcontext():
         if (folder / INDEX).exists():
             index = resumed(folder, index)
@@ -49,8 +56,8 @@ def fill_cache(images: Features, folder: Path, progress: bool) -> int:
             with replacing_file(paths[position]) as draft:
                 write_array(draft, features)
         faults = {path: fault for each in shards.gather(faults) for path, fault in each.items()}
-        computed = sum(shards.gather(len(wanted))) - len(faults)
-        if len(faults) == len(distinct):
+        computed = sum(shards.gather(sum(paths[position] not in faults for position in wanted)))
+        if faults.keys() >= set(paths.values()):
             raise InputError(next(iter(faults.values())))
         rows = [row for row in index.images if row_path(folder, row) not in faults]
         if shards.is_first():  # only now, so that an earlier cache stays whole while it grows

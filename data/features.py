@@ -4,7 +4,6 @@ import hashlib
 import math
 import os
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cache, lru_cache
 from os import PathLike
@@ -113,7 +112,7 @@ def from_images(
     open_backbone: Callable[[], Backbone],
     grid: ir.Grid,
     letterbox: str,
-    sizes: Mapping[str, Size] | None,
+    sizes: Mapping[str, Size | None],
     limit: int | None,
     lenient: bool,
 ) -> Features:
@@ -127,23 +126,19 @@ def from_images(
     missing = [name for name in names if not os.path.isfile(folder / name)]  # noqa: PTH113, a name may be too long
     if missing and (not lenient or missing == names):
         raise InputError(f"the image {missing[0]} is not in {folder}")
-    backbone, deferred = open_backbone(), suppress(*[InputError] * lenient)  # reading the image raises it again
+    backbone = open_backbone()
 
     @lru_cache(maxsize=64)
     def read(index: int) -> np.ndarray:
-        image = open_image(folder / names[index], sizes.get(names[index]) if sizes else None)
+        image = open_image(folder / names[index], sizes.get(names[index]))
         with prefixed(names[index]):
             return backbone.features(image, grid, letterbox)
 
     def size(index: int) -> Size:
-        with deferred:
-            return (sizes or {}).get(names[index]) or image_size(folder / names[index])
-        return 1, 1
+        return sizes.get(names[index]) or image_size(folder / names[index])
 
     def file_hash(index: int) -> str:
-        with deferred:
-            return sha256(folder / names[index])
-        return names[index]
+        return sha256(folder / names[index])
 
     describe = cache(lambda: backbone.record(grid, letterbox))
     return Features(str(folder), len(names), read, grid, names, size, folder, describe, file_hash, backbone)

@@ -113,7 +113,9 @@ def _to_eight_bits(values: np.ndarray, path: Path) -> Image.Image:
     """Cameras put 10, 12 or 14 bits in a 16-bit file, and seldom say so."""
     if values.dtype.kind == "f" or values.min() < 0 or values.max() > 65535:
         raise InputError(f"{path} has signed or 32-bit pixels, whose white is unknown; save it with 8 or 16 bits")
-    widened = not (values % 257).any() or not (values % 16).any()  # so it is merely dark
+    # Bits that were moved to the top leave gaps between the values. Such an image is merely dark.
+    step = np.gcd.reduce(values, axis=None).item()
+    widened = step % 257 == 0 or step % 256 == 0 or (step % 16 == 0 and values.max() // step > 255)
     bits = 16 if widened else next(bits for bits in SENSOR_BITS if int(values.max()) < 2**bits)
     if bits < 16:
         _complain_once(f"16-bit images in {path.parent} that use only {bits} bits are read with {2**bits - 1} as white")

@@ -10,7 +10,7 @@ import msgspec
 
 from hcompile.compiler import ir
 from hcompile.data.backbone import Backbone, BackboneLike, open_backbone
-from hcompile.data.dataset import Dataset, Sample, rows_of
+from hcompile.data.dataset import Dataset, Sample, unlabelled_rows
 from hcompile.data.features import Features, FeaturesLike, from_images, is_image_folder, open_features
 from hcompile.data.images import Size
 from hcompile.data.labels import read_dataset
@@ -62,23 +62,22 @@ class FeatureReader:
         limit: int | None = None,
         lenient: bool = False,
     ) -> tuple[Features, Rows]:
-        """Stored `features`, or else those of the images. If `lenient`, a bad image raises only when it is read."""
+        """Stored `features`, or else those of the images. If `lenient`, a bad image is left to the caller."""
         if limit is not None and limit < 1:
             raise InputError(f"--limit must be at least 1, not {limit}")
         if features is not None:
             source = self._stored(needs, features, images)
         elif folder := Path(images) if images else dataset and dataset.image_folder:
-            grid, sizes = (
-                needs.grid or needs.default_grid or DEFAULT_GRID,
-                dataset.sizes_in(folder) if dataset else None,
-            )
+            grid, sizes = needs.grid or needs.default_grid or DEFAULT_GRID, dataset.sizes_in(folder) if dataset else {}
             backbone = partial(self._backbone_for, folder, needs.backbone)
             source = from_images(folder, backbone, grid, needs.letterbox or "top-left", sizes, limit, lenient)
         else:
             raise InputError(
                 "give --features, or --images" + " and --backbone" * (not self.backbone and not needs.backbone)
             )
-        rows = rows_of(source, dataset, needs.frame)[:limit]
+        rows = (dataset.rows_in(source) if dataset else unlabelled_rows(source, needs.frame))[:limit]
+        if not lenient and (fault := next((sample.fault for sample, _ in rows if sample.fault), None)):
+            raise InputError(fault)
         if dataset and len(rows) < min(count := len(dataset.samples), limit or count):
             complain(
                 f"{source.label} has only {len(rows)} of the {count} images of {dataset.path}; the rest are left out"

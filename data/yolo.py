@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from hcompile.data.dataset import MAX_LABEL_BYTES, SLACK, Box, Dataset, Sample
+from hcompile.data.dataset import MAX_LABEL_BYTES, SLACK, UNKNOWN_SIZE, Box, Dataset, Sample, with_size
 from hcompile.data.images import UNSUPPORTED, Size, image_size, images_among, list_images
 from hcompile.data.paths import (
     IMAGE_FOLDERS,
@@ -46,14 +46,16 @@ def read_yolo(path: Path, sources: list[Path], split: str, data: DataFile | None
     names, keypoints = classes_and_keypoints(first.parent, data)
     samples, notes = [], {}
     for position, (image, file) in enumerate(images.items()):
-        size, rows = image_size(image), _read_rows(file, names, keypoints) if file else []
+        sample = Sample(position, image.relative_to(folder).as_posix(), UNKNOWN_SIZE, [])
+        samples.append(sample := with_size(sample, lambda name: image_size(folder / name)))
+        rows = _read_rows(file, names, keypoints) if file else []
         if len(set(rows)) < len(rows):
             notes["repeats a row; a repeated row counts once"] = file
         if any(len(row) == 6 for row in rows):
             notes["has a sixth column; it is taken for a confidence or a track, and every row counts"] = file
         # Rows that differ only in the sixth column are one box. Two outlines with one box are two objects.
-        boxes = [_box(row, size, keypoints) for row in dict.fromkeys(row[:5] if len(row) == 6 else row for row in rows)]
-        samples.append(Sample(position, image.relative_to(folder).as_posix(), size, boxes))
+        distinct = dict.fromkeys(row[:5] if len(row) == 6 else row for row in rows)
+        sample.boxes.extend(_box(row, sample.size, keypoints) for row in distinct)
     for note, file in notes.items():
         complain(f"{file} {note}")
     used = sorted({box.category for sample in samples for box in sample.boxes})

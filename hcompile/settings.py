@@ -26,7 +26,8 @@ class _HeadSettings(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_
         Meta(description="feature rows x columns, as 32 or 32x48 (default: the data's, the checkpoint's, or 40)"),
     ] = None
     activation: Annotated[
-        Literal["gelu", "relu"] | None, Meta(description="the hidden layer's activation; needed if there is one")
+        Literal["gelu", "relu", "none"] | None,
+        Meta(description="what follows the hidden layer, or else the bottleneck; needed if there is either"),
     ] = None
     bands: Annotated[
         Annotated[int, Meta(ge=1, le=10)] | None,

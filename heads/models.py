@@ -157,8 +157,8 @@ class CofiberHead(nn.Module):
         return results
 
     def activate(self, x: Tensor) -> Tensor:
-        name = self.settings.activation or (self.layout.hidden and "gelu")
-        return ACTIVATIONS[name](x) if name else x
+        name = self.settings.activation or ("gelu" if self.layout.hidden else "none")
+        return ACTIVATIONS[name](x) if name in ACTIVATIONS else x
 
     def finish_boxes(self, x: Tensor, scale: Tensor | None) -> Tensor:
         return x if scale is None else x * scale

@@ -228,6 +228,10 @@ AVERAGED = {
     "Lightning": {"state_dict": STATE, "current_model_state": RAW, "averaging_state": {"n_averaged": COUNT}},
     "ema-pytorch": {"ema": under("online_model.", RAW) | under("ema_model.", STATE) | {"step": COUNT}},
     "a list": {"model": RAW, "ema": {"shadow_params": list(STATE.values())}},
+    "a list that starts with a backbone's": {"model": RAW, "ema": {"shadow_params": [torch.ones(3), *STATE.values()]}},
+    "AveragedModel alone": averaged_by_torch(STATE, 1),
+    "AveragedModel under any key": {"model": RAW, "smoothed": averaged_by_torch(STATE, 1)},
+    "avg": {"model": RAW, "model_avg": STATE},
     "without buffers": {
         "model": RAW | {"scale_params": STATE["scale_params"]},
         "ema": {name: tensor for name, tensor in STATE.items() if name != "scale_params"},
@@ -245,12 +249,11 @@ def test_averaged_weights_are_taken_and_it_says_so(tmp_path, clean, name):
 @pytest.mark.parametrize(
     ("content", "note"),
     [
-        (averaged_by_torch(STATE, 1), ""),
         ({"model": STATE, "swa_model": averaged_by_torch(RAW, 0)}, "under model, not those under swa_model"),
         ({"model": STATE, "ema": torch.nn.Linear(2, 2)}, "the averaged ones under ema cannot be read"),
         ({"model": STATE, "ema": None}, ""),
     ],
-    ids=["the only ones", "not begun", "pickled", "switched off"],
+    ids=["not begun", "pickled", "switched off"],
 )
 def test_where_there_is_no_average_to_prefer(tmp_path, clean, content, note):
     torch.save(content, tmp_path / "model.pt")
@@ -368,6 +371,26 @@ def test_an_activation_follows_a_shared_layer_or_the_head_is_refused(tmp_path, n
     with_hidden = {name: tensor for name, tensor in make_state("box32", 64).items() if "norms" not in name}
     with pytest.raises(InputError, match=rf"may follow its layer {name}; save the head with torch\.export"):
         read(tmp_path, with_hidden | under(f"{name}.", shared.state_dict()), activation="relu")
+
+
+@pytest.mark.parametrize("bias", [True, False])
+def test_a_shared_layer_is_linear_only_if_that_is_said(tmp_path, bias):
+    shared, state = torch.nn.Conv2d(48, 64, 1, bias=bias).requires_grad_(False), make_state("prototype", 64)
+    both = state | under("proj.", shared.state_dict())
+    with pytest.raises(InputError, match="--activation none"):
+        read(tmp_path, both)
+    (graph, _, settings), _ = read(tmp_path, both, activation="none")
+    wanted = forward(state, shared(torch.tensor(FEATURES)))
+    trainable = load_head(read_checkpoint(tmp_path / "model.pt"), settings).requires_grad_(False)
+    assert max(errors(graph(FEATURES), wanted)) < 1e-5
+    assert max(errors([each.numpy() for each in trainable(torch.tensor(FEATURES))], wanted)) < 1e-5
+
+
+def test_a_head_that_was_trained_here_gives_logarithms_though_it_records_no_box_form(tmp_path):
+    state = make_state("prototype")
+    state["reg_weight"] *= 100  # as for small features
+    content = {"state_dict": state, "hcompile": {"training": {"command": "fit"}}}
+    assert read(tmp_path, content)[0].settings.box_form == "logs"
 
 
 @pytest.mark.parametrize(

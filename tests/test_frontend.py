@@ -437,7 +437,12 @@ def test_a_folder_decodes_distances_as_distances(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "function", [F.relu6, *(pytest.param(f, marks=slow) for f in (lambda x: 8 * x.sigmoid(), lambda x: x.clamp(0, 12)))]
+    "function",
+    [
+        F.relu6,
+        F.leaky_relu,
+        *(pytest.param(f, marks=slow) for f in (lambda x: 8 * x.sigmoid(), lambda x: x.clamp(0, 12), F.gelu, F.elu)),
+    ],
 )
 def test_boxes_that_may_be_either_need_their_form_given(function):
     def ending(classes, boxes, ctr):
@@ -471,6 +476,19 @@ def test_three_unnamed_outputs_may_come_in_any_order(order, classes):
     head, wanted, notes = ending_in(lambda *three: [three[k] for k in order], classes)
     assert max(errors(head.graph(FEATURES), wanted)) < 1e-5
     assert (f"its outputs {', '.join(str(order.index(k)) for k in range(3))}" in notes) == (order != (0, 1, 2))
+
+
+@slow
+@pytest.mark.parametrize("function", [lambda x: x.clamp(min=-5), lambda x: x.clamp(-10, 10), lambda x: x.clamp(max=8)])
+def test_clamped_logarithms_stay_logarithms(function):
+    assert ending_in(lambda classes, boxes, ctr: (classes, function(boxes), ctr))[0].settings.box_form == "logs"
+
+
+@slow
+@pytest.mark.parametrize("order", [(0, 1, 2), (2, 1, 0), (2, 0, 1)])
+def test_one_class_is_told_from_the_centerness_by_its_lower_logits(order):
+    head, (classes, boxes, ctr), _ = ending_in(lambda *x: [(x[0] - 4, *x[1:])[k] for k in order], 1)
+    assert max(errors(head.graph(FEATURES), (classes - 4, boxes, ctr))) < 1e-5
 
 
 def test_four_classes_that_look_like_the_boxes_need_their_position_given():

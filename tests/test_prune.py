@@ -15,6 +15,7 @@ from hcompile.heads.loading import load_head
 from hcompile.settings import Settings
 from hcompile.train import sparsity
 from hcompile.train.bisection import CONFIRMATION, SEARCH, bisect
+from hcompile.train.objectives import Imitation
 
 
 @pytest.fixture(scope="module")
@@ -167,3 +168,14 @@ def test_heads_that_cannot_be_pruned_here_are_refused(command, unseen, tmp_path)
 def test_bad_options_are_refused(options, words, command, trained, unseen):
     assert words in refusal(command("prune", trained, *flags(unseen | options)))
     assert "would replace" in refusal(command("prune", trained, *flags(unseen), "-o", trained))
+
+
+def test_tuning_charges_a_box_error_alike_in_logs_and_in_distances_of_any_unit():
+    def loss(form, found, wanted):
+        teacher = SimpleNamespace(settings=Settings(box_form=form))
+        targets = torch.tensor([[1, *[wanted] * 4, 0, 0.5]], dtype=torch.float32)
+        outputs = torch.zeros(1, 1), torch.full((1, 4), found), torch.zeros(1)
+        return float(Imitation(teacher).losses(outputs, targets, torch.ones(1))[1])
+
+    for size in (2, 60):
+        assert loss("distances", 1.02 * size, size) == pytest.approx(loss("logs", 3 + np.log(1.02), 3), rel=0.03)

@@ -142,3 +142,26 @@ def test_a_cache_of_only_some_labelled_images_is_said_to_be(scene, tmp_path, com
     status, _, complaint = command("run", scene / "head", *options)
     assert status == 0 and "only 3 of the 4 images" in complaint
     assert command("run", scene / "head", *options, "--limit", 3)[::2] == (0, "")
+
+
+@pytest.mark.parametrize("form", ["YOLO", "COCO without sizes"])
+def test_a_damaged_image_whose_size_the_labels_do_not_give_is_left_out_too(scene, tmp_path, form):
+    images, labels = shutil.copytree(scene / "images", tmp_path / "images"), write_labels(tmp_path, NAMES)
+    labels.write_text(labels.read_text().replace('"width": 300, "height": 200', '"width": null, "height": null'))
+    if form == "YOLO":
+        (labels := tmp_path / "labels").mkdir()
+        for name in NAMES:
+            (labels / name).with_suffix(".txt").write_text("0 0.5 0.5 0.2 0.2")
+    options = {"annotations": labels, "backbone": patch_backbone()}
+    wanted = [each for each in hcompile.run_head(scene / "head", **options) if each["file_name"] != NAMES[1]]
+    (images / NAMES[1]).write_bytes(b"no image")
+    named = r"left out 1: .*0012\.png"
+    with pytest.raises(hcompile.SkippedImagesError, match=named) as caught:
+        hcompile.run_head(scene / "head", **options)
+    assert caught.value.result == wanted and wanted
+    with pytest.raises(hcompile.SkippedImagesError, match=named) as caught:
+        hcompile.extract_features(None, output=tmp_path / "cache", grid=GRID, **options)
+    assert caught.value.result == 2
+    assert hcompile.run_head(scene / "head", features=tmp_path / "cache", annotations=labels) == wanted
+    with pytest.raises(InputError, match=r"^cannot read the image .*0012\.png"):
+        hcompile.verify_head(scene / "head", **options)

@@ -86,7 +86,10 @@ class Imitation:
         classes = (
             weights @ F.binary_cross_entropy_with_logits(class_logits, targets[:, 6:], reduction="none").sum(1) / 4
         )
-        boxes = emphasis @ (box_logs - targets[:, 1:5]).square().mean(1)
+        errors = box_logs - targets[:, 1:5]
+        if self.teacher.settings.box_form == "distances":  # as a share of the box, which is what logarithms measure
+            errors = errors / targets[:, 1:5].abs().mean(1, keepdim=True).clamp(min=1e-3)
+        boxes = emphasis @ errors.square().mean(1)
         centred = emphasis @ (centerness - targets[:, 5]).square() / 4
         return torch.stack([classes, boxes, centred]) / emphasis.sum().clamp(min=1e-6)
 

@@ -41,17 +41,22 @@ def resolve_settings(layers: Layers, settings: Settings) -> tuple[Settings, list
     project, hidden, activation, notes = layers.project, layers.hidden, settings.activation, []
     if settings.outputs:
         raise InputError("--outputs is for an exported program or a module; a state dict's names say what is what")
-    # The published bottleneck is linear. A bias, or a place in a Sequential, suggests that this one is not.
-    may_bend = project and (project.bias.any() or re.search(r"\.\d+$", project.name))
-    if project and may_bend and (hidden or not activation):
-        known = "" if hidden else "if a ReLU or a GELU does, pass --activation relu or --activation gelu; otherwise "
-        raise InputError(f"an activation may follow its layer {project.name}; {known}{EXPORT}")
+    # The published bottleneck is linear. A bias, a place in a Sequential or a lone layer suggests that this one is not.
+    unusual = project and (re.search(r"\.\d+$", project.name) or not (hidden or project.name == "project"))
+    if project and (unusual or project.bias.any()):
+        if hidden and activation != "none":
+            raise InputError(f"an activation may follow its layer {project.name}; {EXPORT}")
+        if not activation:
+            raise InputError(
+                f"an activation may follow its layer {project.name}; pass --activation relu, --activation gelu or "
+                f"--activation none, or else {EXPORT}"
+            )
     if hidden and not activation:
         raise InputError(
             f"it has a hidden layer ({hidden.name}) but does not record its activation; "
             f"pass --activation gelu or --activation relu if it was trained with one of those; otherwise {EXPORT}"
         )
-    if project and not (hidden and project.name == "project"):
+    if project and activation != "none" and not (hidden and project.name == "project"):
         notes.append(f"{'no activation' if hidden or not activation else activation} follows the layer {project.name}")
     if activation and not (hidden or project):
         notes.append(f"--activation {activation} is unused: the head has no hidden layer")
@@ -109,8 +114,8 @@ class _Builder(FloatBuilder):
         return results
 
     def activate(self, x: ir.Value) -> ir.Value:
-        name = self.settings.activation
-        return self.add(Activation((x,), ACTIVATIONS[name]), self.named(name, x)) if name else x
+        name = self.settings.activation or "none"
+        return self.add(Activation((x,), ACTIVATIONS[name]), self.named(name, x)) if name in ACTIVATIONS else x
 
     def finish_boxes(self, x: ir.Value, scale: float | None) -> ir.Value:
         last = self.ops[x]

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from msgspec.structs import asdict, replace
+from msgspec.structs import replace
 
 from hcompile.compiler import ir
 from hcompile.compiler.detector import Detector
@@ -26,7 +26,7 @@ from hcompile.compiler.ir.floatgraph import FloatGraph, Normalize
 from hcompile.errors import InputError, prefixed
 from hcompile.heads.cofiber import Layers
 from hcompile.provenance import Provenance
-from hcompile.settings import DEFAULT_GRID, Origin, Settings, parse_settings
+from hcompile.settings import DEFAULT_GRID, Given, Origin, Settings, parse_settings
 
 
 class FloatHead(NamedTuple):
@@ -51,8 +51,8 @@ class TrainedHead:
         grid, stated, notes = data_grid or self.settings.grid or DEFAULT_GRID, self.settings, self.provenance.notes
         data_channels = data_channels if sample is None else len(sample)
         with prefixed(self.origin.path):
-            settings = parse_settings(asdict(stated) | {"grid": grid})
-            graph, detector, settings = self.build(replace(settings, channels=stated.channels or data_channels), notes)
+            settings = replace(stated, grid=grid, channels=stated.channels or data_channels)
+            graph, detector, settings = self.build(settings, notes)
             for name, found in (("channels", graph.input.channels), ("bands", len(detector.bands))):
                 if getattr(stated, name) not in (None, found):
                     raise InputError(f"its number of {name} is {found}, not {getattr(stated, name)} as --{name} says")
@@ -74,9 +74,9 @@ class TrainedHead:
 
 
 def read_head(model: str | PathLike[str] | torch.nn.Module, given: Mapping[str, Any]) -> TrainedHead:
-    settings, stated = parse_settings(given), {name: value for name, value in given.items() if value is not None}
+    stated = given if isinstance(given, Given) else Given(given)
     if isinstance(model, torch.nn.Module):
-        return _from_module(model, settings, list(stated))
+        return _from_module(model, stated.settings, list(stated))
     if not isinstance(model, str | PathLike):
         raise InputError(f"a model is a path or an nn.Module, not a {type(model).__name__}; save a state dict first")
     path = Path(model)
@@ -84,12 +84,12 @@ def read_head(model: str | PathLike[str] | torch.nn.Module, given: Mapping[str, 
     recorded, program, notes = checkpoint.settings, checkpoint.program, list(checkpoint.provenance.notes)
     if program and all(program.listing.shape[2:]):
         recorded = {"grid": program.listing.shape[2:]} | recorded
-    settings = parse_settings(recorded | stated, f"the settings in {path}")
+    if is_ours := bool(checkpoint.training):  # training makes logarithms, and returns them second
+        recorded = recorded | {"box_form": recorded.get("box_form", "logs")}
+    settings = replace(parse_settings(recorded, f"the settings in {path}"), **stated)
     if (activation := recorded.get("activation")) and activation != settings.activation:
         raise InputError(f"{path} records the activation {activation}, not {settings.activation}")
     if program:
-        is_ours = bool(checkpoint.training)  # training makes logarithms, and returns them second
-        settings = replace(settings, box_form=settings.box_form or ("logs" if is_ours else None))
         build = partial(_from_program, lambda _: program, list(stated), IN_ORDER if is_ours else None)
     else:
         with prefixed(path):

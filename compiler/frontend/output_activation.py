@@ -39,11 +39,14 @@ def refuse_scores(head: FloatGraph) -> None:
 
 def reason_for_distances(head: FloatGraph, sample: np.ndarray | None) -> str | None:
     """Why its boxes are distances. None if they are logarithms, and an error if they could be either."""
-    lows, highs = np.transpose(_output_bounds(head, BOXES))
-    if 0 <= lows.min() < highs.max():
-        if highs.max() > LARGEST_LOG:
+    low, high = np.min(bounds := _output_bounds(head, BOXES)), np.max(bounds)
+    if 0 <= low < high:
+        if high > LARGEST_LOG:
             return "end in a ReLU, an exp or the like"
-        raise InputError(f"its boxes lie from {lows.min():.3g} to {highs.max():.3g}, as distances or logs may; {ASK}")
+        raise InputError(f"its boxes lie from {low:.3g} to {high:.3g}, as distances or logs may; {ASK}")
+    # Logarithms that are clamped from below go further down than a GELU does, and less far than a leaky ReLU.
+    if LARGEST_LOG < high < np.inf and (low >= -1 or -high / 2 < low < -LARGEST_LOG):
+        raise InputError(f"its boxes end in a leaky ReLU, a GELU or the like, as distances or logs may; {ASK}")
     boxes = sample_outputs(head, sample)[1]
     if np.median(boxes) > USUAL_LOG and np.mean(boxes > 0) > 0.9:
         return f"are about {np.median(boxes):.0f}, too large for logarithms"

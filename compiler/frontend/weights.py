@@ -12,7 +12,7 @@ from hcompile.compiler.frontend.tensorfile import WAY_OUT, Skipped
 from hcompile.errors import InputError
 
 CONTAINERS = ("state_dict", "model_state_dict", "head_state_dict", "head", "model", "module", "net", "weights")
-AVERAGED = {"ema", "swa", "averaged", "average"}
+AVERAGED = {"ema", "swa", "averaged", "average", "avg", "shadow"}
 COUNTERS = {"n_averaged", "steps", "step", "updates", "num_updates", "initted", "decay"}  # that averaging keeps
 BACKBONES = r"(frozen_)?backbone|dino(_?v\d)?|vit|clip|siglip\d?|radio|eupe|vision_(model|tower)"
 # Any other backbone is known by having both of these.
@@ -33,7 +33,7 @@ def find_weights(content: Mapping[Any, Any]) -> tuple[State, list[str]]:
         raise InputError(f"it holds no tensors{' but a backbone' if backbones else ''}, so no head")
     if backbones:
         notes.append(f"skipped the backbone under {backbones[0]}")
-    averaged = {keys: state for keys, state in sets.items() if _averaging(keys)}
+    averaged = {keys: state for keys, state in sets.items() if _averaging(keys) or "n_averaged" in places.get(keys, ())}
     plain = {keys: state for keys, state in sets.items() if keys not in averaged}
     if plain and any(_is_zero(x) for place in places.values() for n, x in place.items() if "n_averaged" in str(n)):
         averaged = {}  # averaging had not begun, so those are the weights that training began with
@@ -125,12 +125,12 @@ def _best(sets: Mapping[Keys, State]) -> Keys:
 
 
 def _unnamed_average(places: Mapping[Keys, Mapping[Any, Any]], state: State) -> State | None:
-    """torch-ema and diffusers keep a list, in the order of the parameters."""
-    for listed in (place.get("shadow_params") for place in places.values()):
-        if isinstance(listed, list) and [getattr(x, "shape", None) for x in listed] == [
-            x.shape for x in state.values()
-        ]:
-            return dict(zip(state, listed, strict=True))
+    """torch-ema and diffusers keep a list, in the order of the parameters. A backbone's may be among them."""
+    wanted = [x.shape for x in state.values()]
+    for listed in (x for place in places.values() if isinstance(x := place.get("shadow_params"), list)):
+        shapes = [getattr(x, "shape", None) for x in listed]
+        if len(starts := [at for at in range(len(shapes)) if shapes[at : at + len(wanted)] == wanted]) == 1:
+            return dict(zip(state, listed[starts[0] :], strict=False))
     return None
 
 

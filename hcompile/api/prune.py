@@ -83,10 +83,10 @@ def prune_head(
     head.settings = resolved = msgspec.structs.replace(stated.settings, grid=found.grid, box_form=found.box_form)
     saving.check_output(path, "prune", plot)
 
-    complain(*stated.provenance.notes)
     halves = dict(zip((SEARCH, CONFIRMATION), examples.split(0.5, recipe.seed), strict=True))
     needs = replace(needs, grid=resolved.grid, backbone=needs.backbone or examples.features.record)
     tuning = halves[SEARCH] if tune_features is None else _apart(tune_features, halves[CONFIRMATION], needs)
+    complain(*stated.provenance.notes)
     with progress_bar("prune", None, progress) as bar:
         evaluator = Evaluator(halves, share, bar)
         head = prune(head, method, evaluator, tuning, recipe)

@@ -62,6 +62,8 @@ def run_head(
         pictures = _picture_names([sample.name for sample, _ in rows])
         for (sample, row), file, picture_name in zip(counted("run", rows, progress), files, pictures, strict=True):
             try:
+                if sample.fault:
+                    raise InputError(sample.fault)
                 image, picture = source[row], file and open_image(file, sample.size).resize(sample.size)
                 with prefixed(source.label):
                     (detections,) = head.detect(image[None], [sample.size], [sample.name])

@@ -16,7 +16,7 @@ from hcompile.errors import InputError
 
 IN_ORDER = "0,1,2"
 WIDTHS = (None, 4, 1)
-CLEAR_GAP = 2  # by which a trained head's typical box output exceeds its typical class logit, with room to spare
+CLEAR_GAP = 2  # by which a trained head's typical box output, or centerness, exceeds its typical class logit
 
 Returned = Sequence[tuple[list[str], Any]]  # the keys and positions that lead to each tensor, and that tensor
 
@@ -38,10 +38,13 @@ def find_outputs(graph: Tracker, returned: Returned, named: str | None) -> Readi
             readings.append(_read(graph, returned, keys))
         except InputError as error:
             faults.append(error)
-        if readings and readings[0].detector.class_count != 4:
+        if readings and readings[0].detector.class_count not in (1, 4):
             return readings[0]
     if not readings:
         raise faults[0]
+    if readings[0].detector.class_count == 1:  # the score is the same either way, so doubt is no reason to refuse
+        classes, _, centerness = map(np.median, sample_outputs(readings[0].graph))
+        return readings[-1] if classes > centerness + CLEAR_GAP else readings[0]
     for reading in readings:
         classes, boxes, _ = map(np.median, sample_outputs(reading.graph))
         if boxes > classes + CLEAR_GAP:
