@@ -8,6 +8,7 @@ from common import annotations, features_path, make_parser
 import hcompile
 from hcompile.data.features import open_features
 from hcompile.data.labels import read_dataset
+from hcompile.data.rows import rows_in
 from hcompile.outputs import replacing_file
 
 GRIDS = {"small": 32, "base": 40}
@@ -31,7 +32,7 @@ def compute(arguments, head, split):
     options = {"annotations": labels, "grid": GRIDS[size], "limit": arguments.limit, "progress": True}
     hcompile.extract_features(images, f"facebook/dinov2-{size}", cache, **options)
     cached = open_features(cache, None)
-    rows = [row for _, row in read_dataset(labels).rows_in(cached)]
+    rows = [row for _, row in rows_in(read_dataset(labels), cached)]
     with replacing_file(output) as draft, draft.open("wb") as file:
         header = {"descr": "<f2", "fortran_order": False, "shape": (len(rows), *cached[0].shape)}
         np.lib.format.write_array_header_1_0(file, header)

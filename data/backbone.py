@@ -51,7 +51,7 @@ class Backbone:
         mean, deviation = np.asarray([self.mean, self.deviation], np.float32).reshape(2, -1, 1, 1)
         with torch.inference_mode(), blaming(SetupError, f"the backbone fails on a {rows}x{columns} grid"):
             output = self.function(torch.from_numpy((pixels - mean) / deviation)[None])
-        output = getattr(output, "last_hidden_state", output)
+        output = getattr(output, "last_hidden_state", getattr(output, "features", output))  # the second is RADIO's
         if not isinstance(output, torch.Tensor | np.ndarray) or output.ndim not in (3, 4):
             found = list(output.shape) if hasattr(output, "shape") else f"a {type(output).__name__}"
             raise SetupError(f"the backbone must give features [N, C, H, W] or tokens [N, L, C], not {found}")
@@ -127,12 +127,13 @@ def open_backbone(backbone: BackboneLike) -> Backbone:
 
 def _statistics(model: Any, name: str, is_hugging_face: bool) -> tuple[Any, Any]:
     """The mean and the deviation, for pixels from 0 to 1."""
-    if hasattr(getattr(model, "input_conditioner", None), "norm_mean"):  # RADIO normalises for itself
-        return 0, 1
-    if not is_hugging_face:
-        return IMAGENET
     if hasattr(model, "image_mean") and hasattr(model, "image_std"):
         return model.image_mean, model.image_std
+    parts = model.modules() if hasattr(model, "modules") else [model]
+    if any(hasattr(getattr(part, "input_conditioner", None), "norm_mean") for part in parts):
+        return 0, 1  # RADIO normalises for itself
+    if not is_hugging_face:
+        return IMAGENET
     from transformers import ImageProcessingMixin
 
     found: dict[str, Any] = {}

@@ -1,16 +1,15 @@
-"""Reading images, letterboxing them, and drawing boxes on them."""
+"""Reads images, and letterboxes them."""
 
-import colorsys
 import re
 import struct
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageDraw, ImageFile, ImageFont, ImageOps
+from PIL import Image, ImageFile, ImageOps
 
 from hcompile.data.paths import first_existing, list_files
 from hcompile.errors import InputError, reading
@@ -147,18 +146,3 @@ def letterboxed(image: Image.Image, frame: Size, letterbox: str) -> np.ndarray:
     resized = image.resize((int(size[0]), int(size[1])), Image.Resampling.BILINEAR, region)
     canvas.paste(resized, (int(corner[0]), int(corner[1])))
     return np.asarray(canvas).transpose(2, 0, 1).astype(np.float32, order="C") / 255
-
-
-def class_colour(index: int) -> str:
-    return "#" + "".join(f"{round(255 * part):02x}" for part in colorsys.hsv_to_rgb(index * 0.618034 % 1, 0.7, 1))
-
-
-def draw_boxes(image: Image.Image, detections: np.ndarray, class_names: Sequence[str]) -> None:
-    pen, weight = ImageDraw.Draw(image), max(2, max(image.size) // 320)
-    font = ImageFont.load_default(6 * weight)
-    for *corners, score, index in detections[::-1].tolist():
-        colour, label = class_colour(int(index)), f"{' '.join(class_names[int(index)].split())} {score:.2f}"
-        pen.rectangle(corners, outline=colour, width=weight)
-        at = (max(0, min(corners[0] + weight, image.width - pen.textlength(label, font))), corners[1] + weight)
-        pen.rectangle(pen.textbbox(at, label, font), fill=colour)
-        pen.text(at, label, "black", font)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from hcompile.data.features import Features, fingerprint
-from hcompile.data.sources import Rows
+from hcompile.data.rows import Rows
 from hcompile.errors import InputError
 from hcompile.provenance import TrainingImages
 

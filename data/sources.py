@@ -10,10 +10,11 @@ import msgspec
 
 from hcompile.compiler import ir
 from hcompile.data.backbone import Backbone, BackboneLike, open_backbone
-from hcompile.data.dataset import Dataset, Sample, unlabelled_rows
+from hcompile.data.dataset import Dataset
 from hcompile.data.features import Features, FeaturesLike, from_images, is_image_folder, open_features
 from hcompile.data.images import Size
 from hcompile.data.labels import read_dataset
+from hcompile.data.rows import Rows, rows_in, sizes_in, unlabelled_rows
 from hcompile.errors import InputError, prefixed, refuse_unused
 from hcompile.files import StrPath, sha256
 from hcompile.provenance import BackboneRecord, Provenance
@@ -23,7 +24,6 @@ from hcompile.terminal import complain
 
 T = TypeVar("T")
 OneOrEach: TypeAlias = T | list[T] | None
-Rows = list[tuple[Sample, int]]  # each image, and its row of the features
 
 
 @dataclass(frozen=True)
@@ -68,14 +68,14 @@ class FeatureReader:
         if features is not None:
             source = self._stored(needs, features, images)
         elif folder := Path(images) if images else dataset and dataset.image_folder:
-            grid, sizes = needs.grid or needs.default_grid or DEFAULT_GRID, dataset.sizes_in(folder) if dataset else {}
+            grid, sizes = needs.grid or needs.default_grid or DEFAULT_GRID, sizes_in(dataset, folder) if dataset else {}
             backbone = partial(self._backbone_for, folder, needs.backbone)
             source = from_images(folder, backbone, grid, needs.letterbox or "top-left", sizes, limit, lenient)
         else:
             raise InputError(
                 "give --features, or --images" + " and --backbone" * (not self.backbone and not needs.backbone)
             )
-        rows = (dataset.rows_in(source) if dataset else unlabelled_rows(source, needs.frame))[:limit]
+        rows = (rows_in(dataset, source) if dataset else unlabelled_rows(source, needs.frame))[:limit]
         if not lenient and (fault := next((sample.fault for sample, _ in rows if sample.fault), None)):
             raise InputError(fault)
         if dataset and len(rows) < min(count := len(dataset.samples), limit or count):

@@ -5,15 +5,7 @@ from pathlib import Path
 
 from hcompile.data.dataset import MAX_LABEL_BYTES, SLACK, UNKNOWN_SIZE, Box, Dataset, Sample, with_size
 from hcompile.data.images import UNSUPPORTED, Size, image_size, images_among, list_images
-from hcompile.data.paths import (
-    IMAGE_FOLDERS,
-    absolute,
-    first_existing,
-    list_files,
-    match_names,
-    twin,
-    without_suffix,
-)
+from hcompile.data.paths import IMAGE_FOLDERS, absolute, first_existing, list_files, match_names, twin, without_suffix
 from hcompile.data.splits import in_list, in_split, read_list, root_of
 from hcompile.data.yolo_config import NAME_FILES, DataFile, Names, classes_and_keypoints
 from hcompile.errors import InputError, reading

@@ -13,13 +13,7 @@ import yaml
 from msgspec import Meta
 
 from hcompile.data.dataset import ClassName
-from hcompile.data.paths import (
-    SPLITS,
-    absolute,
-    first_existing,
-    folders_near,
-    splits_in,
-)
+from hcompile.data.paths import SPLITS, absolute, first_existing, folders_near, splits_in
 from hcompile.data.splits import ANY_SPLIT
 from hcompile.errors import InputError, reading
 from hcompile.files import read_text

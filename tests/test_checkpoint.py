@@ -252,8 +252,9 @@ def test_averaged_weights_are_taken_and_it_says_so(tmp_path, clean, name):
         ({"model": STATE, "swa_model": averaged_by_torch(RAW, 0)}, "under model, not those under swa_model"),
         ({"model": STATE, "ema": torch.nn.Linear(2, 2)}, "the averaged ones under ema cannot be read"),
         ({"model": STATE, "ema": None}, ""),
+        ({"model": STATE, "exp_avg": RAW, "avg_loss": np.float64(1)}, "under model, not those under exp_avg"),
     ],
-    ids=["not begun", "pickled", "switched off"],
+    ids=["not begun", "pickled", "switched off", "other averages"],
 )
 def test_where_there_is_no_average_to_prefer(tmp_path, clean, content, note):
     torch.save(content, tmp_path / "model.pt")

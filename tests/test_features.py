@@ -2,6 +2,7 @@ import json
 import shutil
 import signal
 from collections import OrderedDict
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -310,3 +311,16 @@ def test_a_header_that_promises_more_than_the_file_holds(tmp_path):
         np.lib.format.write_array_header_1_0(file, {"descr": "<f2", "fortran_order": False, "shape": (10**4,) * 4})
     with refused_cheaply("greater than file size"):
         open_features(tmp_path / "a.npy", None)
+
+
+@pytest.mark.parametrize("says", ["by its attributes", "by the RADIO within"])
+def test_a_wrapped_backbone_that_normalises_for_itself_gets_plain_pixels(says, tmp_path):
+    wrapper = torch.nn.Sequential(torch.nn.AvgPool2d(16))
+    if says == "by its attributes":
+        wrapper.image_mean, wrapper.image_std = 0, 1
+    else:
+        wrapper[0].input_conditioner = SimpleNamespace(norm_mean=0.5)
+        wrapper.register_forward_hook(lambda _, __, x: SimpleNamespace(summary=None, features=x))
+    Image.new("RGB", (32, 32), (255, 51, 0)).save(tmp_path / "a.png")
+    hcompile.extract_features(tmp_path / "a.png", wrapper, tmp_path / "cache", grid=2)
+    np.testing.assert_allclose(open_features(tmp_path / "cache", None)[0][:, 0, 0], [1, 0.2, 0], atol=1e-3)

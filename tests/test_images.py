@@ -9,7 +9,8 @@ from scenery import write_images
 from test_decode import decoder_for
 
 from hcompile import InputError
-from hcompile.data.images import draw_boxes, image_size, letterboxed, list_images, open_image
+from hcompile.data.drawing import draw_boxes
+from hcompile.data.images import image_size, letterboxed, list_images, open_image
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -99,6 +100,12 @@ def test_white_is_that_of_the_bits_in_use(tmp_path, capsys, name, bits):
         Image.fromarray(values[..., 0]).save(tmp_path / name)
     assert np.abs(np.asarray(open_image(tmp_path / name)) - values / (2**bits - 1) * 255).max() < 1
     assert (f"{2**bits - 1} as white" in capsys.readouterr().err) == (bits < 16)
+
+
+@pytest.mark.parametrize("shift", [2, 4, 6])
+def test_eight_bits_that_were_shifted_to_fill_a_sensors_are_not_dark(tmp_path, shift):
+    Image.fromarray(np.uint16([[0, 3, 255]]) << shift).save(tmp_path / "a.png")
+    assert np.asarray(open_image(tmp_path / "a.png"))[0, :, 0].tolist() == [0, 3, 255]
 
 
 def test_a_dark_image_that_was_widened_to_sixteen_bits_stays_dark(tmp_path):

@@ -13,6 +13,7 @@ from scenery import patch_backbone, write_images
 from hcompile import InputError
 from hcompile.data.features import open_features
 from hcompile.data.labels import read_class_names, read_dataset
+from hcompile.data.rows import rows_in, sizes_in
 from hcompile.data.sources import FeatureReader, Requirements
 
 CLEAN = {
@@ -51,7 +52,7 @@ def meaning(path):
     dataset = read_dataset(path)
     ids = dataset.category_ids(3)
     assert [dataset.categories[id_] for id_ in ids] == NAMES
-    samples = [sample for sample, _ in dataset.rows_in(plain_features(len(dataset.samples)))]
+    samples = [sample for sample, _ in rows_in(dataset, plain_features(len(dataset.samples)))]
     assert {sample.size for sample in samples} == {(96, 64)}
     return {each.name: [(ids.index(box.category), *box[1:]) for box in each.boxes] for each in samples}
 
@@ -136,7 +137,7 @@ def test_a_stated_area_and_a_crowd_are_kept(tmp_path):
 )
 def test_a_faulty_coco_file_is_refused_by_cause(tmp_path, change, message):
     with pytest.raises(InputError, match=message):
-        read_dataset(coco_file(tmp_path, change)).rows_in(plain_features())
+        rows_in(read_dataset(coco_file(tmp_path, change)), plain_features())
 
 
 def test_a_roboflow_export_by_split_or_whole(tmp_path):
@@ -342,14 +343,14 @@ def test_class_names_from_each_kind_of_file(tmp_path):
 def test_features_for_some_images_need_their_names(tmp_path):
     dataset, plain = read_dataset(coco_file(tmp_path)), open_features(np.zeros((2, 1, 2, 2)), None)
     named = replace(plain, names=["val/empty.jpg", "val/a.jpg"], size=lambda _: (48, 32))
-    assert [(sample.id, row) for sample, row in dataset.rows_in(named)] == [(7, 1), (9, 0)]
+    assert [(sample.id, row) for sample, row in rows_in(dataset, named)] == [(7, 1), (9, 0)]
     for features, message in [
         (plain, "one row for each"),
         (replace(named, names=["x.jpg", "y.jpg"]), "none of the images"),
         (replace(named, size=lambda _: (64, 96)), r"a\.jpg is"),
     ]:
         with pytest.raises(InputError, match=message):
-            dataset.rows_in(features)
+            rows_in(dataset, features)
 
 
 def write(root, files):
@@ -400,7 +401,7 @@ def test_a_list_does_not_narrow_another_split_with_the_same_file_names(tmp_path,
         yolo_folder(tmp_path, f"images/{split}", f"labels/{split}")
     write(tmp_path, {"val.txt": line, "data.yaml": "nc: 3"})
     assert file_names(tmp_path / "images/test") == list(MEANING)
-    assert list(read_dataset(tmp_path).sizes_in(tmp_path / "images/val")) == ["a.jpg"]
+    assert list(sizes_in(read_dataset(tmp_path), tmp_path / "images/val")) == ["a.jpg"]
     assert read_dataset(tmp_path).image_folder == tmp_path / "images/val"
 
 
@@ -498,8 +499,8 @@ def test_an_outline_stands_in_for_a_missing_box(tmp_path, kind, box):
 @pytest.mark.parametrize("value", [None, lambda _: None, lambda _: 0])
 def test_a_size_that_is_not_given_comes_from_the_image_or_the_cache(tmp_path, value):
     path = coco_file(tmp_path / "labels", each("images", width=value, height=value))
-    assert {sample.size for sample, _ in read_dataset(path).rows_in(cached(MEANING))} == {(96, 64)}
-    assert read_dataset(path).sizes_in(write_images(tmp_path / "far", MEANING)) == dict.fromkeys(MEANING, (96, 64))
+    assert {sample.size for sample, _ in rows_in(read_dataset(path), cached(MEANING))} == {(96, 64)}
+    assert sizes_in(read_dataset(path), write_images(tmp_path / "far", MEANING)) == dict.fromkeys(MEANING, (96, 64))
     write_images(path.parent, MEANING)
     assert meaning(path) == MEANING
 
@@ -525,7 +526,7 @@ def test_names_from_another_machine_line_up_with_files_and_caches(tmp_path, form
     dataset = read_dataset(coco_file(tmp_path, each("images", file_name=lambda name: form.format(there[name]))))
     live = FeatureReader(patch_backbone()).open(Requirements(grid=(2, 2)), None, tmp_path, dataset)[0]
     for features in (live, cached(["other.jpg", *names[::-1]]), replace(plain_features(), folder=tmp_path)):
-        rows = dataset.rows_in(features)
+        rows = rows_in(dataset, features)
         assert [(sample.id, sample.name) for sample, _ in rows] == list(zip([7, 3, 9], names, strict=True))
         assert [(features.names or names)[row] for _, row in rows] == names
 
@@ -546,17 +547,17 @@ def test_an_image_is_never_taken_for_its_namesake(tmp_path, labelled, present, e
     names = dict(zip(MEANING, labelled.split(), strict=True))
     dataset = read_dataset(coco_file(tmp_path, each("images", file_name=names.get)))
     if isinstance(expected, dict):
-        assert {sample.id: row for sample, row in dataset.rows_in(cached(present.split()))} == expected
+        assert {sample.id: row for sample, row in rows_in(dataset, cached(present.split()))} == expected
     else:
         with pytest.raises(InputError, match=expected):
-            dataset.rows_in(cached(present.split()))
+            rows_in(dataset, cached(present.split()))
 
 
 def test_absolute_paths_hold_until_another_folder_is_named(tmp_path):
     original, other = (write_images(tmp_path / name, MEANING) for name in ("original", "labels/other"))
     dataset = read_dataset(coco_file(other.parent, each("images", file_name=lambda name: str(original / name))))
-    assert list(dataset.sizes_in(dataset.image_folder)) == [str(original / name) for name in MEANING]
-    assert list(dataset.sizes_in(other)) == list(MEANING)
+    assert list(sizes_in(dataset, dataset.image_folder)) == [str(original / name) for name in MEANING]
+    assert list(sizes_in(dataset, other)) == list(MEANING)
 
 
 @pytest.mark.parametrize(
@@ -593,19 +594,19 @@ def rotated_set(folder, box):
 @pytest.mark.parametrize(("box", "size"), [([48, 32, 48, 32], (96, 64)), ([32, 48, 32, 48], (64, 96))])
 def test_the_boxes_show_whether_they_were_drawn_before_or_after_rotation(tmp_path, box, size):
     dataset = rotated_set(tmp_path, box)
-    assert dataset.sizes_in(tmp_path) == {"a.jpg": size, "b.jpg": size, "empty.jpg": (96, 64)}
-    assert [sample.size for sample, _ in dataset.rows_in(cached(["a.jpg"], size))] == [size]
+    assert sizes_in(dataset, tmp_path) == {"a.jpg": size, "b.jpg": size, "empty.jpg": (96, 64)}
+    assert [sample.size for sample, _ in rows_in(dataset, cached(["a.jpg"], size))] == [size]
     with pytest.raises(InputError, match="EXIF rotation; make the features again"):
-        dataset.rows_in(cached(["a.jpg"], size[::-1]))
+        rows_in(dataset, cached(["a.jpg"], size[::-1]))
 
 
 def test_a_rotation_is_named_where_no_image_can_settle_it(tmp_path):
     dataset = replace(rotated_set(tmp_path, [40, 32, 40, 32]), image_folder=tmp_path / "gone")
-    assert {sample.size for sample, _ in dataset.rows_in(cached(MEANING))} == {(96, 64)}
+    assert {sample.size for sample, _ in rows_in(dataset, cached(MEANING))} == {(96, 64)}
     with pytest.raises(InputError, match=r"b\.jpg fit 96 x 64.*EXIF rotation; put the images in"):
-        dataset.rows_in(plain_features())
+        rows_in(dataset, plain_features())
     (tmp_path / "gone").symlink_to(tmp_path)
-    assert {sample.size for sample, _ in dataset.rows_in(plain_features())} == {(96, 64)}
+    assert {sample.size for sample, _ in rows_in(dataset, plain_features())} == {(96, 64)}
 
 
 def test_one_stray_box_among_many_is_named_and_scored(tmp_path, capsys):
@@ -740,7 +741,7 @@ def test_the_aquarium_set_means_the_same_in_every_format(shared, tmp_path):
     expected = {sample.name: sample for sample in coco.samples}
     for dataset in map(read_dataset, (tmp_path, tmp_path / "Annotations")):
         ids = dataset.category_ids(7, names)
-        assert dataset.sizes_in(dataset.image_folder) == coco.sizes_in(coco.image_folder)
+        assert sizes_in(dataset, dataset.image_folder) == sizes_in(coco, coco.image_folder)
         for sample in dataset.samples:
             boxes = [(ids.index(box.category) + 1, *box[1:5]) for box in sample.boxes]
             np.testing.assert_allclose(boxes, [box[:5] for box in expected[sample.name].boxes], atol=1e-6)

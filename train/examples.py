@@ -15,7 +15,8 @@ from hcompile.data.dataset import Box, Dataset, Sample
 from hcompile.data.features import Features, FeaturesLike
 from hcompile.data.labels import read_dataset
 from hcompile.data.leakage import Hashes, hashes_of
-from hcompile.data.sources import FeatureReader, Requirements, Rows
+from hcompile.data.rows import Rows
+from hcompile.data.sources import FeatureReader, Requirements
 from hcompile.errors import InputError
 from hcompile.files import StrPath
 from hcompile.provenance import BackboneRecord

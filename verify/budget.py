@@ -6,7 +6,7 @@ import msgspec
 
 from hcompile.compiler.passes.decisions import with_decisions
 from hcompile.data.dataset import Dataset
-from hcompile.data.sources import Rows
+from hcompile.data.rows import Rows
 from hcompile.errors import HcompileError, InputError, prefixed
 from hcompile.job import CompileJob
 from hcompile.pipeline import lower_and_check, make_planner

@@ -12,7 +12,8 @@ import numpy as np
 
 from hcompile import __version__
 from hcompile.data.dataset import Sample
-from hcompile.data.images import class_colour, open_image
+from hcompile.data.drawing import class_colour
+from hcompile.data.images import open_image
 from hcompile.errors import InputError
 from hcompile.settings import describe_settings
 from hcompile.templates import renderer

@@ -12,7 +12,8 @@ from hcompile.compiler.frontend.tensorfile import WAY_OUT, Skipped
 from hcompile.errors import InputError
 
 CONTAINERS = ("state_dict", "model_state_dict", "head_state_dict", "head", "model", "module", "net", "weights")
-AVERAGED = {"ema", "swa", "averaged", "average", "avg", "shadow"}
+AVERAGED = {"averaged", "average", "avg", "shadow"}  # alone or beside OF_WEIGHTS, unlike avg_loss or exp_avg
+OF_WEIGHTS = {"moving", "params", "parameters", *words(" ".join(CONTAINERS))}
 COUNTERS = {"n_averaged", "steps", "step", "updates", "num_updates", "initted", "decay"}  # that averaging keeps
 BACKBONES = r"(frozen_)?backbone|dino(_?v\d)?|vit|clip|siglip\d?|radio|eupe|vision_(model|tower)"
 # Any other backbone is known by having both of these.
@@ -106,7 +107,8 @@ def _backbones(paths: list[Keys]) -> list[Keys]:
 
 
 def _averaging(keys: Keys) -> int:
-    return sum(not AVERAGED.isdisjoint(words(key)) for key in keys)
+    said = (set(words(key)) - OF_WEIGHTS for key in keys)
+    return sum(bool(each & {"ema", "swa"} or (each and each <= AVERAGED)) for each in said)
 
 
 def _rank(keys: Keys) -> list[int]:

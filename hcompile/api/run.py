@@ -6,8 +6,9 @@ from typing import Any
 
 from hcompile.data.backbone import BackboneLike
 from hcompile.data.dataset import coco_results
+from hcompile.data.drawing import draw_boxes
 from hcompile.data.features import FeaturesLike
-from hcompile.data.images import draw_boxes, open_image
+from hcompile.data.images import open_image
 from hcompile.data.paths import first_existing
 from hcompile.data.sources import FeatureReader, Requirements, open_labels
 from hcompile.errors import InputError, SetupError, SkippedImagesError, prefixed, refuse_unused
