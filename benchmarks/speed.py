@@ -1,4 +1,4 @@
-"""Times hcompile's targets and the peers, interleaved, from float features to outputs. Writes docs/speed.md."""
+"""Times hcompile's targets and the peers, in turns, from float features to outputs. Writes docs/results/speed.md."""
 
 import functools
 import hashlib
@@ -42,20 +42,12 @@ class Case(NamedTuple):
 
 CASES = (
     *map(Case, common.HEADS),
-    *(Case(head, side) for head in ("base/box32", "base/prototype") for side in (16, 37, 80)),
-    Case("base/box32", batch=16),
-    Case("base/prototype", batch=16),
-    Case("small/box32_pruned", 16, 16),
-    # These took no part in tuning.
+    Case("small/box32", 16),
     Case("small/linear", 37),
     Case("small/dim20", 80),
-    Case("base/dim20", 16, 16),
+    Case("small/box32", 16, 16),
 )
-PROFILED = (
-    *((Case(head), "ONNX") for head in ("base/box32", "base/dim20", "base/prototype", "small/box32")),
-    *((Case("base/box32", side), "ONNX") for side in (16, 37)),
-    *((Case(head), "ONNX uncal.") for head in ("base/box32", "base/prototype")),
-)
+PROFILED = ("base/box32", "base/prototype", "small/box32", "small/dim20")
 
 
 def on_grid(features, side):
@@ -165,7 +157,7 @@ def main():
     parser.add_argument("--heads", nargs="+", choices=common.HEADS, default=common.HEADS, metavar="SIZE/NAME")
     parser.add_argument("--targets", nargs="+", choices=("onnx-int8", "c"), default=("onnx-int8", "c"))
     parser.add_argument("--threads", nargs="+", type=int, choices=(1, 2), default=(1, 2))
-    parser.add_argument("--seconds", type=float, default=3, help="spent timing each case at each thread count")
+    parser.add_argument("--seconds", type=float, default=2, help="spent timing each case at each thread count")
     parser.add_argument("--cpu-time", action="store_true", help="for one thread on a busy machine")
     arguments = parser.parse_args()
     if arguments.cpu_time and (arguments.write or set(arguments.threads) != {1}):
@@ -178,7 +170,7 @@ def main():
         if arguments.prepare:
             continue
         for form, folder in contest.ours.items():
-            if (case, form) in PROFILED:
+            if case in map(Case, PROFILED) and OURS[form][0] == "onnx-int8":
                 profiles.append([*contest.label[:2], form, *onnx_profile.profile(folder, contest.features)])
         for threads in arguments.threads:
             burst = BURST if case.batch == 1 else 1

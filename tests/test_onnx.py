@@ -147,7 +147,6 @@ def test_a_plain_sum_of_many_wide_channels():
         return graph.sum([(np.ones(8), graph.requantize(graph.sum([(1, total)], -768 * 65000), 0, -(2**22), 2**22))])
 
     graph = graph_of(768, (2, 3), -(2**16), 2**16, body)
-    assert "Gemm" not in op_types(graph)
     assert_exact(graph, np.random.default_rng(0).integers(64000, 2**16, (3, 768, 2, 3)).astype(np.float32))
 
 

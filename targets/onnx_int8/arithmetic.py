@@ -27,14 +27,6 @@ def dense(nodes: Nodes, op: ir.Dense, x: Encoded, result: Range, wanted: Wanted)
     runs = _exact_runs(np.abs(op.weight) * x.range.magnitudes) if dtype == F64 and x.dtype != F64 else None
     x = with_offset(nodes, x, F32 if runs else dtype)
     weight = (op.weight * (x.step / wanted.step)).astype(x.dtype)
-    if (
-        runs
-        and len(op.weight) == 1
-        and (op.weight == 1).all()
-        and (length := _largest_divisor(op.weight.size, runs[0][1])) > 32
-    ):
-        parts = nodes("ReduceSum", nodes("Reshape", x.name, ints(0, 0, 0, -1, length)), ints(4), keepdims=0)
-        return Encoded.of(nodes("ReduceSum", nodes.cast(parts, F64), ints(3)), F64, result, op.bias, x.step)
     if not runs:
         return Encoded.of(_matrix_product(nodes, x.name, weight, x.grid), dtype, result, op.bias, wanted.step)
     total = ""
