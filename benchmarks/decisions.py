@@ -9,8 +9,8 @@ import peers
 import hcompile
 from hcompile.compiler.ir.circuit import measure_circuit
 
-HEADS = ("small/prototype", "small/cofiber_linear", "small/box32", "base/cofiber_linear")
-WIDTHS = (8, 11, 16)
+HEADS = ("small/prototype", "small/cofiber_linear", "small/box32")
+WIDTHS = (8, 11)
 THRESHOLD = 0.3
 
 
@@ -44,7 +44,7 @@ def main():
                 cells.append(f"{1 - (either - both) / decisions:.4%}, {both / either:.1%}")
                 circuits.append(measure_circuit(graph))
             rows.append([f"`{name}`", form, *(f"{size:,}" for size in (*circuits[0], positives)), *cells])
-    common.publish(arguments, "decisions.md", "decisions", rows)
+    common.publish(arguments, "results/hardware.md", "decisions", rows)
 
 
 if __name__ == "__main__":

@@ -10,11 +10,11 @@ import common
 import hcompile
 from hcompile.targets.verilog.simulation import Simulation, call
 
-HEADS = ("small/prototype", "small/cofiber_linear", "small/box32", "base/dim20")
+HEADS = ("small/prototype", "small/cofiber_linear")
 
 
-def measure(arguments, head, decisions, folder):
-    settings = {"calib": common.features(arguments, head, "calib"), "activation": "gelu", "decisions": decisions}
+def measure(arguments, head, folder):
+    settings = {"calib": common.features(arguments, head, "calib"), "activation": "gelu"}
     graph = hcompile.compile_head(common.checkpoint(arguments, head), "verilog", folder, **settings).program.graph
     totals = call(["yosys", "cells.ys"], folder).rpartition("=== design hierarchy ===")[2]
     cells = {name: int(count) for name, count in re.findall(r"^\s+\$_(\w+)_\s+(\d+)$", totals, re.MULTILINE)}
@@ -30,13 +30,12 @@ def main():
     parser.add_argument("--heads", nargs="+", default=HEADS)
     arguments = parser.parse_args()
     rows = [["head, calibrated", "gates", "flip-flops", "memory bits", "clocks for one image"]]
-    for head, decisions in [(arguments.heads[0], "score"), *((head, None) for head in arguments.heads)]:
+    for head in arguments.heads:
         with tempfile.TemporaryDirectory() as work:
-            name = f"`{head}`" + (f", `--decisions {decisions}`" if decisions else "")
-            rows.append([name, *measure(arguments, head, decisions, Path(work, "head"))])
+            rows.append([f"`{head}`", *measure(arguments, head, Path(work, "head"))])
         print(rows[-1], flush=True)
     versions = " and ".join(" ".join(call([tool, "-V"]).split()[:2]) for tool in ("yosys", "verilator"))
-    common.publish(arguments, "verilog.md", "cells", rows, f"Synthesised and simulated by {versions}.")
+    common.publish(arguments, "results/hardware.md", "cells", rows, f"Synthesised and simulated by {versions}.")
 
 
 if __name__ == "__main__":

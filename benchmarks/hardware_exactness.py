@@ -1,4 +1,4 @@
-"""Mismatches of the NIR, QONNX and Verilog targets on each trained head, by `hcompile verify` on real images."""
+"""Mismatches of the NIR, QONNX and Verilog targets on trained heads, by `hcompile verify` on real images."""
 
 import json
 import tempfile
@@ -12,6 +12,7 @@ import numpy as np
 import hcompile
 from hcompile import cli
 
+HEADS = ("small/prototype", "small/cofiber_linear", "small/box32")
 TARGETS = ("nir", "qonnx", "verilog")
 
 
@@ -30,7 +31,7 @@ def mismatches(arguments, head, calibrated, work):
 
 def main():
     parser = common.make_parser(__doc__)
-    parser.add_argument("--heads", nargs="+", default=common.HEADS)
+    parser.add_argument("--heads", nargs="+", default=HEADS)
     parser.add_argument("--targets", nargs="+", default=TARGETS, choices=TARGETS)
     parser.add_argument("--images", type=int, default=1)
     arguments, found = parser.parse_args(), {}
@@ -39,14 +40,12 @@ def main():
             with tempfile.TemporaryDirectory() as work:
                 found[head, calibrated] = mismatches(arguments, head, calibrated, Path(work))
             print(head, "calibrated" if calibrated else "uncalibrated", found[head, calibrated], flush=True)
-    for target in arguments.targets:
-        rows = [
-            [f"`{head}`", found[head, True][target], found[head, False][target]]
-            for head in arguments.heads
-            if target in found[head, True]
-        ]
-        note = f"Integer outputs that differ from the interpreter's, in simulation. Images a head: {arguments.images}."
-        common.publish(arguments, f"{target}.md", "exactness", [["head", "calibrated", "uncalibrated"], *rows], note)
+    rows = [
+        [f"`{head}`{'' if calibrated else ', uncalibrated'}", *(counts.get(name, "refused") for name in arguments.targets)]
+        for (head, calibrated), counts in found.items()
+    ]
+    note = f"Integer outputs that differ. Images a head: {arguments.images}."
+    common.publish(arguments, "results/hardware.md", "exactness", [["head", *arguments.targets], *rows], note)
 
 
 if __name__ == "__main__":

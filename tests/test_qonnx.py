@@ -200,7 +200,7 @@ def assert_finn_builds(cases, work):
         assert layers["host"] == ["StreamingDataflowPartition"]
         assert_exact(found, graph, features)
         assert len(json.loads((reports / "estimate_layer_cycles.json").read_text())) == len(layers["hardware"])
-        assert json.loads((reports / "estimate_layer_resources.json").read_text())["total"]["LUT"] > 0
+        assert json.loads((reports / "estimate_layer_resources.json").read_text())["total"]["DSP"] > 0
 
 
 @pytest.mark.slow
