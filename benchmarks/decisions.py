@@ -10,7 +10,7 @@ import hcompile
 from hcompile.compiler.ir.circuit import measure_circuit
 
 HEADS = ("small/prototype", "small/cofiber_linear", "small/box32")
-WIDTHS = (8, 11)
+WIDTHS = {"default widths": None, "`--activation-bits 11`": 11}
 THRESHOLD = 0.3
 
 
@@ -26,14 +26,14 @@ def float_decisions(head, images):
 
 def main():
     arguments = common.make_parser(__doc__).parse_args()
-    rows = [["head", "form", "depth", "gates", "fan-in", "float positives", *(f"{bits}-bit input" for bits in WIDTHS)]]
+    rows = [["head", "form", "depth", "gates", "fan-in", "float positives", *WIDTHS]]
     for name in HEADS:
         path, images = common.checkpoint(arguments, name), common.features(arguments, name, "val")
         calibration = common.features(arguments, name, "calib")
         fired, decisions = float_decisions(peers.start("torch", path, calibration, None), images)
         for form, wanted in fired.items():
             cells, circuits, positives = [], [], sum(map(len, wanted))
-            for bits in WIDTHS:
+            for bits in WIDTHS.values():
                 with tempfile.TemporaryDirectory() as folder:
                     options = {"activation": "gelu", "decisions": form, "activation_bits": bits}
                     graph = hcompile.compile_head(path, "onnx-int8", folder, calib=calibration, **options).program.graph

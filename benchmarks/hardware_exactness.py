@@ -41,7 +41,10 @@ def main():
                 found[head, calibrated] = mismatches(arguments, head, calibrated, Path(work))
             print(head, "calibrated" if calibrated else "uncalibrated", found[head, calibrated], flush=True)
     rows = [
-        [f"`{head}`{'' if calibrated else ', uncalibrated'}", *(counts.get(name, "refused") for name in arguments.targets)]
+        [
+            f"`{head}`{'' if calibrated else ', uncalibrated'}",
+            *(counts.get(name, "refused") for name in arguments.targets),
+        ]
         for (head, calibrated), counts in found.items()
     ]
     note = f"Integer outputs that differ. Images a head: {arguments.images}."
