@@ -12,7 +12,7 @@ import numpy as np
 import hcompile
 from hcompile import cli
 
-HEADS = ("small/prototype", "small/cofiber_linear", "small/box32")
+HEADS = ("small/prototype", "small/cofiber_linear")
 TARGETS = ("nir", "qonnx", "verilog")
 
 

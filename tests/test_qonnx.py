@@ -204,8 +204,8 @@ def assert_finn_builds(cases, work):
 
 
 @pytest.mark.slow
-def test_finn_makes_exact_hardware_layers_of_awkward_ops(tmp_path):
-    assert_finn_builds([finn_traps()], tmp_path)
+def test_finn_makes_exact_hardware_layers_of_awkward_ops_and_of_a_layer_norm(tmp_path):
+    assert_finn_builds([finn_traps(), small_head("linear", True, bands=1)], tmp_path)
 
 
 @pytest.mark.slow
