@@ -247,7 +247,7 @@ def test_a_cortex_m_build_is_exact_with_no_float_and_no_heap(features, tmp_path)
     np.testing.assert_array_equal(found, np.concatenate(wanted))
 
 
-@pytest.mark.parametrize("kind", KINDS[::3])
+@pytest.mark.parametrize("kind", mostly_slow(KINDS[::3]))
 def test_the_workspace_does_not_grow_with_the_rows(kind, tmp_path):
     def workspace(rows):
         emit(c, integer_head(make_state(kind), None, (rows, 16)), tmp_path)

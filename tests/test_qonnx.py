@@ -161,10 +161,11 @@ def test_the_readme_runs_the_model(calibrated, tmp_path):
     assert_readme_is_exact(target, *small_head("prototype", calibrated), tmp_path, ("python", 0))
 
 
-def test_the_readme_offers_no_finn_build_that_would_round(tmp_path):
-    emit(target, PROBES[-1]()[0], tmp_path)
-    assert len(examples(tmp_path / "README.md", "python")) == 1
-    assert "FINN cannot build" in (tmp_path / "README.md").read_text()
+@pytest.mark.parametrize(("bits", "builds"), [(31, False), (24, True)])
+def test_the_readme_offers_no_finn_build_that_would_round_and_its_advice_works(bits, builds, tmp_path):
+    emit(target, small_head("prototype", True, activation_bits=16, accumulator_bits=bits)[0], tmp_path)
+    assert len(examples(tmp_path / "README.md", "python")) == 1 + builds
+    assert ("--accumulator-bits 24" in (tmp_path / "README.md").read_text()) != builds
 
 
 def test_ports_may_have_the_names_of_inner_tensors_but_not_of_each_other(tmp_path):

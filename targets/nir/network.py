@@ -94,11 +94,12 @@ class Network:
 
         Only a margin far outside the clip can pass 2^24, and no rounding then changes its sign.
         """
-        places, left, identity, first = [], high - low, np.eye(len(low)), len(self.nodes)
+        places, moves = list[np.ndarray](), list[Node]()
+        left, identity, first = high - low, np.eye(len(low)), len(self.nodes)
         while left.any() or not places:
             places.append((left + 1) // 2)
             left = left - places[-1]
-        margin, moves = [self.convolve([x], identity, 1 + (1 << shift >> 1) - ((low + places[0]) << shift))], []
+        margin = [self.convolve([x], identity, 1 + (1 << shift >> 1) - ((low + places[0]) << shift))]
         for place, following in zip(places, [*places[1:], 0], strict=True):
             margin += moves[-1:]
             if len(margin) > MOST_TERMS:

@@ -94,29 +94,12 @@ class Lowering:
         raise TypeError(f"there is no QONNX rule for {type(op).__name__}")
 
     def container(self, value: ir.Value) -> np.dtype:
-        """float32, which FINN expects, wherever it gives the exact outputs."""
+        """float32, which FINN expects, wherever it holds every integer on the way."""
         op, result = self.graph.ops[value], self.ranges[value]
-        sources = [self.ranges[source] for source in op.inputs]
-        operands = max(source.magnitude for source in sources)
-        if isinstance(op, ir.Requantize):
-            # Rounding keeps order, so an input past float32's integers still passes every threshold within them.
-            low, high = int(result.low.min()), int(result.high.max())
-            return exact_type(max(op.half - (low << op.shift), high << op.shift, (high - low) << op.shift))
-        if isinstance(op, ir.Threshold):
-            return exact_type(operands)
-        only_grows = isinstance(op, ir.Product) or (
-            isinstance(op, ir.Dense) and min(op.weight.min(), op.bias.min(), sources[0].low.min()) >= 0
-        )
-        if only_grows and self.is_clipped_in_float32(value):
-            return exact_type(operands)
-        return exact_type(max(operands, result.reach))
-
-    def is_clipped_in_float32(self, value: ir.Value) -> bool:
-        return all(
-            isinstance(op, ir.Requantize) and self.container(reader) == F32
-            for reader, op in enumerate(self.graph.ops)
-            if value in op.inputs
-        )
+        largest = max(result.reach, *(self.ranges[source].magnitude for source in op.inputs))
+        if isinstance(op, ir.Requantize):  # its thresholds, and what its digits take away
+            largest = max(largest, max(result.magnitude + 1, int(result.high.max() - result.low.min())) << op.shift)
+        return exact_type(largest)
 
     def partition(self, source: ir.Value) -> list[ir.Value]:
         """Slices that take every channel of `source` once, if there are such. A Split must give all that it takes."""
