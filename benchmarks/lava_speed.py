@@ -1,7 +1,6 @@
 """Time an image on Lava's simulator."""
 
 import tempfile
-import time
 from pathlib import Path
 
 import common
@@ -23,11 +22,11 @@ RUNS = [
 
 
 def timed(call, *arguments, **options):
-    """The result, the CPU seconds of this process and all below it, and the seconds by the clock."""
+    """The result, and the CPU seconds of this process and all below it."""
 
     def now():
         family = [psutil.Process(), *psutil.Process().children(recursive=True)]
-        return np.array([sum(sum(each.cpu_times()[:2]) for each in family), time.perf_counter()])
+        return sum(sum(each.cpu_times()[:2]) for each in family)
 
     start = now()
     return call(*arguments, **options), now() - start
@@ -35,7 +34,7 @@ def timed(call, *arguments, **options):
 
 def main():
     arguments = common.make_parser(__doc__).parse_args()
-    rows = [["head", "spikes", "models", "steps", "batch", "CPU s an image", "clock s an image", "CPU s to start"]]
+    rows = [["head", "spikes", "models", "steps", "batch", "CPU s an image", "CPU s to start"]]
     with tempfile.TemporaryDirectory() as scratch:
         for head, calibrated, options, stock_models, batch in RUNS:
             folder = Path(scratch, f"{head.replace('/', '_')}_{calibrated}")
@@ -53,7 +52,7 @@ def main():
             name = f"`{head}`" + ("" if calibrated else ", uncalibrated")
             steps = read_network(artifact.folder, quick=not stock_models).strips.steps
             setup = (options.get("spikes", "graded"), "stock" if stock_models else "vectorised", steps, batch)
-            rows.append([name, *setup, *(f"{each / batch:.3f}" for each in seconds), f"{start[0]:.1f}"])
+            rows.append([name, *setup, f"{seconds / batch:.3f}", f"{start:.1f}"])
     common.publish(arguments, "results/lava.md", "speed", rows, f"{common.hardware()}; 768 x 40 x 40 features.")
 
 

@@ -13,7 +13,7 @@ from hcompile.targets.lava.bundle.streams import Streams
 def play(network: Network, images: Iterable[np.ndarray]) -> Iterator[dict[Layer, np.ndarray]]:
     """Every layer's spikes at each step, for images [C, H, W] one after another, and then for blank ones."""
     streams, spikes = Streams(network), silence(network.layers)
-    neurons = Neurons(layer for layer in network.layers if layer.drives)
+    neurons = Neurons(network.layers)
     clocks = {layer: layer.pattern for layer in network.layers if layer.pattern is not None}
     for image in itertools.chain(images, itertools.repeat(np.zeros(streams.feature_shape))):
         messages = streams.encode(image[None])

@@ -15,14 +15,16 @@ DENSE_ENOUGH = 0.02  # the share of weights from which BLAS beats a sparse produ
 
 
 class Neurons:
-    """Layers that have drives. No array that they return is changed afterwards."""
+    """Those of the layers that have drives. No array that they return is changed afterwards."""
 
     def __init__(self, layers: Iterable[Layer]) -> None:
-        self.dendrites = {layer: [Dendrite(drive) for drive in layer.drives] for layer in layers}
+        driven = [layer for layer in layers if layer.drives]
+        self.relays = {layer: layer.drives[0].synapses[0].source for layer in driven if _is_relay(layer)}
+        self.dendrites = {layer: list(map(Dendrite, layer.drives)) for layer in driven if layer not in self.relays}
 
     def fire(self, last: Spikes) -> dict[Layer, np.ndarray]:
         """What each layer sends, given what their sources sent a step before."""
-        spikes = {}
+        spikes = {layer: last[source] for layer, source in self.relays.items()}
         for layer, dendrites in self.dendrites.items():
             sent = dendrites[0](last)
             if layer.kind == "relu":
@@ -35,6 +37,13 @@ class Neurons:
                 sent = sent * sent
             spikes[layer] = sent if layer.kind == "gate" else sent.astype(np.int32, copy=False)
         return spikes
+
+
+def _is_relay(layer: Layer) -> bool:
+    if len(synapses := layer.drives[0].synapses) != 1 or layer.is_biased or synapses[0].shift:
+        return False
+    same = layer.kind == ("gate" if synapses[0].source.one_bit else "linear")
+    return same and all(map(_is_identity, synapses[0].factors))
 
 
 def silence(layers: Iterable[Layer]) -> dict[Layer, np.ndarray]:

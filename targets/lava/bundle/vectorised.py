@@ -31,7 +31,7 @@ class VectorisedPopulation(PyLoihiProcessModel, metaclass=_AnyPorts):
     def __init__(self, proc_params: Any) -> None:
         super().__init__(proc_params)
         layers, self.heard, self.sent = (proc_params[name] for name in ("homes", "heard", "sent"))
-        self.neurons, self.spikes = Neurons(layer for layer in layers if layer.drives), silence(layers)
+        self.neurons, self.spikes = Neurons(layers), silence(layers)
 
     def run_spk(self) -> None:
         self.spikes = self.neurons.fire(self.spikes)
