@@ -73,14 +73,14 @@ class Session:
 
     def stream(self, features: np.ndarray) -> Iterator[dict[str, np.ndarray]]:
         """Each step's messages from the out-ports. Empty messages push the last image through."""
-        empty = {name: [np.zeros(port.shape, np.int32)] * self.streams.latency for name, port in self.inputs.items()}
+        empty = {name: np.zeros((self.streams.latency, *port.shape), np.int8) for name, port in self.inputs.items()}
         for messages in itertools.chain((self.streams.encode(image[None]) for image in features), [empty]):
             for step in zip(*(messages[name] for name in self.inputs), strict=True):
                 for port, message in zip(self.inputs.values(), step, strict=True):
                     port.external_pipe_csp_send_port.send(message)
                 yield {name: port.external_pipe_csp_recv_port.recv() for name, port in self.outputs.items()}
 
-    def report_death(self, *_: Any) -> None:
+    def report_death(self, *_signal: Any) -> None:
         """Lava would wait for ever on a process that has raised or died."""
         with contextlib.suppress(AttributeError):  # the runtime may not be built yet
             actors = self.head.runtime._messaging_infrastructure.actors
