@@ -160,15 +160,6 @@ def _with_images(source: Features, rows: Rows, dataset: Dataset | None, named: b
     return source if source.names else replace(source, file_hash=lambda row: sha256(files[row]) if row in files else "")
 
 
-def stored_grid(source: FeaturesLike | None, needs: Requirements) -> ir.Grid | None:
-    """The grid to compile for, if stored features decide it."""
-    return (
-        None
-        if source is None or is_image_folder(source)
-        else open_features(source, needs.grid, needs.default_grid).grid
-    )
-
-
 def open_labels(annotations: StrPath | None) -> Dataset | None:
     return read_dataset(Path(annotations)) if annotations else None
 

@@ -11,7 +11,7 @@ import msgspec
 from hcompile.compiler import ir
 from hcompile.compiler.detector import Detector
 from hcompile.data.backbone import BackboneLike
-from hcompile.data.features import Features, FeaturesLike, fingerprint
+from hcompile.data.features import Features, FeaturesLike, fingerprint, is_image_folder, open_features
 from hcompile.data.sources import FeatureReader, Requirements
 from hcompile.errors import InputError, refuse_unused
 from hcompile.files import StrPath
@@ -22,6 +22,7 @@ from hcompile.settings import Origin, Settings
 if TYPE_CHECKING:
     from torch.nn import Module
 
+    from hcompile.compiler.frontend.head import TrainedHead
     from hcompile.compiler.ir.floatgraph import FloatGraph
 
 ModelLike = Union[StrPath, "Module"]
@@ -59,6 +60,14 @@ class CompileJob:
             calibration=[fingerprint(images[k]) for k in range(len(images))] if images is not None else [],
         )
         return Program(with_gates(graph, self.settings), manifest)
+
+
+def stored_grid(head: "TrainedHead", source: FeaturesLike | None) -> ir.Grid | None:
+    """The grid to compile for, if stored features decide it."""
+    if source is None or is_image_folder(source):
+        return None
+    needs = Requirements.of_head(head.settings, head.provenance)
+    return open_features(source, needs.grid, needs.default_grid).grid
 
 
 def prepare(

@@ -391,7 +391,8 @@ def test_a_head_that_was_trained_here_gives_logarithms_though_it_records_no_box_
     state = make_state("prototype")
     state["reg_weight"] *= 100  # as for small features
     content = {"state_dict": state, "hcompile": {"training": {"command": "fit"}}}
-    assert read(tmp_path, content)[0].settings.box_form == "logs"
+    (_, _, settings), notes = read(tmp_path, content)
+    assert (settings.box_form, settings.bands, notes) == ("logs", 1, "")
 
 
 @pytest.mark.parametrize(

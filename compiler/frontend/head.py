@@ -16,7 +16,7 @@ from hcompile.compiler import ir
 from hcompile.compiler.detector import Detector
 from hcompile.compiler.frontend import tracing
 from hcompile.compiler.frontend.checkpoint import read_checkpoint
-from hcompile.compiler.frontend.cofiber import build_head, resolve_settings
+from hcompile.compiler.frontend.cofiber import build_head, count_bands, resolve_settings
 from hcompile.compiler.frontend.exported.calls import Exported
 from hcompile.compiler.frontend.exported.convert import convert
 from hcompile.compiler.frontend.exported.outputs import IN_ORDER
@@ -94,6 +94,8 @@ def read_head(model: str | PathLike[str] | torch.nn.Module, given: Mapping[str, 
     else:
         with prefixed(path):
             layers = assign_roles(checkpoint.tensors)
+            if is_ours:  # training leaves out scale_params only for one band, so there is no doubt to note
+                settings = replace(settings, bands=count_bands(layers, settings))
             settings, choices = resolve_settings(layers, settings)
         build, notes = partial(_from_layers, layers), notes + choices
     origin = _origin(str(path), checkpoint.sha256, [torch.from_numpy(each) for each in checkpoint.tensors.values()])

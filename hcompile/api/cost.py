@@ -8,9 +8,9 @@ import numpy as np
 from hcompile.api.programs import compiled_folder, open_program
 from hcompile.data.backbone import BackboneLike
 from hcompile.data.features import FeaturesLike
-from hcompile.data.sources import FeatureReader, Requirements, stored_grid
+from hcompile.data.sources import FeatureReader, Requirements
 from hcompile.errors import InputError, refuse_unused
-from hcompile.job import ModelLike
+from hcompile.job import ModelLike, stored_grid
 from hcompile.runtime.loader import checked_features
 from hcompile.settings import DECODING, Given
 from hcompile.targets import options_of
@@ -42,8 +42,7 @@ def cost_head(
     if features is not None and not compiled_folder(model):
         from hcompile.compiler.frontend.head import read_head
 
-        head = read_head(model, given)
-        grid = stored_grid(features, Requirements.of_head(head.settings, head.provenance))
+        grid = stored_grid(read_head(model, given), features)
     program = open_program(model, given, calib=calib, reader=reader, grid=grid, progress=progress)
     graph, chosen, provenance = program.graph, program.manifest.settings, program.manifest.provenance
     needs, limit = Requirements.of_compiled(chosen, provenance), IMAGES if limit is None else limit

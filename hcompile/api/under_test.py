@@ -10,9 +10,10 @@ import msgspec
 from hcompile.api.programs import compiled_folder, reopen
 from hcompile.compiler.frontend.head import read_head
 from hcompile.compiler.passes.decisions import with_decisions
-from hcompile.data.sources import FeatureReader, Requirements, stored_grid
+from hcompile.data.sources import FeatureReader
 from hcompile.errors import InputError, MismatchError
 from hcompile.files import sha256
+from hcompile.job import stored_grid
 from hcompile.pipeline import compile_model
 from hcompile.provenance import TrainingImages
 from hcompile.runtime import shards
@@ -42,7 +43,7 @@ class ModelsUnderTest:
         if checkpoint is not None:
             raise InputError("--checkpoint goes with a compiled folder, not with another checkpoint")
         head = read_head(model, self.given)
-        grid = stored_grid(files["features"], Requirements.of_head(head.settings, head.provenance))
+        grid = stored_grid(head, files["features"])
         if (key := (grid, *key)) not in self._made:
             program, float_head = compile_model(
                 model, self.given, calib=calib, reader=self.reader, classes=classes, grid=grid, progress=self.progress
