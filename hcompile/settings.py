@@ -162,7 +162,10 @@ def convert_options(values: Mapping[str, Any], kind: type[T], source: str = "") 
             msgspec.convert(value, fields[name], strict=False)
         except msgspec.ValidationError as error:
             choices = " or ".join(choices_of(fields[name]))
-            wanted = f"choose {choices}" if choices else str(error).partition(" - at")[0].replace("`", "").lower()
+            rule = next((x.title for x in get_args(fields[name]) if isinstance(x, Meta)), None)
+            wanted = (
+                f"choose {choices}" if choices else rule or str(error).partition(" - at")[0].replace("`", "").lower()
+            )
             raise InputError(f"{where}--{name.replace('_', '-')} cannot be {value!r}; {wanted}") from error
     return msgspec.convert(values, kind, strict=False)
 

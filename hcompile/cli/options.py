@@ -18,7 +18,7 @@ CLASSES_HELP = "class names: an annotation file, or one name a line"
 MODEL_HELP = "a checkpoint or a compiled folder (default: the one in hcompile.toml, else model.pt)"
 DATA_HELP = "a feature cache, or a .npy file [N, C, H, W]"
 LABELS_HELP = "COCO JSON, YOLO or Pascal VOC labels, or an export's folder"
-METAVARS = {"grid": "HxW", "outputs": "LIST", "weight_decay": "X", "memory": "MB", "device": "NAME"}
+METAVARS = {"grid": "HxW", "outputs": "LIST", "weight_decay": "X", "memory": "MB", "device": "NAME", "prefix": "NAME"}
 
 
 class Parser(argparse.ArgumentParser):

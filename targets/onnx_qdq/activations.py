@@ -15,7 +15,7 @@ CLIPS = ("clamp", "clip", "hardtanh")
 
 
 def activation(nodes: OnnxBuilder, function: Expression, source: str) -> str:
-    def node(kind: str, *operands: Any, **attributes: float) -> str:
+    def node(kind: str, *operands: Any, **attributes: Any) -> str:
         return nodes(kind, *(x if isinstance(x, str) else np.float32(x) for x in operands), **attributes)
 
     def emit(each: Any) -> Any:
@@ -43,7 +43,7 @@ def activation(nodes: OnnxBuilder, function: Expression, source: str) -> str:
                 return node("Mul", x, node("HardSigmoid", x, alpha=1 / 6))
             case "silu", x:
                 return node("Mul", x, node("Sigmoid", x))
-            case "softplus", x, 1, threshold if threshold >= 20:
+            case "softplus", x, 1, 20:
                 return node("Softplus", x)
             case "mish", x:
                 return node("Mul", x, node("Tanh", node("Softplus", x)))

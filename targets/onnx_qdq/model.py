@@ -100,6 +100,6 @@ def _resample(nodes: OnnxBuilder, op: ir.Resample, x: str, grid: ir.Grid) -> str
     if is_made_of(*map(pooling_taps, grid)):
         return nodes("AveragePool", x, kernel_shape=[2, 2], strides=[2, 2])
     if is_made_of(*(bilinear_taps(side, 2 * side) for side in grid)):
-        return nodes("Resize", x, "", np.float32([1, 1, 2, 2]), mode="linear")
+        return nodes("Resize", x, "", np.array([1, 1, 2, 2], np.float32), mode="linear")
     rows, columns = (each.astype(np.float32) for each in matrices)
     return nodes("MatMul", rows, nodes("MatMul", x, columns.T))
