@@ -11,6 +11,7 @@ from hcompile.data.features import FeaturesLike
 from hcompile.data.sources import FeatureReader, Requirements
 from hcompile.errors import InputError, refuse_unused
 from hcompile.job import ModelLike, stored_grid
+from hcompile.runtime.artifact import read_artifact
 from hcompile.runtime.loader import checked_features
 from hcompile.settings import DECODING, Given
 from hcompile.targets import options_of
@@ -49,8 +50,11 @@ def cost_head(
     images = None if features is None else reader.open_data(needs, features, limit)
     reader.check_backbone(provenance.backbone)
     complain(*provenance.notes)
+    options, folder = options_of("lava", chosen), compiled_folder(model)
+    if folder and (program.manifest.target, read_artifact(folder).manifest.settings) != ("lava", chosen):
+        folder = None  # it does not hold the network that is asked about
     if images is None:
-        return count_cost(graph, options_of("lava", chosen), chips=chips)
+        return count_cost(graph, options, None, chips, folder)
     count = min(limit, len(images))
     with progress_bar("simulating", count, progress) as bar:
 
@@ -58,4 +62,4 @@ def cost_head(
             bar.update()
             return checked_features(program, images[index][None], [images.names[index] if images.names else index])[0]
 
-        return count_cost(graph, options_of("lava", chosen), replace(images, count=count, read=checked), chips)
+        return count_cost(graph, options, replace(images, count=count, read=checked), chips, folder)
