@@ -42,6 +42,12 @@ def assert_exact(graph, features):
         assert mismatches(run(model, features, level), wanted) == 0, level
 
 
+def assert_traced(graph, features, folder):
+    onnx.save(build_model(graph), folder / "model.onnx")
+    values, traced = interpreter.evaluate(graph, features), onnx_int8.trace(folder, graph, features)
+    assert traced and [value for value, found in traced.items() if (found != values[value]).any()] == []
+
+
 @pytest.mark.parametrize("seed", [*range(20), *(pytest.param(x, marks=pytest.mark.slow) for x in range(20, 80))])
 def test_random_graphs_are_exact(seed):
     graph = random_graph(seed)
@@ -63,9 +69,7 @@ def test_random_graphs_are_exact_in_the_forms_for_large_ones(seed, eager, tmp_pa
     graph = random_graph(seed)
     features = extreme_features(graph, seed)
     assert_exact(graph, features)
-    onnx.save(build_model(graph), tmp_path / "model.onnx")
-    values, traced = interpreter.evaluate(graph, features), onnx_int8.trace(tmp_path, graph, features)
-    assert traced and [value for value, found in traced.items() if (found != values[value]).any()] == []
+    assert_traced(graph, features, tmp_path)
 
 
 def graph_of(channels, grid, low, high, body):
@@ -197,7 +201,7 @@ def test_every_width_is_exact(weight_bits, activation_bits, calibrated, monkeypa
     ("kind", "calibrated", "nodes"),
     [("box32", True, {"Gemm": 3}), ("box32", False, {"ReduceMin": 4, "Resize": 2}), ("prototype", False, {"Clip": 5})],
 )
-def test_what_was_split_to_fit_24_bits_is_joined_again(kind, calibrated, nodes):
+def test_what_was_split_to_fit_24_bits_is_joined_again(kind, calibrated, nodes, tmp_path):
     features = features_like_a_backbone(2, channels=800, grid=(4, 8))
     graph = integer_head(make_state(kind, channels=800), features if calibrated else None, (4, 8))
     kinds = op_types(graph)
@@ -206,6 +210,7 @@ def test_what_was_split_to_fit_24_bits_is_joined_again(kind, calibrated, nodes):
     assert (len(wide.ops) < len(graph.ops)) == (kind == "box32")
     assert mismatches(interpreter.run(wide, features), interpreter.run(graph, features)) == 0
     assert_exact(graph, features)
+    assert_traced(graph, features, tmp_path)
 
 
 @pytest.mark.parametrize("kind", ["prototype", "cofiber_linear"])

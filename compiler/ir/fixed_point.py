@@ -96,10 +96,10 @@ def rescale(graph: Builder, terms: Sequence[Fixed], target: np.ndarray, low: int
     limit, bias = max(-low, high, 1), sum(term.offset for term in terms) / target
     bits = round(-np.log2(max(terms[0].scale[0] / target[0], 2.0**-40)))
     if len(terms) == 1 and 0 <= bits < 30 and np.allclose(terms[0].scale * 2.0**bits, target, rtol=1e-6, atol=0):
-        x, added = terms[0].value, np.abs(bias).max() * 2**bits
-        if not (bits or added) or graph.ranges[x].magnitude + added + 2**bits < graph.sum_limit:  # a shift is enough
-            x = graph.sum([(1, x)], np.floor(bias * 2**bits) if bits else bias)
-            return Fixed.plain(graph.requantize(x, bits, low, high), target)
+        value, added = terms[0].value, np.abs(bias).max() * 2**bits
+        if not (bits or added) or graph.ranges[value].magnitude + added + 2**bits < graph.sum_limit:  # a shift will do
+            value = graph.sum([(1, value)], np.floor(bias * 2**bits) if bits else bias)
+            return Fixed.plain(graph.requantize(value, bits, low, high), target)
     shifted, worst = [], np.abs(bias)
     finer = max(1, WORKING_BITS - limit.bit_length())  # bits below the target's step that stay until the end
     for term in terms:

@@ -36,7 +36,7 @@ class Matcher:
     def terms(self, value: ir.Value, *gains: int) -> tuple[ir.Value, ...] | None:
         """The inputs of a Sum with these gains in every channel, and no bias."""
         if isinstance(op := self.ops[value], ir.Sum) and len(op.gains) == len(gains) and not op.bias.any():
-            return op.inputs if (gains == op.gains.T).all() else None
+            return op.inputs if np.equal(op.gains.T, gains).all() else None
         return None
 
     def excess(self, value: ir.Value) -> tuple[ir.Value, ...] | None:
@@ -105,7 +105,7 @@ class Matcher:
         """c - relu(relu(c - A x) - B x) = min((A + B) x, c), where nothing is negative"""
         if not (terms := self.terms(value, 1, -1)):
             return None
-        (whole, left), runs = terms, []
+        (whole, left), runs = terms, list[ir.Value]()
         while left != whole and (step := self.excess(left)):
             left, runs = step[0], [*runs, step[1]]
         parts = [op for run in runs if isinstance(op := self.ops[run], ir.Dense)]
@@ -145,18 +145,18 @@ class Matcher:
         return {joint: staircase, total: ir.Product((source, joint))}
 
 
-def joined(graph: ir.Graph) -> tuple[ir.Graph, list[ir.Value]]:
+def joined(graph: ir.Graph) -> tuple[ir.Graph, list[ir.Value], set[ir.Value]]:
     """The same outputs in fewer, wider ops, for a target with 32 bits: what was split to fit 24 is put together.
 
-    The list says which of the old graph's values each new one stands in the place of.
+    Also which old value each new one stands in the place of, and those of them whose op was replaced.
     """
-    matcher, ops = Matcher(graph), list(graph.ops)
-    for value in range(len(ops)):
-        for place, op in (matcher.saturating_sum(value) or matcher.saturating_product(value) or {}).items():
-            ops[place] = op
+    matcher, replaced = Matcher(graph), dict[ir.Value, ir.Op]()
+    for value in range(len(graph.ops)):
+        replaced |= matcher.saturating_sum(value) or matcher.saturating_product(value) or {}
+    ops = [replaced.get(value, op) for value, op in enumerate(graph.ops)]
     kept, position = live_ops(ops, graph.output_values)
     outputs = {
         name: tuple(part._replace(value=position[part.value]) for part in output)
         for name, output in graph.outputs.items()
     }
-    return ir.Graph(kept, tuple(graph.labels[value] for value in position), outputs), list(position)
+    return ir.Graph(kept, tuple(graph.labels[value] for value in position), outputs), list(position), set(replaced)

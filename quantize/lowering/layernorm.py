@@ -104,7 +104,7 @@ def _filling(graph: Builder, x: ir.Value, top: ir.Value, reach: int, peak: int, 
     gains -= gains % 2**bits == 2 ** (bits - 1)  # these would make ties of odd values
     starts, terms = np.append(0, (peak << bits) // gains[:-1] + 1), []
     distinct = np.append(np.diff(starts) > 0, True)
-    for least in ratio ** np.arange(products):
+    for least in (1, ratio)[:products]:
         own = gains * ((gains >= least) & ((gains < least * ratio) | (least * ratio == ratio**products)))
         clipped = graph.requantize(x, 0, -window // least, -(-window // least))
         terms.append((1, graph.product(clipped, graph.staircase(top, starts[distinct], own[distinct]))))

@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 
 from hcompile.compiler import ir
-from hcompile.compiler.ir.ranges import Range, exact_type, output_shapes, prove
+from hcompile.compiler.ir.ranges import Range, exact_type, output_shapes
 from hcompile.compiler.passes.patterns import Matcher, joined, squared_operand
 from hcompile.targets.onnx_builder import float_batch, ints
 from hcompile.targets.onnx_int8 import arithmetic, bytewise, inputs, rounding, spatial
@@ -30,7 +30,7 @@ class Emitter:
     """Emits every op. Where one rule does the work of several ops, the nodes of the earlier ones go unused."""
 
     def __init__(self, graph: ir.Graph) -> None:
-        original, (graph, origins) = prove(graph), joined(graph)
+        graph, origins, replaced = joined(graph)
         self.graph, self.matcher, self.nodes = graph, Matcher(graph), Nodes()
         self.ranges, self.readers = self.matcher.ranges, self.matcher.readers
         self.tensors: list[Encoded] = []
@@ -40,7 +40,7 @@ class Emitter:
             if len(readers) == 1 and isinstance(readers[0], ir.Requantize):
                 wanted = rounding.wanted_by(readers[0])
             self.tensors.append(self.fused(value, wanted) or self.emit(op, known, wanted))
-            if known.magnitude <= min(wanted.window, original[origins[value]].magnitude):
+            if known.magnitude <= wanted.window and origins[value] not in replaced:
                 self.exact[origins[value]] = self.tensors[-1]
         for name, output in graph.outputs.items():
             self.nodes.scope = name

@@ -48,7 +48,7 @@ def resample(nodes: Nodes, op: ir.Resample, x: Encoded, result: Range, wanted: W
     axes = [(1, op.row_index, op.row_weight), (2, op.column_index, op.column_weight)]
     matrices = [ir.tap_matrix(index, weight, size) for (_, index, weight), size in zip(axes, x.grid, strict=True)]
     if x.dtype == F32 and all(map(np.array_equal, matrices, map(_doubling, x.grid))):
-        name = nodes("Resize", x.name, "", np.float32([1, 2, 2, 1]), mode="linear")
+        name = nodes("Resize", x.name, "", np.array([1, 2, 2, 1], F32), mode="linear")
         return Encoded.of(name, F32, result, x.offset * total, x.step * total)
     name, step, shape = x.name, x.step, [*x.grid, x.range.channels]
     # Rows have the longer inner loop, so they take the larger tensor.
