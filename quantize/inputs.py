@@ -106,7 +106,7 @@ def _scaled_by_image(graph: FloatGraph, chosen: int | None) -> InputPlan:
     scale = np.full(channels, 2 ** np.ceil(np.log2(finest)), np.float32)
     high = np.full(channels, 2 ** (bits - 1) - 1)
     ceiling = np.ldexp(scale * high.astype(np.float32), max_exponent)
-    return InputPlan(InputFormat(scale, -high, high, -ceiling, ceiling, max_exponent), bits, shared)
+    return InputPlan(InputFormat(scale, -high - 1, high, -ceiling, ceiling, max_exponent), bits, shared)
 
 
 def _is_last_step(op: ir.Op, shared: frozenset[ir.Value]) -> bool:

@@ -106,7 +106,7 @@ def test_a_large_sum_of_squares_is_taken_in_pieces(low, high):
         return graph.sum([(np.ones(8), graph.requantize(graph.requantize(energy, 0, 0, 2**24), 2))])
 
     graph = graph_of(512, (18, 20), low, high, body)
-    assert "Scan" in op_types(graph)
+    assert ("Scan" in op_types(graph)) == (np.max(high - low) < 256)
     assert_exact(graph, np.concatenate([extreme_features(graph), extreme_features(graph) / 8]))
 
 
@@ -199,7 +199,11 @@ def test_every_width_is_exact(weight_bits, activation_bits, calibrated, monkeypa
 
 @pytest.mark.parametrize(
     ("kind", "calibrated", "nodes"),
-    [("box32", True, {"Gemm": 3}), ("box32", False, {"ReduceMin": 4, "Resize": 2}), ("prototype", False, {"Clip": 5})],
+    [
+        ("box32", True, {"Gemm": 3}),
+        ("box32", False, {"ReduceMin": 4, "Resize": 2}),
+        ("prototype", False, {"QuantizeLinear": 2, "Transpose": 2}),
+    ],
 )
 def test_what_was_split_to_fit_24_bits_is_joined_again(kind, calibrated, nodes, tmp_path):
     features = features_like_a_backbone(2, channels=800, grid=(4, 8))

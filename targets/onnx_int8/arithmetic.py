@@ -38,20 +38,19 @@ def dense(nodes: Nodes, op: ir.Dense, x: Encoded, result: Range, wanted: Wanted)
 
 
 def sum_of_squares(nodes: Nodes, op: ir.Dense, x: Encoded, result: Range, wanted: Wanted) -> Encoded | None:
-    """`op` on the squares of x, a few locations at a time, so that the squares never leave the cache."""
+    """`op` on the squares of bytes, a few locations at a time, so that the squares never leave the cache."""
     locations, channels = x.range.locations, x.range.channels
     exact = op.weight.min() >= 0 and wanted.exact_type(result.reach, np.abs(op.bias).max()) == F32
-    if not exact or len(op.weight) > 1 or x.dtype == F64 or x.range.magnitude > ir.FLOAT32_LIMIT:
+    if not exact or len(op.weight) > 1 or x.dtype != U8:
         return None
     size = _largest_divisor(locations, CHUNK // channels)
     if size * channels < CHUNK / 4:
         size = locations
-    x = x if x.dtype == U8 else with_offset(nodes, x, F32)
 
     def body(inner: Nodes, chunk: str) -> str:
         y = with_offset(inner, replace(x, name=chunk, range=replace(x.range, grid=None)), F32).name
         squares = inner("Flatten", inner("Mul", y, y), axis=3)
-        return inner("Gemm", (op.weight * (x.step**2 / wanted.step)).astype(F32), squares, transB=1)
+        return inner("Gemm", (op.weight / wanted.step).astype(F32), squares, transB=1)
 
     if size == locations:
         total = body(nodes, x.name)

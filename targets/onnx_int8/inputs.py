@@ -25,18 +25,17 @@ def product(nodes: Nodes, graph: ir.Graph, weight: np.ndarray, base: int, result
     """round(weight @ input / base), from two bytes that come straight from the features."""
     form, name, gain = graph.input_format, graph.input.name, int(np.abs(weight).sum(axis=1).max())
     is_plain = form.max_exponent and form.has_exact_reciprocals() and not np.ptp(form.scale)
-    if not is_plain or {*form.high, *-form.low} != {127 * base + 127} or base > 128:
+    if not is_plain or {*form.high + 1, *-form.low} != {127 * base + 128} or base > 128:
         return None
     if np.abs(weight).max() > 127 or 128 * gain >= rounding.HALVES_LIMIT:
         return None
     step = nodes("Reshape", _power(nodes, name, form, form.scale[0], 1), ints(-1))
     coarse, zeros = nodes("Mul", step, np.float32(base)), nodes("Expand", np.uint8(128), nodes("Shape", step))
 
-    def digit(x: str, scale: str) -> str:
-        return nodes("Clip", nodes("QuantizeLinear", x, scale, zeros, axis=0), np.uint8(1))
-
-    high = digit(name, coarse)
-    low = digit(nodes("Sub", name, nodes("DequantizeLinear", high, coarse, zeros, axis=0)), step)
+    # Beyond the input's range both bytes saturate, and add up to its ends.
+    high = nodes("Clip", nodes("QuantizeLinear", name, coarse, zeros, axis=0), np.uint8(1))
+    rest = nodes("Sub", name, nodes("DequantizeLinear", high, coarse, zeros, axis=0))
+    low = nodes("QuantizeLinear", rest, step, zeros, axis=0)
     upper, lower = (
         nodes.cast(bytewise.matrix_product(nodes, nodes("Transpose", x, perm=CHANNELS_LAST), weight), F32)
         for x in (high, low)

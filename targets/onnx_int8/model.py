@@ -12,7 +12,7 @@ from hcompile.compiler.passes.patterns import Matcher, joined, squared_operand
 from hcompile.targets.onnx_builder import float_batch, ints
 from hcompile.targets.onnx_int8 import arithmetic, bytewise, inputs, rounding, spatial
 from hcompile.targets.onnx_int8.encoding import Encoded, Wanted, fits_float32, real, with_offset, with_step
-from hcompile.targets.onnx_int8.nodes import F32, Nodes
+from hcompile.targets.onnx_int8.nodes import F32, U8, Nodes
 from hcompile.targets.onnx_int8.staircase import look_up, sum_of_staircases
 
 OPSET = 13
@@ -97,6 +97,8 @@ class Emitter:
                 factors = [self.graph.ops[x] for x in product.inputs]
                 return rounding.rounded_product(nodes, factors, given, shift, result)
             case ir.Dense() as matrix, _ if squared_operand(self.graph.ops, matrix) is not None:
+                if self.tensors[0].dtype != U8:  # tensors of floats have filled the cache already
+                    return None
                 return arithmetic.sum_of_squares(nodes, matrix, given[0], result, wanted)
             case ir.Sum() as total, _ if one_source:
                 return sum_of_staircases(nodes, total, feeders, given, result)
