@@ -168,7 +168,8 @@ class Trials:
         With the change as measured, they come from the draw itself.
         """
         reference, found = self.match(self.reference, draw), self.agreement(own, draw)
-        either, no_drop = scoring.images_needed(self.interval(own, draw), found, reference, MAX_DROP)
+        class_ap = scoring.class_precisions(reference).mean(axis=1)
+        either, no_drop = scoring.images_needed(self.interval(own, draw), found, reference, class_ap, MAX_DROP)
         again = self.interval_on(either, reference, self.match(own, draw))
         results = [each.detections for each in (*self.reference, *own)]
         halves = (match(self.samples * 2, self.ids, x) for x in (results, results[len(own) :] + results[: len(own)]))

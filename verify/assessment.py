@@ -57,14 +57,14 @@ def assess(
         result.mAP = max(result.coco["AP"], 0)
         result.class_AP = [None if np.isnan(ap) else float(ap) for ap in by_class.mean(axis=1)]
         if name == FLOAT:
-            float_matches, float_maps = matches, scoring.resampled_maps(matches)
+            float_matches, float_maps, float_ap = matches, scoring.resampled_maps(matches), result.class_AP
             checks[name] = chance_check(result.mAP, matches, samples, category_ids, detections)
         elif not checks[FLOAT]:
             result.interval = scoring.paired_interval(float_maps, scoring.resampled_maps(matches), float_matches)
     accepting, passing = (verdict.least_max_drop([*compared.values()], spread, gates, x) for x in (False, True))
     for name, result in compared.items():
         if result.interval and result.agreement:
-            needed = scoring.images_needed(result.interval, result.agreement, float_matches, max_drop)
+            needed = scoring.images_needed(result.interval, result.agreement, float_matches, float_ap, max_drop)
             checks[name].append(verdict.map_check(name, result.interval, len(own), max_drop, passing, needed))
     is_scored = any(result.interval for result in compared.values())
     return Assessment(heads, checks, accepting, passing if is_scored else None)

@@ -1,6 +1,7 @@
 """COCO's figures from a set of matches, and a paired interval for the change in mAP."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 from scipy import sparse
@@ -122,13 +123,24 @@ def _least_reach(matches: Matches) -> float:
     return max(1 / matches.labels.shape[2], UNSEEN_HITS / matches.hits)
 
 
-def images_needed(interval: Interval, found: Agreement, matches: Matches, max_drop: float) -> tuple[float, float]:
+def _squared_shares(class_ap: Sequence[float | None], matches: Matches) -> float:
+    """The sum of the squares of each hit's share of the mAP. A rare class's few hits make most of it."""
+    shares = np.nan_to_num(np.array(class_ap, float))
+    hits = np.bincount(matches.class_index, matches.hit[:, 0, 0], len(shares))
+    return float(((shares / shares.sum()) ** 2 / np.maximum(hits, 1)).sum())
+
+
+def images_needed(
+    interval: Interval, found: Agreement, matches: Matches, class_ap: Sequence[float | None], max_drop: float
+) -> tuple[float, float]:
     """How many images would put the interval on one side of `max_drop`: for any likely change, and for none.
 
-    Its deviation falls with the square root of their number, and its least reach with the number itself.
+    `matches` and `class_ap` are the float head's. The deviation falls with the square root of the count, and the
+    least reach with the count itself.
     """
     # Few images may hold no change at all. The head's errors say how often a hit changes in a larger set.
-    variance = interval.deviation**2 + 2 * ((found.score_error or 0) + (found.box_shift or 0)) / matches.hits
+    rate = (found.score_error or 0) + (found.box_shift or 0)
+    variance = interval.deviation**2 + rate * (1 / matches.hits + _squared_shares(class_ap, matches))
 
     def needed(change: float) -> float:
         if not (margin := abs(change + max_drop)):
