@@ -11,6 +11,7 @@ from parity_cases import check_named, failures, flags, write_set
 from reference import CHANNELS, features_like_a_backbone, make_state
 
 import hcompile
+from hcompile.compiler.ir import interpreter
 from hcompile.verify import tables
 
 DOCS = Path(__file__).parents[1] / "docs"
@@ -66,13 +67,18 @@ def test_raising_the_named_widths_mends_a_loss_and_the_named_drop_accepts_it(tin
 
 
 @pytest.mark.slow
-def test_narrow_sums_are_blamed_on_the_accumulator(options, tmp_path):
-    torch.save(make_state("prototype", channels=512), tmp_path / "wide.pt")
-    data = {name: features_like_a_backbone(12, 512, seed=seed) for seed, name in enumerate(["calib", "features"])}
-    report = hcompile.verify_head(tmp_path / "wide.pt", **options | data, accumulator_bits=16, max_drop=0)
+def test_narrow_sums_are_blamed_on_the_accumulator(tiny, data, options, tmp_path, monkeypatch):
+    """As in a folder of 0.1.0, whose narrow sums saturate, and whose manifest has no errors."""
+    settings = {"activation": "gelu", "calib": tiny / "calib.npy", "accumulator_bits": 16}
+    folder = hcompile.compile_head(tiny / "model.pt", "onnx-int8", tmp_path / "head", **settings).folder
+    manifest = json.loads((folder / "manifest.json").read_text())
+    (folder / "manifest.json").write_text(json.dumps(manifest | {"errors": {}}))
+    with monkeypatch.context() as patch:
+        patch.setattr(interpreter, "run", lambda *given, run=interpreter.run: tuple(x.clip(-2) for x in run(*given)))
+        report = hcompile.verify_head(folder, **data, heads="integer")
     assert report.verdict == "fail" and "leave out --accumulator-bits" in notes(report)
     assert "With sums of 16 bits" in notes(report) and "not this checkpoint" not in notes(report)
-    assert not hcompile.verify_head(tmp_path / "wide.pt", **options | data, max_drop=0).problems()
+    assert not hcompile.verify_head(tiny / "model.pt", **data, **options).problems()
 
 
 @pytest.mark.slow
