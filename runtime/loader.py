@@ -96,7 +96,7 @@ def _check_range(
 ) -> None:
     form = program.input_format
     for k, (name, image) in enumerate(zip(names or range(len(batch)), batch, strict=True)):
-        if violation := form.range_violation(image, None if extremes is None else extremes[k]):
+        if violation := form.objection(image, None if extremes is None else extremes[k]):
             if not np.isfinite(image).all():
                 raise InputError(f"the features of image {name} {violation}")
             remedy = "" if form.max_exponent else "; calibrate on features like these, or compile without --calib"

@@ -255,7 +255,7 @@ def test_heads_go_from_an_archive_to_onnx_and_lava_exactly(make, calibrated, tmp
 def test_uncalibrated_heads_take_much_larger_and_smaller_features(make, gain):
     head = ready(make)
     graph = quantized(read_head(head, SMALL).on_grid(None))
-    assert not any(map(graph.input_format.range_violation, FEATURES * gain))
+    assert not any(map(graph.input_format.objection, FEATURES * gain))
     assert max(relative_errors(interpreter.run(graph, FEATURES * gain), expected(head, FEATURES * gain))) < 0.03
 
 

@@ -44,7 +44,7 @@ def widest(graph):
 
 def error(state, calibration, features=FEATURES, **settings):
     graph = integer_head(state, calibration, features.shape[2:], **settings)
-    assert not any(map(graph.input_format.range_violation, features))
+    assert not any(map(graph.input_format.objection, features))
     assert settings or widest(graph) < 2**23
     return max(errors(interpreter.run(graph, features), forward(state, features)))
 
@@ -176,9 +176,9 @@ UNRESOLVED = {
 @pytest.mark.parametrize("kind", ["prototype", "box32"])
 def test_features_that_one_scale_cannot_resolve_are_refused(kind):
     form = integer_head(make_state(kind)).input_format
-    assert [name for name, features in UNRESOLVED.items() if not form.range_violation(features[0])] == []
+    assert [name for name, features in UNRESOLVED.items() if not form.objection(features[0])] == []
     narrow, loud = integer_head(make_state(kind), activation_bits=8).input_format, _spoilt(np.s_[:, :, 2, 3], 30)[0]
-    assert "8 bits take steps of 1, too coarse" in narrow.range_violation(loud) and not form.range_violation(loud)
+    assert "8 bits take steps of 1, too coarse" in narrow.objection(loud) and not form.objection(loud)
 
 
 @pytest.mark.slow

@@ -50,7 +50,7 @@ class InputFormat(NamedTuple):
         np.clip(np.rint(steps, out=steps), self.low.astype(np.float32), self.high.astype(np.float32), out=steps)
         return steps.astype(np.int32), exponents
 
-    def range_violation(self, features: np.ndarray, extremes: np.ndarray | None = None) -> str | None:
+    def objection(self, features: np.ndarray, extremes: np.ndarray | None = None) -> str | None:
         """Why one image's features [C, H, W] would give a wrong result, if they would. `extremes` is [2, C]."""
         least, most = (features.min(axis=(1, 2)), features.max(axis=(1, 2))) if extremes is None else extremes
         peaks = np.maximum(-least, most)

@@ -14,7 +14,6 @@ from hcompile.data.sources import FeatureReader
 from hcompile.errors import InputError, MismatchError
 from hcompile.files import sha256
 from hcompile.job import stored_grid
-from hcompile.pipeline import compile_model
 from hcompile.provenance import TrainingImages
 from hcompile.runtime import shards
 from hcompile.runtime.artifact import Program, altered_files, read_artifact
@@ -45,6 +44,8 @@ class ModelsUnderTest:
         head = read_head(model, self.given)
         grid = stored_grid(head, files["features"])
         if (key := (grid, *key)) not in self._made:
+            from hcompile.pipeline import compile_model  # Brevitas takes a second to import
+
             program, float_head = compile_model(
                 model, self.given, calib=calib, reader=self.reader, classes=classes, grid=grid, progress=self.progress
             )

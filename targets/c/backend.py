@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from hcompile.compiler import ir
+from hcompile.compiler.passes.patterns import joined
 from hcompile.targets.base import Description, RunOptions
 from hcompile.targets.c import Options
 from hcompile.targets.c.library import Library, compiler
@@ -11,7 +12,7 @@ from hcompile.targets.c.library import Library, compiler
 def emit(graph: ir.Graph, description: Description, options: Options, folder: Path) -> None:
     from hcompile.targets.c.emitter import sources
 
-    for name, text in sources(graph, description, options.prefix).items():
+    for name, text in sources(joined(graph)[0], description, options.prefix).items():
         (folder / name).write_bytes(text.encode())
 
 

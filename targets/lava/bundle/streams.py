@@ -25,7 +25,7 @@ class Streams:
             wanted = ", ".join(map(str, self.feature_shape))
             raise ValueError(f"features must be numbers [N > 0, {wanted}], not {features.dtype} {list(features.shape)}")
         for index, image in enumerate(features):
-            if violation := self.network.input_format.range_violation(image.astype(np.float32)):
+            if violation := self.network.input_format.objection(image.astype(np.float32)):
                 raise ValueError(f"the features of image {index} {violation}")
 
     def encode(self, features: np.ndarray) -> dict[str, np.ndarray]:
