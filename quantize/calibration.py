@@ -15,7 +15,6 @@ SAMPLED_LOCATIONS = 12_000
 SAMPLED_FLOATS = 2**27  # of all values together
 SAMPLED_IMAGES, PROBED_IMAGES = 4, 2
 LOSSLESS_BITS = 8
-TAIL, LEAST_KEPT = 128, 0.6
 
 
 class Overflow(InputError):
@@ -41,15 +40,6 @@ class Calibration:
         # About the share of a bell curve that a least-squares quantizer of this width clips at each end.
         tail = NegativePercentileOrZero(75 * 3.3**-bits, stats_reduce_dim=0)
         return tail(self.samples[value]).double().numpy(), -tail(-self.samples[value]).double().numpy()
-
-    def trimmed_span(self, value: ir.Value, excess: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Each end moves in until the samples pass it by `excess` on average."""
-        x, ends = self.samples[value], []
-        for sign, extreme in ((-1, self.least[value]), (1, self.most[value])):
-            tail = (sign * x).topk(min(len(x), TAIL), dim=0).values.double().numpy()
-            end = ((tail.cumsum(axis=0) - excess * len(x)) / np.arange(1, len(tail) + 1)[:, None]).max(axis=0)
-            ends.append(sign * np.maximum(end, sign * extreme * LEAST_KEPT))  # the samples may miss a rare outlier
-        return ends[0], ends[1]
 
 
 def calibrate(graph: FloatGraph, images: Images) -> Calibration:

@@ -25,7 +25,6 @@ from hcompile.settings import Settings
 
 FINE_TUNED_BITS = 3  # at this width and below, fine-tuning is the default
 FINE_TUNING_STEPS = 600
-NARROW_BITS = 24  # Lava's neurons hold this many, and so does float32
 WIDE_NORM_BITS, BOUNDED_BITS = 11, 13
 NARROW_SUM_ERROR, BYTE_NORM_ERROR = 0.01, 0.025  # that each may add to any output
 CHANCE = 1.2  # two roundings that are as good differ by this in their squared errors
@@ -54,7 +53,7 @@ class Planner:
             hidden_bits=bits,
             spans=expected_spans(graph, first, calibration, bits),
             step_heights=step_heights(graph, self.probe[:1]),
-            norm_bits=WIDE_NORM_BITS if (settings.accumulator_bits or NARROW_BITS) >= NARROW_BITS else 8,
+            norm_bits=WIDE_NORM_BITS if (settings.accumulator_bits or ir.NARROW_BITS) >= ir.NARROW_BITS else 8,
             accumulator_bits=settings.accumulator_bits,
         )
         self._without_weights = self._narrowest(widest)
@@ -80,7 +79,7 @@ class Planner:
         is_normed = plan.input.format.max_exponent == MOST_EXPONENT
         trials: list[tuple[dict[str, Any], float]] = []
         if not settings.accumulator_bits:
-            trials.append(({"accumulator_bits": NARROW_BITS}, NARROW_SUM_ERROR))
+            trials.append(({"accumulator_bits": ir.NARROW_BITS}, NARROW_SUM_ERROR))
         if not (settings.activation_bits or plan.calibrated) and any(isinstance(x, Normalize) for x in self.graph.ops):
             trials.append(({"norm_bits": 8}, BYTE_NORM_ERROR))
             # After a norm the proven ranges are close, so hidden values need few bits to spare.

@@ -18,6 +18,7 @@ from hcompile.compiler.frontend.head import read_head
 from hcompile.compiler.ir import interpreter, storage
 from hcompile.compiler.ir.builder import Builder
 from hcompile.compiler.ir.floatgraph import FloatBuilder, FloatInput, FloatOutput, Normalize
+from hcompile.compiler.ir.ranges import prove
 from hcompile.compiler.passes import tiling
 from hcompile.pipeline import make_planner
 from hcompile.quantize.lowering import lower
@@ -145,3 +146,9 @@ def test_the_options_that_compiled_a_folder_can_be_repeated_for_it(tmp_path):
     torch.save(make_state("prototype"), tmp_path / "model.pt")
     compiled(tmp_path / "model.pt", tmp_path)
     assert "--activation gelu is unused" in hcompile.inspect_head(tmp_path / "head", **PLAIN)
+
+
+@pytest.mark.parametrize("decisions", ["logit", "score"])
+def test_decisions_keep_a_head_within_24_bits(model, tmp_path, decisions):
+    graph = compiled(model, tmp_path, calib=CALIBRATION, decisions=decisions).graph
+    assert max(proven.reach for proven in prove(graph)) < 2**23

@@ -23,6 +23,7 @@ Grid: TypeAlias = tuple[int, int]
 SUM_LIMIT = 2**30  # Lava's connections wrap from here
 FLOAT32_LIMIT = 2**24  # float32 holds every integer up to here
 OUTPUT_LIMIT = 2**23  # below this, different integers stay different when scaled in float32
+NARROW_BITS = 24  # Lava's neurons hold this many, and so does float32; a graph keeps to them where it can
 BYTE_PAIR_LIMIT = 128  # x86 without VNNI adds two products of a byte and a weight in 16 bits, and saturates
 
 

@@ -1,12 +1,14 @@
 """The decision circuit: a Heaviside gate for each class and location. Boxes and centerness leave only beside one."""
 
+from contextlib import suppress
+
 import numpy as np
 
 from hcompile.compiler import ir
-from hcompile.compiler.ir.builder import Builder, integers
+from hcompile.compiler.ir.builder import Builder, TooWide, integers
 from hcompile.compiler.ir.dataflow import users
 from hcompile.compiler.ir.expression import SIGMOID, Expression, X
-from hcompile.compiler.ir.fixed_point import Fixed, rescale
+from hcompile.compiler.ir.fixed_point import Fixed, rescale, shift_to_fit
 from hcompile.compiler.ir.floatgraph import (
     Activation,
     FloatBuilder,
@@ -78,7 +80,14 @@ def with_gates(head: ir.Graph, settings: Settings) -> ir.Graph:
     """The integer head's decisions."""
     if not settings.decisions:
         return head
-    graph, bands = Builder(settings.accumulator_bits), []
+    if not settings.accumulator_bits:
+        with suppress(TooWide):
+            return _with_gates(head, settings, ir.NARROW_BITS)
+    return _with_gates(head, settings, settings.accumulator_bits)
+
+
+def _with_gates(head: ir.Graph, settings: Settings, accumulator_bits: int | None) -> ir.Graph:
+    graph, bands = Builder(accumulator_bits), []
     for op, label in zip(head.ops, head.labels, strict=True):
         graph.label = label
         graph.add(op)
@@ -94,7 +103,7 @@ def with_gates(head: ir.Graph, settings: Settings) -> ir.Graph:
             margin = _score_margin(graph, logits, centerness, threshold)
         gates, ones = _heaviside(graph, margin, 0), np.ones_like(classes.scale)
         fired = _heaviside(graph, graph.dense(gates, ones), 1)
-        passed = (part._replace(value=_where(graph, fired, part.value)) for part in (boxes, centerness))
+        passed = (_where(graph, fired, part) for part in (boxes, centerness))
         bands.append((ir.Part(gates, ones), *passed))
     return graph.finish(dict(zip(head.outputs, zip(*bands, strict=True), strict=True)))
 
@@ -118,14 +127,16 @@ def _heaviside(graph: Builder, x: ir.Value, threshold: int) -> ir.Value:
     return graph.add(ir.Threshold((x,), 0, integers([threshold]), integers([1])))
 
 
-def _where(graph: Builder, fired: ir.Value, x: ir.Value) -> ir.Value:
-    """x where `fired`, else 0. A clip rather than a product, which not every target has."""
+def _where(graph: Builder, fired: ir.Value, part: ir.Part) -> ir.Part:
+    """The part where `fired`, else 0. A clip rather than a product, which not every target has."""
+    dropped = int(shift_to_fit(graph.ranges[part.value].magnitude, graph.sum_limit / 5))  # the sums below add four
+    x = graph.requantize(part.value, dropped)
     low, high = np.minimum(graph.ranges[x].low, 0), np.maximum(graph.ranges[x].high, 0)
     lifted = graph.requantize(graph.sum([(1, x), (high - low, fired)], -high), 0, 0)
     passed = graph.sum([(1, lifted), (low, fired)])
-    if graph.ranges[passed].magnitude < ir.OUTPUT_LIMIT:
-        return passed
-    return graph.requantize(passed, 0, int(low.min()), int(high.max()))  # changes nothing but the proof
+    if graph.ranges[passed].magnitude >= ir.OUTPUT_LIMIT:
+        passed = graph.requantize(passed, 0, int(low.min()), int(high.max()))  # changes nothing but the proof
+    return ir.Part(passed, np.asarray(part.scale * 2**dropped))
 
 
 def _logit(share: np.ndarray | float) -> np.ndarray:
