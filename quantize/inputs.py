@@ -6,6 +6,7 @@ from hcompile.compiler import ir
 from hcompile.compiler.ir.builder import integers
 from hcompile.compiler.ir.dataflow import users
 from hcompile.compiler.ir.floatgraph import (
+    ComposedResample,
     FloatGraph,
     Normalize,
     Quantize,
@@ -53,15 +54,17 @@ def sharing_input_scale(graph: FloatGraph) -> frozenset[ir.Value]:
     for value, op in enumerate(graph.ops):
         if not averages.issuperset(op.inputs):
             continue
-        if isinstance(op, ir.Resample) and all(map(_is_short_average, (op.row_weight, op.column_weight))):
+        if isinstance(op, ir.Resample) and _is_short_average(op):
             averages.add(value)
         if is_difference(op):
             differences.add(value)
     return frozenset(averages | differences)
 
 
-def _is_short_average(weight: np.ndarray) -> bool:
-    return weight.shape[1] <= SHORT_TAPS and weight.min() >= 0 and weight.sum(axis=1).max() <= 1 + 1e-9
+def _is_short_average(op: ir.Resample) -> bool:
+    weights = op.row_weight, op.column_weight
+    is_short = isinstance(op, ComposedResample) or all(each.shape[1] <= SHORT_TAPS for each in weights)
+    return is_short and all(each.min() >= 0 and each.sum(axis=1).max() <= 1 + 1e-9 for each in weights)
 
 
 def _readers(graph: FloatGraph, shared: frozenset[ir.Value]) -> list[ir.Op]:

@@ -17,6 +17,7 @@ from hcompile.compiler import ir
 from hcompile.compiler.frontend.head import read_head
 from hcompile.compiler.ir import interpreter, storage
 from hcompile.compiler.ir.builder import Builder
+from hcompile.compiler.ir.circuit import measure_circuit
 from hcompile.compiler.ir.floatgraph import FloatBuilder, FloatInput, FloatOutput, Normalize
 from hcompile.compiler.ir.ranges import prove
 from hcompile.compiler.passes import tiling
@@ -152,3 +153,10 @@ def test_the_options_that_compiled_a_folder_can_be_repeated_for_it(tmp_path):
 def test_decisions_keep_a_head_within_24_bits(model, tmp_path, decisions):
     graph = compiled(model, tmp_path, calib=CALIBRATION, decisions=decisions).graph
     assert max(proven.reach for proven in prove(graph)) < 2**23
+
+
+@pytest.mark.parametrize("bits", [8, 11])
+def test_the_circuit_of_a_head_with_no_norm_is_pool_subtract_gate(tmp_path, bits):
+    torch.save(make_state("cofiber_linear"), tmp_path / "model.pt")
+    program = compiled(tmp_path / "model.pt", tmp_path, calib=CALIBRATION, decisions="logit", activation_bits=bits)
+    assert measure_circuit(program.graph).depth == 3

@@ -74,6 +74,11 @@ class Activation(ir.Op):
 
 
 @dataclass(frozen=True, eq=False)
+class ComposedResample(ir.Resample):
+    """Several Resamples as one, which saves layers of gates. It keeps its input's scales, as each of them would."""
+
+
+@dataclass(frozen=True, eq=False)
 class UnroundedResample(ir.Resample):
     """A Resample whose rounding waits until after the subtraction that reads it, which saves a layer of gates."""
 

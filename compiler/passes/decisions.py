@@ -11,6 +11,7 @@ from hcompile.compiler.ir.expression import SIGMOID, Expression, X
 from hcompile.compiler.ir.fixed_point import Fixed, rescale, shift_to_fit
 from hcompile.compiler.ir.floatgraph import (
     Activation,
+    ComposedResample,
     FloatBuilder,
     FloatGraph,
     Normalize,
@@ -51,7 +52,7 @@ def _composed(first: ir.Resample, second: ir.Resample) -> ir.Resample:
     taps = []
     for inner_index, inner_weight, index, weight in axes:
         taps += [each.reshape(len(index), -1) for each in (inner_index[index], inner_weight[index] * weight[..., None])]
-    return ir.Resample(first.inputs, *taps)
+    return ComposedResample(first.inputs, *taps)
 
 
 def with_decisions(head: FloatGraph, settings: Settings) -> FloatGraph:
