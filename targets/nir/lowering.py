@@ -74,7 +74,7 @@ class Lowering:
         sizes = [self.ranges[parts[0].value].locations for parts in self.parts]
         for number, parts in enumerate(self.parts):
             outputs = [self.mixes[output.value, grid] for output in parts for grid in grids[output.value]]
-            node = self.settled(_stacked(outputs))
+            node = self.materialized(_stacked(outputs))
             placed.append(rearranging.place(network, node, sum(sizes[:number]), sum(sizes[number + 1 :])))
         last = network.convolve(placed, np.eye(placed[0].shape[0])) if len(placed) > 1 else placed[0]
         # Simulators of neurons work in float32. Where that would round, they are left with gates that they refuse.
@@ -92,7 +92,7 @@ class Lowering:
             case ir.Dense():
                 x = inputs[0]
                 if np.count_nonzero(np.hstack(list(x.terms.values())), axis=1).max() > 1:
-                    x = Mix.of(self.settled(x))  # two matrices stay two
+                    x = Mix.of(self.materialized(x))  # two matrices stay two
                 return x.through(op.weight, op.bias)
             case ir.Resample():
                 return self.resampled(inputs[0], self.ranges[op.inputs[0]].grid or grid, op, result)
@@ -118,7 +118,7 @@ class Lowering:
         self.reach = max(self.reach, reach)
         return Mix.of(node)
 
-    def settled(self, x: Mix) -> Node:
+    def materialized(self, x: Mix) -> Node:
         """x as one node."""
         convolve, identity = self.network.convolve, np.eye(len(x.bias))
         (node, matrix), *others = x.terms.items()
@@ -133,11 +133,11 @@ class Lowering:
         return node
 
     def resampled(self, x: Mix, grid: ir.Grid, op: ir.Resample, result: Range) -> Mix:
-        node = rearranging.resample(self.network, self.settled(x), grid, op)
+        node = rearranging.resample(self.network, self.materialized(x), grid, op)
         return self.within(node, result.low, result.high, result.reach)
 
     def requantized(self, x: Mix, shift: int, low: np.ndarray, high: np.ndarray) -> Mix:
-        node = self.network.requantize(self.settled(x), shift, low, high)
+        node = self.network.requantize(self.materialized(x), shift, low, high)
         return self.within(node, low, high, (int(np.max([-low, high, high - low])) + 1) << shift)
 
     def exponent(self, grid: ir.Grid) -> Mix:
@@ -156,7 +156,9 @@ class Lowering:
             return x.through(0 * identity, levels[0])
         self.network.check_room(identity.size * len(thresholds))
         copies, offsets = np.tile(identity, (len(thresholds), 1)), np.repeat(1 - thresholds, len(identity))
-        gates = self.gates[value, grid] = self.network.gate([self.network.convolve([self.settled(x)], copies, offsets)])
+        gates = self.gates[value, grid] = self.network.gate(
+            [self.network.convolve([self.materialized(x)], copies, offsets)]
+        )
         self.within(gates, 0, 1, np.abs(offsets).max())
         return Mix({gates: np.kron(np.diff(levels), identity)}, np.full(len(x.bias), levels[0]))
 
@@ -172,7 +174,7 @@ class Lowering:
                 each, identity = np.eye(len(steps)).repeat(known.channels, axis=0), np.eye(known.channels)
                 lifted = _stacked([x] * len(steps)) + Mix({gates: each * (high - low)[:, None]}, -high)
                 gated = self.requantized(lifted, 0, 0 * low, high - low) + Mix({gates: each * low[:, None]}, 0 * low)
-                passed = self.within(self.settled(gated), np.minimum(low, 0), np.maximum(high, 0))
+                passed = self.within(self.materialized(gated), np.minimum(low, 0), np.maximum(high, 0))
                 return x.through(base * identity) + passed.through(np.kron(steps, identity))
         raise InputError("NIR has no product of two values, which a LayerNorm needs; qonnx and verilog take this head")
 
