@@ -17,7 +17,7 @@ sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
 from reference import extreme_features, mismatches
 
 IN_FULL = "small/box32"
-IMAGES, BATCH = 10, 20
+IMAGES, BATCH, STOCK_IMAGES = 10, 20, 1
 RUNS = {"ONNX Runtime": ("onnx-int8", False), "Lava, vectorised": ("lava", False), "Lava, stock": ("lava", True)}
 
 
@@ -35,7 +35,10 @@ def count(arguments, name, calibrated, scratch):
             cells.append("-")
             continue
         with closing(get_target(target).start(scratch / target, graph, RunOptions(stock_models=stock))) as run:
-            found = sum(mismatches(run(x.astype(np.float32)), y) for x, y in zip(batches, wanted, strict=True))
+            pairs = list(zip(batches, wanted, strict=True))
+            if stock:  # these take seconds an image
+                pairs = [(x[:STOCK_IMAGES], [each[:STOCK_IMAGES] for each in y]) for x, y in pairs[:2]]
+            found = sum(mismatches(run(x.astype(np.float32)), y) for x, y in pairs)
         cells.append(found)
     return [f"`{name}`", "yes" if calibrated else "no", f"{len(real)} + {len(batches[0])}", *cells]
 

@@ -11,6 +11,7 @@ import onnxruntime
 
 from hcompile.compiler import ir
 from hcompile.compiler.ir.ranges import prove
+from hcompile.compiler.passes.patterns import Matcher
 from hcompile.runtime.artifact import read_artifact
 
 STAGES = ("input", "other passes over all channels", "squares", "matrices", "passes over the outputs")
@@ -19,7 +20,7 @@ RUNS = 20
 
 def stages(graph):
     """The stage of each value."""
-    ranges, channels = prove(graph), len(graph.input.scale)
+    ranges, channels, matcher = prove(graph), len(graph.input.scale), Matcher(graph)
 
     def is_square(value):
         op = graph.ops[value]
@@ -30,7 +31,7 @@ def stages(graph):
             yield STAGES[0]
         elif is_square(value) or is_square(op.inputs[0]):
             yield STAGES[2]
-        elif isinstance(op, ir.Dense):
+        elif isinstance(op, ir.Dense) or matcher.product_by_digits(value):
             yield STAGES[3]
         else:
             yield STAGES[1 if ranges[value].channels == channels else 4]
