@@ -44,11 +44,16 @@ class Detector:
             raise InvalidGraph("its outputs do not lie on the grids of its bands")
 
 
+@dataclass(frozen=True)
 class DetectionObjective:
     """What a loss of precision costs in mAP, for the quantizer."""
 
-    output_weights: Mapping[str, float] = {CLASSES: 1, BOXES: 15, CENTERNESS: 3}
+    box_size: float = 1  # a usual distance, where boxes are distances: an error counts as a share of it
     tuned_outputs = (BOXES, CENTERNESS)  # tuning the class logits flattens the few high ones that matter
+
+    @property
+    def output_weights(self) -> Mapping[str, float]:
+        return {CLASSES: 1, BOXES: 15 / self.box_size**2, CENTERNESS: 3}
 
     @staticmethod
     def salience(outputs: Mapping[str, "Tensor"]) -> "Tensor":

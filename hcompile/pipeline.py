@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from hcompile.compiler.detector import DetectionObjective
+from hcompile.compiler.frontend.output_activation import sample_outputs
 from hcompile.compiler.ir.floatgraph import FloatGraph
 from hcompile.compiler.passes.decisions import with_decisions, with_fewest_layers
 from hcompile.compiler.passes.fold import fold
@@ -47,11 +48,11 @@ def compile_model(
 
 
 def make_planner(job: CompileJob) -> Planner:
-    settings = job.settings
+    settings, objective = job.settings, DetectionObjective()
     graph = fold(job.graph, settings.weight_bits, keep_shared=settings.matrices == "shared")
-    return Planner(
-        with_fewest_layers(graph) if settings.decisions else graph, job.images, settings, DetectionObjective()
-    )
+    if settings.box_form == "distances" and job.images is not None:
+        objective = DetectionObjective(float(sample_outputs(graph, job.images[0])[1].mean()) or 1)
+    return Planner(with_fewest_layers(graph) if settings.decisions else graph, job.images, settings, objective)
 
 
 def lower_and_check(job: CompileJob, planner: Planner, plan: Plan, target: str | None = None) -> Program:

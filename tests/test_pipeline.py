@@ -160,3 +160,10 @@ def test_the_circuit_of_a_head_with_no_norm_is_pool_subtract_gate(tmp_path, bits
     torch.save(make_state("cofiber_linear"), tmp_path / "model.pt")
     program = compiled(tmp_path / "model.pt", tmp_path, calib=CALIBRATION, decisions="logit", activation_bits=bits)
     assert measure_circuit(program.graph).depth == 3
+
+
+def test_an_error_in_distances_counts_as_a_share_of_a_usual_one(tmp_path):
+    state = make_state("prototype")
+    torch.save(state | {"reg_bias": state["reg_bias"] * 0 + 60}, tmp_path / "model.pt")
+    job = as_job(read_head(tmp_path / "model.pt", {"grid": GRID}).on_grid(None), CALIBRATION)
+    assert make_planner(job).objective.output_weights["box_logs"] == pytest.approx(15 / 60**2, rel=0.1)

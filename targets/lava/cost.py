@@ -141,7 +141,9 @@ def find_violations(
         else:
             smaller = f"; --time-steps {best.steps} takes {best.chips:,} chips" * (best.chips < emitted.chips)
             remedy = f"no number of steps has room{smaller}; "
-            remedy += "--spikes graded takes far less" if binary else "it needs a head with fewer weights or channels"
+            remedy += (
+                "--spikes graded takes far less" if binary else "it needs a smaller grid, or a head with fewer weights"
+            )
         reasons.append(f"{reason}; {remedy}")
     if wide := [layer for layer in network.layers if layer.bits > NEURON_BITS]:
         remedy = "; use --spikes graded" * binary
