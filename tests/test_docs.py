@@ -99,6 +99,7 @@ def stand_ins(tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "page", [p for p in PAGES if commands(p) and p.name not in RUN_ELSEWHERE], ids=lambda p: p.name
 )
@@ -118,6 +119,7 @@ def test_the_commands_run(page, stand_ins, command, tmp_path):
         assert status == 0, (arguments, output, complaint)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", [p for p in PAGES if p.name in WITH_WHOLE_PYTHON_EXAMPLES], ids=lambda p: p.name)
 def test_the_python_examples_run(page, stand_ins, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(stand_ins, tmp_path / "here"))
