@@ -21,8 +21,8 @@ DEVIATIONS_TO_SPARE = 2  # for good odds that a larger set clears the limit, tho
 
 def average_precisions(matches: Matches, weights: np.ndarray, area: int = 0) -> np.ndarray:
     """[row of weights, class, IoU threshold], with each image counted `weights` times. NaN where there is no label."""
-    dynamic = np.ascontiguousarray(weights.T, np.int32)
-    label_counts = sparse.csr_array(matches.labels[area]) @ dynamic
+    by_image = np.ascontiguousarray(weights.T, np.int32)
+    label_counts = sparse.csr_array(matches.labels[area]) @ by_image
     result = np.zeros((len(weights), len(label_counts), len(PROTOCOL.iouThrs)))
     for index, rows in enumerate(matches.by_class()):
         counted = rows.start + np.flatnonzero(matches.rank[rows] < PROTOCOL.maxDets[-1])
@@ -32,11 +32,11 @@ def average_precisions(matches: Matches, weights: np.ndarray, area: int = 0) -> 
         # Precision matters only at hits. The detections between two that are ever hit or ignored make one sum.
         end = np.flatnonzero(hit.any(axis=1))[-1] + 1
         events = np.flatnonzero((hit | ignored)[:end].any(axis=1))
-        runs = sparse.csr_array((np.ones(end, np.int32), image[:end], [0, *(events + 1)]), (len(events), len(dynamic)))
+        runs = sparse.csr_array((np.ones(end, np.int32), image[:end], [0, *(events + 1)]), (len(events), len(by_image)))
         step = max(1, CELLS_AT_ONCE // len(events))
         for batch in (slice(start, start + step) for start in range(0, len(weights), step)):
-            seen = (runs @ dynamic[:, batch]).cumsum(axis=0, dtype=np.int32)
-            counts, labels = dynamic[image[events], batch], np.maximum(label_counts[index, batch], 1)
+            seen = (runs @ by_image[:, batch]).cumsum(axis=0, dtype=np.int32)
+            counts, labels = by_image[image[events], batch], np.maximum(label_counts[index, batch], 1)
             for threshold in np.flatnonzero(hit.any(axis=0)):
                 hits, skipped = np.flatnonzero(hit[events, threshold]), np.flatnonzero(ignored[events, threshold])
                 judged = seen[hits]
