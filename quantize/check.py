@@ -7,8 +7,7 @@ import numpy as np
 
 from hcompile.compiler import ir
 from hcompile.compiler.ir import interpreter
-from hcompile.compiler.ir.floatgraph import FloatGraph
-from hcompile.compiler.ir.interpreter import Outputs
+from hcompile.compiler.ir.floatgraph import Changes, FloatGraph, rms_errors
 from hcompile.compiler.passes.tiling import Tiling
 from hcompile.errors import InputError
 from hcompile.quantize.plan import Plan
@@ -30,7 +29,8 @@ def checked_errors(planner: Planner, plan: Plan, graph: ir.Graph | FloatGraph) -
     )
     for images in [planner.probe] if planner.calibration else [planner.probe * each for each in LOUDNESSES]:
         exact = planner.tile(images)
-        errors, chosen = (_errors(exact, x) for x in (run(images), _as_chosen(planner, plan, images)))
+        errors, changes = rms_errors(exact, run(images)), _chosen_roundings(planner, plan, images)
+        chosen = rms_errors(exact, planner.tile(images, changes) if changes else exact)
         for name, wanted, error, own in zip(graph.outputs, exact, errors, chosen, strict=True):
             if not error <= np.hypot(max(BROKEN_SHARE * wanted.std(), BROKEN_ERROR), CHOSEN_MARGIN * own):
                 raise InputError(f"in integers its {name} would be off by {error:.2g}; {_remedy(planner)}")
@@ -38,8 +38,8 @@ def checked_errors(planner: Planner, plan: Plan, graph: ir.Graph | FloatGraph) -
     return {name: float(f"{error:.3g}") for name, error in zip(graph.outputs, worst, strict=True)}
 
 
-def _as_chosen(planner: Planner, plan: Plan, images: np.ndarray) -> Outputs:
-    """The float outputs, with only the roundings whose widths the user set."""
+def _chosen_roundings(planner: Planner, plan: Plan, images: np.ndarray) -> Changes:
+    """Those whose widths the user set."""
     matrices, changes = planner.matrices, dict[ir.Value, Callable]()
     for owner in (owner for owner, bits in matrices.bits.items() if bits < 8):
         changes |= matrices.in_float_graph(owner)
@@ -48,11 +48,7 @@ def _as_chosen(planner: Planner, plan: Plan, images: np.ndarray) -> Outputs:
         for value, rounding in (input_roundings(planner.tile, plan.input, images) | planner.roundings).items():
             first = changes.get(value, lambda y, _: y)
             changes[value] = lambda y, inputs, first=first, then=rounding: then(first(y, inputs), inputs)
-    return planner.tile(images, changes)
-
-
-def _errors(exact: Outputs, found: Outputs) -> list[float]:
-    return [float(np.sqrt(np.mean((a - b) ** 2))) for a, b in zip(exact, found, strict=True)]
+    return changes
 
 
 def _remedy(planner: Planner) -> str:

@@ -5,15 +5,7 @@ import numpy as np
 from hcompile.compiler import ir
 from hcompile.compiler.ir.builder import integers
 from hcompile.compiler.ir.dataflow import users
-from hcompile.compiler.ir.floatgraph import (
-    ComposedResample,
-    FloatGraph,
-    Normalize,
-    Quantize,
-    TrainedDense,
-    is_difference,
-    worst_error,
-)
+from hcompile.compiler.ir.floatgraph import ComposedResample, FloatGraph, Normalize, Quantize, TrainedDense, worst_error
 from hcompile.compiler.ir.host import SLIGHT_DETAIL, InputFormat
 from hcompile.quantize.calibration import Calibration
 from hcompile.quantize.plan import InputPlan
@@ -56,7 +48,7 @@ def sharing_input_scale(graph: FloatGraph) -> frozenset[ir.Value]:
             continue
         if isinstance(op, ir.Resample) and _is_short_average(op):
             averages.add(value)
-        if is_difference(op):
+        if ir.is_difference(op):
             differences.add(value)
     return frozenset(averages | differences)
 

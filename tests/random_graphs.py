@@ -7,7 +7,6 @@ from reference import finish_bands
 
 from hcompile.compiler import ir
 from hcompile.compiler.ir.builder import Builder
-from hcompile.compiler.ir.floatgraph import bilinear_taps, pooling_taps
 from hcompile.compiler.ir.ranges import InvalidGraph
 
 
@@ -66,7 +65,7 @@ def _add_op(graph, random):
             graph.add(ir.Resample((x,), *taps))
         case "average" if known.grid and min(known.grid) > 1:
             halving = random.random() < 0.5 or max(known.grid) > 6
-            axes = [pooling_taps(side) if halving else bilinear_taps(side, 2 * side) for side in known.grid]
+            axes = [ir.pooling_taps(side) if halving else ir.bilinear_taps(side, 2 * side) for side in known.grid]
             taps = [part for index, weight in axes for part in (index, (weight * (2 if halving else 4)).astype(int))]
             graph.requantize(graph.add(ir.Resample((x,), *taps)), 2 if halving else 4)
         case "sum":

@@ -8,15 +8,7 @@ from msgspec.structs import replace
 from hcompile.compiler import ir
 from hcompile.compiler.detector import INPUT_NAME, Detector, finish_head
 from hcompile.compiler.ir.expression import ACTIVATIONS
-from hcompile.compiler.ir.floatgraph import (
-    Activation,
-    FloatBuilder,
-    FloatGraph,
-    FloatInput,
-    Normalize,
-    bilinear_taps,
-    pooling_taps,
-)
+from hcompile.compiler.ir.floatgraph import Activation, FloatBuilder, FloatGraph, FloatInput, Normalize
 from hcompile.errors import InputError
 from hcompile.heads.cofiber import Layer, Layers, predict, split
 from hcompile.settings import Settings
@@ -95,11 +87,11 @@ class _Builder(FloatBuilder):
         return f"band{(self.shapes[0].grid[0] // self.shapes[x].grid[0]).bit_length() - 1}/{name}"
 
     def pool(self, x: ir.Value) -> ir.Value:
-        rows, columns = map(pooling_taps, self.shapes[x].grid)
+        rows, columns = map(ir.pooling_taps, self.shapes[x].grid)
         return self.add(ir.Resample((x,), *rows, *columns), self.named("pool", x))
 
     def subtract_upsampled(self, x: ir.Value, coarse: ir.Value) -> ir.Value:
-        rows, columns = map(bilinear_taps, self.shapes[coarse].grid, self.shapes[x].grid)
+        rows, columns = map(ir.bilinear_taps, self.shapes[coarse].grid, self.shapes[x].grid)
         smooth = self.add(ir.Resample((coarse,), *rows, *columns), self.named("upsample", x))
         return self.sum([(1, x), (-1, smooth)], 0, self.named("subtract", x))
 

@@ -192,6 +192,24 @@ class Graph:
         return [part.value for output in self.outputs.values() for part in output]
 
 
+def is_difference(op: Op) -> bool:
+    return isinstance(op, Sum) and len(op.inputs) == 2 and (op.gains.T == [1, -1]).all() and not op.bias.any()
+
+
+def pooling_taps(size: int) -> tuple[np.ndarray, np.ndarray]:
+    """One axis of avg_pool2d(x, 2)."""
+    index = np.arange(size // 2 * 2).reshape(-1, 2)
+    return index, np.full(index.shape, 0.5)
+
+
+def bilinear_taps(size: int, new_size: int) -> tuple[np.ndarray, np.ndarray]:
+    """One axis of bilinear interpolation with align_corners=False. Edges repeat an index, so weights stay periodic."""
+    position = ((2 * np.arange(new_size) + 1) * size - new_size) / (2 * new_size)
+    before = np.floor(position)
+    index = np.clip(before[:, None] + [0, 1], 0, size - 1).astype(np.int64)
+    return index, np.stack([1 - (position - before), position - before], axis=1)
+
+
 def tap_matrix(index: np.ndarray, weight: np.ndarray, size: int) -> np.ndarray:
     """One axis of a Resample as a matrix [outputs, size]."""
     matrix = np.zeros((len(index), size), weight.dtype)

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from hcompile.compiler import ir
-from hcompile.compiler.ir.dataflow import live_ops
+from hcompile.compiler.ir.dataflow import live_graph
 from hcompile.compiler.ir.ranges import InvalidGraph, Range, infer, prove
 
 UNBOUNDED = ir.SUM_LIMIT - 1
@@ -88,13 +88,8 @@ class Builder:
         return parts[0] if len(parts) == 1 else self.add(ir.Concat(tuple(parts)))
 
     def finish(self, outputs: Mapping[str, Sequence[ir.Part]]) -> ir.Graph:
-        ops, position = live_ops(self.ops, [part.value for output in outputs.values() for part in output])
-        renumbered = {
-            name: tuple(part._replace(value=position[part.value]) for part in output)
-            for name, output in outputs.items()
-        }
-        graph = ir.Graph(ops, tuple(self.labels[value] for value in position), renumbered)
-        for op, label, proven in zip(ops, graph.labels, prove(graph), strict=True):
+        graph, _ = live_graph(self.ops, self.labels, outputs)
+        for op, label, proven in zip(graph.ops, graph.labels, prove(graph), strict=True):
             limit = self.sum_limit if isinstance(op, ir.WEIGHTED_SUMS) else self.value_limit
             if proven.reach >= limit:
                 raise TooWide(

@@ -1,6 +1,6 @@
 """Walks over a list of ops that the float graph and the threshold graph share."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from hcompile.compiler import ir
@@ -32,3 +32,14 @@ def live_ops(ops: Sequence[ir.Op], outputs: Iterable[ir.Value]) -> tuple[tuple[i
     position = {value: new for new, value in enumerate(sorted(live))}
     kept = tuple(replace(ops[value], inputs=tuple(position[x] for x in ops[value].inputs)) for value in position)
     return kept, position
+
+
+def live_graph(
+    ops: Sequence[ir.Op], labels: Sequence[str], outputs: Mapping[str, Sequence[ir.Part]]
+) -> tuple[ir.Graph, list[ir.Value]]:
+    """The threshold graph of the ops that the outputs depend on, and which value each of its own was before."""
+    kept, position = live_ops(ops, [part.value for output in outputs.values() for part in output])
+    renumbered = {
+        name: tuple(part._replace(value=position[part.value]) for part in output) for name, output in outputs.items()
+    }
+    return ir.Graph(kept, tuple(labels[value] for value in position), renumbered), list(position)

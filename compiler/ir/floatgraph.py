@@ -200,7 +200,7 @@ def apply(op: ir.Op, inputs: Sequence[torch.Tensor]) -> torch.Tensor:
             return F.linear(x, tensor(op.weight), tensor(op.bias))
         case ir.Resample():
             return _resample(op, x)
-        case ir.Sum() if is_difference(op):
+        case ir.Sum() if ir.is_difference(op):
             return x - inputs[1]
         case ir.Sum():
             total = tensor(op.bias)
@@ -222,10 +222,6 @@ def apply(op: ir.Op, inputs: Sequence[torch.Tensor]) -> torch.Tensor:
         case ir.Select():
             return x[..., torch.tensor(op.channels)]
     raise TypeError(f"the float graph has no rule for {type(op).__name__}")
-
-
-def is_difference(op: ir.Op) -> bool:
-    return isinstance(op, ir.Sum) and len(op.inputs) == 2 and (op.gains.T == [1, -1]).all() and not op.bias.any()
 
 
 def _resample(op: ir.Resample, x: torch.Tensor) -> torch.Tensor:
@@ -251,20 +247,10 @@ def noise(graph: FloatGraph) -> np.ndarray:
     return np.random.default_rng(0).standard_normal((1, graph.input.channels, *graph.input.grid), np.float32)
 
 
+def rms_errors(exact: Outputs, other: Outputs) -> list[float]:
+    """Each output's root mean square error."""
+    return [float(np.sqrt(np.mean((a - b) ** 2))) for a, b in zip(exact, other, strict=True)]
+
+
 def worst_error(exact: Outputs, other: Outputs) -> float:
-    """The root mean square error of the output that has the largest."""
-    return max(float(np.sqrt(np.mean((a - b) ** 2))) for a, b in zip(exact, other, strict=True))
-
-
-def pooling_taps(size: int) -> tuple[np.ndarray, np.ndarray]:
-    """One axis of avg_pool2d(x, 2)."""
-    index = np.arange(size // 2 * 2).reshape(-1, 2)
-    return index, np.full(index.shape, 0.5)
-
-
-def bilinear_taps(size: int, new_size: int) -> tuple[np.ndarray, np.ndarray]:
-    """One axis of bilinear interpolation with align_corners=False. Edges repeat an index, so weights stay periodic."""
-    position = ((2 * np.arange(new_size) + 1) * size - new_size) / (2 * new_size)
-    before = np.floor(position)
-    index = np.clip(before[:, None] + [0, 1], 0, size - 1).astype(np.int64)
-    return index, np.stack([1 - (position - before), position - before], axis=1)
+    return max(rms_errors(exact, other))

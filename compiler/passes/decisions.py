@@ -16,7 +16,6 @@ from hcompile.compiler.ir.floatgraph import (
     FloatGraph,
     Normalize,
     UnroundedResample,
-    is_difference,
 )
 from hcompile.compiler.passes.fold import rewrite
 from hcompile.compiler.passes.patterns import aligned_parts
@@ -38,7 +37,7 @@ def with_fewest_layers(graph: FloatGraph) -> FloatGraph:
         inner = new.ops[op.inputs[0]]
         if isinstance(inner, ir.Resample) and len(op.row_index) <= len(inner.row_index):
             op = _composed(inner, op)
-        is_subtracted = all(each and is_difference(each) and each.inputs[1] == value for each in readers[value])
+        is_subtracted = all(each and ir.is_difference(each) and each.inputs[1] == value for each in readers[value])
         return new.add(UnroundedResample(**vars(op)) if is_subtracted else op, graph.labels[value])
 
     return rewrite(graph, rule)

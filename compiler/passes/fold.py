@@ -7,7 +7,7 @@ import numpy as np
 
 from hcompile.compiler import ir
 from hcompile.compiler.ir.dataflow import users
-from hcompile.compiler.ir.floatgraph import FloatBuilder, FloatGraph, Normalize, TrainedDense, is_difference, renumbered
+from hcompile.compiler.ir.floatgraph import FloatBuilder, FloatGraph, Normalize, TrainedDense, renumbered
 
 Rule = Callable[[FloatBuilder, ir.Op, ir.Value], ir.Value | None]
 GRID_TOLERANCE = 1e-4  # of a step; float32 keeps an 8-bit weight well within this
@@ -32,7 +32,7 @@ def merge_sums(graph: FloatGraph) -> FloatGraph:
         for gain, x, old in zip(op.gains, op.inputs, graph.ops[value].inputs, strict=True):
             inner, parts = new.ops[x], [(gain, x)]
             # A plain difference of averages keeps the input's bytes, and a lone gain costs nothing after it.
-            is_kept = len(readers[old]) > 1 or (len(op.inputs) == 1 and is_difference(inner))
+            is_kept = len(readers[old]) > 1 or (len(op.inputs) == 1 and ir.is_difference(inner))
             if isinstance(inner, ir.Sum) and (len(inner.inputs) == 1 or not is_kept):
                 parts, bias = list(zip(gain * inner.gains, inner.inputs, strict=True)), bias + gain * inner.bias
             for part_gain, part in parts:

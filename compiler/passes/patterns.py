@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from hcompile.compiler import ir
-from hcompile.compiler.ir.dataflow import live_ops, users
+from hcompile.compiler.ir.dataflow import live_graph, users
 from hcompile.compiler.ir.ranges import output_grids, prove
 from hcompile.errors import InputError
 
@@ -154,9 +154,4 @@ def joined(graph: ir.Graph) -> tuple[ir.Graph, list[ir.Value], set[ir.Value]]:
     for value in range(len(graph.ops)):
         replaced |= matcher.saturating_sum(value) or matcher.saturating_product(value) or {}
     ops = [replaced.get(value, op) for value, op in enumerate(graph.ops)]
-    kept, position = live_ops(ops, graph.output_values)
-    outputs = {
-        name: tuple(part._replace(value=position[part.value]) for part in output)
-        for name, output in graph.outputs.items()
-    }
-    return ir.Graph(kept, tuple(graph.labels[value] for value in position), outputs), list(position), set(replaced)
+    return *live_graph(ops, graph.labels, graph.outputs), set(replaced)

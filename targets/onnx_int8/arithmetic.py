@@ -66,8 +66,7 @@ def weighted_sum(nodes: Nodes, op: ir.Sum, terms: list[Encoded], result: Range, 
     reach = max(result.reach, *(x.range.magnitude for x in terms))
     alone = len(terms) == 1 and first.range.magnitude <= ir.FLOAT32_LIMIT
     dtype = wanted.exact_type(reach, np.abs(op.bias).max() if alone else None)
-    is_difference = len(terms) == 2 and (op.gains.T == [1, -1]).all() and not op.bias.any()
-    if is_difference and {(x.dtype, x.step, *x.offset) for x in terms} == {(dtype, first.step, *first.offset)}:
+    if ir.is_difference(op) and {(x.dtype, x.step, *x.offset) for x in terms} == {(dtype, first.step, *first.offset)}:
         return Encoded.of(nodes("Sub", *(x.name for x in terms)), dtype, result, step=first.step)  # offsets cancel
     terms, bias = [with_offset(nodes, x, dtype) for x in terms], op.bias
     free = (x.step * g[0] for x, g in zip(terms, op.gains, strict=True) if not np.ptp(g) and np.frexp(g[0])[0] == 0.5)

@@ -73,6 +73,4 @@ def resample(nodes: Nodes, op: ir.Resample, x: Encoded, result: Range, wanted: W
 
 def _doubling(size: int) -> np.ndarray:
     """Bilinear upsampling along one axis, in quarters."""
-    nearest = np.arange(2 * size) // 2
-    index = np.stack([nearest, (nearest + np.tile([-1, 1], size)).clip(0, size - 1)], axis=1)
-    return ir.tap_matrix(index, np.tile([3, 1], (2 * size, 1)), size)
+    return 4 * ir.tap_matrix(*ir.bilinear_taps(size, 2 * size), size)

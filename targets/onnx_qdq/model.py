@@ -6,17 +6,7 @@ import numpy as np
 import onnx
 
 from hcompile.compiler import ir
-from hcompile.compiler.ir.floatgraph import (
-    Activation,
-    FloatGraph,
-    Maximum,
-    Normalize,
-    Quantize,
-    TrainedDense,
-    bilinear_taps,
-    is_difference,
-    pooling_taps,
-)
+from hcompile.compiler.ir.floatgraph import Activation, FloatGraph, Maximum, Normalize, Quantize, TrainedDense
 from hcompile.errors import prefixed
 from hcompile.targets.onnx_builder import OnnxBuilder, float_batch, ints
 from hcompile.targets.onnx_qdq.activations import activation
@@ -58,7 +48,7 @@ def _emit(nodes: OnnxBuilder, op: ir.Op, inputs: list[str], grid: ir.Grid) -> st
             return nodes("DequantizeLinear", nodes("QuantizeLinear", x, step, ZERO), step, ZERO)
         case ir.Resample():
             return _resample(nodes, op, x, grid)
-        case ir.Sum() if is_difference(op):
+        case ir.Sum() if ir.is_difference(op):
             return nodes("Sub", *inputs)
         case ir.Sum():
             pairs = zip(inputs, op.gains, strict=True)
@@ -97,9 +87,9 @@ def _resample(nodes: OnnxBuilder, op: ir.Resample, x: str, grid: ir.Grid) -> str
         others = [ir.tap_matrix(*each, side) for each, side in zip(wanted, grid, strict=True)]
         return all(a.shape == b.shape and np.allclose(a, b) for a, b in zip(matrices, others, strict=True))
 
-    if is_made_of(*map(pooling_taps, grid)):
+    if is_made_of(*map(ir.pooling_taps, grid)):
         return nodes("AveragePool", x, kernel_shape=[2, 2], strides=[2, 2])
-    if is_made_of(*(bilinear_taps(side, 2 * side) for side in grid)):
+    if is_made_of(*(ir.bilinear_taps(side, 2 * side) for side in grid)):
         return nodes("Resize", x, "", np.array([1, 1, 2, 2], np.float32), mode="linear")
     rows, columns = (each.astype(np.float32) for each in matrices)
     return nodes("MatMul", rows, nodes("MatMul", x, columns.T))

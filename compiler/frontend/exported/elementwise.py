@@ -12,7 +12,7 @@ from hcompile.compiler import ir
 from hcompile.compiler.frontend.exported.calls import NO_RULE, Operator, Unsupported
 from hcompile.compiler.frontend.exported.index_tensor import Group, IndexTensor, Tracker, collapsed, varies
 from hcompile.compiler.ir.expression import RELU, Expression, X
-from hcompile.compiler.ir.floatgraph import Activation, Maximum, Normalize, is_difference
+from hcompile.compiler.ir.floatgraph import Activation, Maximum, Normalize
 
 # Elementwise, but composites that torch does not tag so.
 UNTAGGED = {
@@ -190,7 +190,7 @@ def _as_plain_norm(graph: Tracker, x: ir.Value, factor: ir.Value) -> ir.Value | 
     if not torch.allclose(factors[1:], gain / (means[1:] + eps).sqrt(), rtol=1e-3, atol=0):
         return None
     centred = graph.ops[x]
-    if is_difference(centred):
+    if ir.is_difference(centred):
         source, mean = centred.inputs[0], graph.ops[centred.inputs[1]]
         is_mean = isinstance(mean, ir.Dense) and mean.inputs == (source,) and np.allclose(mean.weight, 1 / channels)
         if is_mean and _is_channel_sum(mean, channels):

@@ -10,7 +10,7 @@ import torch
 from hcompile.compiler import ir
 from hcompile.compiler.frontend.exported.calls import Unsupported
 from hcompile.compiler.frontend.exported.index_tensor import Tracker
-from hcompile.compiler.ir.floatgraph import Maximum, bilinear_taps
+from hcompile.compiler.ir.floatgraph import Maximum
 
 Pair = tuple[int, int]
 
@@ -40,7 +40,7 @@ def resample(graph: Tracker, x: ir.Value, function: Callable[[torch.Tensor], tor
 
 def _taps(matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Bilinear taps keep their periodic form, which targets can run faster."""
-    bilinear = bilinear_taps(matrix.shape[1], len(matrix))
+    bilinear = ir.bilinear_taps(matrix.shape[1], len(matrix))
     if len(matrix) > matrix.shape[1] and np.allclose(ir.tap_matrix(*bilinear, matrix.shape[1]), matrix, atol=1e-7):
         return bilinear
     index = np.argsort(matrix == 0, axis=1, kind="stable")[:, : max(np.count_nonzero(matrix, axis=1).max(), 1)]
