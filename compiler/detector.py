@@ -1,6 +1,6 @@
 """What makes a graph a detection head. The quantizer and the targets see only its inputs and outputs."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, NamedTuple
 
@@ -10,13 +10,10 @@ from hcompile.compiler import ir
 from hcompile.compiler.ir.ranges import InvalidGraph, output_grids
 
 if TYPE_CHECKING:
-    from torch import Tensor
-
     from hcompile.compiler.ir.floatgraph import FloatBuilder, FloatGraph
 
 INPUT_NAME = "features"
 OUTPUT_NAMES = CLASSES, BOXES, CENTERNESS = "class_logits", "box_logs", "centerness_logits"
-SURE_SCORE = 0.25
 
 
 class Band(NamedTuple):
@@ -42,23 +39,6 @@ class Detector:
             raise InvalidGraph(f"a head needs {self.class_count} classes, 4 boxes and 1 centerness a location")
         if any(grids != [band[1:] for band in self.bands] for grids in output_grids(graph).values()):
             raise InvalidGraph("its outputs do not lie on the grids of its bands")
-
-
-@dataclass(frozen=True)
-class DetectionObjective:
-    """What a loss of precision costs in mAP, for the quantizer."""
-
-    box_size: float = 1  # a usual distance, where boxes are distances: an error counts as a share of it
-    tuned_outputs = (BOXES, CENTERNESS)  # tuning the class logits flattens the few high ones that matter
-
-    @property
-    def output_weights(self) -> Mapping[str, float]:
-        return {CLASSES: 1, BOXES: 15 / self.box_size**2, CENTERNESS: 3}
-
-    @staticmethod
-    def salience(outputs: Mapping[str, "Tensor"]) -> "Tensor":
-        scores = outputs[CLASSES].amax(-1, keepdim=True).sigmoid() * outputs[CENTERNESS].sigmoid()
-        return (scores / SURE_SCORE).square().clamp(max=1)
 
 
 def finish_head(

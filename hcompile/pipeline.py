@@ -5,7 +5,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from hcompile.compiler.detector import DetectionObjective
 from hcompile.compiler.frontend.output_activation import sample_outputs
 from hcompile.compiler.ir.floatgraph import FloatGraph
 from hcompile.compiler.passes.decisions import with_decisions, with_fewest_layers
@@ -16,6 +15,7 @@ from hcompile.job import CompileJob, ModelLike, prepare
 from hcompile.quantize.check import checked_errors
 from hcompile.quantize.fake import fake_quantized
 from hcompile.quantize.lowering import lower
+from hcompile.quantize.objective import DetectionObjective
 from hcompile.quantize.plan import Plan, describe_plan
 from hcompile.quantize.planner import Planner
 from hcompile.quantize.sensitivity import rounding_costs
