@@ -2,9 +2,10 @@
 
 import inspect
 import math
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ from PIL import Image
 from hcompile.compiler import ir
 from hcompile.data.images import letterboxed
 from hcompile.errors import InputError, SetupError, blaming, prefixed, reading, require
-from hcompile.provenance import BackboneRecord
+from hcompile.provenance import LAST, BackboneRecord
 from hcompile.terminal import complain
 
 DEFAULT_PATCH = 16
@@ -30,6 +31,8 @@ USUAL_STATISTICS = dict.fromkeys(("dinov2", "dinov2_with_registers", "vit_mae"),
 
 # A callable takes normalised images, a torch tensor [N, 3, height, width]. It returns features [N, C, H, W], or
 # tokens [N, L, C] that end with the patches'. Its attribute `patch_size`, if any, gives the pixels of a patch.
+# To give intermediate blocks, it has `num_hidden_layers`, and returns `last_hidden_state` and `hidden_states` as
+# a Hugging Face model does.
 BackboneLike = str | Callable[[Any], Any]
 
 
@@ -41,6 +44,30 @@ class Backbone:
     patch_size: int
     mean: list[float]
     deviation: list[float]
+    depth: int = 0  # how many blocks it gives the outputs of
+    blocks: tuple[int, ...] = (LAST,)
+
+    def with_blocks(self, blocks: Sequence[int]) -> "Backbone":
+        if beyond := [block for block in blocks if block >= self.depth]:
+            has = f"the blocks 0 to {self.depth - 1}" if self.depth else "only its last output"
+            raise InputError(f"the backbone {self.name} gives {has}, not block {beyond[0]}")
+        return replace(self, blocks=tuple(blocks))
+
+    def stacked(self, output: Any, grid: ir.Grid) -> Any:
+        """Its function's output as features [N, C, H, W]: the blocks, one after another along the channels.
+
+        An intermediate block's size varies hugely between locations, so each gets a LayerNorm without weights.
+        """
+        import torch
+
+        last = getattr(output, "last_hidden_state", getattr(output, "features", output))  # the second is RADIO's
+        if self.blocks != (LAST,) and len(getattr(output, "hidden_states", None) or ()) != self.depth + 1:
+            raise SetupError(f"the backbone {self.name} does not give its blocks as hidden_states; use --blocks last")
+        parts = []
+        for block in self.blocks:
+            x = self._on_grid(last if block == LAST else output.hidden_states[block + 1], grid)
+            parts.append(x if block == LAST else torch.layer_norm(x.movedim(1, 3), x.shape[1:2]).movedim(3, 1))
+        return torch.cat(parts, 1)
 
     def features(self, image: Image.Image, grid: ir.Grid, letterbox: str) -> np.ndarray:
         """float16 [C, H, W]."""
@@ -51,22 +78,27 @@ class Backbone:
         mean, deviation = np.asarray([self.mean, self.deviation], np.float32).reshape(2, -1, 1, 1)
         with torch.inference_mode(), blaming(SetupError, f"the backbone fails on a {rows}x{columns} grid"):
             output = self.function(torch.from_numpy((pixels - mean) / deviation)[None])
-        output = getattr(output, "last_hidden_state", getattr(output, "features", output))  # the second is RADIO's
+        if not (stored := self.stacked(output, grid)[0].half().cpu()).isfinite().all():
+            raise InputError("the backbone's features hold NaN, or values beyond float16")
+        return np.ascontiguousarray(stored.numpy())
+
+    def _on_grid(self, output: Any, grid: ir.Grid) -> Any:
+        import torch
+
+        rows, columns = grid
         if not isinstance(output, torch.Tensor | np.ndarray) or output.ndim not in (3, 4):
             found = list(output.shape) if hasattr(output, "shape") else f"a {type(output).__name__}"
             raise SetupError(f"the backbone must give features [N, C, H, W] or tokens [N, L, C], not {found}")
-        result = torch.as_tensor(output)[0].float().cpu()
+        result = torch.as_tensor(output).float()
         # As many extra tokens as a further row and column would make mean that the patch size is wrong.
-        if result.ndim == 2 and 0 <= len(result) - rows * columns <= min(MOST_EXTRA_TOKENS, rows + columns):
-            result = result[-rows * columns :].T.reshape(-1, rows, columns)
-        if tuple(result.shape[1:]) != grid:
+        if result.ndim == 3 and 0 <= result.shape[1] - rows * columns <= min(MOST_EXTRA_TOKENS, rows + columns):
+            result = result[:, -rows * columns :].transpose(1, 2).unflatten(2, grid)
+        if tuple(result.shape[2:]) != grid:
             raise SetupError(
-                f"the backbone gave {list(result.shape)} for a {rows}x{columns} grid of {self.patch_size}-pixel "
+                f"the backbone gave {list(result.shape[1:])} for a {rows}x{columns} grid of {self.patch_size}-pixel "
                 "patches; if its patches are another size, set its attribute patch_size"
             )
-        if not (stored := result.half()).isfinite().all():
-            raise InputError("the backbone's features hold NaN, or values beyond float16")
-        return np.ascontiguousarray(stored.numpy())
+        return result
 
     def record(self, grid: ir.Grid, letterbox: str) -> BackboneRecord:
         """The small probe lets records of different grids compare, unless the backbone takes only one size."""
@@ -81,12 +113,13 @@ class Backbone:
             input_size=(grid[1] * self.patch_size, grid[0] * self.patch_size),
             mean=self.mean,
             deviation=self.deviation,
+            blocks=list(self.blocks),
         )
 
     def check_gives(self, wanted: BackboneRecord, whose: str) -> None:
         rows, columns = min((tuple(map(int, grid.split("x"))) for grid in wanted.probes), key=math.prod)
         with prefixed(f"comparing {self.name} with {wanted.name}"):
-            found = self.record((rows, columns), wanted.letterbox)
+            found = self.with_blocks(wanted.blocks).record((rows, columns), wanted.letterbox)
         if not wanted.matches(found):
             advice = "use that backbone" + " with the weights that it had then" * (self.name == wanted.name)
             raise InputError(f"{whose} features of {wanted}, but {self.name} gives other ones; {advice}")
@@ -97,14 +130,28 @@ class Backbone:
         return {"{}x{}".format(*grid): values[:: len(values) // PROBE_VALUES | 1].tolist()}
 
 
+def parse_blocks(given: str | int | Sequence[int | str] | None) -> list[int] | None:
+    """In the backbone's order, from text such as "2,last"."""
+    if given is None:
+        return None
+    words = str(given).split(",") if isinstance(given, str | int) else map(str, given)
+    numbers = [word.strip().replace("last", str(LAST)) for word in words]
+    if not numbers or not all(re.fullmatch(r"-1|[0-9]{1,3}", number) for number in numbers):
+        raise InputError(f"--blocks takes numbers from 0 and the word last, as in 2,last; not {given!r}")
+    return sorted({*map(int, numbers)}, key=lambda block: (block == LAST, block))
+
+
 def open_backbone(backbone: BackboneLike) -> Backbone:
     import torch
 
     whole: Any = backbone if callable(backbone) else _pretrained(str(backbone))
     is_hugging_face = type(whole).__module__.startswith("transformers.")
     model = getattr(whole, "vision_model", whole) if is_hugging_face else whole
-    patch_size = getattr(model, "patch_size", None) or getattr(getattr(model, "config", None), "patch_size", None)
-    if not callable(backbone) and not isinstance(patch_size, int):
+    patch_size, depth = (
+        getattr(model, name, None) or getattr(getattr(model, "config", None), name, 0)
+        for name in ("patch_size", "num_hidden_layers")
+    )
+    if not callable(backbone) and not (patch_size and isinstance(patch_size, int)):
         raise InputError(f"{backbone} is not a vision transformer: it has no patch size")
     patch, path = patch_size or DEFAULT_PATCH, str(whole.name_or_path) if is_hugging_face else ""
     name = path or getattr(whole, "__qualname__", type(whole).__qualname__)
@@ -112,17 +159,19 @@ def open_backbone(backbone: BackboneLike) -> Backbone:
         statistics = _statistics(whole, name, is_hugging_face)
         mean, deviation = (np.broadcast_to(each, 3).astype(float).tolist() for each in statistics)
     if not isinstance(model, torch.nn.Module):
-        return Backbone(model, name, False, patch, mean, deviation)
+        return Backbone(model, name, False, patch, mean, deviation, depth)
     model.eval()  # or dropout would be on, and batch norm would learn from these images
     takes, like = inspect.signature(model.forward).parameters, next(model.parameters(), torch.empty(0))
 
     def run(pixels: torch.Tensor) -> Any:
         options: dict[str, Any] = {"interpolate_pos_encoding": True} if "interpolate_pos_encoding" in takes else {}
+        if is_hugging_face and depth:
+            options["output_hidden_states"] = True
         if is_hugging_face and "noise" in takes:  # a masked autoencoder sorts its patches by this
             options["noise"] = torch.arange(pixels[0, 0].numel() // patch**2, device=like.device)[None].float()
         return model(pixels.to(like), **options)
 
-    return Backbone(run, name, bool(path), patch, mean, deviation)
+    return Backbone(run, name, bool(path), patch, mean, deviation, depth)
 
 
 def _statistics(model: Any, name: str, is_hugging_face: bool) -> tuple[Any, Any]:

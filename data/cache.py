@@ -1,4 +1,4 @@
-"""The feature cache: an index, and one float16 .npy [C, H, W] an image, so that any interruption costs one image."""
+"""The feature cache: an index, and one float16 .npy [C, H, W] a view of an image, so that an interruption costs one."""
 
 import hashlib
 import os
@@ -7,7 +7,9 @@ from typing import Annotated
 
 import msgspec
 from msgspec import Meta
+from msgspec.structs import replace
 
+from hcompile.data.views import View, choose_view
 from hcompile.errors import InputError
 from hcompile.files import read_versioned, sha256
 from hcompile.outputs import DRAFTS, files_in
@@ -16,14 +18,16 @@ from hcompile.settings import Side
 
 FORMAT_VERSION = 1
 INDEX = "cache.json"
+MOST_VIEWS = 100
 
 Pixels = Annotated[int, Meta(ge=1, le=1_000_000)]
 
 
-class Row(msgspec.Struct, frozen=True):
+class Row(msgspec.Struct, frozen=True, omit_defaults=True):
     name: str
     size: tuple[Pixels, Pixels]  # width, height
     sha256: str  # of the image file
+    views: Annotated[int, Meta(ge=1, le=MOST_VIEWS)] = 1  # the first is the image as it is
 
 
 class Index(msgspec.Struct, frozen=True, kw_only=True):
@@ -43,6 +47,10 @@ class Index(msgspec.Struct, frozen=True, kw_only=True):
             name=self.backbone, letterbox=self.letterbox, probes=probes, loadable=loadable
         )
 
+    def view(self, row: Row, number: int) -> View | None:
+        frame = self.record.input_size
+        return choose_view(row.sha256, row.size, frame, number) if number and frame else None
+
 
 def read_index(folder: Path) -> Index:
     if not (folder / INDEX).exists():
@@ -50,9 +58,14 @@ def read_index(folder: Path) -> Index:
     return read_versioned(folder / INDEX, Index, FORMAT_VERSION)
 
 
-def row_path(folder: Path, row: Row) -> Path:
+def row_path(folder: Path, row: Row, view: View | None = None) -> Path:
     """Named by content: an edited image gets new features, and a renamed one keeps its own."""
-    return folder / f"{hashlib.sha256(f'{row.sha256} {row.size}'.encode(errors='replace')).hexdigest()[:24]}.npy"
+    content = f"{row.sha256} {row.size}" + (f" {tuple(view)}" if view else "")
+    return folder / f"{hashlib.sha256(content.encode(errors='replace')).hexdigest()[:24]}.npy"
+
+
+def view_paths(folder: Path, index: Index, row: Row) -> list[Path]:
+    return [row_path(folder, row, index.view(row, number)) for number in range(row.views)]
 
 
 def check_cache_output(folder: Path) -> None:
@@ -64,7 +77,7 @@ def check_cache_output(folder: Path) -> None:
 
 
 def resumed(folder: Path, wanted: Index) -> Index:
-    """`wanted`, followed by the cache's other images that are still as they were."""
+    """`wanted`, followed by the cache's other images that are still as they were. No image loses views."""
     found = read_index(folder)
     _check_same_features(folder, found, wanted)
     names, contents = {row.name for row in wanted.images}, {row.sha256 for row in wanted.images}
@@ -74,10 +87,13 @@ def resumed(folder: Path, wanted: Index) -> Index:
 
     def is_unchanged(row: Row) -> bool:
         image = folder / wanted.folder / row.name
-        return row_path(folder, row).exists() and image.is_file() and sha256(image) == row.sha256
+        is_whole = all(path.exists() for path in view_paths(folder, found, row))
+        return is_whole and image.is_file() and sha256(image) == row.sha256
 
+    views = {(row.sha256, row.size): row.views for row in found.images}
+    rows = [replace(row, views=max(row.views, views.get((row.sha256, row.size), 1))) for row in wanted.images]
     others = [row for row in found.images if row.name not in names and is_unchanged(row)]
-    return msgspec.structs.replace(wanted, images=wanted.images + others)
+    return replace(wanted, images=rows + others)
 
 
 def _check_same_features(folder: Path, found: Index, wanted: Index) -> None:

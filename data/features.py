@@ -15,8 +15,9 @@ import numpy as np
 
 from hcompile.compiler import ir
 from hcompile.data.backbone import Backbone
-from hcompile.data.cache import INDEX, read_index, row_path
+from hcompile.data.cache import INDEX, read_index, row_path, view_paths
 from hcompile.data.images import Size, image_size, list_images, open_image
+from hcompile.data.views import View
 from hcompile.errors import InputError, prefixed, reading
 from hcompile.files import sha256
 from hcompile.provenance import BackboneRecord
@@ -41,6 +42,8 @@ class Features:
     describe: Callable[[], BackboneRecord] | None = None
     file_hash: Callable[[int], str] = field(default=lambda _: "")  # the SHA-256 of an image's file, if it is known
     backbone: Backbone | None = None  # if reading runs one
+    views: Callable[[int], list[View]] = field(default=lambda _: [])  # the augmented ones that are stored of an image
+    read_view: Callable[[int, View], np.ndarray] | None = None
 
     @property
     def record(self) -> BackboneRecord | None:
@@ -129,10 +132,10 @@ def from_images(
     backbone = open_backbone()
 
     @lru_cache(maxsize=64)
-    def read(index: int) -> np.ndarray:
+    def read(index: int, view: View | None = None) -> np.ndarray:
         image = open_image(folder / names[index], sizes.get(names[index]))
         with prefixed(names[index]):
-            return backbone.features(image, grid, letterbox)
+            return backbone.features(view.render(image) if view else image, grid, letterbox)
 
     def size(index: int) -> Size:
         return sizes.get(names[index]) or image_size(folder / names[index])
@@ -141,20 +144,26 @@ def from_images(
         return sha256(folder / names[index])
 
     describe = cache(lambda: backbone.record(grid, letterbox))
-    return Features(str(folder), len(names), read, grid, names, size, folder, describe, file_hash, backbone)
+    return Features(
+        str(folder), len(names), read, grid, names, size, folder, describe, file_hash, backbone, read_view=read
+    )
 
 
 def _from_cache(folder: Path) -> Features:
     index = read_index(folder)
-    if missing := sum(not row_path(folder, row).exists() for row in index.images):
+    if missing := sum(not all(map(Path.exists, view_paths(folder, index, row))) for row in index.images):
         raise InputError(
             f"the cache {folder} lacks {missing} of its images; run `hcompile features` again to finish it"
         )
 
     channels = cache(lambda: _map_array(row_path(folder, index.images[0])).shape[:1])
 
-    def read(position: int) -> np.ndarray:
-        path = row_path(folder, index.images[position])
+    def views(position: int) -> list[View]:
+        row = index.images[position]
+        return [view for number in range(row.views) if (view := index.view(row, number))]
+
+    def read(position: int, view: View | None = None) -> np.ndarray:
+        path = row_path(folder, index.images[position], view)
         image = _map_array(path)
         if image.shape != (*channels(), *index.grid) or image.dtype != np.float16:
             raise InputError(f"{path} does not fit its cache; delete it and run `hcompile features` again")
@@ -171,6 +180,8 @@ def _from_cache(folder: Path) -> Features:
         folder / index.folder,
         lambda: index.record,
         lambda row: index.images[row].sha256,
+        views=views,
+        read_view=read,
     )
 
 

@@ -17,7 +17,7 @@ from hcompile.data.labels import read_dataset
 from hcompile.data.rows import Rows, rows_in, sizes_in, unlabelled_rows
 from hcompile.errors import InputError, prefixed, refuse_unused
 from hcompile.files import StrPath, sha256
-from hcompile.provenance import BackboneRecord, Provenance
+from hcompile.provenance import LAST, BackboneRecord, Provenance, format_blocks
 from hcompile.runtime.decode import frame_of
 from hcompile.settings import DEFAULT_GRID, Settings
 from hcompile.terminal import complain
@@ -35,6 +35,7 @@ class Requirements:
     backbone: BackboneRecord | None = None
     default_grid: ir.Grid | None = None  # for images and tokens, which have none of their own
     frame: Size = (1, 1)  # the size of an image whose own is unknown
+    blocks: list[int] | None = None  # of the backbone, where no head's record says
 
     @classmethod
     def of_head(cls, settings: Settings, provenance: Provenance) -> "Requirements":
@@ -69,7 +70,7 @@ class FeatureReader:
             source = self._stored(needs, features, images)
         elif folder := Path(images) if images else dataset and dataset.image_folder:
             grid, sizes = needs.grid or needs.default_grid or DEFAULT_GRID, sizes_in(dataset, folder) if dataset else {}
-            backbone = partial(self._backbone_for, folder, needs.backbone)
+            backbone = partial(self._backbone_for, folder, needs)
             source = from_images(folder, backbone, grid, needs.letterbox or "top-left", sizes, limit, lenient)
         else:
             raise InputError(
@@ -99,18 +100,19 @@ class FeatureReader:
             refuse_unused("backbone", "no images are read, and nothing records a backbone to compare it with")
 
     @cached_property
-    def _given(self) -> Backbone:
+    def given(self) -> Backbone:
         assert self.backbone is not None
         return open_backbone(self.backbone)
 
     def _compare(self, record: BackboneRecord, whose: str) -> None:
         self._is_used = True
         if self.backbone != record.name:
-            self._given.check_gives(record, whose)
+            self.given.check_gives(record, whose)
 
-    def _backbone_for(self, folder: Path, record: BackboneRecord | None) -> Backbone:
+    def _backbone_for(self, folder: Path, needs: Requirements) -> Backbone:
+        record = needs.backbone
         if self.backbone is not None:
-            backbone, self._is_used = self._given, True
+            backbone, self._is_used = self.given, True
         elif record and record.loadable:
             with prefixed("the head's own backbone is not at hand, so name it with --backbone"):
                 backbone = self._load(record.name)
@@ -119,7 +121,7 @@ class FeatureReader:
             raise InputError(f"to use the images in {folder}, {advice}; or give stored features")
         if record:
             backbone.check_gives(record, "the head is for")
-        return backbone
+        return backbone.with_blocks(needs.blocks or (record.blocks if record else [LAST]))
 
     def _stored(self, needs: Requirements, features: FeaturesLike, images: StrPath | None) -> Features:
         source = open_features(features, needs.grid, needs.default_grid)
@@ -133,6 +135,8 @@ class FeatureReader:
                 raise InputError(
                     f"{source.label} holds features of {record}, but the head is for other ones, of {needs.backbone}; "
                     "make a new cache with that backbone"
+                    + f" and --blocks {format_blocks(needs.backbone.blocks)}"
+                    * (needs.backbone.blocks != record.blocks)
                 )
             if self.backbone is not None:
                 self._compare(record, f"{source.label} holds")

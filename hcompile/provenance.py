@@ -5,9 +5,11 @@ from typing import Annotated
 import msgspec
 from msgspec import Meta
 
+LAST = -1  # among blocks, the backbone's own output
 SAME_PROBE = 0.01  # machines differ by a tenth of this at most, and backbones by far more
 
 Number = Annotated[float, Meta(ge=-1e9, le=1e9)]
+Block = Annotated[int, Meta(ge=LAST)]
 GridName = Annotated[str, Meta(pattern=r"^[1-9]\d{0,2}x[1-9]\d{0,2}$")]
 
 
@@ -24,7 +26,8 @@ class BackboneRecord(msgspec.Struct, frozen=True, kw_only=True):
     resize_filter: str = "bilinear"
     mean: list[Number] | None = None
     deviation: list[Number] | None = None
-    blocks: list[int] = msgspec.field(default_factory=lambda: [-1])  # whose outputs are the features; -1 is the last
+    # Whose outputs, counted from 0, are stacked along the channels.
+    blocks: Annotated[list[Block], Meta(min_length=1, max_length=1000)] = msgspec.field(default_factory=lambda: [LAST])
 
     def matches(self, other: "BackboneRecord") -> bool:
         """Whether they make the same features of one image on one grid. Names decide only if no probes compare."""
@@ -41,7 +44,7 @@ class BackboneRecord(msgspec.Struct, frozen=True, kw_only=True):
             "letterbox": self.letterbox,
             "mean": _numbers(self.mean),
             "deviation": _numbers(self.deviation),
-            "blocks": "last" if self.blocks == [-1] else _numbers(self.blocks),
+            "blocks": format_blocks(self.blocks),
         }
         return f"{self.name} ({', '.join(f'{name} {fact}' for name, fact in facts.items() if fact)})"
 
@@ -70,10 +73,15 @@ class Provenance(msgspec.Struct, frozen=True, kw_only=True):
         )
 
 
+def format_blocks(blocks: list[int]) -> str:
+    """As --blocks takes them."""
+    return ",".join("last" if block == LAST else str(block) for block in blocks)
+
+
 def _is_close(ours: list[float], theirs: list[float]) -> bool:
     gaps = (abs(a - b) for a, b in zip(ours, theirs, strict=True))
     return len(ours) == len(theirs) and sum(gaps) <= SAME_PROBE * sum(map(abs, ours))
 
 
-def _numbers(values: list[float] | list[int] | None) -> str:
+def _numbers(values: list[float] | None) -> str:
     return " ".join(f"{value:.4g}" for value in values or ())

@@ -1,8 +1,9 @@
 """From images to a feature cache."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
-from hcompile.data.backbone import BackboneLike
+from hcompile.data.backbone import BackboneLike, parse_blocks
 from hcompile.data.cache import INDEX, read_index
 from hcompile.data.extraction import fill_cache
 from hcompile.data.sources import FeatureReader, Requirements, open_labels
@@ -18,18 +19,21 @@ def extract_features(
     annotations: StrPath | None = None,
     grid: int | str | tuple[int, int] | None = None,
     letterbox: str | None = None,
+    blocks: str | Sequence[int] | None = None,
+    views: int = 1,
     limit: int | None = None,
     progress: bool = False,
 ) -> int:
     """Cache the features of a folder's images, or of those in `annotations`. Returns how many had to be computed.
 
-    A cache that is already there supplies the backbone, the grid and the letterbox, if they are left out.
+    A cache that is already there supplies the backbone, the grid, the letterbox and the blocks, if they are left out.
     """
     given, folder = Given({"grid": grid, "letterbox": letterbox}), Path(output)
-    needs = Requirements(given.get("letterbox"), given.get("grid"))
+    needs = Requirements(given.get("letterbox"), given.get("grid"), blocks=parse_blocks(blocks))
     if (folder / INDEX).is_file():
         index = read_index(folder)
         record = index.record if backbone is None else None
-        needs = Requirements(needs.letterbox or index.letterbox, needs.grid, record, index.grid)
+        letterbox, stacked = needs.letterbox or index.letterbox, needs.blocks or index.record.blocks
+        needs = Requirements(letterbox, needs.grid, record, index.grid, blocks=stacked)
     source, _ = FeatureReader(backbone).open(needs, None, images, open_labels(annotations), limit, lenient=True)
-    return fill_cache(source, folder, progress)
+    return fill_cache(source, folder, progress, views)

@@ -6,6 +6,11 @@ from hcompile.errors import InputError, refuse_unused
 from hcompile.terminal import say
 
 
+def add_blocks_and_views(parser: Parser, blocks: str, views: str) -> None:
+    parser.option("--blocks", "LIST", f"the backbone's blocks to stack, from 0, as in 2,last (default: {blocks})")
+    parser.option("--views", "N", f"each image itself, and N - 1 augmented copies (default: {views})", type=int)
+
+
 def add_options(parser: Parser) -> None:
     parser.option("--images", "FOLDER", "the images")
     parser.add_argument("folder", metavar="FOLDER", nargs="?", help="the same as --images")
@@ -13,6 +18,7 @@ def add_options(parser: Parser) -> None:
     parser.option("--output", "CACHE", "the cache to make or to finish (default: features)")
     parser.option("--annotations", "FILE", f"use only the images in this: {LABELS_HELP}")
     parser.option("--limit", "N", "use only the first N images", type=int)
+    add_blocks_and_views(parser, "last", "1")
     parser.settings("grid", "letterbox")
 
 
