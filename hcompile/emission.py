@@ -11,10 +11,11 @@ from hcompile.outputs import files_in, replacing_folder
 from hcompile.runtime import decode
 from hcompile.runtime.artifact import CLASSES, GRAPH, KIND, MANIFEST, Program
 from hcompile.targets import get_target, is_exact, options_of
+from hcompile.targets.support import supported_graph
 
 
 def emit(program: Program, target: str, folder: Path) -> Program:
-    graph = program.graph if is_exact(target) else program.fake_quantized
+    graph = supported_graph(target, program.graph) if is_exact(target) else program.fake_quantized
     if not is_exact(target) and program.manifest.settings.decisions:
         raise InputError(f"{target} does not support --decisions; choose an exact target, such as onnx-int8")
     if graph is None:

@@ -13,6 +13,7 @@ from hcompile.runtime.arrays import as_array, as_float32
 from hcompile.runtime.artifact import Program, check_unaltered, read_artifact
 from hcompile.targets import get_target
 from hcompile.targets.base import RunOptions
+from hcompile.targets.support import start
 
 
 def load(folder: str | PathLike[str], *, threads: int | None = None, stock_models: bool = False) -> "CompiledHead":
@@ -29,7 +30,7 @@ class CompiledHead:
             refuse_unused("stock_models", f"{folder} is not a Lava network")
         self.class_names = self.program.class_names
         self.decoder = self.program.decoder()
-        self._runner = target.start(folder, self.program.graph, options)
+        self._runner = start(self.program.manifest.target, folder, self.program.graph, options)
         self._closed = False
 
     def __call__(self, features: ArrayLike, names: Sequence[str] | None = None) -> Outputs:

@@ -1,6 +1,7 @@
 """The emitters. Each is one package, whose `backend` module has what `base.Target` lists, and one line here."""
 
 import importlib
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any, cast
 
 import msgspec
@@ -49,9 +50,15 @@ def options_of(name: str, settings: object) -> Any:
 
 
 def target_facts(graph: "ir.Graph") -> dict[str, str]:
-    """What each target that has a `facts` function says of a graph."""
-    sources = (getattr(get_target(name), "facts", None) for name in TARGETS)
-    return {title: fact for facts in filter(None, sources) for title, fact in facts(graph).items()}
+    """What each target that has a `facts` function says of a graph that it supports."""
+    from hcompile.targets.support import UnsupportedOp, supported_graph
+
+    found: dict[str, str] = {}
+    for name in TARGETS:
+        if facts := getattr(get_target(name), "facts", None):
+            with suppress(UnsupportedOp):
+                found |= facts(supported_graph(name, graph))
+    return found
 
 
 def _package(name: str) -> str:

@@ -5,19 +5,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
-import numpy as np
-
 from hcompile.compiler import ir
 from hcompile.compiler.ir.interpreter import Outputs
 
 
 class Runner(Protocol):
-    """An emitted folder in its own runtime. It takes float32 features [N, C, H, W], with N > 0, and checks nothing.
+    """An emitted folder in its own runtime. It takes the graph's inputs for N > 0 images, and checks nothing.
 
     It may have `with_extremes(features)` too, which adds each channel's least and greatest feature to the outputs.
     """
 
-    def __call__(self, features: np.ndarray, /) -> Outputs: ...
+    def __call__(self, *inputs: Any, **_: Any) -> Outputs: ...
     def close(self) -> None: ...
 
 
@@ -42,6 +40,8 @@ class Target(Protocol):
     `trace(folder, graph, features)` gives the values that it can show.
     `second_runtime(options)` gives the options of a slower runtime, which `verify` checks on a sample.
     `facts(graph)` gives lines for `inspect`, and `notes(graph, options, folder)` lines to print after compiling.
+    `OPS` lists the ops beyond `ir.BASIC_OPS` that it has rules for. The others are decomposed or refused for it.
+    `FOLLOWS_SPECS = True` says that its files take and give tensors as `Graph.specs` has them. Else it sees no specs.
     `EXACT = False` says that it emits the fake-quantized float graph, and is only close to the integer one.
     """
 

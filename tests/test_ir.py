@@ -5,14 +5,24 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from random_graphs import random_graph
+import torch
+from random_graphs import NETWORK_OPS, random_graph, random_inputs, random_network
 from reference import extreme_features, finish_bands
 
 from hcompile.compiler import ir
-from hcompile.compiler.ir import interpreter
+from hcompile.compiler.ir import floatgraph, interpreter, storage
 from hcompile.compiler.ir.builder import Builder
 from hcompile.compiler.ir.printer import format_graph
 from hcompile.compiler.ir.ranges import InvalidGraph, prove
+from hcompile.compiler.passes.decompose import DECOMPOSABLE, decompose
+
+
+def window_places(window, x, i, j):
+    for tap, (s, t) in enumerate(itertools.product(*map(range, window.kernel))):
+        row = i * window.stride[0] + s * window.dilation[0] - window.before[0]
+        column = j * window.stride[1] + t * window.dilation[1] - window.before[1]
+        if 0 <= row < x.shape[0] and 0 <= column < x.shape[1]:
+            yield tap, row, column
 
 
 def element(op, inputs, i, j, c):
@@ -37,19 +47,65 @@ def element(op, inputs, i, j, c):
             return min(max((2 * at(x) + 2**op.shift) // 2 ** (op.shift + 1), op.low), op.high)
         case ir.Product():
             return at(x) * at(inputs[1])
+        case ir.Conv():
+            width = x.shape[2] // op.groups
+            first = c // (len(op.bias) // op.groups) * width
+            return int(op.bias[c]) + sum(
+                int(op.weight[c, tap * width + k]) * at(x, first + k, row, column)
+                for tap, row, column in window_places(op.window, x, i, j)
+                for k in range(width)
+            )
+        case ir.MaxPool():
+            return max(at(x, c, row, column) for _, row, column in window_places(op.window, x, i, j))
+        case ir.ReduceMax():
+            width = x.shape[2] // op.groups
+            return max(at(x, c * width + k) for k in range(width))
+        case ir.Gather():
+            return 0 if op.index[i, j] < 0 else at(x, c, *divmod(op.index[i, j], x.shape[1]))
+        case ir.MatMul():
+            b = inputs[1].reshape(-1, inputs[1].shape[2])
+            count, width = len(b), b.shape[1] // op.heads
+            if op.over == "locations":
+                return sum(at(x, c // width * count + k) * int(b[k, c]) for k in range(count))
+            return sum(at(x, k) * int(b[c % count, k]) for k in range(c // count * width, (c // count + 1) * width))
         case ir.Select():
             return at(x, op.channels[c])
     return [at(each, k) for each in inputs for k in range(each.shape[2])][c]
 
 
-@pytest.mark.parametrize("seed", range(25))
+@pytest.mark.parametrize("seed", range(50))
 def test_every_op_meets_its_equation_and_its_proven_range(seed):
-    graph, random = random_graph(seed), np.random.default_rng(seed)
-    values = interpreter.evaluate(graph, extreme_features(graph, seed))
+    graph = random_network(seed, inputs=1 + seed % 2) if seed >= 25 else random_graph(seed)
+    inputs = random_inputs(graph, seed) if graph.specs else [extreme_features(graph, seed)]
+    values, random = interpreter.evaluate(graph, *inputs), np.random.default_rng(seed)
     for op, found, proven in zip(graph.ops, values, prove(graph), strict=True):
         assert (proven.low <= found).all() and (found <= proven.high).all()
         for n, i, j, c in random.integers(0, found.shape, (12 * bool(op.inputs), 4)):
             assert found[n, i, j, c] == element(op, [values[x][n] for x in op.inputs], i, j, c)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_a_network_is_the_same_when_saved_and_when_decomposed(seed, tmp_path):
+    graph = random_network(seed, inputs=1 + seed % 2)
+    (tmp_path / "graph").write_bytes(storage.to_bytes(graph))
+    inputs, basic = random_inputs(graph, seed), decompose(graph)
+    assert not any(isinstance(op, DECOMPOSABLE) for op in basic.ops)
+    expected = interpreter.run(graph, *inputs)
+    assert [y.shape[1:] for y in expected] == [graph.specs[name].shape[1:] for name in graph.outputs]
+    for other in (storage.load_graph(tmp_path / "graph"), basic):
+        assert all(map(np.array_equal, interpreter.run(other, *inputs), expected))
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_the_float_graph_reads_the_shared_ops_as_the_interpreter_does(seed):
+    graph = random_network(seed)
+    values = interpreter.evaluate(graph, *random_inputs(graph, seed))
+    for op, wanted in zip(graph.ops, values, strict=True):
+        if op.inputs and isinstance(op, NETWORK_OPS):
+            inputs = [torch.tensor(values[x], dtype=torch.float64) for x in op.inputs]
+            assert np.array_equal(floatgraph.apply(op, inputs), wanted)
+            shape = floatgraph.shape_of(op, [floatgraph.Shape(tuple(x.shape[1:3]), x.shape[3]) for x in inputs])
+            assert (*shape.grid, shape.channels) == wanted.shape[1:]
 
 
 def one_channel(low=-100, high=100):

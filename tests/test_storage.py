@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import safetensors.numpy
 from faults import refused_cheaply
-from random_graphs import random_graph
+from random_graphs import random_graph, random_network
 from safetensors import safe_open
 
 from hcompile import InputError
@@ -31,7 +31,7 @@ def saved_with(folder, change):
 def test_random_graphs_come_back_exactly_and_save_to_the_same_bytes(tmp_path):
     kinds = set()
     for seed in range(20):
-        graph, path = random_graph(seed), tmp_path / f"{seed}.safetensors"
+        graph, path = (random_graph, random_network)[seed % 2](seed), tmp_path / f"{seed}.safetensors"
         path.write_bytes(storage.to_bytes(graph))
         loaded = storage.load_graph(path)
         np.testing.assert_equal(flattened(loaded), flattened(graph))
@@ -43,7 +43,7 @@ def test_random_graphs_come_back_exactly_and_save_to_the_same_bytes(tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda header, _: header.update(format_version=3), "format version 3"),
+        (lambda header, _: header.update(format_version=4), "format version 4"),
         (lambda header, _: header["ops"][1].update(kind="Softmax"), "no op 'Softmax'"),
         (lambda header, _: header["ops"][0]["fields"].update(zero_point=1), "zero_point"),
         (lambda header, _: header["ops"][-1].update(inputs=[10**6]), "not an earlier value"),

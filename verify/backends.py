@@ -15,8 +15,9 @@ from hcompile.compiler.ir.interpreter import Outputs
 from hcompile.emission import emit
 from hcompile.errors import InputError
 from hcompile.runtime.artifact import Program
-from hcompile.targets import TARGETS, get_target, is_exact
+from hcompile.targets import TARGETS, is_exact
 from hcompile.targets.base import RunOptions
+from hcompile.targets.support import start
 from hcompile.verify.comparison import FLOAT, INTEGER
 
 TARGET_OF = {backend: target for target, backend in TARGETS.items()}
@@ -81,6 +82,6 @@ class Backends(ExitStack):
 
     def head(self, name: str) -> Callable[[np.ndarray], Outputs]:
         if name not in self._heads:
-            runner = get_target(TARGET_OF[name]).start(self.folder(name), self.model.program.graph, self.options)
+            runner = start(TARGET_OF[name], self.folder(name), self.model.program.graph, self.options)
             self._heads[name] = self.enter_context(closing(runner))
         return self._heads[name]

@@ -9,14 +9,17 @@ from hcompile.compiler.ir import interpreter
 from hcompile.compiler.ir.interpreter import Outputs
 from hcompile.errors import HcompileError
 from hcompile.targets import get_target
+from hcompile.targets.support import supported_graph
 
 
 def first_divergence(graph: ir.Graph, target: str, folder: Path, features: np.ndarray, outputs: Outputs) -> str:
     """For one image [1, C, H, W] on which the target gave `outputs`, which are wrong."""
-    expected = interpreter.evaluate(graph, features)
+    emitted = supported_graph(target, graph)
+    inputs = [features] if emitted.specs else graph.as_maps([features])
+    expected = interpreter.evaluate(emitted, *inputs)
     try:
         traced: dict[ir.Value, np.ndarray] = getattr(get_target(target), "trace", lambda *_: {})(
-            folder, graph, features
+            folder, emitted, *inputs
         )
     except HcompileError:
         traced = {}  # an edited artifact may no longer have the values that were emitted
@@ -24,7 +27,7 @@ def first_divergence(graph: ir.Graph, target: str, folder: Path, features: np.nd
         if found.shape == expected[value].shape and len(differing := np.argwhere(found != expected[value])):
             at = tuple(differing[0])
             return (
-                f"layer {graph.labels[value]} ({type(graph.ops[value]).__name__}), row {at[1]}, column {at[2]}, "
+                f"layer {emitted.labels[value]} ({type(emitted.ops[value]).__name__}), row {at[1]}, column {at[2]}, "
                 f"channel {at[3]}: {found[at]:.0f} instead of {expected[value][at]}"
             )
     for name, found, wanted in zip(graph.outputs, outputs, interpreter.run(graph, features), strict=True):

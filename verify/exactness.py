@@ -6,6 +6,7 @@ from contextlib import closing
 import numpy as np
 
 from hcompile.targets import get_target
+from hcompile.targets.support import start
 from hcompile.verify.backends import TARGET_OF, Backends
 from hcompile.verify.comparison import INTEGER, Observation, count_mismatches
 from hcompile.verify.divergence import first_divergence
@@ -26,7 +27,7 @@ def check_exactness(
     backend, graph = get_target(target), backends.model.program.graph
     if options := getattr(backend, "second_runtime", lambda _: None)(backends.options):
         sample = np.stack([images[k] for k in range(min(SECOND_SAMPLE, len(counts)))], dtype=np.float32)
-        with closing(backend.start(backends.folder(name), graph, options)) as second:
+        with closing(start(target, backends.folder(name), graph, options)) as second:
             on_second = count_mismatches(second(sample), backends.head(INTEGER)(sample))
         detail += f", and {on_second} in {len(sample)} images by {backend.runtime(options)}"
         mismatches += on_second

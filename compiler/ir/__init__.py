@@ -4,17 +4,19 @@ A value is named by its op's position in the list, and is an integer array [imag
 Where an op has several inputs, one of a single channel is repeated over channels, and one that has no grid
 (the exponent, and what is computed from it alone) is repeated over locations.
 
-There are three kinds of work: weighted sums (Dense, Resample, Sum), thresholds (Threshold, and Requantize for evenly
-spaced ones) and Product. Select and Concat only rearrange. H(z) is 1 for z >= 0, else 0.
+There are three kinds of work: weighted sums (Dense, Conv, Resample, Sum), thresholds (Threshold, Requantize for evenly
+spaced ones, and the maxima MaxPool and ReduceMax) and products (Product, MatMul). Select, Concat and Gather only
+rearrange. H(z) is 1 for z >= 0, else 0. Locations count row by row, and a list of tokens is a grid of one row.
 """
 
-from dataclasses import dataclass
-from typing import NamedTuple, TypeAlias
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from hcompile.compiler.ir.host import InputFormat
+from hcompile.compiler.ir.host import InputFormat, TensorSpec
 from hcompile.errors import InputError
 
 Value: TypeAlias = int
@@ -25,6 +27,39 @@ FLOAT32_LIMIT = 2**24  # float32 holds every integer up to here
 OUTPUT_LIMIT = 2**23  # below this, different integers stay different when scaled in float32
 NARROW_BITS = 24  # Lava's neurons hold this many, and so does float32; a graph keeps to them where it can
 BYTE_PAIR_LIMIT = 128  # x86 without VNNI adds two products of a byte and a weight in 16 bits, and saturates
+
+
+class Window(NamedTuple):
+    """The locations that one output reads. Each pair is rows, then columns."""
+
+    kernel: Grid
+    stride: Grid = (1, 1)
+    dilation: Grid = (1, 1)
+    before: Grid = (0, 0)  # padding
+    after: Grid = (0, 0)
+
+    @property
+    def size(self) -> int:
+        return self.kernel[0] * self.kernel[1]
+
+    def output_grid(self, grid: Grid) -> Grid:
+        rows, columns = (
+            (side + before + after - (kernel - 1) * dilation - 1) // stride + 1
+            for side, kernel, stride, dilation, before, after in zip(grid, *self, strict=True)
+        )
+        return rows, columns
+
+    def taps(self, grid: Grid) -> list[np.ndarray]:
+        """For rows, then columns: the index [tap, output] that each tap reads, which may lie in the padding."""
+        return [
+            np.arange(kernel)[:, None] * dilation + np.arange(side) * stride - before
+            for side, kernel, stride, dilation, before, _ in zip(self.output_grid(grid), *self, strict=True)
+        ]
+
+    def inner_taps(self, grid: Grid) -> list[np.ndarray]:
+        """The same, but a tap in the padding reads another of its window's places, which leaves a maximum as it is."""
+        inside = [(index, (index >= 0) & (index < side)) for index, side in zip(self.taps(grid), grid, strict=True)]
+        return [np.where(kept, index, np.take_along_axis(index, kept.argmax(0)[None], 0)) for index, kept in inside]
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,11 +91,42 @@ class Exponent(Op):
 
 
 @dataclass(frozen=True, eq=False)
+class Constant(Op):
+    """y[i, j, c] = values[i, j, c], for every image."""
+
+    values: np.ndarray
+
+
+@dataclass(frozen=True, eq=False)
 class Dense(Op):
     """y[o] = bias[o] + sum over c of weight[o, c] * x[c]"""
 
     weight: np.ndarray
     bias: np.ndarray
+
+
+@dataclass(frozen=True, eq=False)
+class Conv(Op):
+    """y[o] = bias[o] + weight[o] . (the channels of o's group at each tap of the window, row by row). Padding is 0.
+
+    Both x's channels and y's are cut into `groups` equal runs.
+    """
+
+    weight: np.ndarray
+    bias: np.ndarray
+    window: Window
+    groups: int
+
+    @property
+    def kernels(self) -> np.ndarray:
+        """The weights as [outputs, rows, columns, channels of a group]."""
+        return self.weight.reshape(len(self.bias), *self.window.kernel, -1)
+
+    @property
+    def read_channels(self) -> np.ndarray:
+        """The channel of x that each weight meets, as [groups, weights of a row]."""
+        width = self.weight.shape[1] // self.window.size
+        return np.tile(np.arange(self.groups * width).reshape(self.groups, width), self.window.size)
 
 
 @dataclass(frozen=True, eq=False)
@@ -121,8 +187,34 @@ class Requantize(Op):
 
 
 @dataclass(frozen=True, eq=False)
+class MaxPool(Op):
+    """y[c] = the largest x[c] in the window. Padding takes no part."""
+
+    window: Window
+
+
+@dataclass(frozen=True, eq=False)
+class ReduceMax(Op):
+    """y[g] = the largest channel in the g-th of `groups` equal runs of x."""
+
+    groups: int
+
+
+@dataclass(frozen=True, eq=False)
 class Product(Op):
     """y = x_0 * x_1"""
+
+
+@dataclass(frozen=True, eq=False)
+class MatMul(Op):
+    """A product of two values, on a's grid. b has L locations, and `heads` runs of D channels.
+
+    Over channels:  y[i, h L + j] = sum over d of a[i, h D + d] * b[j, h D + d]
+    Over locations: y[i, h D + d] = sum over j of a[i, h L + j] * b[j, h D + d]
+    """
+
+    heads: int
+    over: Literal["channels", "locations"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -141,8 +233,16 @@ class Concat(Op):
     """y = the channels of x_0, then those of x_1, and so on."""
 
 
-OPS = (Input, Exponent, Dense, Resample, Sum, Threshold, Requantize, Product, Select, Concat)
-WEIGHTED_SUMS = (Dense, Resample, Sum)
+@dataclass(frozen=True, eq=False)
+class Gather(Op):
+    """y[i, j] = x at the location index[i, j], or 0 where that is -1."""
+
+    index: np.ndarray
+
+
+BASIC_OPS = (Input, Exponent, Dense, Resample, Sum, Threshold, Requantize, Product, Select, Concat)  # on every target
+OPS = (*BASIC_OPS, Conv, MaxPool, ReduceMax, Constant, Gather, MatMul)
+WEIGHTED_SUMS = (Dense, Conv, Resample, Sum, MatMul)
 
 
 class Part(NamedTuple):
@@ -159,11 +259,15 @@ Output: TypeAlias = tuple[Part, ...]
 
 @dataclass(frozen=True, eq=False)
 class Graph:
-    """`ops[0]` is an Input. `labels[v]` names the layer of the model that value v belongs to."""
+    """`ops[0]` is an Input. `labels[v]` names the layer of the model that value v belongs to.
+
+    `specs` says how callers hold each input that is not float32 [N, C, H, W], and each output that is not as above.
+    """
 
     ops: tuple[Op, ...]
     labels: tuple[str, ...]
     outputs: dict[str, Output]
+    specs: dict[str, TensorSpec] = field(default_factory=dict)
 
     @property
     def inputs(self) -> dict[Value, Input]:
@@ -171,7 +275,7 @@ class Graph:
 
     @property
     def input(self) -> Input:
-        """For what takes one input only, as every target does."""
+        """For what takes one input only."""
         first, *others = self.inputs.values()
         if others:
             raise InputError(f"a second input, {others[0].name}, is not supported here")
@@ -191,6 +295,16 @@ class Graph:
     def output_values(self) -> list[Value]:
         return [part.value for output in self.outputs.values() for part in output]
 
+    def as_maps(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+        """From the inputs as callers hold them to [N, C, H, W]."""
+        pairs = zip(self.inputs.values(), inputs, strict=True)
+        return [self.specs[op.name].to_maps(x, op.grid) if op.name in self.specs else x for op, x in pairs]
+
+    def as_specified(self, outputs: Sequence[np.ndarray]) -> tuple[np.ndarray, ...]:
+        """From outputs [N, locations, channels] to how callers hold them."""
+        pairs = zip(self.outputs, outputs, strict=True)
+        return tuple(self.specs[name].from_rows(y) if name in self.specs else y for name, y in pairs)
+
 
 def is_difference(op: Op) -> bool:
     return isinstance(op, Sum) and len(op.inputs) == 2 and (op.gains.T == [1, -1]).all() and not op.bias.any()
@@ -208,6 +322,11 @@ def bilinear_taps(size: int, new_size: int) -> tuple[np.ndarray, np.ndarray]:
     before = np.floor(position)
     index = np.clip(before[:, None] + [0, 1], 0, size - 1).astype(np.int64)
     return index, np.stack([1 - (position - before), position - before], axis=1)
+
+
+def copying_taps(index: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
+    """One axis of a Resample that copies from `index`, and gives 0 where that lies outside 0..size."""
+    return index.clip(0, size - 1)[:, None], ((index >= 0) & (index < size)).astype(np.int64)[:, None]
 
 
 def tap_matrix(index: np.ndarray, weight: np.ndarray, size: int) -> np.ndarray:

@@ -75,6 +75,24 @@ class Builder:
     def product(self, a: ir.Value, b: ir.Value) -> ir.Value:
         return self.add(ir.Product((a, b)))
 
+    def maximum(self, *values: ir.Value) -> ir.Value:
+        """Pair by pair, as max(a, b) = b + relu(a - b)."""
+        if len(values) == 1:
+            return values[0]
+        a, b, *others = values
+        low = max(int(self.ranges[x].low.min()) for x in (a, b))
+        high = max(int(self.ranges[x].high.max()) for x in (a, b))
+        excess = self.requantize(self.sum([(1, a), (-1, b)]), 0, 0)
+        larger = self.requantize(self.sum([(1, b), (1, excess)]), 0, low, high)  # tightens only the proof
+        return self.maximum(*others, larger)
+
+    def largest_channels(self, x: ir.Value, groups: int = 1) -> ir.Value:
+        """ReduceMax in basic ops: half against half, until one is left of each group."""
+        while (width := self.ranges[x].channels // groups) > 1:
+            half = (np.arange(groups)[:, None] * width + np.arange((width + 1) // 2)).ravel()
+            x = self.maximum(self.select(x, half), self.select(x, half + width // 2))
+        return x
+
     def select(self, x: ir.Value, channels: ArrayLike) -> ir.Value:
         index = integers(channels)
         if np.array_equal(index, np.arange(self.ranges[x].channels)):

@@ -25,7 +25,7 @@ def last_uses(ops: Sequence[ir.Op], outputs: Iterable[ir.Value]) -> list[list[ir
 
 def live_ops(ops: Sequence[ir.Op], outputs: Iterable[ir.Value]) -> tuple[tuple[ir.Op, ...], dict[ir.Value, ir.Value]]:
     """The inputs and the ops that the outputs depend on, renumbered, and where each kept value went."""
-    live = {*outputs, *(value for value, op in enumerate(ops) if not op.inputs)}
+    live = {*outputs, *(value for value, op in enumerate(ops) if not (op.inputs or isinstance(op, ir.Constant)))}
     for value in reversed(range(len(ops))):
         if value in live:
             live.update(ops[value].inputs)

@@ -1,5 +1,6 @@
 """The float graph: the threshold graph's sums, products and rearrangements over floats, and a few ops of its own."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import reduce
@@ -13,7 +14,7 @@ from numpy.typing import ArrayLike
 from hcompile.compiler import ir
 from hcompile.compiler.ir.dataflow import last_uses, live_ops
 from hcompile.compiler.ir.expression import RELU, Expression
-from hcompile.compiler.ir.interpreter import Outputs
+from hcompile.compiler.ir.interpreter import Outputs, matmul
 
 # What to put in a value's place, given that value and its op's inputs.
 Changes = Mapping[ir.Value, Callable[..., torch.Tensor]]
@@ -21,11 +22,12 @@ Changes = Mapping[ir.Value, Callable[..., torch.Tensor]]
 
 @dataclass(frozen=True, eq=False)
 class FloatInput(ir.Op):
-    """y = the input of this name."""
+    """y = the input of this name. Pixels are whole numbers from 0 to 255."""
 
     name: str
     grid: ir.Grid
     channels: int
+    is_pixels: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,6 +36,21 @@ class Normalize(ir.Op):
 
     eps: float
     centred: bool = True
+
+
+@dataclass(frozen=True, eq=False)
+class GroupNormalize(ir.Op):
+    """y = (x - mean(x)) / sqrt(variance(x) + eps), over all locations, in each of `groups` equal runs of channels."""
+
+    eps: float
+    groups: int
+
+
+@dataclass(frozen=True, eq=False)
+class Softmax(ir.Op):
+    """y = exp(x) / sum(exp(x)), in each of `groups` equal runs of channels."""
+
+    groups: int
 
 
 @dataclass(frozen=True, eq=False)
@@ -97,7 +114,7 @@ class FloatOutput(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class FloatGraph:
-    """`ops[0]` is the input. `shapes` and `labels` run over the values."""
+    """`ops[0]` is the first input. `shapes` and `labels` run over the values."""
 
     ops: tuple[ir.Op, ...]
     shapes: tuple[Shape, ...]
@@ -110,29 +127,43 @@ class FloatGraph:
         return self.ops[0]
 
     @property
+    def inputs(self) -> dict[ir.Value, FloatInput]:
+        return {value: op for value, op in enumerate(self.ops) if isinstance(op, FloatInput)}
+
+    @property
     def output_values(self) -> list[ir.Value]:
         return [value for output in self.outputs.values() for value in output.values]
 
     def evaluate(
-        self, features: torch.Tensor, changes: Changes | None = None, outputs_only: bool = False
+        self,
+        features: torch.Tensor | Sequence[torch.Tensor],
+        changes: Changes | None = None,
+        outputs_only: bool = False,
     ) -> list[torch.Tensor]:
-        """Every value, as [N, H, W, C]. Freeing all but the outputs early halves the time."""
+        """From each input [N, C, H, W] to every value, as [N, H, W, C]. Freeing others early halves the time."""
         values: list[torch.Tensor] = []
-        features = features.permute(0, 2, 3, 1).contiguous()
+        waiting = [features] if isinstance(features, torch.Tensor) else list(features)
+        images, dtype = len(waiting[0]), waiting[0].dtype
+        del features  # so that a large input is freed once it has been read
         finished = last_uses(self.ops, self.output_values)
         for value, op in enumerate(self.ops):
             inputs = [values[source] for source in op.inputs]
-            result, features = apply(op, inputs) if value else features, torch.empty(0)
+            if isinstance(op, FloatInput):
+                result = waiting.pop(0).permute(0, 2, 3, 1).contiguous()
+            elif isinstance(op, ir.Constant):
+                result = torch.tensor(op.values, dtype=dtype).expand(images, -1, -1, -1)
+            else:
+                result = apply(op, inputs)
             values.append(changes[value](result, inputs) if changes and value in changes else result)
             for source in finished[value] if outputs_only else ():
                 values[source] = torch.empty(0)
         return values
 
-    def __call__(self, features: np.ndarray, changes: Changes | None = None) -> Outputs:
+    def __call__(self, features: np.ndarray | Sequence[np.ndarray], changes: Changes | None = None) -> Outputs:
+        arrays = [features] if isinstance(features, np.ndarray) else features
         with torch.inference_mode():
-            values = self.evaluate(
-                torch.from_numpy(np.require(features, np.float32, ["C", "W"])), changes, outputs_only=True
-            )
+            tensors = [torch.from_numpy(np.require(x, np.float32, ["C", "W"])) for x in arrays]
+            values = self.evaluate(tensors, changes, outputs_only=True)
             joined = [torch.cat([values[x].flatten(1, 2) for x in each.values], 1) for each in self.outputs.values()]
         pairs = zip(joined, self.outputs.values(), strict=True)
         return tuple((tensor[..., 0] if output.squeezed else tensor).numpy() for tensor, output in pairs)
@@ -176,8 +207,22 @@ def renumbered(outputs: Mapping[str, FloatOutput], position: Mapping[ir.Value, i
 
 
 def shape_of(op: ir.Op, inputs: Sequence[Shape]) -> Shape:
+    if isinstance(op, FloatInput):
+        return Shape(op.grid, op.channels)
+    if isinstance(op, ir.Constant):
+        return Shape(op.values.shape[:2], op.values.shape[2])
     grid, channels = inputs[0].grid, max(x.channels for x in inputs)
     match op:
+        case ir.Conv():
+            grid, channels = op.window.output_grid(grid), len(op.bias)
+        case ir.MaxPool():
+            grid = op.window.output_grid(grid)
+        case ir.ReduceMax():
+            channels = op.groups
+        case ir.MatMul():
+            channels = op.heads * math.prod(inputs[1].grid) if op.over == "channels" else inputs[1].channels
+        case ir.Gather():
+            grid = op.index.shape
         case ir.Dense() | ir.Sum():
             channels = len(op.bias)
         case ir.Resample():
@@ -198,6 +243,21 @@ def apply(op: ir.Op, inputs: Sequence[torch.Tensor]) -> torch.Tensor:
     match op:
         case ir.Dense():
             return F.linear(x, tensor(op.weight), tensor(op.bias))
+        case ir.Conv():
+            return convolve(op, x, tensor(op.weight), tensor(op.bias))
+        case ir.MaxPool():
+            pooled = F.max_pool2d(_padded(op.window, x, -math.inf), *op.window[:2], dilation=op.window.dilation)
+            return pooled.permute(0, 2, 3, 1)
+        case ir.ReduceMax():
+            return x.unflatten(-1, (op.groups, -1)).amax(-1)
+        case ir.MatMul():
+            return matmul(op, x, inputs[1])
+        case ir.Gather():
+            return F.pad(x.flatten(1, 2), (0, 0, 0, 1))[:, torch.tensor(op.index)]  # -1 is the row of zeros
+        case Softmax():
+            return x.unflatten(-1, (op.groups, -1)).softmax(-1).flatten(-2)
+        case GroupNormalize():
+            return torch.group_norm(x.permute(0, 3, 1, 2), op.groups, eps=op.eps).permute(0, 2, 3, 1)
         case ir.Resample():
             return _resample(op, x)
         case ir.Sum() if ir.is_difference(op):
@@ -222,6 +282,20 @@ def apply(op: ir.Op, inputs: Sequence[torch.Tensor]) -> torch.Tensor:
         case ir.Select():
             return x[..., torch.tensor(op.channels)]
     raise TypeError(f"the float graph has no rule for {type(op).__name__}")
+
+
+def convolve(op: ir.Conv, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    """With these weights in place of the op's own."""
+    window, kernels = op.window, weight.unflatten(1, (*op.window.kernel, -1)).permute(0, 3, 1, 2)
+    is_even = window.before == window.after  # then torch pads without a copy
+    maps, padding = (x.permute(0, 3, 1, 2), window.before) if is_even else (_padded(window, x, 0), (0, 0))
+    return F.conv2d(maps, kernels, bias, window.stride, padding, window.dilation, op.groups).permute(0, 2, 3, 1)
+
+
+def _padded(window: ir.Window, x: torch.Tensor, fill: float) -> torch.Tensor:
+    """As [N, C, H, W]."""
+    (top, left), (bottom, right) = window.before, window.after
+    return F.pad(x, (0, 0, left, right, top, bottom), value=fill).permute(0, 3, 1, 2)
 
 
 def _resample(op: ir.Resample, x: torch.Tensor) -> torch.Tensor:

@@ -1,7 +1,8 @@
 """The host's part: floats to integers before the graph, and integers to floats after it. Needs only numpy."""
 
+import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -15,6 +16,31 @@ FEWEST_STEPS = 64  # that an image's largest feature has to take
 SLIGHT_DETAIL = 2**11  # in finest steps: features that differ by less hardly move the outputs
 COARSEST = 0.25  # a step, as a share of how much features differ
 SAMPLED_CHANNELS, SAMPLED_LOCATIONS = 48, 256
+
+
+class TensorSpec(NamedTuple):
+    """How callers hold an input or an output: one image's [locations, channels], or its transpose, in `shape`.
+
+    Images are joined along the first axis.
+    """
+
+    name: str  # any text, so never for generated code
+    shape: tuple[int, ...]
+    channels_first: bool
+    dtype: Literal["float32", "float16", "float64", "uint8"] = "float32"
+    batch: int | str = "images"  # the first axis, as an ONNX file declares it
+
+    def to_maps(self, x: np.ndarray, grid: tuple[int, int]) -> np.ndarray:
+        """As [N, C, H, W]."""
+        channels = math.prod(self.shape) // math.prod(grid)
+        if self.channels_first:
+            return x.reshape(-1, channels, *grid)
+        return x.reshape(-1, *grid, channels).transpose(0, 3, 1, 2)
+
+    def from_rows(self, y: np.ndarray) -> np.ndarray:
+        """From [N, locations, channels], or [N, locations]."""
+        ordered = y.swapaxes(1, -1) if self.channels_first else y
+        return ordered.reshape(-1, *self.shape[1:]).astype(self.dtype, copy=False)
 
 
 class InputFormat(NamedTuple):

@@ -44,20 +44,27 @@ def summarise(graph: ir.Graph) -> dict[str, str]:
 
 
 def describe_input(graph: ir.Graph) -> str:
-    first = graph.input
-    bits = int((first.high - first.low).max()).bit_length()
-    shape = f"{len(first.scale)} x {first.grid[0]} x {first.grid[1]}, {bits} bits"
-    how = "scaled for each image within" if graph.input_format.max_exponent else "calibrated for"
-    return f"{shape}, {how} {first.floor.min():.4g} .. {first.ceiling.max():.4g}"
+    def described(value: ir.Value, op: ir.Input) -> str:
+        bits = int((op.high - op.low).max()).bit_length()
+        shape = f"{len(op.scale)} x {op.grid[0]} x {op.grid[1]}, {bits} bits"
+        how = "scaled for each image within" if graph.format_of(value).max_exponent else "calibrated for"
+        return f"{shape}, {how} {op.floor.min():.4g} .. {op.ceiling.max():.4g}"
+
+    return "; ".join(described(value, op) for value, op in graph.inputs.items())
 
 
 def _details(op: ir.Op) -> str:
     match op:
         case ir.Input():
             return op.name
-        case ir.Dense():
+        case ir.Dense() | ir.Conv():
             bits = signed_bits(int(op.weight.min()), int(op.weight.max()))
-            return f"{op.weight.shape[0]}x{op.weight.shape[1]} i{bits}, {np.count_nonzero(op.weight)} nonzero"
+            weights = f"{op.weight.shape[0]}x{op.weight.shape[1]} i{bits}, {np.count_nonzero(op.weight)} nonzero"
+            return weights if isinstance(op, ir.Dense) else f"{weights}, {_window(op.window)}, groups {op.groups}"
+        case ir.MaxPool():
+            return _window(op.window)
+        case ir.MatMul():
+            return f"over {op.over}, heads {op.heads}"
         case ir.Resample():
             return f"{op.row_index.shape[1]}x{op.column_index.shape[1]} taps"
         case ir.Sum():
@@ -69,6 +76,10 @@ def _details(op: ir.Op) -> str:
         case ir.Select():
             return f"channels {_span(op.channels)}"
     return ""
+
+
+def _window(window: ir.Window) -> str:
+    return "window {}x{}, stride {}x{}".format(*window.kernel, *window.stride)
 
 
 def _span(values: np.ndarray) -> str:

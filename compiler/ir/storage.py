@@ -1,6 +1,7 @@
 """The saved form of a threshold graph: a safetensors file, with the op list as JSON in its header."""
 
 import dataclasses
+import hashlib
 import math
 from pathlib import Path
 from typing import Annotated, Any
@@ -13,12 +14,13 @@ from safetensors import SafetensorError, safe_open
 
 from hcompile.compiler import ir
 from hcompile.compiler.detector import INPUT_NAME, OUTPUT_NAMES
+from hcompile.compiler.ir.host import TensorSpec
 from hcompile.compiler.ir.ranges import InvalidGraph, prove
 from hcompile.errors import check_version, reading
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 FLOAT_FIELDS = ("scale", "floor", "ceiling")
-MAX_CONSTANTS = 2**25  # a bit in the file can be eight bytes in memory, and be used many times
+MAX_CONSTANTS = 2**27  # a bit in the file can be eight bytes in memory, and be used many times
 MAX_OPS = 20_000
 KINDS = {kind.__name__: kind for kind in ir.OPS}
 
@@ -27,7 +29,7 @@ class _Array(msgspec.Struct):
     """Floats are stored as they are. Integers are stored less `low`, in `bits` bits each, low bit first."""
 
     tensor: str
-    shape: Annotated[tuple[Annotated[int, Meta(ge=1)], ...], Meta(max_length=2)]
+    shape: Annotated[tuple[Annotated[int, Meta(ge=1)], ...], Meta(max_length=3)]
     low: int = 0
     bits: int | None = None
 
@@ -43,6 +45,7 @@ class _Header(msgspec.Struct):
     format_version: int
     ops: list[_Op]
     outputs: dict[str, list[tuple[int, _Array]]]
+    specs: dict[str, TensorSpec]
 
 
 def packed_bits(values: np.ndarray) -> int:
@@ -51,9 +54,8 @@ def packed_bits(values: np.ndarray) -> int:
 
 def stored_weights(graph: ir.Graph) -> list[np.ndarray]:
     """A matrix that several ops share is stored once."""
-    return list(
-        {(op.weight.shape, op.weight.tobytes()): op.weight for op in graph.ops if isinstance(op, ir.Dense)}.values()
-    )
+    weights = [op.weight for op in graph.ops if isinstance(op, ir.Dense | ir.Conv)]
+    return list({(weight.shape, hashlib.sha1(weight.tobytes()).digest()): weight for weight in weights}.values())
 
 
 def weight_bytes(graph: ir.Graph) -> int:
@@ -79,6 +81,8 @@ def to_bytes(graph: ir.Graph) -> bytes:
             return _Array(keep(np.ascontiguousarray(value, np.float32)), value.shape)
         low, bits = int(value.min()), packed_bits(value)
         octets = (value.ravel().astype(np.int64) - low).astype("<u8").view(np.uint8).reshape(-1, 8)
+        if bits == 8:  # a backbone's weights, for which the general way takes seconds
+            return _Array(keep(octets[:, 0].copy()), value.shape, low, bits)
         packed = np.packbits(np.unpackbits(octets, axis=1, count=bits, bitorder="little"), bitorder="little")
         return _Array(keep(packed), value.shape, low, bits)
 
@@ -92,7 +96,7 @@ def to_bytes(graph: ir.Graph) -> bytes:
         for op, label in zip(graph.ops, graph.labels, strict=True)
     ]
     outputs = {name: [(value, store(scale)) for value, scale in output] for name, output in graph.outputs.items()}
-    header = msgspec.json.encode(_Header(FORMAT_VERSION, ops, outputs)).decode()
+    header = msgspec.json.encode(_Header(FORMAT_VERSION, ops, outputs, graph.specs)).decode()
     return safetensors.numpy.save(tensors, metadata={"hcompile": header})
 
 
@@ -101,6 +105,7 @@ def load_graph(path: Path) -> ir.Graph:
     with reading(f"the graph {path}", *faults), safe_open(path, "numpy") as file:
         fields = msgspec.json.decode((file.metadata() or {}).get("hcompile", "{}"), type=dict)
         fields = _from_version_1(fields) if fields.get("format_version") == 1 else fields
+        fields |= {"format_version": 3, "specs": {}} if fields.get("format_version") == 2 else {}
         check_version(path, fields.get("format_version"), FORMAT_VERSION)
         header = msgspec.convert(fields, _Header)
         described = [_typed_fields(op) for op in header.ops]
@@ -119,7 +124,7 @@ def load_graph(path: Path) -> ir.Graph:
             name: tuple(ir.Part(value, fetch("scale", scale)) for value, scale in output)
             for name, output in header.outputs.items()
         }
-        graph = ir.Graph(ops, tuple(op.label for op in header.ops), outputs)
+        graph = ir.Graph(ops, tuple(op.label for op in header.ops), outputs, header.specs)
         prove(graph)
         return graph
 
@@ -159,5 +164,7 @@ def _unpack(array: _Array, stored: np.ndarray, field: str) -> np.ndarray:
         return stored.reshape(array.shape)
     if not 1 <= bits <= 41 or abs(array.low) > 2**40 or stored.shape != ((count * bits + 7) // 8,):
         raise ValueError(f"tensor {array.tensor} does not fit its description")
+    if bits == 8:
+        return (stored.astype(np.int64) + array.low).reshape(array.shape)
     planes = np.unpackbits(stored, count=count * bits, bitorder="little").reshape(count, bits)
     return (np.einsum("vb,b->v", planes, 1 << np.arange(bits, dtype=np.int64)) + array.low).reshape(array.shape)

@@ -17,6 +17,7 @@ from hcompile.outputs import check_replaceable
 from hcompile.runtime.artifact import KIND, Program
 from hcompile.settings import Given
 from hcompile.targets import get_target, options_of
+from hcompile.targets.support import supported_graph
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,10 @@ class Artifact:
         """What the target has to say about this head."""
         manifest = self.program.manifest
         notes = getattr(get_target(manifest.target), "notes", None)
-        return notes(self.program.graph, options_of(manifest.target, manifest.settings), self.folder) if notes else []
+        if not notes:
+            return []
+        graph = supported_graph(manifest.target, self.program.graph)
+        return notes(graph, options_of(manifest.target, manifest.settings), self.folder)
 
 
 def compile_head(

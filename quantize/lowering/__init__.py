@@ -1,5 +1,6 @@
 """Turns a folded float graph and its plan into a threshold graph, op by op. It makes no choices of its own."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -87,7 +88,8 @@ class Lowering:
                 a, b = (values.rescaled(x) for x in values.operands(op.inputs))
                 return arithmetic.product(graph, a, b)
             case Maximum():
-                return arithmetic.maximum(graph, values.comparable(op.inputs))
+                terms = values.comparable(op.inputs)
+                return replace(terms[0], value=graph.maximum(*(x.value for x in terms)))
             case ir.Select():
                 x, channels = values[first], op.channels
                 return Fixed(graph.select(x.value, channels), x.scale[channels], x.offset[channels], x.dynamic)

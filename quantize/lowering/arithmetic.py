@@ -96,28 +96,3 @@ def product(graph: Builder, a: Fixed, b: Fixed) -> Fixed:
         dropped[(sizes / 2**dropped).argmax()] += 1
     a, b = shift(graph, a, dropped[0]), shift(graph, b, dropped[1])
     return Fixed.plain(graph.product(a.value, b.value), a.scale * b.scale)
-
-
-def larger(graph: Builder, a: ir.Value, b: ir.Value) -> ir.Value:
-    """max(a, b) = b + relu(a - b)"""
-    low = max(int(graph.ranges[x].low.min()) for x in (a, b))
-    high = max(int(graph.ranges[x].high.max()) for x in (a, b))
-    excess = graph.requantize(graph.sum([(1, a), (-1, b)]), 0, 0)
-    return graph.requantize(graph.sum([(1, b), (1, excess)]), 0, low, high)  # tightens only the proof
-
-
-def maximum(graph: Builder, terms: Sequence[Fixed]) -> Fixed:
-    """Pair by pair. The terms share their steps."""
-    values = [x.value for x in terms]
-    while len(values) > 1:
-        a, b, *values = values
-        values.append(larger(graph, a, b))
-    return replace(terms[0], value=values[0])
-
-
-def largest_channel(graph: Builder, x: ir.Value) -> ir.Value:
-    """Half against half, until one is left."""
-    while (channels := graph.ranges[x].channels) > 1:
-        half = np.arange((channels + 1) // 2)
-        x = larger(graph, graph.select(x, half), graph.select(x, half + channels // 2))
-    return x

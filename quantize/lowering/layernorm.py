@@ -11,7 +11,6 @@ import numpy as np
 from hcompile.compiler import ir
 from hcompile.compiler.ir.builder import Builder, integers
 from hcompile.compiler.ir.fixed_point import Fixed, matrix_product, saturating_sum, shift, shift_to_fit
-from hcompile.quantize.lowering.arithmetic import larger, largest_channel
 from hcompile.quantize.plan import Weights
 
 ENERGY_LIMIT = ir.OUTPUT_LIMIT - 1  # of a sum of squares
@@ -61,7 +60,7 @@ def scaled_operand(
     else:
         extra = graph.sum([(0, graph.select(x.value, [0]))], root)
     body = _roughly_centred(graph, x.value) if centre else x.value
-    top = larger(graph, largest_channel(graph, larger(graph, body, graph.sum([(-1, body)]))), extra)
+    top = graph.maximum(graph.largest_channels(graph.maximum(body, graph.sum([(-1, body)]))), extra)
     reach = graph.ranges[top].magnitude
     if max(graph.ranges[x.value].magnitude, graph.ranges[extra].magnitude // 2) <= WIDEST:
         reach = min(reach, 2 * WIDEST)  # more takes a mean and a channel at opposite ends of the proven range
