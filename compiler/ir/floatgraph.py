@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import reduce
 from typing import NamedTuple
 
@@ -14,6 +14,7 @@ from numpy.typing import ArrayLike
 from hcompile.compiler import ir
 from hcompile.compiler.ir.dataflow import last_uses, live_ops
 from hcompile.compiler.ir.expression import RELU, Expression
+from hcompile.compiler.ir.host import TensorSpec
 from hcompile.compiler.ir.interpreter import Outputs, matmul
 
 # What to put in a value's place, given that value and its op's inputs.
@@ -120,6 +121,7 @@ class FloatGraph:
     shapes: tuple[Shape, ...]
     labels: tuple[str, ...]
     outputs: dict[str, FloatOutput]
+    specs: dict[str, TensorSpec] = field(default_factory=dict)  # for a target to follow; passes drop them
 
     @property
     def input(self) -> FloatInput:
