@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import reduce
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -61,23 +61,41 @@ class Maximum(ir.Op):
 
 @dataclass(frozen=True, eq=False)
 class Quantize(ir.Op):
-    """y = step * clip(round(x / step), low, high): a rounding that the head was trained with."""
+    """y = step * clip(round(x / step), low, high): a rounding that the head was trained with, or that is simulated.
 
-    step: float
-    low: int
-    high: int
+    A simulated one may have a step and limits for each channel.
+    """
+
+    step: Any
+    low: Any
+    high: Any
 
 
 @dataclass(frozen=True, eq=False)
-class TrainedDense(ir.Dense):
-    """A Dense whose weights are `integers` times one step a row already. It keeps them."""
+class QuantizeTokens(ir.Op):
+    """y = step * round(x / step), where each location's step is its largest magnitude over 127."""
 
+
+class Trained:
+    """An op whose weights are `integers` times one step a row already. It keeps them."""
+
+    weight: np.ndarray
     integers: np.ndarray
 
     @property
     def scales(self) -> np.ndarray:
         scales = (self.weight * self.integers).sum(axis=1) / np.maximum(np.square(self.integers).sum(axis=1), 1)
         return np.where(scales, scales, np.abs(scales).max() or 1)
+
+
+@dataclass(frozen=True, eq=False)
+class TrainedDense(ir.Dense, Trained):
+    integers: np.ndarray
+
+
+@dataclass(frozen=True, eq=False)
+class TrainedConv(ir.Conv, Trained):
+    integers: np.ndarray
 
 
 @dataclass(frozen=True, eq=False)
@@ -274,7 +292,10 @@ def apply(op: ir.Op, inputs: Sequence[torch.Tensor]) -> torch.Tensor:
         case Maximum():
             return reduce(torch.maximum, inputs)
         case Quantize():
-            return round_through(x / op.step).clamp(op.low, op.high) * op.step
+            return round_through(x / tensor(op.step)).clamp(tensor(op.low), tensor(op.high)) * tensor(op.step)
+        case QuantizeTokens():
+            step = x.abs().amax(-1, keepdim=True).clamp(min=1e-30) / 127
+            return round_through(x / step) * step
         case ir.Product():
             return x * inputs[1]
         case ir.Concat():
