@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from brevitas.core.stats import NegativeMinOrZero, NegativePercentileOrZero
+from brevitas.core.stats import NegativePercentileOrZero
 
 from hcompile.compiler import ir
 from hcompile.compiler.ir.floatgraph import FloatGraph, noise
@@ -13,6 +13,7 @@ from hcompile.errors import InputError
 
 SAMPLED_LOCATIONS = 12_000
 SAMPLED_FLOATS = 2**27  # of all values together
+SAMPLED_STENCILS = 1024  # a depthwise convolution has few weights to fit
 SAMPLED_IMAGES, PROBED_IMAGES = 4, 2
 LOSSLESS_BITS = 8
 
@@ -27,10 +28,15 @@ class Calibration:
 
     count: int
     images: np.ndarray  # a few whole ones
-    samples: list[torch.Tensor]  # [locations, channels]; values on one grid share their locations
+    samples: list[torch.Tensor]  # [locations, channels]
+    patches: dict[ir.Value, torch.Tensor]  # what each Conv reads, as [locations, groups, weights of a row]
     least: list[np.ndarray]
     most: list[np.ndarray]
     peak_energy: list[float]  # the largest sum of squares at a location
+
+    def operand(self, value: ir.Value, op: ir.Op) -> torch.Tensor:
+        """Samples of what a Dense or a Conv reads, as [locations, groups, weights of a row]."""
+        return self.patches[value] if isinstance(op, ir.Conv) else self.samples[op.inputs[0]][:, None]
 
     def span(self, value: ir.Value, bits: int) -> tuple[np.ndarray, np.ndarray]:
         """The range, for each channel, that `bits` are best spent on. It holds 0."""
@@ -43,41 +49,85 @@ class Calibration:
 
 
 def calibrate(graph: FloatGraph, images: Images) -> Calibration:
+    """One image at a time, and each value is freed once it has been read."""
     if not len(images):
         raise InputError("the calibration set is empty")
-    lowest = NegativeMinOrZero(stats_reduce_dim=0)
-    least: list[torch.Tensor] = []
-    negated_most: list[torch.Tensor] = []
-    energy = [0.0] * len(graph.ops)
-    samples: list[list[torch.Tensor]] = [[] for _ in graph.ops]
+    widths = sum(shape.channels for shape in graph.shapes) + sum(map(_patch_size, graph.ops))
+    locations = min(SAMPLED_LOCATIONS, SAMPLED_FLOATS // widths)
+    observers = [_Observer(op, locations, len(images)) for op in graph.ops]
     for index in range(len(images)):
         features = torch.tensor(images[index], dtype=torch.float32)
         if not features.isfinite().all():
             raise InputError(f"calibration sample {index} holds NaN or infinity")
         with torch.no_grad():
-            values = [value.flatten(0, 2) for value in graph.evaluate(features[None])]
-        locations = min(SAMPLED_LOCATIONS, SAMPLED_FLOATS // sum(x.shape[1] for x in values))
-        per_image = -(-locations // len(images))
-        # amin and amax first: they are several times as fast as the min that Brevitas calls.
-        ends = [torch.stack([x.amin(0), x.amax(0)]) for x in values]
-        least = [lowest(torch.vstack([x, *least[v : v + 1]])) for v, x in enumerate(ends)]
-        negated_most = [lowest(torch.vstack([-x, *negated_most[v : v + 1]])) for v, x in enumerate(ends)]
-        for value, x in enumerate(values):
-            energy[value] = max(energy[value], float(torch.linalg.vector_norm(x, dim=1).max()) ** 2)
-            samples[value].append(x[np.random.default_rng(index).permutation(len(x))[:per_image]])
-    if not all(np.isfinite(energy)):
+            graph.evaluate(features[None], dict(enumerate(observers)), outputs_only=True)
+    if not all(np.isfinite(each.energy) for each in observers):
         raise Overflow("the float head overflows on the calibration data")
-    if not energy[0]:
+    if not observers[0].energy:
         raise InputError("the calibration features are all zero")
     chosen = np.unique(np.linspace(0, len(images) - 1, SAMPLED_IMAGES).astype(int))
     return Calibration(
         len(images),
         np.stack([images[int(index)] for index in chosen]).astype(np.float32),
-        [torch.cat(samples.pop(0)) for _ in graph.ops],
-        [x.double().numpy() for x in least],
-        [-x.double().numpy() for x in negated_most],
-        energy,
+        [each.samples.rows for each in observers],
+        {value: each.patches.rows for value, each in enumerate(observers) if isinstance(each.op, ir.Conv)},
+        [each.least.double().numpy() for each in observers],
+        [each.most.double().numpy() for each in observers],
+        [each.energy for each in observers],
     )
+
+
+def _patch_size(op: ir.Op) -> int:
+    return op.weight.shape[1] * op.groups if isinstance(op, ir.Conv) and not is_depthwise(op) else 0
+
+
+def is_depthwise(op: ir.Op) -> bool:
+    """Whether each output reads one channel of several."""
+    return isinstance(op, ir.Conv) and op.groups > 1 and op.weight.shape[1] == op.window.size
+
+
+class _Samples:
+    """The same number of locations from each image."""
+
+    def __init__(self, locations: int, images: int) -> None:
+        self.per_image, self.images, self.seen, self.rows = -(-locations // images), images, 0, torch.empty(0)
+
+    def chosen(self, count: int) -> np.ndarray:
+        return np.random.default_rng(self.seen).choice(count, min(self.per_image, count), replace=False)
+
+    def add(self, rows: torch.Tensor) -> None:
+        if not self.seen:
+            self.rows = torch.empty(self.images * len(rows), *rows.shape[1:])
+        self.rows[self.seen * len(rows) :][: len(rows)] = rows
+        self.seen += 1
+
+
+class _Observer:
+    """A change to the float graph that changes nothing."""
+
+    def __init__(self, op: ir.Op, locations: int, images: int) -> None:
+        self.op, self.least, self.most, self.energy = op, torch.zeros(1), torch.zeros(1), 0.0
+        self.samples = _Samples(locations, images)
+        self.patches = _Samples(SAMPLED_STENCILS if is_depthwise(op) else locations, images)
+
+    def __call__(self, y: torch.Tensor, inputs: list[torch.Tensor]) -> torch.Tensor:
+        x = y.flatten(0, 2)
+        self.least, self.most = torch.minimum(self.least, x.amin(0)), torch.maximum(self.most, x.amax(0))
+        self.energy = float(np.maximum(self.energy, torch.linalg.vector_norm(x, dim=1).max().item() ** 2))
+        self.samples.add(x[self.samples.chosen(len(x))])
+        if isinstance(self.op, ir.Conv):
+            self.patches.add(_patches(self.op, inputs[0][0], np.divmod(self.patches.chosen(len(x)), y.shape[2])))
+        return y
+
+
+def _patches(op: ir.Conv, x: torch.Tensor, places: tuple[np.ndarray, np.ndarray]) -> torch.Tensor:
+    """What the outputs at these rows and columns read."""
+    height, width = x.shape[:2]
+    rows, columns = (taps[:, at].T for taps, at in zip(op.window.taps((height, width)), places, strict=True))
+    rows, columns = rows[:, :, None], columns[:, None]
+    inside = (rows >= 0) & (rows < height) & (columns >= 0) & (columns < width)
+    taps = x[rows.clip(0, height - 1), columns.clip(0, width - 1)] * torch.tensor(inside)[..., None]
+    return taps.view(len(taps), op.window.size, op.groups, -1).transpose(1, 2).flatten(2)
 
 
 def probe_images(graph: FloatGraph, calibration: Calibration | None) -> np.ndarray:

@@ -5,7 +5,7 @@ import numpy as np
 from hcompile.compiler import ir
 from hcompile.compiler.ir.builder import integers
 from hcompile.compiler.ir.dataflow import users
-from hcompile.compiler.ir.floatgraph import ComposedResample, FloatGraph, Normalize, Quantize, TrainedDense, worst_error
+from hcompile.compiler.ir.floatgraph import ComposedResample, FloatGraph, Normalize, Quantize, Trained, worst_error
 from hcompile.compiler.ir.host import SLIGHT_DETAIL, InputFormat
 from hcompile.quantize.calibration import Calibration
 from hcompile.quantize.plan import InputPlan
@@ -22,6 +22,7 @@ HIDDEN_FINEST = 2.0**-12  # features then reach 4096: hidden values have to span
 MOST_EXPONENT = 56  # where only norms read the input, so that its scale is never multiplied in
 SHORT_TAPS = 2
 LEAST_EPS = 1e-20
+MATRICES = ir.Dense, ir.Conv
 
 
 def plan_input(graph: FloatGraph, calibration: Calibration | None, bits: int | None, weight_bits: int) -> InputPlan:
@@ -68,7 +69,7 @@ def _reads_trained_integers(graph: FloatGraph) -> bool:
     for value, op in enumerate(graph.ops):
         if isinstance(op, ir.Select | ir.Concat | Normalize) and not near.isdisjoint(op.inputs):
             near.add(value)
-    return any(isinstance(op, TrainedDense) and op.inputs[0] in near for op in graph.ops)
+    return any(isinstance(op, Trained) and op.inputs[0] in near for op in graph.ops)
 
 
 def _as_trained(rounding: Quantize, channels: int) -> InputPlan:
@@ -96,7 +97,7 @@ def _scaled_by_image(graph: FloatGraph, chosen: int | None) -> InputPlan:
         finest, max_exponent = _finest_useful_scale(norms), MOST_EXPONENT
     elif is_linear:
         # The weights say how large a feature has to be to matter.
-        gains = [np.linalg.norm(op.weight, axis=1).max() if isinstance(op, ir.Dense) else 1 for op in readers]
+        gains = [np.linalg.norm(op.weight, axis=1).max() if isinstance(op, MATRICES) else 1 for op in readers]
         finest, max_exponent = 1 / SLIGHT_DETAIL / max(*gains, 1), max_exponent + 1
     scale = np.full(channels, 2 ** np.ceil(np.log2(finest)), np.float32)
     high = np.full(channels, 2 ** (bits - 1) - 1)
@@ -107,7 +108,7 @@ def _scaled_by_image(graph: FloatGraph, chosen: int | None) -> InputPlan:
 def _is_last_step(op: ir.Op, shared: frozenset[ir.Value]) -> bool:
     """Whether it is part of one matrix from the input to the outputs, with no hidden value to hold."""
     is_gain = isinstance(op, ir.Sum) and len(op.inputs) == 1
-    return is_gain or isinstance(op, ir.Select) or (isinstance(op, ir.Dense) and op.inputs[0] in shared)
+    return is_gain or isinstance(op, ir.Select) or (isinstance(op, MATRICES) and op.inputs[0] in shared)
 
 
 def _calibrated(graph: FloatGraph, calibration: Calibration, bits: int, one_scale: bool) -> InputPlan:

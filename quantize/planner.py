@@ -115,7 +115,7 @@ def _with_weights(graph: FloatGraph, plan: Plan, matrices: Matrices) -> Lowering
     weights: dict[ir.Value, Weights] = {}
     proof = Lowering(graph, replace(plan, weights=weights))
     for value, op in enumerate(graph.ops[1:], start=1):
-        if isinstance(op, ir.Dense):
+        if isinstance(op, ir.Dense | ir.Conv):
             _, operand = proof.matrix_operand(value, matrices.required_scale(value))
             weights[value] = matrices.rounded(value, operand)
         proof.add(value)

@@ -1,6 +1,7 @@
 """Weight scales and integer weights, by Brevitas."""
 
 import warnings
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -13,12 +14,15 @@ with warnings.catch_warnings():
     warnings.filterwarnings("ignore", "fast_hadamard_transform")
     from brevitas.core.stats import AbsMax
     from brevitas.graph.gpfq import GPFQ, gpfq_mode
-    from brevitas.graph.gptq import gptq_mode
+    from brevitas.graph.gptq import GPTQ
     from brevitas.graph.qronos import Qronos
     from brevitas.nn import QuantLinear
     from brevitas.quant import Int8WeightPerChannelFloat, Int8WeightPerChannelFloatMSE
 
 FITTED_SCALE_BITS = 5  # at this width and below, clipping the largest weights pays
+DEPTHWISE_BITS = 8  # a few weights a channel, with few neighbours to take up their error
+GPTQ_COLUMNS, GPTQ_BATCH = 1536, 32  # that are corrected together, and that are updated at once
+DAMPING = 0.01
 
 
 class BoundedLinear(QuantLinear):
@@ -64,13 +68,25 @@ def quant_layer(weight: np.ndarray, bits: int, reads_bytes: bool) -> BoundedLine
     return layer
 
 
+@torch.no_grad()
 def rounded_layer(
     weight: np.ndarray, bits: int, reads_bytes: bool = False, samples: torch.Tensor | None = None, method: str = "gptq"
 ) -> BoundedLinear:
-    """Round a matrix whose rows peak at 1, correcting for the error on `samples` of its input if there are any."""
+    """Round a matrix whose rows peak at 1, correcting for the error on `samples` of its input if there are any.
+
+    They are [count, columns], or [count, groups, columns] where each equal run of rows has an input of its own.
+    """
     layer = quant_layer(weight, bits, reads_bytes)
-    if samples is not None and samples.any() and method != "nearest":
-        _correct_rounding(layer, samples, method)
+    if samples is None or method == "nearest":
+        return layer
+    scale, by_group = layer.quant_weight().scale, samples.view(len(samples), -1, weight.shape[1]).unbind(1)
+    for rows, own in zip(np.split(np.arange(len(weight)), len(by_group)), by_group, strict=True):
+        if own.any() and method == "gptq":
+            top = 2 ** (bits - 1) - 1
+            bounds = layer.lowest[rows].clamp(min=-top), layer.highest[rows].clamp(max=top)
+            layer.weight[rows] = gptq(layer.weight[rows] / scale[rows], *bounds, own) * scale[rows]
+        elif own.any():
+            layer.weight[rows] = _follow_path(quant_layer(weight[rows], bits, reads_bytes), own, method)
     return layer
 
 
@@ -81,20 +97,79 @@ def integers_and_scales(layer: BoundedLinear) -> tuple[np.ndarray, np.ndarray]:
     return integers, np.where(integers.any(axis=1), rounded.scale.double().numpy().ravel(), 2.0**-7)
 
 
+class _WholeSteps(GPTQ):
+    """For weights that are counted in steps. Calling a quantizer for each column would take most of the time."""
+
+    def __init__(self, steps: torch.Tensor, lowest: torch.Tensor, highest: torch.Tensor) -> None:
+        layer = torch.nn.Linear(*steps.shape[::-1], bias=False, device="meta")
+        layer.weight = torch.nn.Parameter(steps.T.clone(memory_format=torch.contiguous_format).T)  # columns are read
+        layer.weight_quant = SimpleNamespace(requires_quant_input=False)  # type: ignore[assignment]
+        super().__init__(layer, "matrix", True, 1, False, -(-steps.shape[1] // GPTQ_BATCH))
+        self.lowest, self.highest = lowest, highest
+
+    def get_quant_weights(self, offset: int, start: int, orders: list[torch.Tensor]) -> torch.Tensor:
+        column = int(orders[0][start + offset])
+        return self.layer.weight.data[:, column].round().clamp(self.lowest[:, column], self.highest[:, column])[None]
+
+
 @torch.no_grad()
-def _correct_rounding(layer: BoundedLinear, samples: torch.Tensor, method: str) -> None:
+def gptq(steps: torch.Tensor, lowest: torch.Tensor, highest: torch.Tensor, samples: torch.Tensor) -> torch.Tensor:
+    """Whole numbers within the bounds, whose errors on `samples` cancel. A long row goes in runs, to save time."""
+    rounded, samples = torch.empty_like(steps), samples / samples.abs().max()
+    faint = samples.square().mean()  # for each channel, since GPTQ zeroes the weights of one that it never saw move
+    for columns in torch.arange(steps.shape[1]).tensor_split(-(-steps.shape[1] // GPTQ_COLUMNS)):
+        own = samples[:, columns]
+        correction = _WholeSteps(steps[:, columns], lowest[:, columns], highest[:, columns])
+        correction.H = (own.T @ own + faint * torch.eye(len(columns)))[None] / len(own)
+        correction.single_layer_update()
+        rounded[:, columns] = correction.layer.weight.round().clamp(correction.lowest, correction.highest)
+    return rounded
+
+
+def _follow_path(layer: BoundedLinear, samples: torch.Tensor, method: str) -> torch.Tensor:
+    """The weights that GPFQ or Qronos leaves."""
     samples = samples / samples.abs().max()
-    # Each channel gets a faint sample of its own, since GPTQ zeroes the weights of one that it never saw move.
-    faint = torch.eye(samples.shape[1]) * samples.square().mean().sqrt()
-    model, options = torch.nn.Sequential(layer), {"use_quant_activations": False, "act_order": True}
-    if method == "gptq":
-        mode = gptq_mode(model, create_weight_orig=False, num_blocks=8, **options)
-    else:
-        mode = gpfq_mode(model, algorithm_impl=Qronos if method == "qronos" else GPFQ, **options)
+    faint = torch.eye(samples.shape[1]) * samples.square().mean().sqrt()  # as for GPTQ
+    algorithm = Qronos if method == "qronos" else GPFQ
+    mode = gpfq_mode(torch.nn.Sequential(layer), algorithm_impl=algorithm, use_quant_activations=False, act_order=True)
     with warnings.catch_warnings(), mode as correction:
         warnings.filterwarnings("ignore", "Named tensors")  # Brevitas uses them where torch still has them
         correction.model(torch.cat([samples, faint]))
         correction.update()
+    return layer.weight.data
+
+
+def fitted_stencils(weight: np.ndarray, patches: torch.Tensor | None) -> tuple[np.ndarray, np.ndarray]:
+    """A depthwise convolution's integers, and each row's scale."""
+    peaks = row_peaks(weight)
+    integers, scale = integers_and_scales(rounded_layer(weight / peaks[:, None], DEPTHWISE_BITS))
+    scale = scale * peaks
+    return (
+        integers if patches is None else diffused(weight / scale[:, None], covariances(patches, len(weight)))
+    ), scale
+
+
+def covariances(patches: torch.Tensor, rows: int) -> np.ndarray:
+    """[rows, taps, taps]. The mean is left to the bias."""
+    centred = (patches - patches.mean(0)).transpose(0, 1).double()
+    moments = (centred.transpose(1, 2) @ centred).numpy().repeat(rows // len(centred), axis=0)
+    sizes = np.einsum("rtt->r", moments)[:, None, None] / moments.shape[1]
+    return moments / np.where(sizes > 0, sizes, 1) + DAMPING * np.eye(moments.shape[1])
+
+
+def diffused(steps: np.ndarray, covariance: np.ndarray) -> np.ndarray:
+    """Whole numbers near `steps` [..., rows, taps]. Taps see like values, so each takes the errors before it."""
+    top, left = 2 ** (DEPTHWISE_BITS - 1) - 1, steps.copy()
+    spread = np.linalg.cholesky(np.linalg.inv(covariance))
+    for tap in range(steps.shape[-1]):
+        error = left[..., tap] - np.rint(left[..., tap]).clip(-top, top) * (steps[..., tap] != 0)
+        left -= (error / spread[:, tap, tap])[..., None] * spread[:, :, tap]
+    return np.rint(left).astype(np.int64)
+
+
+def row_peaks(weight: np.ndarray) -> np.ndarray:
+    peaks = np.abs(weight).max(axis=1)
+    return np.where(peaks > 0, peaks, peaks.max() or 1)
 
 
 def _pairs(weight: torch.Tensor) -> torch.Tensor:

@@ -54,22 +54,40 @@ def spread(graph: Builder, x: Fixed, channels: int) -> Fixed:
     return replace(x.times(np.ones(channels)), value=graph.select(x.value, np.zeros(channels)))
 
 
-def matrix_product(graph: Builder, x: ir.Value, weight: np.ndarray) -> tuple[ir.Value, int]:
-    """weight @ x >> dropped, and the fewest `dropped` at which the sum fits."""
-    proven, channels = graph.ranges[x], weight.shape[1]
-    dropped = int(shift_to_fit((np.abs(weight) @ (proven.magnitudes + 1.0)).max(), 0.9 * graph.sum_limit))
+def by_weight(op: ir.Op | None, by_channel: np.ndarray) -> np.ndarray:
+    """For each weight of a Dense or a Conv, the entry of the channel that it meets. It broadcasts over the rows."""
+    if not isinstance(op, ir.Conv):
+        return by_channel
+    met = by_channel[op.read_channels]
+    return met.repeat(len(op.bias) // op.groups, axis=0) if op.groups > 1 else met[0]
+
+
+def matrix_product(
+    graph: Builder, x: ir.Value, weight: np.ndarray, conv: ir.Conv | None = None
+) -> tuple[ir.Value, int]:
+    """weight @ x >> dropped, and the fewest `dropped` at which the sum fits. `conv` gives a window and groups."""
+    proven, channels = graph.ranges[x], weight.shape[1] // (conv.window.size if conv else 1)
+    reach = (np.abs(weight) * by_weight(conv, proven.magnitudes + 1.0)).sum(axis=1)
+    dropped = int(shift_to_fit(reach.max(), 0.9 * graph.sum_limit))
     if dropped <= min(CHEAP_BITS, max(proven.bits - AMPLE_BITS, 0)) or channels == 1:
-        return graph.dense(graph.requantize(x, dropped), weight), dropped
-    if proven.bits - dropped < FEWEST_DIGIT_BITS:  # then each half of the channels takes a product of its own
-        halves = np.array_split(np.arange(channels), 2)
-        parts = [matrix_product(graph, graph.select(x, half), weight[:, half]) for half in halves]
+        x = graph.requantize(x, dropped)
+        if conv is None:
+            return graph.dense(x, weight), dropped
+        return graph.add(ir.Conv((x,), weight, np.zeros(len(weight), np.int64), conv.window, conv.groups)), dropped
+    if proven.bits - dropped < FEWEST_DIGIT_BITS:  # then each half of a group's channels takes a product of its own
+        read, parts = np.arange(proven.channels).reshape(-1, channels), []
+        for half in np.array_split(np.arange(channels), 2):
+            own = weight.reshape(len(weight), -1, channels)[..., half].reshape(len(weight), -1)
+            parts.append(
+                matrix_product(graph, graph.select(x, read[:, half].ravel()), own, conv and replace(conv, weight=own))
+            )
     else:  # else the high bits and the low ones do: two bytes, if they hold it
         early = int(shift_to_fit(proven.magnitude + 2**dropped, 0.48 * graph.sum_limit))
         x = graph.requantize(x, early)
         cut = max(dropped - early, 1, graph.ranges[x].bits - 8 if graph.ranges[x].bits <= 16 else 0)
         high = graph.requantize(graph.sum([(1, x)], -(2 ** (cut - 1))), cut)
         low = graph.requantize(graph.sum([(1, x), (-(2**cut), high)]), 0, 0, 2**cut - 1)  # the clip is for the proof
-        (high, above), (low, below) = (matrix_product(graph, digit, weight) for digit in (high, low))
+        (high, above), (low, below) = (matrix_product(graph, digit, weight, conv) for digit in (high, low))
         parts = [(high, above + cut + early), (low, below + early)]
     reach = sum(graph.ranges[part].magnitude * 2.0**bits for part, bits in parts)
     dropped = max(int(shift_to_fit(reach, 0.98 * graph.sum_limit)), *(bits for _, bits in parts))

@@ -12,7 +12,7 @@ from hcompile.compiler.ir.fixed_point import Fixed
 from hcompile.compiler.ir.floatgraph import Activation, FloatGraph, Maximum, Normalize, Quantize, UnroundedResample
 from hcompile.quantize.lowering import arithmetic, layernorm
 from hcompile.quantize.lowering.activations import activate
-from hcompile.quantize.lowering.values import Values
+from hcompile.quantize.lowering.values import FEWEST_BITS, Values
 from hcompile.quantize.plan import Plan, Weights
 
 
@@ -64,10 +64,19 @@ class Lowering:
         return fixed_point.to_output(self.graph, self.values.rescaled(self.values[value], ir.OUTPUT_LIMIT // 2))
 
     def lower(self, op: ir.Op, value: ir.Value) -> Fixed:
-        graph, values, first = self.graph, self.values, op.inputs[0]
+        graph, values, first = self.graph, self.values, op.inputs[0] if op.inputs else 0
         match op:
-            case ir.Dense():
-                return self.dense(value).times(1, op.bias)
+            case ir.Dense() | ir.Conv():
+                return self.matrix(value).times(1, op.bias)
+            case ir.Constant():
+                return arithmetic.constant(graph, op, values.bits or FEWEST_BITS)
+            case ir.MaxPool() | ir.Gather():
+                x = values.operand(first)
+                return replace(x, value=graph.add(replace(op, inputs=(x.value,))))
+            case ir.ReduceMax():
+                x = values.operand(first, 1)
+                scale = x.scale[: op.groups]
+                return Fixed(graph.add(replace(op, inputs=(x.value,))), scale, np.zeros_like(scale), x.dynamic)
             case ir.Resample() if value in self.shared_scale:
                 return arithmetic.resample(graph, op, values[first], keep_scale=True)
             case ir.Resample():
@@ -110,28 +119,36 @@ class Lowering:
         raise TypeError(f"there is no lowering for {type(op).__name__}")
 
     def matrix_operand(self, value: ir.Value, scales: np.ndarray | None) -> tuple[Fixed, MatrixOperand]:
-        """For the Dense `value`. After a norm, it reads what the norm reads, and the division follows it."""
+        """For a Dense or a Conv. After a norm, a Dense reads what the norm reads, and the division follows it."""
         self.graph.label = self.source.labels[value]
         (source,) = self.source.ops[value].inputs
-        norm = self.source.ops[source]
-        if isinstance(norm, Normalize):
+        if norm := self.fused_norm(value):
             x, unit = self.norm_input(norm, by_channel=True)
             is_bytes = self.plan.norm_bits <= 8 or self.is_direct(x, unit)
             return x, MatrixOperand(x.scale / (unit or x.scale[0]), is_bytes, norm.centred)
+        self.lower_norm(source)
         x = self.values.operand(source, scales)
         proven = self.graph.ranges[x.value]
         headroom = None if source in self.shared_scale else self.graph.value_limit / 4 / (proven.magnitudes + 1)
         # An input that is scaled for each image is split into two bytes.
         return x, MatrixOperand(x.scale, proven.span < 256 or x.dynamic, headroom=headroom)
 
-    def dense(self, value: ir.Value) -> Fixed:
-        graph, weights, (source,) = self.graph, self.plan.weights[value], self.source.ops[value].inputs
-        if isinstance(norm := self.source.ops[source], Normalize):
+    def fused_norm(self, value: ir.Value) -> Normalize | None:
+        op = self.source.ops[value]
+        return (
+            norm if isinstance(op, ir.Dense) and isinstance(norm := self.source.ops[op.inputs[0]], Normalize) else None
+        )
+
+    def matrix(self, value: ir.Value) -> Fixed:
+        graph, weights, op = self.graph, self.plan.weights[value], self.source.ops[value]
+        if norm := self.fused_norm(value):
             return self.normalized(norm, weights)
         x = self.matrix_operand(value, weights.input_scale)[0]
         equalized = graph.sum([(weights.equalization, x.value)])
-        sums, dropped = fixed_point.matrix_product(graph, equalized, weights.integers)
-        bias = weights.bias - self.drift(source) * weights.integers.sum(axis=1) * weights.scale
+        sums, dropped = fixed_point.matrix_product(
+            graph, equalized, weights.integers, op if isinstance(op, ir.Conv) else None
+        )
+        bias = weights.bias - self.drift(op.inputs[0]) * weights.integers.sum(axis=1) * weights.scale
         return Fixed(sums, weights.scale * 2**dropped, bias, x.dynamic)
 
     def drift(self, source: ir.Value) -> float:

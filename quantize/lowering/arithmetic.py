@@ -9,10 +9,15 @@ from hcompile.compiler import ir
 from hcompile.compiler.ir.builder import Builder, integers
 from hcompile.compiler.ir.fixed_point import Fixed, shift, shift_to_fit
 from hcompile.compiler.passes.fold import as_integers
-from hcompile.quantize.weights import integers_and_scales, rounded_layer
+from hcompile.quantize.weights import DEPTHWISE_BITS, integers_and_scales, rounded_layer
 
 TAP_BITS = 7
-DEPTHWISE_BITS = 8  # a few weights a channel, with no neighbours to take up their error
+
+
+def constant(graph: Builder, op: ir.Constant, bits: int) -> Fixed:
+    peaks = np.abs(op.values).max(axis=(0, 1))
+    scale = np.where(peaks > 0, peaks, peaks.max() or 1) / (2 ** (max(bits, 8) - 1) - 1)
+    return Fixed.plain(graph.add(ir.Constant((), integers(op.values / scale))), scale)
 
 
 def resample(graph: Builder, op: ir.Resample, x: Fixed, keep_scale: bool) -> Fixed:
