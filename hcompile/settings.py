@@ -55,7 +55,14 @@ class _HeadSettings(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_
     max_candidates: Annotated[int, Meta(ge=1, le=100_000, description="boxes that enter NMS")] = 1000
     nms_iou: Annotated[float, Meta(ge=0, le=1, description="NMS drops a box that overlaps by more than this")] = 0.5
     max_detections: Annotated[int, Meta(ge=1, le=100_000, description="boxes kept an image")] = 100
-    weight_bits: Annotated[int, Meta(ge=2, le=8, description="2 (ternary) to 8")] = 8
+    weight_bits: Annotated[int, Meta(ge=2, le=8, description="2 (ternary) to 8; see --extra-bits")] = 8
+    extra_bits: Annotated[
+        Annotated[float, Meta(ge=0, le=5)] | None,
+        Meta(
+            description="the most bits a weight, on average, to add to the rows that matter most, given --calib; "
+            "0 keeps every row at --weight-bits (default: 1 at 2 bits, 0.5 at 3 and 4, else 0)"
+        ),
+    ] = None
     activation_bits: Annotated[
         Annotated[int, Meta(ge=2, le=16)] | None,
         Meta(description="2 to 16 (default: chosen from the calibration data, else 16 and wider inside)"),
@@ -69,7 +76,7 @@ class _HeadSettings(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_
     ] = "gptq"
     fine_tune: Annotated[
         Annotated[int, Meta(ge=0, le=1_000_000)] | None,
-        Meta(description="steps of distillation on the calibration data (default: 600 below 4-bit weights, else 0)"),
+        Meta(description="steps of distillation on --calib (default: 0, or 600 for other roundings below 4 bits)"),
     ] = None
     matrices: Annotated[
         Literal["folded", "shared"],

@@ -10,6 +10,7 @@ from hcompile.compiler.ir import interpreter
 from hcompile.compiler.ir.builder import TooWide
 from hcompile.compiler.ir.storage import weight_bytes
 from hcompile.quantize.lowering import lower
+from hcompile.quantize.objective import Named, squared_error
 from hcompile.quantize.planner import Planner
 
 MOST_CHOICES = 12
@@ -22,7 +23,7 @@ class Choice(NamedTuple):
     bits: Bits
     graph: ir.Graph
     bytes: int
-    error: float  # root mean square, weighted by the objective, on calibration images
+    error: float  # the square root of the objective's loss, on calibration images
 
 
 class _Estimate(NamedTuple):
@@ -35,11 +36,15 @@ def frontier(planner: Planner, max_bytes: int | None) -> list[Choice]:
     """Largest first. It holds the best choice within `max_bytes`, and none that overflows the accumulators."""
     assert planner.calibration is not None
     matrices, images = planner.matrices, planner.calibration.images
-    exact, widest = planner.tile(images), planner.settings.weight_bits
-    harm, overflow = [planner.objective.output_weights[name] for name in planner.graph.outputs], None
+    widest, overflow = planner.settings.weight_bits, None
 
-    def squared_error(found: interpreter.Outputs) -> float:
-        return float(np.average([np.mean((a - b) ** 2) for a, b in zip(exact, found, strict=True)], weights=harm))
+    def named(outputs: interpreter.Outputs) -> Named:
+        return {name: torch.tensor(np.atleast_3d(x)) for name, x in zip(planner.graph.outputs, outputs, strict=True)}
+
+    exact = named(planner.tile(images))
+
+    def loss(found: interpreter.Outputs) -> float:
+        return float(squared_error(planner.objective, named(found), exact)) / planner.objective.size(exact)
 
     def lowered(bits: Bits) -> Choice | None:
         nonlocal overflow
@@ -50,7 +55,7 @@ def frontier(planner: Planner, max_bytes: int | None) -> list[Choice]:
             overflow = error
             return None
         outputs = interpreter.run(planner.tiling.of_integers(graph), images)
-        return Choice(bits, graph, weight_bytes(graph), squared_error(outputs) ** 0.5)
+        return Choice(bits, graph, weight_bytes(graph), loss(outputs) ** 0.5)
 
     full = lowered(dict.fromkeys(matrices.bits, widest))
     # The errors of different matrices are nearly independent, so their squares add up.
@@ -60,7 +65,7 @@ def frontier(planner: Planner, max_bytes: int | None) -> list[Choice]:
         for bits in range(2, widest + 1):
             matrices.bits[owner] = bits
             with torch.no_grad():
-                error = squared_error(planner.tile(images, matrices.in_float_graph(owner)))
+                error = loss(planner.tile(images, matrices.in_float_graph(owner)))
             options.append((np.ceil(matrices.ops[owner].weight.size * bits / 8), error, bits))
         estimates = _best(
             [

@@ -166,4 +166,4 @@ def test_an_error_in_distances_counts_as_a_share_of_a_usual_one(tmp_path):
     state = make_state("prototype")
     torch.save(state | {"reg_bias": state["reg_bias"] * 0 + 60}, tmp_path / "model.pt")
     job = as_job(read_head(tmp_path / "model.pt", {"grid": GRID}).on_grid(None), CALIBRATION)
-    assert make_planner(job).objective.output_weights["box_logs"] == pytest.approx(15 / 60**2, rel=0.1)
+    assert make_planner(job).objective.box_size == pytest.approx(60, rel=0.05)

@@ -57,6 +57,7 @@ def compile_within(
         raise InputError("give a budget: --max-drop, --max-bytes or --accumulator-bits")
     if max_drop is not None and annotations is None:
         raise InputError("--max-drop needs --annotations")
+    given.refuse(["extra_bits"], "a budget chooses each matrix's width itself")
     allowed = None if max_drop is None else parse_share(max_drop, "--max-drop")
     folder = output_folder(model, target, output, given)
     if report:
@@ -65,6 +66,7 @@ def compile_within(
             raise InputError(f"the report {report} and the output {folder} must be separate folders")
         check_replaceable(Path(report), KIND)
     job, dataset = prepare(model, given, calib=calib, reader=reader, classes=classes), open_labels(annotations)
+    job = replace(job, settings=msgspec.structs.replace(job.settings, extra_bits=0))
     if not given.keys() & {"accumulator_bits", "matrices"}:  # sharing needs a norm on its own, and that is wide
         job = replace(job, settings=msgspec.structs.replace(job.settings, matrices="shared"))
     source, rows = reader.open(Requirements.of_compiled(job.settings, job.provenance), features, images, dataset, limit)

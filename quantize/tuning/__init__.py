@@ -1,0 +1,1 @@
+"""Rounding to few bits, by what each weight does to the objective."""

@@ -1,0 +1,77 @@
+"""How sharply the objective's loss grows with an error in each row of a matrix, location by location."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hcompile.compiler import ir
+from hcompile.compiler.ir.floatgraph import FloatGraph
+from hcompile.compiler.ir.interpreter import Images
+from hcompile.quantize.calibration import _patches
+from hcompile.quantize.objective import Objective, named_outputs
+
+KEPT_LOCATIONS = 24_000  # of each matrix's input
+KEPT_FLOATS = 2**26
+TINY = 1e-30
+
+
+class Curvature(NamedTuple):
+    """An error e in row r's weights adds about the sum of (slopes[:, r] * (inputs @ e))**2 to the loss."""
+
+    inputs: Tensor  # [locations, columns]
+    slopes: Tensor  # [locations, rows]
+    counts: Tensor  # how many locations each one stands for
+
+
+def measure_curvatures(
+    graph: FloatGraph, matrices: Sequence[ir.Value], images: Images, objective: Objective
+) -> dict[ir.Value, Curvature]:
+    """The Gauss-Newton approximation, from one backward pass an image of the errors with random signs."""
+    readers = defaultdict(list)
+    for value in matrices:
+        op = graph.ops[value]
+        readers[op.inputs[0], op.window if isinstance(op, ir.Conv) else None].append(value)
+    width = sum(graph.shapes[x].channels * (window.size if window else 1) for x, window in readers)
+    width += sum(graph.shapes[value].channels for value in matrices)
+    quota = min(KEPT_LOCATIONS, KEPT_FLOATS // width) / len(images)
+    random, size = torch.Generator().manual_seed(0), 0.0
+    inputs, counts, slopes = defaultdict(list), defaultdict(list), defaultdict(list)
+    watched = dict.fromkeys(matrices, lambda y, _: y.requires_grad_())
+    for index in range(len(images)):
+        with torch.enable_grad():
+            values = graph.evaluate(torch.tensor(np.asarray(images[index], np.float32))[None], watched)
+            found = named_outputs(graph, values)
+            wanted = {name: x.detach() for name, x in found.items()}
+            errors = objective.errors(found, wanted)
+            probe = sum((x * (torch.rand(x.shape, generator=random) - 0.5).sign()).sum() for x in errors)
+            gradients = torch.autograd.grad(probe, [values[x] for x in matrices], materialize_grads=True)
+        size += objective.size(wanted)
+        by_matrix = {value: each.flatten(0, 2) for value, each in zip(matrices, gradients, strict=True)}
+        for source, own in readers.items():
+            # Few locations matter, so each is kept with a chance that grows with its slopes, and counts for the rest.
+            steepness = torch.cat([by_matrix[value] for value in own], 1).norm(dim=1) + TINY
+            chance = (steepness / steepness.sum() * quota).clamp(max=1)
+            kept = (torch.rand(len(chance), generator=random) < chance) | (chance == chance.max())
+            inputs[source].append(_read(graph, own[0], values, kept))
+            counts[source].append(1 / chance[kept])
+            for value in own:
+                slopes[value].append(by_matrix[value][kept] / chance[kept, None].sqrt())
+    joined = {source: (torch.cat(inputs.pop(source)), torch.cat(counts[source])) for source in readers}
+    return {
+        value: Curvature(joined[source][0], torch.cat(slopes[value]) / size**0.5, joined[source][1])
+        for source, own in readers.items()
+        for value in own
+    }
+
+
+def _read(graph: FloatGraph, value: ir.Value, values: Sequence[Tensor], kept: Tensor) -> Tensor:
+    """What a matrix reads at the kept locations of its output."""
+    op, (_, width) = graph.ops[value], graph.shapes[value].grid
+    x = values[op.inputs[0]].detach()[0]
+    if isinstance(op, ir.Conv):
+        return _patches(op, x, np.divmod(np.flatnonzero(kept), width))[:, 0]
+    return x.flatten(0, 1)[kept]
