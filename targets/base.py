@@ -42,6 +42,7 @@ class Target(Protocol):
     `facts(graph)` gives lines for `inspect`, and `notes(graph, options, folder)` lines to print after compiling.
     `OPS` lists the ops beyond `ir.BASIC_OPS` that it has rules for. The others are decomposed or refused for it.
     `FOLLOWS_SPECS = True` says that its files take and give tensors as `Graph.specs` has them. Else it sees no specs.
+    Such a target takes several inputs, unless it has `ONE_INPUT = True`.
     `EXACT = False` says that it emits the fake-quantized float graph, and is only close to the integer one.
     """
 

@@ -1,5 +1,6 @@
 """Fits a graph to what a target supports, or refuses it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -27,13 +28,23 @@ def supported_graph(name: str, graph: ir.Graph) -> ir.Graph:
     """What the target's functions are given."""
     if not is_exact(name):
         return graph
-    own = _own_ops(name)
+    refuse_unsupported(name, graph.ops, graph.labels)
+    return decompose(graph if _follows_specs(name) else replace(graph, specs={}), _own_ops(name))
+
+
+def refuse_unsupported(name: str, ops: Sequence[ir.Op], labels: Sequence[str]) -> None:
+    """For the ops of a threshold graph, or of the float graph that is about to become one."""
+    if not is_exact(name):
+        return
+    names = [op.name for op in ops if hasattr(op, "name")]  # only inputs have one
+    if names[1:] and not _takes_several_inputs(name):
+        others = " or ".join(filter(_takes_several_inputs, TARGETS))
+        raise UnsupportedOp(f"{name} does not support several inputs ({', '.join(names)}); choose {others}")
     for kind, purpose in PURPOSES.items():
-        labels = [label for op, label in zip(graph.ops, graph.labels, strict=True) if isinstance(op, kind)]
-        if labels and kind not in own:
+        places = [label for op, label in zip(ops, labels, strict=True) if isinstance(op, kind)]
+        if places and kind not in _own_ops(name):
             others = " or ".join(other for other in TARGETS if kind in _own_ops(other))
-            raise UnsupportedOp(f"{name} does not support {purpose} ({kind.__name__}, at {labels[0]}); choose {others}")
-    return decompose(graph if _follows_specs(name) else replace(graph, specs={}), own)
+            raise UnsupportedOp(f"{name} does not support {purpose} ({kind.__name__}, at {places[0]}); choose {others}")
 
 
 def start(name: str, folder: Path, graph: ir.Graph, options: RunOptions) -> Runner:
@@ -57,6 +68,10 @@ class _SpecifiedRunner:
 
 def _own_ops(name: str) -> tuple[type[ir.Op], ...]:
     return getattr(get_target(name), "OPS", ())
+
+
+def _takes_several_inputs(name: str) -> bool:
+    return _follows_specs(name) and not getattr(get_target(name), "ONE_INPUT", False)
 
 
 def _follows_specs(name: str) -> bool:

@@ -10,6 +10,7 @@ from safetensors import safe_open
 from hcompile import InputError
 from hcompile.compiler import ir
 from hcompile.compiler.ir import storage
+from hcompile.compiler.ir.builder import Builder
 
 
 def flattened(graph):
@@ -104,3 +105,15 @@ def test_a_shared_matrix_is_stored_once_and_a_band_may_be_finer_than_the_input(t
     (tmp_path / "graph").write_bytes(thrice := storage.to_bytes(with_copies(3)))
     assert len(thrice) < len(storage.to_bytes(with_copies(1))) + 1000
     np.testing.assert_equal(flattened(storage.load_graph(tmp_path / "graph")), flattened(with_copies(3)))
+
+
+def test_a_few_wide_rows_do_not_widen_the_others(tmp_path):
+    random, one = np.random.default_rng(0), np.ones(64, np.float32)
+    weight = np.vstack([random.integers(-1, 2, (30, 64)), random.integers(-64, 64, (2, 64))])
+    builder = Builder()
+    builder.add(ir.Input((), "features", (1, 1), one, np.zeros(64, int), np.full(64, 255), 0 * one, 255 * one))
+    graph = builder.finish({"y": [ir.Part(builder.dense(0, weight), one[:32])]})
+    (tmp_path / "graph").write_bytes(storage.to_bytes(graph))
+    assert np.array_equal(storage.load_graph(tmp_path / "graph").ops[1].weight, weight)
+    assert storage.weight_bytes(graph) == (30 * 2 + 2 * 7) * 64 // 8
+    assert storage.weight_bytes(graph) in [x.size for x in safetensors.numpy.load_file(tmp_path / "graph").values()]

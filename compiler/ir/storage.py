@@ -15,23 +15,28 @@ from safetensors import SafetensorError, safe_open
 from hcompile.compiler import ir
 from hcompile.compiler.detector import INPUT_NAME, OUTPUT_NAMES
 from hcompile.compiler.ir.host import TensorSpec
-from hcompile.compiler.ir.ranges import InvalidGraph, prove
+from hcompile.compiler.ir.ranges import InvalidGraph, prove, signed_bits
 from hcompile.errors import check_version, reading
 
 FORMAT_VERSION = 3
 FLOAT_FIELDS = ("scale", "floor", "ceiling")
 MAX_CONSTANTS = 2**27  # a bit in the file can be eight bytes in memory, and be used many times
 MAX_OPS = 20_000
+SHORTEST_PACKED_ROW = 16
 KINDS = {kind.__name__: kind for kind in ir.OPS}
 
 
-class _Array(msgspec.Struct):
-    """Floats are stored as they are. Integers are stored less `low`, in `bits` bits each, low bit first."""
+class _Array(msgspec.Struct, omit_defaults=True):
+    """Floats are stored as they are. Integers are stored less `low`, in `bits` bits each, low bit first.
+
+    A matrix with a few wide rows has `row_bits` instead. Each row is stored less the lowest signed number of its width.
+    """
 
     tensor: str
     shape: Annotated[tuple[Annotated[int, Meta(ge=1)], ...], Meta(max_length=3)]
     low: int = 0
     bits: int | None = None
+    row_bits: list[Annotated[int, Meta(ge=1, le=42)]] = []
 
 
 class _Op(msgspec.Struct):
@@ -52,6 +57,14 @@ def packed_bits(values: np.ndarray) -> int:
     return max(1, (int(values.max()) - int(values.min())).bit_length())
 
 
+def _row_bits(values: np.ndarray) -> list[int]:
+    """Each row's signed width, if packing row by row saves a tenth."""
+    if values.ndim != 2 or values.shape[1] < SHORTEST_PACKED_ROW:
+        return []
+    widths = list(map(signed_bits, values.min(axis=1).tolist(), values.max(axis=1).tolist()))
+    return widths if np.mean(widths) < 0.9 * packed_bits(values) else []
+
+
 def stored_weights(graph: ir.Graph) -> list[np.ndarray]:
     """A matrix that several ops share is stored once."""
     weights = [op.weight for op in graph.ops if isinstance(op, ir.Dense | ir.Conv)]
@@ -59,7 +72,8 @@ def stored_weights(graph: ir.Graph) -> list[np.ndarray]:
 
 
 def weight_bytes(graph: ir.Graph) -> int:
-    return sum((weight.size * packed_bits(weight) + 7) // 8 for weight in stored_weights(graph))
+    bits = (sum(_row_bits(x)) * x.shape[1] or x.size * packed_bits(x) for x in stored_weights(graph))
+    return sum((each + 7) // 8 for each in bits)
 
 
 def to_bytes(graph: ir.Graph) -> bytes:
@@ -79,12 +93,10 @@ def to_bytes(graph: ir.Graph) -> bytes:
             return value
         if value.dtype.kind == "f":
             return _Array(keep(np.ascontiguousarray(value, np.float32)), value.shape)
-        low, bits = int(value.min()), packed_bits(value)
-        octets = (value.ravel().astype(np.int64) - low).astype("<u8").view(np.uint8).reshape(-1, 8)
-        if bits == 8:  # a backbone's weights, for which the general way takes seconds
-            return _Array(keep(octets[:, 0].copy()), value.shape, low, bits)
-        packed = np.packbits(np.unpackbits(octets, axis=1, count=bits, bitorder="little"), bitorder="little")
-        return _Array(keep(packed), value.shape, low, bits)
+        low, bits, row_bits = int(value.min()), packed_bits(value), _row_bits(value)
+        array = _Array("", value.shape, row_bits=row_bits) if row_bits else _Array("", value.shape, low, bits)
+        array.tensor = keep(_pack(array, value))
+        return array
 
     ops = [
         _Op(
@@ -156,15 +168,38 @@ def _typed_fields(op: _Op) -> dict[str, Any]:
     }
 
 
+def _widths_and_lows(array: _Array) -> tuple[np.ndarray, np.ndarray]:
+    """Of each run of integers that are stored alike, as columns."""
+    widths = np.array(array.row_bits or [array.bits or 0])[:, None]
+    return widths, -(2 ** (widths - 1)) if array.row_bits else np.array([[array.low]])
+
+
+def _pack(array: _Array, values: np.ndarray) -> np.ndarray:
+    widths, lows = _widths_and_lows(array)
+    runs = values.astype(np.int64).reshape(len(widths), -1) - lows
+    if array.bits == 8:  # a backbone's weights, for which the general way takes seconds
+        return runs.astype(np.uint8).ravel()
+    octets = runs.astype("<u8")[..., None].view(np.uint8)
+    planes = np.unpackbits(octets, axis=2, count=widths.max(), bitorder="little")
+    return np.packbits(planes[_used_planes(widths, runs.shape[1])], bitorder="little")
+
+
+def _used_planes(widths: np.ndarray, length: int) -> np.ndarray:
+    return np.broadcast_to((np.arange(widths.max()) < widths)[:, None], (len(widths), length, widths.max()))
+
+
 def _unpack(array: _Array, stored: np.ndarray, field: str) -> np.ndarray:
-    count, bits = math.prod(array.shape), array.bits or 0
+    count = math.prod(array.shape)
     if field in FLOAT_FIELDS:
         if stored.dtype != np.float32 or stored.size != count or not np.isfinite(stored).all():
             raise ValueError(f"tensor {array.tensor} is not the finite float32 {field} described")
         return stored.reshape(array.shape)
-    if not 1 <= bits <= 41 or abs(array.low) > 2**40 or stored.shape != ((count * bits + 7) // 8,):
+    (widths, lows), is_sane = _widths_and_lows(array), array.row_bits or 1 <= (array.bits or 0) <= 41
+    length, total = count // len(widths), count // len(widths) * int(widths.sum())
+    if not is_sane or abs(array.low) > 2**40 or stored.shape != ((total + 7) // 8,):
         raise ValueError(f"tensor {array.tensor} does not fit its description")
-    if bits == 8:
-        return (stored.astype(np.int64) + array.low).reshape(array.shape)
-    planes = np.unpackbits(stored, count=count * bits, bitorder="little").reshape(count, bits)
-    return (np.einsum("vb,b->v", planes, 1 << np.arange(bits, dtype=np.int64)) + array.low).reshape(array.shape)
+    if (widths == 8).all():
+        return (stored.reshape(len(widths), length) + lows).reshape(array.shape)
+    planes = np.zeros((used := _used_planes(widths, length)).shape, np.uint8)
+    planes[used] = np.unpackbits(stored, count=total, bitorder="little")
+    return (np.einsum("rvb,b->rv", planes, 1 << np.arange(widths.max(), dtype=np.int64)) + lows).reshape(array.shape)
