@@ -21,8 +21,6 @@ WIDTHS = {
     "16-bit activations": {"activation_bits": 16},
     "11-bit input, 24-bit sums": {"activation_bits": 11, "accumulator_bits": 24},
     "16-bit sums": {"accumulator_bits": 16},
-    "4-bit": {"weight_bits": 4},
-    "ternary": {"weight_bits": 2},
 }
 WIDTH_HEADS = ("small/prototype", "small/box32", "small/aquarium_box32")
 PEERS = {"ORT static": "ORT static", "ORT dynamic": "ORT dynamic", "OpenVINO int8": "NNCF"}

@@ -12,6 +12,7 @@ from hcompile.compiler.ir.floatgraph import FloatGraph, Trained, convolve
 from hcompile.quantize.calibration import Calibration, is_depthwise
 from hcompile.quantize.lowering import MatrixOperand
 from hcompile.quantize.plan import Weights
+from hcompile.quantize.tuning.rounding import WeightedRounding
 from hcompile.quantize.weights import BoundedLinear, fitted_stencils, integers_and_scales, rounded_layer, row_peaks
 from hcompile.settings import Settings
 
@@ -61,6 +62,7 @@ class Matrices:
                 earlier = self.owner.values() if settings.matrices == "shared" else ()
                 self.owner[value] = next((x for x in earlier if _alike(self.ops[x], op)), value)
         self.bits = dict.fromkeys(self.owner.values(), settings.weight_bits)
+        self.weighted: WeightedRounding | None = None  # rounds those of few bits, if set
         self._operands: dict[ir.Value, tuple[MatrixOperand, np.ndarray]] = {}  # equalized, and the gains that did it
         self._made: dict[tuple[ir.Value, int], Matrix] = {}
 
@@ -137,8 +139,13 @@ class Matrices:
             factors[member] = row_peaks(weights[member]) * _signs(weights[member], weights[owner])
             if (own := self._samples(member, operand.scale)) is not None:
                 samples[member] = own
-        pooled = torch.cat(list(samples.values())) if samples else None
-        layer = rounded_layer(weights[owner] / factors[owner][:, None], bits, operand.is_bytes, pooled, self.method)
+        unit_rows = weights[owner] / factors[owner][:, None]
+        if self.weighted and self.weighted.covers(owner, bits):
+            layer, means = self.weighted.round(unit_rows, bits, operand.scale, factors)
+            samples = dict.fromkeys(members, means[None])
+        else:
+            pooled = torch.cat(list(samples.values())) if samples else None
+            layer = rounded_layer(unit_rows, bits, operand.is_bytes, pooled, self.method)
         integers, scale = integers_and_scales(layer)
         biases = {}
         for member in members:

@@ -15,16 +15,16 @@ from hcompile.compiler.ir.ranges import InvalidGraph
 from hcompile.compiler.passes.tiling import Tiling
 from hcompile.errors import InputError
 from hcompile.quantize.calibration import calibrate, probe_images
-from hcompile.quantize.distillation import Objective, distil
+from hcompile.quantize.distillation import default_steps, distil
 from hcompile.quantize.hidden import expected_spans, hidden_bits, step_heights
 from hcompile.quantize.inputs import MOST_EXPONENT, plan_input
 from hcompile.quantize.lowering import Lowering
 from hcompile.quantize.matrices import Matrices
+from hcompile.quantize.objective import Objective
 from hcompile.quantize.plan import Plan, Weights
+from hcompile.quantize.tuning.rounding import WeightedRounding
 from hcompile.settings import Settings
 
-FINE_TUNED_BITS = 3  # at this width and below, fine-tuning is the default
-FINE_TUNING_STEPS = 600
 WIDE_NORM_BITS, BOUNDED_BITS = 11, 13
 NARROW_SUM_ERROR, BYTE_NORM_ERROR = 0.01, 0.025  # that each may add to any output
 CHANCE = 1.2  # two roundings that are as good differ by this in their squared errors
@@ -44,6 +44,8 @@ class Planner:
         self.calibration = calibration = None if images is None else calibrate(graph, images)
         self.probe = probe_images(graph, calibration)
         self.matrices = Matrices(graph, calibration, settings)
+        self.weighted = WeightedRounding(graph, self.matrices.owner, images, settings, objective)
+        self.matrices.weighted = self.weighted
         first = plan_input(graph, calibration, settings.activation_bits, settings.weight_bits)
         bits = hidden_bits(settings.activation_bits, first, calibration)
         widest = Plan(
@@ -60,8 +62,7 @@ class Planner:
 
     def plan(self, progress: bool = False) -> Plan:
         plan, settings = self.untuned_plan(), self.settings
-        low_bit = min(self.matrices.bits.values(), default=8) <= FINE_TUNED_BITS
-        steps = FINE_TUNING_STEPS * low_bit if settings.fine_tune is None else settings.fine_tune
+        steps = default_steps(self.matrices) if settings.fine_tune is None else settings.fine_tune
         if not (steps and self.images is not None and self.matrices.bits):
             return plan
         distil(self.tile, plan.input, self.matrices, self.roundings, self.images, self.objective, steps, progress)

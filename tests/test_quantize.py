@@ -223,9 +223,9 @@ def test_bad_calibration_data_is_named():
 @pytest.mark.parametrize("bits", [2, 4, 8])
 def test_the_graphs_weights_are_brevitas_integers(bits, tmp_path):
     torch.save(make_state("box32"), tmp_path / "model.pt")
-    float_head = read_head(tmp_path / "model.pt", {"activation": "gelu", "weight_bits": bits, "fine_tune": 5}).on_grid(
-        GRID
-    )
+    float_head = read_head(
+        tmp_path / "model.pt", {"activation": "gelu", "weight_bits": bits, "extra_bits": 0, "fine_tune": 5}
+    ).on_grid(GRID)
     planner = make_planner(as_job(float_head, CALIBRATION))
     stored = stored_weights(lower(planner.graph, planner.plan()))
     assert len(planner.matrices.bits) == 6
