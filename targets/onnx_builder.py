@@ -1,11 +1,13 @@
 """An ONNX model under construction, for the targets that write one."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 import onnx
 from onnx import NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
+
+from hcompile.compiler import ir
 
 Operand: TypeAlias = str | np.ndarray | np.generic  # a tensor's name, or a constant
 
@@ -15,9 +17,13 @@ def ints(*values: int) -> np.ndarray:
 
 
 class OnnxBuilder:
-    """Calling it adds a node and returns its output's name. Equal nodes and equal constants are made once."""
+    """Calling it adds a node and returns its output's name. Equal nodes and equal constants are made once.
 
-    def __init__(self) -> None:
+    The names that it makes up are none of the `reserved` ones.
+    """
+
+    def __init__(self, reserved: Collection[str] = ()) -> None:
+        self.reserved = reserved
         self.nodes: list[NodeProto] = []
         self.constants: dict[tuple[str, tuple[int, ...], bytes], TensorProto] = {}
         self.scope = "input"
@@ -31,11 +37,14 @@ class OnnxBuilder:
         node = helper.make_node(kind, sources, [], name, **attributes)
         key = node.SerializeToString()
         if key not in self._made:
-            node.name = name or f"{self.scope}_{kind}_{len(self.nodes)}"
-            self._made[key] = [node.name, *(f"{node.name}_{number}" for number in range(1, outputs))]
+            node.name = name or self.unreserved(f"{self.scope}_{kind}_{len(self.nodes)}")
+            self._made[key] = [node.name, *(self.unreserved(f"{node.name}_{k}") for k in range(1, outputs))]
             node.output.extend(self._made[key])
             self.nodes.append(node)
         return self._made[key]
+
+    def unreserved(self, name: str) -> str:
+        return self.unreserved(name + "_") if name in self.reserved else name
 
     def cast(self, x: str, dtype: np.dtype) -> str:
         return self("Cast", x, to=helper.np_dtype_to_tensor_dtype(dtype))
@@ -62,9 +71,10 @@ class OnnxBuilder:
     def _constant(self, array: np.ndarray) -> str:
         key = (array.dtype.str, array.shape, array.tobytes())
         if key not in self.constants:
-            self.constants[key] = numpy_helper.from_array(array, f"constant_{len(self.constants)}")
+            self.constants[key] = numpy_helper.from_array(array, self.unreserved(f"constant_{len(self.constants)}"))
         return self.constants[key].name
 
 
-def float_batch(name: str, shape: Iterable[int]) -> ValueInfoProto:
-    return helper.make_tensor_value_info(name, TensorProto.FLOAT, ["N", *shape])
+def window_attributes(window: ir.Window) -> dict[str, Sequence[int]]:
+    kernel, stride, dilation, before, after = ([int(side) for side in pair] for pair in window)
+    return {"kernel_shape": kernel, "strides": stride, "dilations": dilation, "pads": before + after}

@@ -7,7 +7,8 @@ import onnx
 import onnxruntime
 import pytest
 import torch
-from random_graphs import random_graph
+from random_cnns import random_cnn, shuffle_net
+from random_graphs import random_graph, random_inputs, random_network
 from reference import (
     KINDS,
     extreme_features,
@@ -285,18 +286,20 @@ def test_the_same_integers_on_a_cpu_without_vnni(tmp_path, eager):
     state, calibration = make_state("box32"), features_like_a_backbone(4)
     heads = [integer_head(state, calibration), integer_head(state), integer_head(make_state("prototype"))]
     graphs = [*heads, saturating_graph()]
+    graphs += [shuffle_net(), *map(random_cnn, range(4)), *map(random_network, range(2))]
+    inputs = [random_inputs(graph, 0)[0] if graph.specs else extreme_features(graph) for graph in graphs]
     for number, graph in enumerate(graphs):
         onnx.save(build_model(graph), tmp_path / f"{number}.onnx")
-        np.save(tmp_path / f"{number}.npy", extreme_features(graph))
+        np.save(tmp_path / f"{number}.npy", inputs[number])
     script = (
         "import numpy, onnxruntime\n"
         f"for n in range({len(graphs)}):\n"
         "    session = onnxruntime.InferenceSession(f'{n}.onnx')\n"
-        "    numpy.savez(f'{n}.npz', *session.run(None, {'features': numpy.load(f'{n}.npy')}))"
+        "    numpy.savez(f'{n}.npz', *session.run(None, {session.get_inputs()[0].name: numpy.load(f'{n}.npy')}))"
     )
     subprocess.run(
         ["valgrind", "-q", "--tool=none", sys.executable, "-c", script], cwd=tmp_path, check=True, timeout=900
     )
     for number, graph in enumerate(graphs):
         found = list(np.load(tmp_path / f"{number}.npz").values())
-        assert mismatches(found, interpreter.run(graph, extreme_features(graph))) == 0
+        assert mismatches(found, interpreter.run(graph, inputs[number])) == 0

@@ -101,6 +101,15 @@ class Matcher:
             return None
         return (digits[0], upper.weight, digits[2]) if np.array_equal(upper.weight, lower.weight) else None
 
+    def layer(self, value: ir.Value) -> list[ir.Value] | None:
+        """The values from a Dense or Conv to this rounding of it. Between them may be a clip, and then a gain."""
+        chain = [value] if isinstance(self.ops[value], ir.Requantize) else []
+        for kind in (ir.Sum, ir.Requantize, (ir.Dense, ir.Conv)) if chain else ():
+            op = self.ops[source := self.ops[chain[0]].inputs[0]]
+            if isinstance(op, kind) and len(op.inputs) == 1 and not getattr(op, "shift", 0):
+                chain.insert(0, source)
+        return chain if chain and isinstance(self.ops[chain[0]], ir.Dense | ir.Conv) else None
+
     def saturating_sum(self, value: ir.Value) -> dict[ir.Value, ir.Op] | None:
         """c - relu(relu(c - A x) - B x) = min((A + B) x, c), where nothing is negative"""
         if not (terms := self.terms(value, 1, -1)):

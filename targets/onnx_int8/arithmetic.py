@@ -65,7 +65,9 @@ def weighted_sum(nodes: Nodes, op: ir.Sum, terms: list[Encoded], result: Range, 
         return replace(first, range=result, offset=first.offset + op.bias)
     reach = max(result.reach, *(x.range.magnitude for x in terms))
     alone = len(terms) == 1 and first.range.magnitude <= ir.FLOAT32_LIMIT
-    dtype = wanted.exact_type(reach, np.abs(op.bias).max() if alone else None)
+    sizes = np.stack([np.abs(gain) * x.range.magnitudes for gain, x in zip(op.gains, terms, strict=True)])
+    others = int((sizes.sum(axis=0) - sizes.max(axis=0) + np.abs(op.bias)).max())
+    dtype = wanted.exact_type(reach, others if max(x.range.magnitude for x in terms) <= ir.FLOAT32_LIMIT else None)
     if ir.is_difference(op) and {(x.dtype, x.step, *x.offset) for x in terms} == {(dtype, first.step, *first.offset)}:
         return Encoded.of(nodes("Sub", *(x.name for x in terms)), dtype, result, step=first.step)  # offsets cancel
     terms, bias = [with_offset(nodes, x, dtype) for x in terms], op.bias

@@ -1,7 +1,10 @@
 """Writes the folder, and runs it."""
 
+import math
 import shutil
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -10,6 +13,7 @@ from hcompile.compiler.ir.interpreter import Outputs
 from hcompile.errors import InputError, TargetError, blaming
 from hcompile.targets.base import Description, RunOptions
 
+OPS, FOLLOWS_SPECS = ir.OPS, True
 MODEL = "model.onnx"
 FEATURES_AT_ONCE = 2**21  # small images share the cost of starting each node; more than this leaves the cache
 
@@ -25,7 +29,6 @@ class Session:
     def __init__(self, folder: Path, graph: ir.Graph, options: RunOptions) -> None:
         import onnxruntime
 
-        self.input_name, self.output_names = graph.input.name, list(graph.outputs)
         tuning = onnxruntime.SessionOptions()
         tuning.intra_op_num_threads = options.threads or 0
         tuning.log_severity_level = 4
@@ -33,18 +36,37 @@ class Session:
         tuning.add_session_config_entry("session.force_spinning_stop", "1")
         with blaming(InputError, f"ONNX Runtime cannot load {folder / MODEL}"):
             self.session = onnxruntime.InferenceSession((folder / MODEL).read_bytes(), tuning, ["CPUExecutionProvider"])
+        self.feeder = _Feeder(graph)
 
-    def __call__(self, features: np.ndarray) -> Outputs:
-        count = max(1, FEATURES_AT_ONCE * len(features) // features.size)
+    def __call__(self, *inputs: np.ndarray) -> Outputs:
         with blaming(TargetError, "ONNX Runtime failed"):
-            rows = [
-                self.session.run(self.output_names, {self.input_name: features[first : first + count]})
-                for first in range(0, len(features), count)
-            ]
-        return tuple(rows[0] if len(rows) == 1 else map(np.concatenate, zip(*rows, strict=True)))
+            return self.feeder.run(self.session, None, inputs)
 
     def close(self) -> None:
         self.session = None
+
+
+class _Feeder:
+    """Hands a session any number of images: a few at a time, or just as many as a model of fixed batch takes."""
+
+    def __init__(self, graph: ir.Graph) -> None:
+        inputs = graph.inputs.values()
+        self.names = [graph.specs[op.name].name if op.name in graph.specs else op.name for op in inputs]
+        spec, size = graph.specs.get(graph.inputs[0].name), sum(math.prod(op.grid) * len(op.scale) for op in inputs)
+        self.rows = spec.shape[0] if spec else 1  # of the first input, for one image
+        self.fixed = spec.batch // self.rows if spec and isinstance(spec.batch, int) else 0
+        self.count = self.fixed or max(1, FEATURES_AT_ONCE // size)
+
+    def run(self, session: Any, outputs: list[str] | None, inputs: Sequence[np.ndarray]) -> Outputs:
+        images, runs = len(inputs[0]) // self.rows, []
+        for first in range(0, images, self.count):
+            given = min(self.count, images - first)
+            parts = [x[first * len(x) // images : (first + given) * len(x) // images] for x in inputs]
+            if given < self.fixed:
+                parts = [np.resize(x, (len(x) // given * self.fixed, *x.shape[1:])) for x in parts]
+            found = session.run(outputs, dict(zip(self.names, parts, strict=True)))
+            runs.append([y[: len(y) * given // (self.fixed or given)] for y in found])
+        return tuple(runs[0] if len(runs) == 1 else map(np.concatenate, zip(*runs, strict=True)))
 
 
 start = Session
@@ -56,7 +78,7 @@ def runtime(options: RunOptions) -> str:
     return f"onnxruntime {onnxruntime.__version__}"
 
 
-def trace(folder: Path, graph: ir.Graph, features: np.ndarray) -> dict[ir.Value, np.ndarray]:
+def trace(folder: Path, graph: ir.Graph, *inputs: np.ndarray) -> dict[ir.Value, np.ndarray]:
     """Runs the shipped model with the tensors that encode the graph's values as further outputs."""
     import onnx
     import onnxruntime
@@ -70,5 +92,5 @@ def trace(folder: Path, graph: ir.Graph, features: np.ndarray) -> dict[ir.Value,
         return {}
     model.graph.output.extend(map(onnx.helper.make_empty_tensor_value_info, names))
     session = onnxruntime.InferenceSession(model.SerializeToString(), providers=["CPUExecutionProvider"])
-    found = dict(zip(names, session.run(names, {graph.input.name: features}), strict=True))
+    found = dict(zip(names, _Feeder(graph).run(session, names, inputs), strict=True))
     return {value: found[each.name].astype(float) * each.step + each.offset for value, each in tensors.items()}

@@ -1,12 +1,14 @@
 """Ops that can stay in uint8, where ONNX Runtime is several times as fast. A fusion that does not apply gives None."""
 
 import itertools
+from typing import Any
 
 import numpy as np
 
 from hcompile.compiler import ir
 from hcompile.compiler.ir.ranges import Range
 from hcompile.targets.onnx_builder import ints
+from hcompile.targets.onnx_int8.channels import alone, linear_convolution
 from hcompile.targets.onnx_int8.encoding import Encoded
 from hcompile.targets.onnx_int8.nodes import ONE, U8, ZERO, Nodes
 
@@ -67,17 +69,10 @@ def rounded_average(nodes: Nodes, op: ir.Resample, x: Encoded, rounding: ir.Requ
             windows = nodes("Gather", nodes("Reshape", windows, ints(0, height * width, channels)), cells, axis=1)
             windows = nodes("Reshape", windows, ints(0, len(row_index), len(column_index), len(columns) * channels))
         # Doubled weights and a bias of 1 leave no ties, so rounding to even is rounding halves up.
-        weight = np.repeat(2 * kernel, channels, axis=0)[:, None].astype(np.int8)
-        convolved = nodes(
-            "QLinearConv",
-            *(nodes("Transpose", windows, perm=[0, 3, 1, 2]), ONE, ZERO),
-            *(weight, ONE, np.int8(0)),
-            *(np.float32(2 << rounding.shift), ZERO),
-            np.ones(len(weight), np.int32),
-            group=len(weight),
-            strides=[row_stride, columns[0][1]],
-        )
-        parts.append(nodes("Transpose", convolved, perm=[0, 2, 3, 1]))
+        weight = np.repeat(2 * kernel, channels, axis=0)[..., None].astype(np.int8)
+        attributes: dict[str, Any] = {"group": len(weight), "strides": [row_stride, columns[0][1]]}
+        mean = linear_convolution(nodes, windows, weight, 1, 0.5 ** (rounding.shift + 1), **attributes)
+        parts.append(alone(nodes, mean))
     result = parts[0]
     if len(parts) > 1:
         whole_rows = ints(0, 0, len(op.column_index) * channels)

@@ -7,7 +7,7 @@ import numpy as np
 
 from hcompile.compiler import ir
 from hcompile.compiler.ir.ranges import Range, exact_type
-from hcompile.targets.onnx_int8.nodes import F32, F64, ONE, U8, Nodes
+from hcompile.targets.onnx_int8.nodes import F32, F64, ONE, U8, ZERO, Nodes
 
 FINEST_STEP = 2.0**-32  # so that no product of two tensors overflows
 
@@ -69,6 +69,21 @@ def with_offset(nodes: Nodes, x: Encoded, dtype: np.dtype, offset: Any = 0) -> E
 
 def with_step(nodes: Nodes, x: Encoded, step: float = 1) -> Encoded:
     return replace(x, name=nodes.affine(x.name, x.dtype, x.step / step), step=step)
+
+
+def byte_offset(known: Range) -> np.ndarray | None:
+    """An offset at which a byte holds the value. If it can, it is the same for all channels, and leaves room for 0."""
+    choices = (np.minimum(known.low.min(), 0), np.minimum(known.low, 0), known.low)
+    return next((offset for offset in choices if (known.high - offset).max() < 256), None)
+
+
+def as_bytes(nodes: Nodes, x: Encoded) -> Encoded | None:
+    if x.dtype == U8:
+        return x
+    if (offset := byte_offset(x.range)) is None:
+        return None
+    y = with_offset(nodes, x, F32, offset)
+    return Encoded.of(nodes("QuantizeLinear", y.name, np.float32(1 / y.step), ZERO), U8, x.range, offset)
 
 
 def real(nodes: Nodes, x: Encoded, dtype: np.dtype) -> str:

@@ -2,15 +2,14 @@
 
 import numpy as np
 
-from hcompile.compiler import ir
 from hcompile.compiler.ir.host import InputFormat
 from hcompile.compiler.ir.ranges import Range
 from hcompile.targets.onnx_builder import ints
 from hcompile.targets.onnx_int8 import bytewise, rounding
 from hcompile.targets.onnx_int8.encoding import Encoded
 from hcompile.targets.onnx_int8.nodes import F32, I32, LIFT, U8, Nodes
+from hcompile.targets.onnx_interface import CHANNELS_LAST
 
-CHANNELS_LAST = [0, 2, 3, 1]
 ALIASING = 1024  # channels a multiple of this far apart evict each other from the cache, so they move by rows
 
 
@@ -21,9 +20,14 @@ def exponent(nodes: Nodes, name: str, form: InputFormat) -> str:
     return nodes("ReduceSum", nodes.cast(nodes("Greater", peak, form.exponent_limits()), F32), ints(3))
 
 
-def product(nodes: Nodes, graph: ir.Graph, weight: np.ndarray, base: int, result: Range) -> Encoded | None:
+def is_unrounded(form: InputFormat) -> bool:
+    """Whether bytes are taken as they are."""
+    return not form.max_exponent and bool(((form.scale == 1) & (form.low == 0) & (form.high == 255)).all())
+
+
+def product(nodes: Nodes, name: str, form: InputFormat, weight: np.ndarray, base: int, result: Range) -> Encoded | None:
     """round(weight @ input / base), from two bytes that come straight from the features."""
-    form, name, gain = graph.input_format, graph.input.name, int(np.abs(weight).sum(axis=1).max())
+    gain = int(np.abs(weight).sum(axis=1).max())
     is_plain = form.max_exponent and form.has_exact_reciprocals() and not np.ptp(form.scale)
     if not is_plain or {*form.high + 1, *-form.low} != {127 * base + 128} or base > 128:
         return None

@@ -7,52 +7,78 @@ import numpy as np
 import onnx
 
 from hcompile.compiler import ir
+from hcompile.compiler.ir.host import InputFormat
 from hcompile.compiler.ir.ranges import Range, exact_type, output_shapes
 from hcompile.compiler.passes.patterns import Matcher, joined, squared_operand
-from hcompile.targets.onnx_builder import float_batch, ints
-from hcompile.targets.onnx_int8 import arithmetic, bytewise, inputs, rounding, spatial
+from hcompile.targets.onnx_builder import ints
+from hcompile.targets.onnx_int8 import (
+    arithmetic,
+    attention,
+    bytewise,
+    channels,
+    convolution,
+    inputs,
+    layers,
+    rounding,
+    spatial,
+)
 from hcompile.targets.onnx_int8.encoding import Encoded, Wanted, fits_float32, real, with_offset, with_step
 from hcompile.targets.onnx_int8.nodes import F32, U8, Nodes
-from hcompile.targets.onnx_int8.staircase import look_up, sum_of_staircases
+from hcompile.targets.onnx_int8.staircase import look_up, look_up_bytes, sum_of_staircases
+from hcompile.targets.onnx_interface import Interface
 
-OPSET = 13
 REFUSAL = "this model is for ONNX Runtime; for other runtimes compile with --target onnx-qdq"  # errors quote it
 
 
 def build_model(graph: ir.Graph) -> onnx.ModelProto:
-    first, outputs = graph.input, [float_batch(*each) for each in output_shapes(graph).items()]
-    model = Emitter(graph).nodes.model([float_batch(first.name, (len(first.scale), *first.grid))], outputs, {"": OPSET})
-    onnx.checker.check_model(model, full_check=True)
-    return model
+    emitter = Emitter(graph)
+    return emitter.interface.model(emitter.nodes)
 
 
 class Emitter:
     """Emits every op. Where one rule does the work of several ops, the nodes of the earlier ones go unused."""
 
     def __init__(self, graph: ir.Graph) -> None:
+        shapes = {op.name: (len(op.scale), *op.grid) for op in graph.inputs.values()}
+        self.interface = Interface(shapes, output_shapes(graph), graph.specs)
         graph, origins, replaced = joined(graph)
-        self.graph, self.matcher, self.nodes = graph, Matcher(graph), Nodes()
+        self.graph, self.matcher, self.nodes = graph, Matcher(graph), Nodes(self.interface.names)
         self.ranges, self.readers = self.matcher.ranges, self.matcher.readers
         self.tensors: list[Encoded] = []
         self.exact: dict[ir.Value, Encoded] = {}  # the given graph's values that a tensor holds whole
-        for value, (op, readers, known) in enumerate(zip(graph.ops, self.readers, self.ranges, strict=True)):
+        for value, (readers, known) in enumerate(zip(self.readers, self.ranges, strict=True)):
             self.nodes.scope, wanted = f"v{origins[value]}", Wanted()
             if len(readers) == 1 and isinstance(readers[0], ir.Requantize):
                 wanted = rounding.wanted_by(readers[0])
-            self.tensors.append(self.fused(value, wanted) or self.emit(op, known, wanted))
+            self.tensors.append(self.fused(value, wanted) or self.emit(value, wanted))
             if known.magnitude <= wanted.window and origins[value] not in replaced:
                 self.exact[origins[value]] = self.tensors[-1]
         for name, output in graph.outputs.items():
             self.nodes.scope = name
             self.join(output, name)
 
-    def emit(self, op: ir.Op, result: Range, wanted: Wanted) -> Encoded:
+    def emit(self, value: ir.Value, wanted: Wanted) -> Encoded:
+        op, result = self.graph.ops[value], self.ranges[value]
         nodes, given = self.nodes, [self.tensors[x] for x in op.inputs]
         match op:
             case ir.Input():
-                return inputs.quantize(nodes, op.name, self.graph.input_format, result)
+                if self.interface.specs[op.name].dtype == "uint8" and inputs.is_unrounded(self.graph.format_of(value)):
+                    return Encoded.of(self.interface.read(nodes, op.name, False, "uint8"), U8, result)
+                return inputs.quantize(nodes, *self.input(value), result)
             case ir.Exponent():
-                return Encoded.of(inputs.exponent(nodes, self.graph.input.name, self.graph.input_format), F32, result)
+                return Encoded.of(inputs.exponent(nodes, *self.input(value - 1)), F32, result)
+            case ir.Constant():
+                return self.constant(op, result)
+            case ir.Conv():
+                return convolution.convolve(nodes, op, given[0], result, wanted)
+            case ir.MaxPool():
+                return convolution.max_pool(nodes, op, given[0], result)
+            case ir.ReduceMax():
+                return convolution.reduce_max(nodes, op, given[0], result)
+            case ir.MatMul():
+                return attention.matmul(nodes, op, given[0], given[1], result)
+            case ir.Gather():
+                return spatial.gather(nodes, op.index[..., None], given[0], result)
             case ir.Dense():
                 return arithmetic.dense(nodes, op, given[0], result, wanted)
             case ir.Resample():
@@ -64,7 +90,7 @@ class Emitter:
             case ir.Requantize():
                 return rounding.requantize(nodes, op, given[0], result)
             case ir.Threshold():
-                return look_up(nodes, op, given[0], result)
+                return look_up_bytes(nodes, op, given[0], result) or look_up(nodes, op, given[0], result)
             case ir.Select():
                 return self.select(op, given[0], result)
             case ir.Concat():
@@ -83,8 +109,12 @@ class Emitter:
             )
         if (digits := self.matcher.low_digit(value)) and digits[2] == 256:
             return rounding.low_byte(self.nodes, self.tensors[digits[0]], result)
-        if (wide := self.matcher.product_by_digits(value)) and wide[0] == 0:
-            return inputs.product(self.nodes, self.graph, *wide[1:], result)
+        if (wide := self.matcher.product_by_digits(value)) and wide[0] in self.graph.inputs:
+            return inputs.product(self.nodes, *self.input(wide[0]), *wide[1:], result)
+        if chain := self.matcher.layer(value):
+            first, *rest = (self.graph.ops[x] for x in chain)
+            x, sums = self.tensors[first.inputs[0]], self.ranges[chain[0]]
+            return layers.layer(self.nodes, cast(ir.Dense | ir.Conv, first), rest, x, sums, result)
         nodes, feeders = self.nodes, [self.graph.ops[x] for x in op.inputs]
         given = [self.tensors[x] for feeder in feeders for x in feeder.inputs]
         one_source = len({x for feeder in feeders for x in feeder.inputs}) == 1
@@ -106,19 +136,36 @@ class Emitter:
                 return spatial.copies(nodes, cast(list[ir.Resample], feeders), given[0], result)
         return None
 
+    def input(self, value: ir.Value) -> tuple[str, InputFormat]:
+        return self.interface.read(self.nodes, self.graph.inputs[value].name), self.graph.format_of(value)
+
+    def constant(self, op: ir.Constant, result: Range) -> Encoded:
+        nodes, dtype, first = self.nodes, exact_type(result.magnitude), self.graph.inputs[0].name
+        maps = self.interface.read(
+            nodes, first, self.interface.specs[first].channels_first, self.interface.specs[first].dtype
+        )
+        shape = nodes("Concat", nodes("Gather", nodes("Shape", maps), ints(0)), ints(1, 1, 1), axis=0)
+        return Encoded.of(nodes("Expand", op.values.astype(dtype), shape), dtype, result)
+
     def select(self, op: ir.Select, x: Encoded, result: Range) -> Encoded:
-        channels = op.channels
+        if x.dtype == U8:
+            source = channels.origin(self.nodes, x)
+            name = channels.alone(self.nodes, source._replace(channels=source.channels[op.channels]))
+            return replace(x, name=name, range=result, offset=x.offset[op.channels])
+        taken = op.channels
         parts = [each.channels for each in self.readers[op.inputs[0]] if isinstance(each, ir.Select)]
         cuts = sorted({0, x.range.channels, *(int(end) for part in parts for end in (part[0], part[-1] + 1))})
         if not op.is_slice:
-            name = self.nodes("Gather", x.name, channels, axis=3)
-        elif len(parts) > 1 and cuts[(place := cuts.index(channels[0])) + 1] == channels[-1] + 1:
+            name = self.nodes("Gather", x.name, taken, axis=3)
+        elif len(parts) > 1 and cuts[(place := cuts.index(taken[0])) + 1] == taken[-1] + 1:
             name = self.nodes.add("Split", x.name, np.diff(cuts), axis=3, outputs=len(cuts) - 1)[place]
         else:
-            name = self.nodes("Slice", x.name, channels[:1], channels[-1:] + 1, ints(3))
-        return replace(x, name=name, range=result, offset=x.offset[channels])
+            name = self.nodes("Slice", x.name, taken[:1], taken[-1:] + 1, ints(3))
+        return replace(x, name=name, range=result, offset=x.offset[taken])
 
     def concat(self, parts: list[Encoded], result: Range) -> Encoded:
+        if all(x.dtype == U8 for x in parts):
+            return channels.concat(self.nodes, parts, result)
         if len({(x.dtype, x.step) for x in parts}) > 1:
             parts = [with_step(self.nodes, with_offset(self.nodes, x, exact_type(result.magnitude))) for x in parts]
         name = self.nodes("Concat", *(x.name for x in parts), axis=3)
@@ -126,7 +173,7 @@ class Emitter:
 
     def exact_runtimes_only(self) -> str:
         """A 0, read from text. Runtimes that rewrite arithmetic cannot do that, so they refuse the model."""
-        return self.nodes("Cast", np.array(["0"]), to=onnx.TensorProto.INT64, name=REFUSAL)
+        return self.nodes("Cast", np.array(["0"]), to=onnx.TensorProto.INT64, name=self.nodes.unreserved(REFUSAL))
 
     def join(self, output: ir.Output, name: str) -> None:
         """One output of the model, from its parts."""
@@ -138,6 +185,5 @@ class Emitter:
                 tensor, gain = real(nodes, x, F32), scale
             shape = nodes("Concat", self.exact_runtimes_only(), ints(x.range.locations, *scale.shape), axis=0)
             scaled = nodes.affine(tensor, F32, gain, columns=x.columns)
-            parts.append(nodes("Reshape", scaled, shape, name=name if len(output) == 1 else ""))
-        if len(output) > 1:
-            nodes("Concat", *parts, axis=1, name=name)
+            parts.append(nodes("Reshape", scaled, shape))
+        self.interface.write(nodes, name, parts)

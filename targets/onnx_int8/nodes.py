@@ -1,12 +1,13 @@
 """Nodes in the forms that ONNX Runtime runs fastest, and keeps exact."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Collection
+from typing import Any, NamedTuple
 
 import numpy as np
 from onnx import TensorProto, helper
 
-from hcompile.targets.onnx_builder import OnnxBuilder, ints
+from hcompile.targets.onnx_builder import OnnxBuilder, Operand, ints
+from hcompile.targets.onnx_interface import CHANNELS_FIRST, CHANNELS_LAST
 
 U8, I32, F32, F64 = map(np.dtype, (np.uint8, np.int32, np.float32, np.float64))
 ONE, ZERO = np.float32(1), np.uint8(0)
@@ -14,7 +15,34 @@ LIFT = {F32: 3 << 22, F64: 3 << 51}  # around these a float's neighbours lie 1 a
 SHORT_SPAN = 256  # the runtime pays about as much to start a broadcast's inner loop as for this many elements
 
 
+class Selection(NamedTuple):
+    """Some channels of a tensor of bytes that has `width` of them."""
+
+    name: str
+    width: int
+    channels: np.ndarray
+
+    @property
+    def is_slice(self) -> bool:
+        return bool((np.diff(self.channels) == 1).all())
+
+    def scattered(self, values: np.ndarray) -> np.ndarray:
+        """Each of the last axis added in at its channel's place."""
+        spread = np.zeros((self.width, *values.T.shape[1:]), values.dtype)
+        np.add.at(spread, self.channels, values.T)
+        return spread.T
+
+
 class Nodes(OnnxBuilder):
+    def __init__(self, reserved: Collection[str] = ()) -> None:
+        super().__init__(reserved)
+        self.selections: dict[str, Selection] = {}  # what the tensors that only copy channels are copies of
+
+    def channels_first(self, kind: str, x: str, *others: Operand, **attributes: Any) -> str:
+        """An op that takes and gives [N, C, H, W]. The optimiser removes both Transposes where it can."""
+        y = self(kind, self("Transpose", x, perm=CHANNELS_FIRST), *others, **attributes)
+        return self("Transpose", y, perm=CHANNELS_LAST)
+
     def by_channel(self, values: Any, dtype: np.dtype, columns: int = 1) -> str | np.ndarray:
         """A constant for tensors [..., columns, channels], shaped so that the runtime's inner loop is long.
 
@@ -33,8 +61,8 @@ class Nodes(OnnxBuilder):
 
     def for_each(self, x: str, dtype: np.dtype, body: Callable[["Nodes", str], str], shape: list[int]) -> str:
         """`body` on each slice along the first axis of x. Its float32 results, each of `shape`, are stacked."""
-        inner = Nodes()
-        inner.constants, inner.scope = self.constants, f"{self.scope}_slice_{len(self.nodes)}"
+        inner = Nodes(self.reserved)
+        inner.constants, inner.scope = self.constants, self.unreserved(f"{self.scope}_slice_{len(self.nodes)}")
         result = body(inner, inner.scope)
         given = helper.make_tensor_value_info(inner.scope, helper.np_dtype_to_tensor_dtype(dtype), None)
         made = helper.make_tensor_value_info(result, TensorProto.FLOAT, shape)

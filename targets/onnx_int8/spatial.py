@@ -1,4 +1,4 @@
-"""Resample ops: as copies where each output reads one location, else as float products along each axis."""
+"""Ops that move locations: as copies where each output reads one location, else as float products along each axis."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -9,28 +9,43 @@ from hcompile.compiler import ir
 from hcompile.compiler.ir.ranges import Range, exact_type
 from hcompile.targets.onnx_builder import ints
 from hcompile.targets.onnx_int8.encoding import Encoded, Wanted, with_offset
-from hcompile.targets.onnx_int8.nodes import F32, U8, Nodes
+from hcompile.targets.onnx_int8.nodes import F32, U8, Nodes, Selection
+
+
+def gather(nodes: Nodes, index: np.ndarray, x: Encoded, result: Range) -> Encoded:
+    """The locations index[row, column, :] side by side, where -1 gives 0."""
+    if index.min() < 0 and (x.dtype != U8 or x.offset.max() > 0 or x.offset.min() < -255):
+        x = with_offset(nodes, x, exact_type(x.range.magnitude))
+    name = _gathered(nodes, x.name, x.grid, index, (-x.offset).astype(x.dtype))
+    return replace(x, name=name, range=result, offset=np.tile(x.offset, index.shape[2]))
 
 
 def copies(nodes: Nodes, ops: Sequence[ir.Resample], x: Encoded, result: Range) -> Encoded:
-    """The channels of several copying ops side by side, as the taps of a convolution are, from one Gather."""
-    locations, channels = x.range.locations, x.range.channels
-    cells = np.stack(
-        [
-            np.where(op.row_weight * op.column_weight.T, op.row_index * x.columns + op.column_index.T, locations)
-            for op in ops
-        ],
-        axis=2,
+    """The channels of several copying ops side by side, from one Gather."""
+    index = [
+        np.where(op.row_weight * op.column_weight.T, op.row_index * x.columns + op.column_index.T, -1) for op in ops
+    ]
+    return gather(nodes, np.stack(index, axis=2), x, result)
+
+
+def windows(nodes: Nodes, window: ir.Window, x: Encoded) -> Encoded:
+    """The channels of each of the window's taps, side by side."""
+    if window == ir.Window((1, 1)):
+        return x
+    index = _locations(*window.taps(x.grid), x.grid)
+    low, high = np.tile(x.range.low, window.size), np.tile(x.range.high, window.size)
+    if index.min() < 0:
+        low, high = np.minimum(low, 0), np.maximum(high, 0)
+    return gather(nodes, index, x, Range(window.output_grid(x.grid), low, high, x.range.reach))
+
+
+def padded(nodes: Nodes, x: Selection, grid: ir.Grid, window: ir.Window, fill: np.ndarray) -> tuple[Selection, ir.Grid]:
+    """With the window's padding made of each channel's own byte, and the grid that has."""
+    rows, columns = (
+        np.arange(-a, side + b)[None] for side, a, b in zip(grid, window.before, window.after, strict=True)
     )
-    padded = (cells == locations).any()
-    if padded and (x.dtype != U8 or x.offset.max() > 0 or x.offset.min() < -255):
-        x = with_offset(nodes, x, exact_type(x.range.magnitude))
-    table = nodes("Reshape", x.name, ints(0, locations, channels))
-    if padded:
-        one_location = nodes("Shape", nodes("Slice", table, ints(0), ints(1), ints(1)))
-        table = nodes("Concat", table, nodes("Expand", (-x.offset).astype(x.dtype), one_location), axis=1)
-    name = nodes("Reshape", nodes("Gather", table, cells.astype(np.int32), axis=1), ints(0, 0, 0, result.channels))
-    return replace(x, name=name, range=result, offset=np.tile(x.offset, len(ops)))
+    name = _gathered(nodes, x.name, grid, _locations(rows, columns, grid), x.scattered(fill).astype(U8))
+    return x._replace(name=name), (rows.size, columns.size)
 
 
 def resample(nodes: Nodes, op: ir.Resample, x: Encoded, result: Range, wanted: Wanted) -> Encoded:
@@ -74,3 +89,20 @@ def resample(nodes: Nodes, op: ir.Resample, x: Encoded, result: Range, wanted: W
 def _doubling(size: int) -> np.ndarray:
     """Bilinear upsampling along one axis, in quarters."""
     return 4 * ir.tap_matrix(*ir.bilinear_taps(size, 2 * size), size)
+
+
+def _locations(rows: np.ndarray, columns: np.ndarray, grid: ir.Grid) -> np.ndarray:
+    """From [tap, output] on each axis to [row, column, tap], with -1 outside the grid."""
+    row, column = rows.T[:, None, :, None], columns.T[None, :, None, :]
+    inside = (row >= 0) & (row < grid[0]) & (column >= 0) & (column < grid[1])
+    return np.where(inside, row * grid[1] + column, -1).reshape(rows.shape[1], columns.shape[1], -1)
+
+
+def _gathered(nodes: Nodes, x: str, grid: ir.Grid, index: np.ndarray, fill: np.ndarray) -> str:
+    table = nodes("Reshape", x, ints(0, grid[0] * grid[1], len(fill)))
+    if index.min() < 0:  # that counts from the end
+        one_location = nodes("Shape", nodes("Slice", table, ints(0), ints(1), ints(1)))
+        table = nodes("Concat", table, nodes("Expand", fill, one_location), axis=1)
+    return nodes(
+        "Reshape", nodes("Gather", table, index.astype(np.int32), axis=1), ints(0, 0, 0, index.shape[2] * len(fill))
+    )

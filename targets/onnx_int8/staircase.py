@@ -8,8 +8,9 @@ from hcompile.compiler import ir
 from hcompile.compiler.ir import interpreter
 from hcompile.compiler.ir.ranges import Range, exact_type
 from hcompile.targets.onnx_builder import ints
-from hcompile.targets.onnx_int8.encoding import Encoded, real
-from hcompile.targets.onnx_int8.nodes import F32, I32, Nodes
+from hcompile.targets.onnx_int8 import channels
+from hcompile.targets.onnx_int8.encoding import Encoded, byte_offset, real
+from hcompile.targets.onnx_int8.nodes import F32, I32, U8, Nodes
 
 LARGEST_TABLE = 2**14
 BUCKETS = 2**11
@@ -31,6 +32,18 @@ def look_up(nodes: Nodes, op: ir.Threshold, x: Encoded, result: Range) -> Encode
     else:
         found = _take(nodes, levels, _count_reached(nodes, op.thresholds, flat, dtype, low, high))
     return Encoded.of(nodes("Reshape", found, ints(-1, *x.grid, source.channels)), levels.dtype, result)
+
+
+def look_up_bytes(nodes: Nodes, op: ir.Threshold, x: Encoded, result: Range) -> Encoded | None:
+    """From bytes to bytes."""
+    offset = byte_offset(result)
+    if x.dtype != U8 or np.ptp(x.offset) or offset is None or np.ptp(offset):
+        return None
+    table = op.levels[op.reached(np.arange(256) + x.offset[0])] - offset.min()
+    source = channels.packed(nodes, channels.origin(nodes, x))
+    found = _take(nodes, table.clip(0, 255).astype(U8), nodes.cast(nodes("Reshape", source.name, ints(1, -1)), I32))
+    name = channels.alone(nodes, source._replace(name=nodes("Reshape", found, ints(-1, *x.grid, source.width))))
+    return Encoded.of(name, U8, result, offset)
 
 
 def sum_of_staircases(

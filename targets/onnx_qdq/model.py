@@ -8,28 +8,34 @@ import onnx
 from hcompile.compiler import ir
 from hcompile.compiler.ir.floatgraph import Activation, FloatGraph, Maximum, Normalize, Quantize, TrainedDense
 from hcompile.errors import prefixed
-from hcompile.targets.onnx_builder import OnnxBuilder, float_batch, ints
+from hcompile.targets.onnx_builder import OnnxBuilder, ints
+from hcompile.targets.onnx_interface import Interface
 from hcompile.targets.onnx_qdq.activations import activation
 
-OPSET = 13
 ZERO = np.int8(0)
 
 
 def build_model(graph: FloatGraph) -> onnx.ModelProto:
-    nodes, names, outputs = OnnxBuilder(), [graph.input.name], []
+    inputs = {op.name: (op.channels, *op.grid) for op in graph.inputs.values()}
+    outputs = {
+        name: (
+            sum(int(np.prod(graph.shapes[x].grid)) for x in values),
+            *[graph.shapes[values[0]].channels] * (not squeezed),
+        )
+        for name, (values, squeezed) in graph.outputs.items()
+    }
+    interface = Interface(inputs, outputs, graph.specs)
+    nodes = OnnxBuilder(interface.names)
+    names = [interface.read(nodes, graph.input.name)]
     for value, op in enumerate(graph.ops[1:], start=1):
         nodes.scope = f"v{value}"
         with prefixed(graph.labels[value]):
             names.append(_emit(nodes, op, [names[x] for x in op.inputs], graph.shapes[op.inputs[0]].grid))
-    for name, (values, squeezed) in graph.outputs.items():
-        nodes.scope, tail = name, [] if squeezed else [graph.shapes[values[0]].channels]
+    for name, (values, _) in graph.outputs.items():
+        nodes.scope, tail = name, outputs[name][1:]
         parts = [nodes("Reshape", nodes("Transpose", names[x], perm=[0, 2, 3, 1]), ints(0, -1, *tail)) for x in values]
-        nodes("Concat", *parts, axis=1, name=name)
-        outputs.append(float_batch(name, [sum(int(np.prod(graph.shapes[x].grid)) for x in values), *tail]))
-    first = graph.input
-    model = nodes.model([float_batch(first.name, (first.channels, *first.grid))], outputs, {"": OPSET})
-    onnx.checker.check_model(model, full_check=True)
-    return model
+        interface.write(nodes, name, parts)
+    return interface.model(nodes)
 
 
 def _emit(nodes: OnnxBuilder, op: ir.Op, inputs: list[str], grid: ir.Grid) -> str:

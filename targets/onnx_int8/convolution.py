@@ -1,0 +1,78 @@
+"""A Conv op whose sums stay wide, and the maxima."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from hcompile.compiler import ir
+from hcompile.compiler.ir.ranges import Range, exact_type
+from hcompile.targets.onnx_builder import ints, window_attributes
+from hcompile.targets.onnx_int8 import arithmetic, channels, spatial
+from hcompile.targets.onnx_int8.encoding import Encoded, Wanted, with_offset
+from hcompile.targets.onnx_int8.nodes import F32, F64, U8, Nodes
+
+
+def convolve(nodes: Nodes, op: ir.Conv, x: Encoded, result: Range, wanted: Wanted) -> Encoded:
+    outputs, groups, is_pointwise = len(op.bias), op.groups, op.window == ir.Window((1, 1))
+    by_group = op.weight.reshape(groups, outputs // groups, -1)
+    if is_pointwise and (by_group == by_group[0]).all():
+        return _by_runs(nodes, op, x, result, wanted)
+    if groups > 1 and result.reach <= ir.FLOAT32_LIMIT:
+        x = with_offset(nodes, x, F32)
+        weight = (op.kernels.transpose(0, 3, 1, 2) * (x.step / wanted.step)).astype(F32)
+        sums = nodes.channels_first("Conv", x.name, weight, group=groups, **window_attributes(op.window))
+        # The optimiser would move a gain into the weights, where the sums need not be exact. It stops at a Reshape.
+        sums = nodes("Reshape", sums, ints(-1, *op.window.output_grid(x.grid), outputs))
+        return Encoded.of(sums, F32, result, op.bias, wanted.step)
+    taps = spatial.windows(nodes, op.window, x)
+    if groups == 1:
+        return arithmetic.dense(nodes, ir.Dense((), op.weight, op.bias), taps, result, wanted)
+    taps = with_offset(nodes, taps, F64)
+    rows = nodes("Reshape", taps.name, ints(-1, op.window.size, groups, x.range.channels // groups))
+    rows = nodes("Reshape", nodes("Transpose", rows, perm=[2, 0, 1, 3]), ints(groups, -1, by_group.shape[2]))
+    sums = nodes("Transpose", nodes("MatMul", rows, by_group.swapaxes(1, 2).astype(F64)), perm=[1, 0, 2])
+    return Encoded.of(nodes("Reshape", sums, ints(-1, *taps.grid, outputs)), F64, result, op.bias, taps.step)
+
+
+def max_pool(nodes: Nodes, op: ir.MaxPool, x: Encoded, result: Range) -> Encoded:
+    window = op.window
+    if np.greater_equal([window.before, window.after], window.kernel).any():  # the runtime's MaxPool refuses this
+        name = x.name
+        for axis, index in enumerate(window.inner_taps(x.grid), start=1):
+            name = nodes("ReduceMax", nodes("Gather", name, index, axis=axis), axes=[axis], keepdims=0)
+    elif x.dtype == U8:
+        source = channels.packed(nodes, channels.origin(nodes, x))
+        pooled = nodes.channels_first("MaxPool", source.name, **window_attributes(window))
+        name = channels.alone(nodes, source._replace(name=pooled))
+    else:
+        name = nodes.channels_first("MaxPool", x.name, **window_attributes(window))
+    return replace(x, name=name, range=result)
+
+
+def reduce_max(nodes: Nodes, op: ir.ReduceMax, x: Encoded, result: Range) -> Encoded:
+    if np.ptp(x.offset.reshape(op.groups, -1), axis=1).any():
+        x = with_offset(nodes, x, exact_type(x.range.magnitude))
+    runs = nodes("Reshape", x.name, ints(-1, *x.grid, op.groups, run := x.range.channels // op.groups))
+    return replace(x, name=nodes("ReduceMax", runs, axes=[4], keepdims=0), range=result, offset=x.offset[::run])
+
+
+def _by_runs(nodes: Nodes, op: ir.Conv, x: Encoded, result: Range, wanted: Wanted) -> Encoded:
+    """One matrix for every run of channels: each run is taken as a location."""
+    groups, (rows, columns) = op.groups, x.grid
+
+    def cut(known: Range) -> Range:
+        low, high = known.low.reshape(groups, -1).min(axis=0), known.high.reshape(groups, -1).max(axis=0)
+        return Range((rows, columns * groups), low, high, known.reach)
+
+    if np.ptp(x.offset.reshape(groups, -1), axis=0).any():
+        x = with_offset(nodes, x, exact_type(x.range.magnitude))
+    run, outputs = op.weight.shape[1], len(op.bias) // groups
+    name = nodes("Reshape", x.name, ints(-1, rows, columns * groups, run))
+    runs = replace(x, name=name, range=cut(x.range), offset=x.offset[:run])
+    matrix = ir.Dense((), op.weight[:outputs], np.zeros(outputs, np.int64))
+    wanted = wanted._replace(window=wanted.window + np.abs(op.bias).max())
+    sums = arithmetic.dense(
+        nodes, matrix, runs, cut(replace(result, low=result.low - op.bias, high=result.high - op.bias)), wanted
+    )
+    name = nodes("Reshape", sums.name, ints(-1, rows, columns, len(op.bias)))
+    return replace(sums, name=name, range=result, offset=np.tile(sums.offset, groups) + op.bias)

@@ -1,0 +1,131 @@
+"""A layer from bytes to bytes as one QLinearConv, where its float rounding provably equals the integer one."""
+
+from dataclasses import replace
+from functools import reduce
+
+import numpy as np
+
+from hcompile.compiler import ir
+from hcompile.compiler.ir import interpreter
+from hcompile.compiler.ir.ranges import Range
+from hcompile.targets.onnx_builder import ints, window_attributes
+from hcompile.targets.onnx_int8 import channels, spatial
+from hcompile.targets.onnx_int8.encoding import Encoded, as_bytes
+from hcompile.targets.onnx_int8.nodes import U8, Nodes, Selection
+
+QUAD = 4  # the runtime's fastest convolution reads this many channels at once
+MOST_BLOCK_WEIGHTS = 48  # for a larger kernel, the zeros in a kernel over blocks cost more than it saves
+
+
+def layer(
+    nodes: Nodes, op: ir.Dense | ir.Conv, chain: list[ir.Op], x: Encoded, sums: Range, result: Range
+) -> Encoded | None:
+    """`op` and the ops after it: perhaps a clip and a gain, then a rounding."""
+    if isinstance(op, ir.Dense):
+        op = ir.Conv(op.inputs, op.weight, op.bias, ir.Window((1, 1)), 1)
+    base = 0 if result.low.min() >= 0 and result.high.max() <= 255 else int(result.low.min())
+    if result.high.max() - base > 255 or op.weight.min() < -128 or op.weight.max() > 127:
+        return None
+    if not (rounding := _float_rounding(chain, sums, base)) or not (given := as_bytes(nodes, x)):
+        return None
+    (bias, scale, limits), source, zero = rounding, channels.packed(nodes, channels.origin(nodes, given)), 0
+    grid, window = x.grid, op.window
+    if any(window.before + window.after):
+        if given.offset.min() < -255 or given.offset.max() > 0:
+            return None
+        zero = -int(given.offset[0])
+        if np.ptp(given.offset):  # the runtime pads all channels with one byte
+            source, grid = spatial.padded(nodes, source, grid, window, -given.offset)
+            window = window._replace(before=(0, 0), after=(0, 0))
+    offsets = (given.offset + zero)[op.read_channels].repeat(len(op.bias) // op.groups, axis=0)
+    op = replace(op, bias=op.bias + bias + (op.weight * offsets).sum(axis=1), window=window)
+
+    if op.groups > 1:
+        y = _grouped(nodes, op, source, scale, zero)
+    else:
+        in_place = channels.origin(nodes, given)
+        is_sparse = grid == x.grid and in_place.width <= 3 * source.width and _is_safe(in_place.scattered(op.kernels))
+        y = _full(nodes, op, in_place if is_sparse else source, grid, scale, zero)
+    if limits:
+        y = y._replace(name=nodes("Clip", y.name, *map(np.uint8, limits)))
+    return Encoded.of(channels.alone(nodes, y), U8, result, base)
+
+
+def _float_rounding(chain: list[ir.Op], sums: Range, base: int) -> tuple[np.ndarray, np.ndarray, list[int]] | None:
+    """The bias and scale at which the runtime gives the chain's values less `base`, and the clip that it then needs.
+
+    Both are monotonic. So if they agree on either side of each of the chain's steps, they agree everywhere.
+    """
+    *before, rounding = chain
+    assert isinstance(rounding, ir.Requantize)
+    gain, added = np.ones(sums.channels, np.int64), np.zeros(sums.channels, np.int64)
+    if before and isinstance(total := before[-1], ir.Sum):
+        gain, added = total.gains[0], total.bias
+    divisor, added = np.maximum(gain, 1), added - (base << rounding.shift)
+    bias = added // divisor
+    if gain.min() < 0 or len(gain) != sums.channels or np.abs(bias).max() >= ir.SUM_LIMIT:
+        return None
+    steps = -((added + rounding.half - (np.arange(1, 256)[:, None] << rounding.shift)) // divisor)
+    points = np.vstack([sums.low, sums.high, steps - 1, steps]).clip(sums.low, sums.high)
+    wanted = reduce(lambda x, op: interpreter.apply(op, [x]), chain, points) - base
+    scale = np.float32(gain / 2**rounding.shift * (1 + 2.0**-23))  # a hair too large, so that ties go up
+    found = np.rint(np.float32(points + bias) * scale).clip(0, 255)
+    limits = [int(wanted.min()), int(wanted.max())]
+    return (bias, scale, limits * bool((found != wanted).any())) if (found.clip(*limits) == wanted).all() else None
+
+
+def _grouped(nodes: Nodes, op: ir.Conv, x: Selection, scale: np.ndarray, zero: int) -> Selection:
+    window, outputs = window_attributes(op.window), len(op.bias)
+    if op.kernels.shape[3] > 1:
+        kernels = (op.kernels + 128).astype(U8)
+        return channels.linear_convolution(
+            nodes, channels.alone(nodes, x), kernels, op.bias, scale, zero, group=op.groups, **window
+        )
+    x = channels.packed(nodes, x._replace(channels=x.channels.repeat(outputs // op.groups)))
+    rows = x.scattered(np.arange(outputs))  # the unused channels repeat the first
+    kernels = op.kernels[rows].astype(np.int8)  # depthwise kernels widen their bytes first, so they never saturate
+    y = channels.linear_convolution(nodes, x.name, kernels, op.bias[rows], scale[rows], zero, group=x.width, **window)
+    return x._replace(name=y.name)
+
+
+def _full(nodes: Nodes, op: ir.Conv, x: Selection, grid: ir.Grid, scale: np.ndarray, zero: int) -> Selection:
+    kernels = x.scattered(op.kernels)
+    if x.width % QUAD and (y := _in_blocks(nodes, op, x, grid, scale, zero)):
+        return y
+    if x.width % QUAD or kernels.min() < -128 or kernels.max() > 127:
+        name, kernels = channels.alone(nodes, x), (op.kernels + 128).astype(U8)
+    elif _is_safe(kernels):
+        name, kernels = x.name, kernels.astype(np.int8)
+    else:  # twice the products, with half the weights: sooner than uint8 weights, which cannot saturate either
+        name = nodes("Concat", x.name, x.name, axis=3)
+        kernels = np.concatenate([kernels // 2, kernels - kernels // 2], axis=3).astype(np.int8)
+    return channels.linear_convolution(nodes, name, kernels, op.bias, scale, zero, **window_attributes(op.window))
+
+
+def _in_blocks(
+    nodes: Nodes, op: ir.Conv, x: Selection, grid: ir.Grid, scale: np.ndarray, zero: int
+) -> Selection | None:
+    """For the three channels of an image: neighbouring columns are read as the channels of one, and written so too."""
+    window, (rows, columns), outputs = op.window, op.window.output_grid(grid), len(op.bias)
+    block = int(np.lcm(QUAD, window.stride[1]))
+    made = block // window.stride[1]
+    if grid[1] % block or columns != grid[1] // block * made or op.weight.shape[1] > MOST_BLOCK_WEIGHTS:
+        return None
+    taps = window.taps(grid)[1][:, :made]
+    before, after = max(-int(taps.min() // block), 0), max(int(taps.max() // block), 0)
+    kernels = np.zeros((made, outputs, window.kernel[0], (before + 1 + after) * block, x.width), np.int64)
+    for place in range(made):
+        kernels[place][:, :, taps[:, place] + before * block] = x.scattered(op.kernels)
+    own = (before + 1 + after, 1, 1, before, after)
+    wider = ir.Window(*((by_rows, by_columns) for (by_rows, _), by_columns in zip(window, own, strict=True)))
+    blocks = ir.Conv((), kernels.reshape(made * outputs, -1), np.tile(op.bias, made), wider, 1)
+    name = nodes("Reshape", x.name, ints(-1, grid[0], grid[1] // block, width := block * x.width))
+    y = _full(nodes, blocks, Selection(name, width, np.arange(width)), grid, np.tile(scale, made), zero)
+    return Selection(
+        nodes("Reshape", channels.alone(nodes, y), ints(-1, rows, columns, outputs)), outputs, np.arange(outputs)
+    )
+
+
+def _is_safe(kernels: np.ndarray) -> bool:
+    """Whether they are int8, and no two neighbouring products can saturate."""
+    return kernels.max() < 128 and ir.largest_pair(kernels.reshape(-1, kernels.shape[3])) <= ir.BYTE_PAIR_LIMIT
