@@ -19,6 +19,8 @@ from hcompile.targets.lava.bundle.simulator import LavaError, Simulator
 from hcompile.targets.lava.widths import facts as facts
 
 BUNDLE = Path(__file__).with_name("bundle")
+OPS = (ir.Constant, ir.Gather)  # a convolution's shifted copies cost no neurons, so it needs no rule of its own
+FOLLOWS_SPECS = ONE_INPUT = True
 
 
 def emit(graph: ir.Graph, description: Description, options: Options, folder: Path) -> None:

@@ -154,7 +154,7 @@ class BinaryMapper(Mapper):
 
 
 def _is_matrix(op: ir.Op | None) -> bool:
-    return isinstance(op, ir.Resample) or (isinstance(op, ir.Dense) and len(op.bias) > 1)
+    return isinstance(op, ir.Resample | ir.Gather) or (isinstance(op, ir.Dense) and len(op.bias) > 1)
 
 
 def _is_encoded(stored: Drive) -> bool:

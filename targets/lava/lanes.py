@@ -1,4 +1,4 @@
-"""A Resample across strips: each cell takes its taps from nearby strips, in lanes."""
+"""A Resample or a Gather across strips: each cell takes its taps from nearby strips, in lanes."""
 
 from dataclasses import dataclass, replace
 
@@ -67,13 +67,27 @@ def find_lanes(op: ir.Resample, source: ir.Grid, strips: Strips) -> Lanes:
     )
 
 
+def gather_lanes(op: ir.Gather, source: ir.Grid, strips: Strips) -> Lanes:
+    (to,) = np.nonzero(op.index.ravel() >= 0)
+    outputs, inputs = (np.reshape(strips.places(grid), (2, -1)) for grid in (op.index.shape, source))
+    return _lanes(outputs, inputs, to, op.index.ravel()[to], 1, strips.steps)
+
+
 def _along_axis(taps: np.ndarray, steps: int) -> Lanes:
-    (out_strip, out_slot), (in_strip, in_slot) = (axis_places(side, steps) for side in taps.shape)
+    outputs, inputs = (np.array(axis_places(side, steps)) for side in taps.shape)
     to, origin = np.nonzero(taps)
+    return _lanes(outputs, inputs, to, origin, taps[to, origin], steps)
+
+
+def _lanes(
+    outputs: np.ndarray, inputs: np.ndarray, to: np.ndarray, origin: np.ndarray, taps: np.ndarray | int, steps: int
+) -> Lanes:
+    """`outputs` and `inputs` hold each place's strip and slot. Place `to[k]` takes `taps[k]` times `origin[k]`."""
+    (out_strip, out_slot), (in_strip, in_slot) = outputs, inputs
     keys = np.array([in_strip[origin] - out_strip[to], in_slot[origin], out_slot[to]])
     (ahead, slot, to_slot), lane = np.unique(keys, axis=1, return_inverse=True)
     weights, in_use = np.zeros((len(ahead), steps), np.int64), np.zeros((out_slot.max() + 1, steps), bool)
-    weights[lane.ravel(), out_strip[to]], in_use[out_slot, out_strip] = taps[to, origin], True
+    weights[lane.ravel(), out_strip[to]], in_use[out_slot, out_strip] = taps, True
     return Lanes(ahead, slot, to_slot, weights, in_use)
 
 

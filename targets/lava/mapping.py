@@ -13,7 +13,7 @@ from hcompile.compiler.ir.dataflow import users
 from hcompile.compiler.ir.ranges import Range, prove
 from hcompile.targets.lava.bundle.network import Drive, Network, Probe, Readout, Strips
 from hcompile.targets.lava.bundle.streams import START
-from hcompile.targets.lava.lanes import Lanes, find_lanes
+from hcompile.targets.lava.lanes import Lanes, find_lanes, gather_lanes
 from hcompile.targets.lava.netlist import Netlist, identity, is_binary, mixed, plus, ready_at, scaled, spread, total
 from hcompile.targets.lava.schedule import schedule
 from hcompile.targets.lava.widths import NEURON_LIMIT
@@ -58,7 +58,8 @@ class Mapper:
             if proven.grid
         )
         layers, strips, inputs = schedule(self.netlist.layers), self.netlist.strips, tuple(self.netlist.inputs)
-        return Network(layers, strips, graph.input.grid, graph.input_format, inputs, readouts, probes)
+        specs = tuple(map(graph.specs.get, (graph.input.name, *graph.outputs)))
+        return Network(layers, strips, graph.input.grid, graph.input_format, inputs, readouts, probes, specs)
 
     def readouts(self) -> Iterator[Readout]:
         """A port for each part of each output, and one for the flags."""
@@ -135,7 +136,14 @@ class Mapper:
         result = self.ranges[value]
         match op:
             case ir.Input() | ir.Exponent():
-                return Form(self.port(op.name if isinstance(op, ir.Input) else "exponent", result), Price.STORED)
+                # Not the input's own name, which could be that of one of a Process's attributes.
+                return Form(self.port("features" if isinstance(op, ir.Input) else "exponent", result), Price.STORED)
+            case ir.Constant():
+                return Form(self.constant(op.values), Price.COSTLY)
+            case ir.Gather():
+                source = self.ranges[op.inputs[0]].grid
+                assert source
+                return Form(self.resample(op.inputs[0], gather_lanes(op, source, self.netlist.strips)), Price.STORED)
             case ir.Dense():
                 x = self.stored(op.inputs[0]) if len(op.bias) > 1 else self.unshifted(op.inputs[0], Price.CHEAP).drive
                 return Form(plus(mixed(x, "channels", op.weight), op.bias), Price.COSTLY)
@@ -166,6 +174,17 @@ class Mapper:
 
     def port(self, name: str, result: Range) -> Drive:
         return self.netlist.port(name, self.shape(result), result.magnitude)
+
+    def constant(self, values: np.ndarray) -> Drive:
+        """Weights from the timer, once for each distinct channel."""
+        strips, grid = self.netlist.strips, values.shape[:2]
+        distinct, kinds = np.unique(values.reshape(-1, values.shape[2]), axis=1, return_inverse=True)
+        strip, cell = (each.ravel() for each in strips.places(grid))
+        terms = []
+        for kind, column in enumerate(distinct.T):
+            weights = sparse.coo_array((column, (cell, strip)), (strips.cells(grid), strips.steps))
+            terms.append(mixed(mixed(self.netlist.timer, "cells", weights), "channels", kinds.reshape(-1, 1) == kind))
+        return total(terms)
 
     def sum(self, op: ir.Sum, result: Range) -> Form:
         """One term may keep its shift: y + (d >> s) = ((y << s) + d) >> s, and -(d >> s) = (2^s - 1 - d) >> s."""

@@ -11,11 +11,11 @@ from hcompile.targets.lava.bundle.streams import Streams
 
 
 def play(network: Network, images: Iterable[np.ndarray]) -> Iterator[dict[Layer, np.ndarray]]:
-    """Every layer's spikes at each step, for images [C, H, W] one after another, and then for blank ones."""
+    """Every layer's spikes at each step, for images one after another, and then for blank ones."""
     streams, spikes = Streams(network), silence(network.layers)
-    neurons = Neurons(network.layers)
+    neurons = Neurons(network)
     clocks = {layer: layer.pattern for layer in network.layers if layer.pattern is not None}
-    for image in itertools.chain(images, itertools.repeat(np.zeros(streams.feature_shape))):
+    for image in itertools.chain(images, itertools.repeat(np.zeros(streams.feature_shape, np.uint8))):
         messages = streams.encode(image[None])
         for strip in range(streams.steps):
             given = {port.layer: messages[port.layer.name][strip, :-1] for port in network.inputs}
@@ -27,7 +27,7 @@ def play(network: Network, images: Iterable[np.ndarray]) -> Iterator[dict[Layer,
 
 
 def probe(network: Network, features: np.ndarray) -> dict[int, np.ndarray]:
-    """The values of the threshold graph that the network computes for one image [1, C, H, W]."""
+    """The values of the threshold graph that the network computes for a batch of one image."""
     streams = Streams(network)
     sums = {each: np.zeros((streams.steps, *each.drive.shape[1:]), np.int32) for each in network.probes}
     taps: list[tuple[np.ndarray, Synapses, Dendrite]] = []

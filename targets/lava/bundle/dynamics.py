@@ -6,7 +6,7 @@ from functools import reduce
 import numpy as np
 from scipy import sparse
 
-from .network import Drive, Layer, Synapses
+from .network import Drive, Layer, Network, Synapses
 
 Spikes = Mapping[Layer, np.ndarray]
 Stage = Callable[[np.ndarray], np.ndarray]
@@ -15,17 +15,30 @@ DENSE_ENOUGH = 0.02  # the share of weights from which BLAS beats a sparse produ
 
 
 class Neurons:
-    """Those of the layers that have drives. No array that they return is changed afterwards."""
+    """The layers that have drives. No array that they return is changed afterwards.
 
-    def __init__(self, layers: Iterable[Layer]) -> None:
-        driven = [layer for layer in layers if layer.drives]
+    No output depends on what a layer sends between images, so it is silent then. That spares a deep network most of its
+    work while an image makes its way through.
+    """
+
+    def __init__(self, network: Network) -> None:
+        driven = [layer for layer in network.layers if layer.drives]
         self.relays = {layer: layer.drives[0].synapses[0].source for layer in driven if _is_relay(layer)}
         self.dendrites = {layer: list(map(Dendrite, layer.drives)) for layer in driven if layer not in self.relays}
+        self.silence = silence(self.dendrites)
+        self.flags, self.steps = [port.flag for port in network.inputs if port.flag], network.strips.steps
+        self.ages: list[int] = []  # of the images under way, in steps
+        self.last_age = max(layer.latency for layer in driven) + self.steps
 
     def fire(self, last: Spikes) -> dict[Layer, np.ndarray]:
         """What each layer sends, given what their sources sent a step before."""
-        spikes = {layer: last[source] for layer, source in self.relays.items()}
+        begun = [0] * any(last[flag].any() for flag in self.flags)
+        self.ages = [age + 1 for age in self.ages + begun if age < self.last_age]
+        busy = {0}.union(*(range(age - self.steps + 1, age + 1) for age in self.ages))  # the constant's latency is 0
+        spikes = self.silence | {layer: last[source] for layer, source in self.relays.items()}
         for layer, dendrites in self.dendrites.items():
+            if self.flags and layer.latency not in busy:
+                continue
             sent = dendrites[0](last)
             if layer.kind == "relu":
                 sent = np.maximum(sent, np.zeros(layer.shape[2], np.int32))  # numpy is slower against a scalar

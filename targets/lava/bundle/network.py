@@ -14,9 +14,9 @@ from typing import Any, Literal
 import numpy as np
 from scipy import sparse
 
-from .host import InputFormat
+from .host import InputFormat, TensorSpec
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 NETWORK = Path(__file__).with_name("network.npz")
 QUICK_NETWORK = NETWORK.with_name("quick.npz")  # the same head in fewer steps, if that simulates faster
 
@@ -156,6 +156,7 @@ class Network:
     inputs: tuple[Input, ...]
     readouts: tuple[Readout, ...]
     probes: tuple[Probe, ...]
+    specs: tuple[TensorSpec | None, ...] = ()  # of the input, and then of each output
 
     @property
     def latency(self) -> int:
@@ -188,6 +189,8 @@ def save(network: Network, path: Path) -> None:
             return {"record": type(item).__name__, "fields": parts}
         if isinstance(item, InputFormat):
             return {"input_format": stored(tuple(item))}
+        if isinstance(item, TensorSpec):
+            return {"spec": item}
         return [stored(each) for each in item] if isinstance(item, tuple) else item
 
     layout = json.dumps({"format_version": FORMAT_VERSION, "network": stored(network)}, default=int)
@@ -198,7 +201,7 @@ def load(path: Path = NETWORK) -> Network:
     with np.load(path) as file:
         arrays = dict(file)
     layout = json.loads(arrays["layout"].item())
-    if (version := layout["format_version"]) not in (1, FORMAT_VERSION):
+    if (version := layout["format_version"]) not in (1, 2, FORMAT_VERSION):
         raise ValueError(f"{path} has format version {version}, not {FORMAT_VERSION}")
     layers: list[Layer] = []
 
@@ -220,6 +223,8 @@ def load(path: Path = NETWORK) -> Network:
                 return layers[number]
             case {"input_format": parts}:
                 return InputFormat(*restored(parts))
+            case {"spec": parts}:
+                return TensorSpec(*restored(parts))
             case list():
                 return tuple(map(restored, item))
         return item

@@ -40,7 +40,7 @@ class Population(AbstractProcess):
         homes = group_layers(network)
         named = dict.fromkeys(group for layer, group in homes.items() if layer.name)
         self.heard, self.sent = [x for x in named if x.kind == "port"], [x for x in named if x.kind != "port"]
-        super().__init__(homes=homes, heard=self.heard, sent=self.sent)
+        super().__init__(network=network, homes=homes, heard=self.heard, sent=self.sent)
         for group in self.heard:
             setattr(self, f"in_{group.name}", InPort(shape=(group.size,)))
         for group in self.sent:

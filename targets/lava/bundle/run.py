@@ -23,7 +23,7 @@ def main() -> None:
     if sys.argv[1:2] == ["--serve"]:
         load("worker").serve(int(sys.argv[2]))
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("features", type=Path, help="a .npy file [N, C, H, W]")
+    parser.add_argument("features", type=Path, help="a .npy file of the model's input, such as [N, C, H, W]")
     parser.add_argument("outputs", type=Path, help="a new .npz file for the outputs, by name")
     parser.add_argument("--stock-models", action="store_true", help="use Lava's own process models; slower")
     arguments = parser.parse_args()

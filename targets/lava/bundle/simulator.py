@@ -33,7 +33,7 @@ class LavaError(RuntimeError):
 
 
 class Simulator:
-    """A callable from features [N, C, H, W] to the outputs. Larger batches keep the pipeline fuller."""
+    """A callable from the input of N images to the outputs. Larger batches keep the pipeline fuller."""
 
     def __init__(
         self,

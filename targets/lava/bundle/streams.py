@@ -17,23 +17,32 @@ class Streams:
         self.network = network or load()
         self.steps, self.latency = self.network.strips.steps, self.network.latency
         self.output_names = list(dict.fromkeys(each.output for each in self.network.readouts))
-        self.feature_shape = (len(self.network.input_format.scale), *self.network.grid)
+        self.input_spec, *self.output_specs = self.network.specs or [None] * (1 + len(self.output_names))
+        maps = (len(self.network.input_format.scale), *self.network.grid)
+        self.feature_shape = self.input_spec.shape[1:] if self.input_spec else maps
 
     def check(self, features: np.ndarray) -> None:
-        """Raise ValueError for features [N, C, H, W] that the head is not meant for."""
+        """Raise ValueError for features that the head is not meant for."""
         if features.shape[1:] != self.feature_shape or not len(features) or features.dtype.kind not in "fiu":
             wanted = ", ".join(map(str, self.feature_shape))
             raise ValueError(f"features must be numbers [N > 0, {wanted}], not {features.dtype} {list(features.shape)}")
-        for index, image in enumerate(features):
+        if self.input_spec and self.input_spec.dtype == "uint8":
+            if features.dtype != np.uint8:
+                raise ValueError(f"pixels must be uint8, not {features.dtype}")
+            return
+        for index, image in enumerate(self._as_maps(features)):
             if violation := self.network.input_format.objection(image.astype(np.float32)):
                 raise ValueError(f"the features of image {index} {violation}")
 
+    def _as_maps(self, features: np.ndarray) -> np.ndarray:
+        return self.input_spec.to_maps(features, self.network.grid) if self.input_spec else features
+
     def encode(self, features: np.ndarray) -> dict[str, np.ndarray]:
-        """Features [N, C, H, W] to one integer array [N * steps, port size] for each input port."""
-        integers, exponents = self.network.input_format.quantize(features)
+        """Features [N, *feature_shape] to one integer array [N * steps, port size] for each input port."""
+        integers, exponents = self.network.input_format.quantize(self._as_maps(features))
         strips, grid = self.network.strips, self.network.grid
         strip, cell = strips.places(grid)
-        cells = np.zeros((len(features), self.steps, strips.cells(grid), features.shape[1]), np.int32)
+        cells = np.zeros((len(features), self.steps, strips.cells(grid), integers.shape[3]), np.int32)
         cells[:, strip, cell] = integers
         flags, messages = np.arange(len(features) * self.steps) % self.steps == 0, {}
         for port, numbers in zip(self.network.inputs, (cells, exponents.repeat(self.steps)), strict=False):
@@ -52,7 +61,7 @@ class Streams:
             strips = (np.asarray(messages[each.layer.name])[rows].astype(np.int32) << 8 >> 8 for each in readouts)
             integers = [self.unstrip(x, each.grid) for x, each in zip(strips, readouts, strict=True)]
             outputs.append(dequantize(integers, [each.scale for each in readouts]))
-        return tuple(outputs)
+        return tuple(spec.from_rows(y) if spec else y for spec, y in zip(self.output_specs, outputs, strict=True))
 
     def _image_rows(self, flags: np.ndarray) -> np.ndarray:
         starts = np.flatnonzero(flags)

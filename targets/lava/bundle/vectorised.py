@@ -30,8 +30,8 @@ class _AnyPorts(ABCMeta):
 class VectorisedPopulation(PyLoihiProcessModel, metaclass=_AnyPorts):
     def __init__(self, proc_params: Any) -> None:
         super().__init__(proc_params)
-        layers, self.heard, self.sent = (proc_params[name] for name in ("homes", "heard", "sent"))
-        self.neurons, self.spikes = Neurons(layers), silence(layers)
+        network, self.heard, self.sent = (proc_params[name] for name in ("network", "heard", "sent"))
+        self.neurons, self.spikes = Neurons(network), silence(network.layers)
 
     def run_spk(self) -> None:
         self.spikes = self.neurons.fire(self.spikes)
