@@ -309,15 +309,12 @@ def test_outputs_are_mapped_by_a_setting():
 
 
 REFUSED = {
-    "group_norm": nn.GroupNorm(2, 12),
-    "softmax": nn.Softmax(1),
-    "conv_transpose2d": nn.ConvTranspose2d(12, 12, 1),
     "cumsum": Step(lambda x: x.cumsum(1)),
-    "matmul": Step(lambda x: x @ x.transpose(2, 3) @ x),
-    "add": Step(lambda x: x + torch.arange(GRID[1])),
-    "cat": Step(lambda x: torch.cat([x[:, 1:], torch.ones(1, 1, *GRID)], 1)),
-    "pad": Step(lambda x: F.pad(x, (1, 0), value=1)[..., :-1]),
-    "layer_norm": nn.LayerNorm([12, *GRID]),
+    "sort": Step(lambda x: x.sort(1).values),
+    "to": Step(lambda x: x.long().float()),
+    "conv2d": Step(lambda x: F.conv2d(x, x[:, :, :1, :1].expand(12, -1, -1, -1))),
+    "grid_sampler": Step(lambda x: F.grid_sample(x, torch.zeros(1, *GRID, 2), align_corners=True)),
+    "adaptive_max_pool2d": nn.AdaptiveMaxPool2d(5),
     "dropout": Step(lambda x: F.dropout(x, training=True)),
 }
 
@@ -552,8 +549,8 @@ def test_the_check_of_a_large_head_passes_it_and_still_finds_a_fault(block, monk
     head = ready(Chain, [block])
     monkeypatch.setattr("hcompile.compiler.frontend.exported.convert.LARGE", 0)
     read_head(head, SMALL).on_grid(None)
-    windows = spatial.windows
-    monkeypatch.setattr(spatial, "windows", lambda *given: [each[::-1] for each in windows(*given)])
+    convolve = spatial._convolve
+    monkeypatch.setattr(spatial, "_convolve", lambda graph, x, kernels, *rest: convolve(graph, x, kernels.mT, *rest))
     with pytest.raises(hcompile.InputError, match="differs from torch's"):
         read_head(head, SMALL).on_grid(None)
 
@@ -600,7 +597,7 @@ def test_a_brevitas_head_keeps_its_integers(calibration, tmp_path):
     graph = hcompile.compile_head(
         head.eval(), "onnx-int8", tmp_path / "out", calib=calibration, grid=GRID
     ).program.graph
-    first, last = (op.weight for op in graph.ops if isinstance(op, ir.Dense))
+    first, last = (op.weight for op in graph.ops if isinstance(op, ir.Dense | ir.Conv))
     assert np.array_equal(first, head.first.quant_weight().int().permute(0, 2, 3, 1).flatten(1))
     assert np.array_equal(last, head.last.quant_weight().int())
     assert max(errors(hcompile.load(tmp_path / "out")(FEATURES), expected(head, FEATURES))) < 0.005

@@ -7,6 +7,7 @@ import torch
 from brevitas.nn import QuantConv2d, QuantLinear
 from brevitas.nn.quant_layer import QuantNonLinearActLayer
 from torch import nn
+from torch.utils._pytree import tree_leaves
 
 from hcompile.compiler.frontend.exported.calls import NO_RULE
 from hcompile.errors import InputError, blaming
@@ -52,7 +53,7 @@ class Seen:
 
 
 @torch.no_grad()
-def without_brevitas(head: nn.Module, example: torch.Tensor) -> nn.Module:
+def without_brevitas(head: nn.Module, examples: tuple[Any, ...]) -> nn.Module:
     """Changes `head`, and returns it. Each weight becomes its integer times its scale."""
     holder = nn.ModuleDict({"head": head})
     places = {path: part for path, part in holder.named_modules(remove_duplicate=False) if _is_layer(part)}
@@ -61,8 +62,8 @@ def without_brevitas(head: nn.Module, example: torch.Tensor) -> nn.Module:
     seen = {layer: Seen() for layer in names}
     for layer, record in seen.items():
         record.watch(layer)
-    with blaming(InputError, f"it does not run on features of {list(example.shape[1:])}"):
-        head(example)
+    with blaming(InputError, f"it does not run on {[list(x.shape) for x in tree_leaves(examples)]}"):
+        head(*examples)
     for layer, record in seen.items():
         for name, tensor in record.parameters.items():
             setattr(plain[layer][1], name, nn.Parameter(tensor))

@@ -7,10 +7,19 @@ import numpy as np
 
 from hcompile.compiler import ir
 from hcompile.compiler.ir.dataflow import users
-from hcompile.compiler.ir.floatgraph import FloatBuilder, FloatGraph, Normalize, TrainedDense, renumbered
+from hcompile.compiler.ir.floatgraph import (
+    FloatBuilder,
+    FloatGraph,
+    Normalize,
+    Trained,
+    TrainedConv,
+    TrainedDense,
+    renumbered,
+)
 
 Rule = Callable[[FloatBuilder, ir.Op, ir.Value], ir.Value | None]
 GRID_TOLERANCE = 1e-4  # of a step; float32 keeps an 8-bit weight well within this
+SAMPLED_WEIGHTS = 16  # of a row, which rule out nearly every step before the whole row is tried
 LEAST_EVIDENCE = 3  # weights, beyond the one in each row that sets its step
 
 
@@ -49,10 +58,14 @@ def mark_trained_matrices(graph: FloatGraph, bits: int) -> FloatGraph:
     """W = diag(steps) Q, for integers Q of `bits` bits"""
 
     def rule(new: FloatBuilder, op: ir.Op, value: ir.Value) -> ir.Value | None:
-        if not isinstance(op, ir.Dense) or np.count_nonzero(op.weight) < len(op.weight) + LEAST_EVIDENCE:
+        if not isinstance(op, ir.Dense | ir.Conv) or np.count_nonzero(op.weight) < len(op.weight) + LEAST_EVIDENCE:
             return None
         if (integers := as_integers(op.weight, bits)) is None:
             return None
+        if isinstance(op, ir.Conv):
+            return new.add(
+                TrainedConv(op.inputs, op.weight, op.bias, op.window, op.groups, integers), graph.labels[value]
+            )
         return new.add(TrainedDense(op.inputs, op.weight, op.bias, integers), graph.labels[value])
 
     return rewrite(graph, rule)
@@ -61,13 +74,19 @@ def mark_trained_matrices(graph: FloatGraph, bits: int) -> FloatGraph:
 def as_integers(weight: np.ndarray, bits: int) -> np.ndarray | None:
     """The smallest integers of `bits` bits that each row is a multiple of, if there are any."""
     limit, rows = 2 ** (bits - 1), []
+
+    def fits(multiples: np.ndarray, shares: np.ndarray) -> np.ndarray:
+        whole = np.rint(tries := np.outer(multiples, shares))
+        return np.asarray(((np.abs(tries - whole) <= GRID_TOLERANCE) & (whole < limit) & (whole != 0)).all(axis=1))
+
+    multiples = np.arange(1, limit + 1)
     for row in weight:
-        tries = np.outer(np.arange(1, limit + 1), row / (np.abs(row).max() or 1))
-        whole = np.rint(tries)
-        fits = ((np.abs(tries - whole) <= GRID_TOLERANCE) & (whole < limit) & ((whole != 0) | (row == 0))).all(axis=1)
-        if not fits.any():
+        shares = row / (np.abs(row).max() or 1)
+        used = shares[shares != 0]
+        likely = multiples[fits(multiples, used[:SAMPLED_WEIGHTS])]
+        if not (least := next((each for each in likely if fits(each, used)), 0)):
             return None
-        rows.append(whole[fits.argmax()])
+        rows.append(np.rint(least * shares))
     return np.array(rows, np.int64)
 
 
@@ -81,9 +100,7 @@ def fold_gains_into_matrices(graph: FloatGraph, keep_shared: bool) -> FloatGraph
         if len(source.inputs) > 1:
             return None
         folded = replace(op, inputs=source.inputs, weight=op.weight * gain, bias=op.weight @ source.bias + op.bias)
-        keeps_integers = isinstance(op, TrainedDense) or (
-            keep_shared and isinstance(new.ops[source.inputs[0]], Normalize)
-        )
+        keeps_integers = isinstance(op, Trained) or (keep_shared and isinstance(new.ops[source.inputs[0]], Normalize))
         if keeps_integers and np.ptp(gain):
             gained = gain_only.setdefault(op.inputs[0], len(new.ops))
             if gained == len(new.ops):

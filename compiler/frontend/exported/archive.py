@@ -35,7 +35,7 @@ def read_archive(source: Path | IO[bytes], label: object) -> Exported:
         entries = {entry.filename.partition("/")[2]: entry for entry in archive.infolist()}
         entries = {name: entry for name, entry in entries.items() if not name.startswith("data/sample_inputs/")}
         if sum(entry.file_size for entry in entries.values()) > MAX_BYTES:
-            raise InputError(f"{label} unpacks to more than {MAX_BYTES >> 20} MB, far beyond any detection head")
+            raise InputError(f"{label} unpacks to more than {MAX_BYTES >> 20} MB, which is the limit")
         models = [found[1] for name in entries if (found := re.fullmatch(r"models/(.*)\.json", name))]
         if len(models) > 1:
             raise InputError(f"{label} holds {len(models)} programs; save the head alone")
@@ -77,11 +77,11 @@ def _exported(module: dict[str, Any], stored: dict[str, torch.Tensor], label: ob
         ((kind, fields),) = spec.items()
         if kind in CONSTANT_KINDS:
             tensors[fields["arg"]["name"]] = stored[fields[CONSTANT_KINDS[kind]]]
-        elif kind == "user_input":
-            inputs.append(fields["arg"]["as_tensor"]["name"])
-    shapes = [[size.get("as_int") for size in graph["tensor_values"][name]["sizes"]] for name in inputs]
-    if len(shapes) != 1 or len(shapes[0]) != 4 or shapes[0][1] is None:
-        raise InputError(f"{label} must take one tensor of features [N, C, H, W], with a fixed C; it takes {shapes}")
+        elif kind == "user_input" and "as_none" not in fields["arg"]:
+            name = fields["arg"]["as_tensor"]["name"]
+            inputs.append(_placeholder(name, graph["tensor_values"][name], label))
+    if not inputs:
+        raise InputError(f"{label} takes no tensor")
     if any("user_output" not in spec for spec in signature["output_specs"]):
         raise InputError(f"{label} changes its input or its own state as it runs; export it after .eval()")
     tree = json.loads(module["module_call_graph"][0]["signature"]["out_spec"])[1]
@@ -89,8 +89,15 @@ def _exported(module: dict[str, Any], stored: dict[str, torch.Tensor], label: ob
     names: dict[str, Any] = {}
     calls = list(_calls(graph, names, ""))
     outputs = [(path, _name(each, names)) for path, each in zip(paths, graph["outputs"], strict=True) if _name(each)]
-    listing = {"input": inputs[0], "shape": shapes[0], "calls": calls, "outputs": outputs}
-    return Exported(msgspec.convert(listing, Listing), tensors)
+    return Exported(msgspec.convert({"inputs": inputs, "calls": calls, "outputs": outputs}, Listing), tensors)
+
+
+def _placeholder(name: str, meta: dict[str, Any], label: object) -> dict[str, Any]:
+    dtype = DTYPES[meta["dtype"]]
+    kind = "float32" if dtype == torch.bfloat16 else str(dtype).removeprefix("torch.")  # numpy has no bfloat16
+    if not dtype.is_floating_point and dtype != torch.uint8:
+        raise InputError(f"{label} takes {name} as {kind}, which is unsupported; an input must hold floats or uint8")
+    return {"name": name, "shape": [size.get("as_int") for size in meta["sizes"]], "dtype": kind}
 
 
 def _paths(tree: dict[str, Any], named_tuples: dict[str, Any]) -> Iterator[list[str]]:
@@ -100,7 +107,7 @@ def _paths(tree: dict[str, Any], named_tuples: dict[str, Any]) -> Iterator[list[
     keys = range(len(tree["children_spec"]))
     if tree["type"] == "collections.namedtuple":
         keys = named_tuples[tree["context"]]["field_names"]
-    elif tree["type"].lower().endswith("dict"):
+    elif tree["type"].lower().endswith("dict") or tree["type"].startswith("transformers."):
         keys = json.loads(tree["context"])
     for key, child in zip(keys, tree["children_spec"], strict=True):
         yield from ([str(key), *path] for path in _paths(child, named_tuples))

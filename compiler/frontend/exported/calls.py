@@ -1,9 +1,9 @@
 """A recorded forward pass as plain data, and the loop that replays it."""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 import torch
@@ -48,11 +48,31 @@ class Call(msgspec.Struct):
         return [leaf for leaf in tree_leaves(self.arguments) if isinstance(leaf, str)]
 
 
+class Placeholder(msgspec.Struct):
+    """An input."""
+
+    name: str
+    shape: list[int | None]  # None where it was exported as dynamic
+    dtype: Literal["float32", "float16", "float64", "uint8"] = "float32"
+    channels_first: bool | None = None  # None leaves it to how the first layer reads it
+
+
 class Listing(msgspec.Struct):
-    input: str
-    shape: tuple[int | None, int, int | None, int | None]  # None where it was exported as dynamic
+    inputs: list[Placeholder]
     calls: list[Call]
     outputs: list[tuple[list[str], str]]  # the keys and positions that lead to a tensor, and its name
+
+    @property
+    def shape(self) -> tuple[int | None, ...]:
+        """Of the first input."""
+        return tuple(self.inputs[0].shape)
+
+
+def read_listing(text: str) -> Listing:
+    """Checkpoints of release 0.1.0 hold one `input` and its `shape`."""
+    fields = msgspec.json.decode(text, type=dict)
+    single = [{"name": fields.get("input"), "shape": fields.get("shape")}]
+    return msgspec.convert({"inputs": single} | fields, Listing)
 
 
 @dataclass(frozen=True)
@@ -83,14 +103,15 @@ class Operator:
         return [given.get(each.name, each.default_value) for each in self.overload._schema.arguments]
 
     def __call__(self, *values: Any) -> Any:
-        pairs = list(zip(self.overload._schema.arguments, values, strict=True))
+        given = zip(self.overload._schema.arguments, values, strict=True)
+        pairs = [(each, "cpu" if str(each.type) == "Device" else value) for each, value in given]
         named = {each.name: value for each, value in pairs if each.kwarg_only and value != each.default_value}
         return self.overload(*(value for each, value in pairs if not each.kwarg_only), **named)
 
 
 def replay(
     exported: Exported,
-    features: Callable[[], Any],
+    inputs: Callable[[], Sequence[Any]],
     perform: Callable[[Call, Operator, list[Any]], Any],
     dtype: torch.dtype,
 ) -> list[tuple[list[str], Any]]:
@@ -99,10 +120,15 @@ def replay(
     if len(listing.calls) > MAX_CALLS:
         raise InputError(f"it has {len(listing.calls):,} ops, and the limit is {MAX_CALLS:,}")
 
-    def cast(x: Any) -> Any:
-        return x.to(dtype) if isinstance(x, torch.Tensor) and x.is_floating_point() else x
+    def cast(x: Any, copy: bool = False) -> Any:
+        return x.to(dtype if x.is_floating_point() else x.dtype, copy=copy) if isinstance(x, torch.Tensor) else x
 
-    values = {name: cast(x).clone() for name, x in exported.tensors.items()} | {listing.input: features()}
+    def value_of(name: str) -> Any:
+        if name not in values and name not in exported.tensors:
+            raise Unsupported(f"it reads {name}, a by-product of another op such as the position of a maximum")
+        return values[name] if name in values else values.setdefault(name, cast(exported.tensors[name], copy=True))
+
+    values = dict(zip((each.name for each in listing.inputs), inputs(), strict=True))
     last_read = {name: call for call in listing.calls for name in call.reads} | {x: None for _, x in listing.outputs}
 
     def resolve(argument: Any) -> Any:
@@ -110,7 +136,7 @@ def replay(
             case list():
                 return [resolve(each) for each in argument]
             case {"ref": name}:
-                return values[name]
+                return value_of(name)
             case {"dtype": code}:
                 return dtype if DTYPES[code].is_floating_point else DTYPES[code]
             case {"float": text}:
@@ -139,9 +165,9 @@ def replay(
         for name in call.reads:
             if last_read[name] is call:
                 values.pop(name, None)
-    if missing := [name for _, name in listing.outputs if name not in values]:
+    if missing := [name for _, name in listing.outputs if name not in values and name not in exported.tensors]:
         raise InputError(f"cannot compile the output {missing[0]}, which is only a by-product of its op")
-    return [(path, values[name]) for path, name in listing.outputs]
+    return [(path, value_of(name)) for path, name in listing.outputs]
 
 
 def _size_arithmetic(name: str, operands: list[Any]) -> Any:

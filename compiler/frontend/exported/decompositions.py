@@ -4,7 +4,10 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from hcompile.compiler.frontend.exported.calls import Unsupported
+from hcompile.compiler.frontend.exported.elementwise import HUGE
 
 # Applies an ATen operator, named as `mul.Tensor`, to its first arguments.
 Do = Callable[..., Any]
@@ -55,6 +58,45 @@ def _masked_fill(do: Do, x: Any, mask: Any, fill: Any) -> Any:
     return do("where.ScalarSelf", mask, float(fill), x)
 
 
+def by_constant_mask(do: Do, mask: torch.Tensor, a: Any, b: Any) -> Any:
+    """where(mask, a, b). A mask's -inf is added to the other side, since softmax makes the same of that."""
+    for chosen, fill, other in ((mask, a, b), (~mask, b, a)):
+        if isinstance(fill, float | torch.Tensor) and (torch.as_tensor(fill) < -HUGE).all():
+            return do("add.Tensor", other, torch.where(chosen, -math.inf, 0.0))
+    return do("add.Tensor", do("mul.Tensor", mask.double(), a), do("mul.Tensor", (~mask).double(), b))
+
+
+def _add_matrix_product(do: Do, x: Any, a: Any, b: Any, beta: float, alpha: float) -> Any:
+    if isinstance(x, torch.Tensor) and isinstance(b, torch.Tensor) and (x.ndim, b.ndim) == (1, 2):
+        return do("linear.default", a, b.T * alpha, x * beta)
+    return do("add.Tensor", do("mul.Tensor", do("matmul.default", a, b), alpha), x, beta)
+
+
+def _log_softmax(do: Do, x: Any, axis: int, *_: Any) -> Any:
+    """Not the log of a softmax, whose small values would round to 0."""
+    shifted = do("sub.Tensor", x, do("amax.default", x, [axis], True))
+    return do("sub.Tensor", shifted, do("log.default", do("sum.dim_IntList", do("exp.default", shifted), [axis], True)))
+
+
+def _least(do: Do, x: Any, axes: list[int], keep: bool) -> Any:
+    return do("neg.default", do("amax.default", do("neg.default", x), axes, keep))
+
+
+def _conv1d(do: Do, x: Any, weight: Any, bias: Any, stride: Any, padding: Any, dilation: Any, groups: int) -> Any:
+    maps, kernels = (do("unsqueeze.default", each, 2) for each in (x, weight))
+    kind, padding = ("padding", padding) if isinstance(padding, str) else ("default", [0, *padding])
+    return do(
+        "squeeze.dim", do(f"conv2d.{kind}", maps, kernels, bias, [1, *stride], padding, [1, *dilation], groups), 2
+    )
+
+
+def _convolution(do: Do, *given: Any) -> Any:
+    *tensors, stride, padding, dilation, transposed, extra, groups = given
+    if transposed:
+        return do("conv_transpose2d.input", *tensors, stride, padding, extra, groups, dilation)
+    return do(f"conv{min(len(tensors[0].shape) - 2, 2)}d.default", *tensors, stride, padding, dilation, groups)
+
+
 DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
     "var": lambda *given: _variance_and_mean(*given)[0],
     "std": lambda *given: _deviation_and_mean(*given)[0],
@@ -68,4 +110,11 @@ DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
     "addcmul": _add_product,
     "lerp": _blend,
     "masked_fill": _masked_fill,
+    "addmm": _add_matrix_product,
+    "baddbmm": _add_matrix_product,
+    "log_softmax": _log_softmax,
+    "_log_softmax": _log_softmax,
+    "amin": _least,
+    "conv1d": _conv1d,
+    "convolution": _convolution,
 }

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from hcompile.compiler import ir
-from hcompile.compiler.frontend.exported.calls import NO_RULE, Operator, Unsupported
+from hcompile.compiler.frontend.exported.calls import Operator, Unsupported
 from hcompile.compiler.frontend.exported.index_tensor import Group, IndexTensor, Tracker, collapsed, varies
 from hcompile.compiler.ir.expression import RELU, Expression, X
 from hcompile.compiler.ir.floatgraph import Activation, Maximum, Normalize
@@ -24,6 +24,7 @@ RELU_ARGUMENTS: dict[str, list[Any]] = {  # with which other ops are a ReLU
     **{op: [(X, 0), (X, 0, None)] for op in ("clamp", "clip", "clamp_min", "leaky_relu")},
     "threshold": [(X, 0, 0)],
 }
+MASKED, HUGE = -1e4, 1e8  # what stands for a mask's -inf, and for any number below -HUGE
 MOST_NESTING = 200  # ops in one composed function
 PROBE = torch.linspace(-9, 9, 37, dtype=torch.float64)
 
@@ -48,7 +49,10 @@ def is_elementwise(op: Operator) -> bool:
 
 
 def combine(graph: Tracker, operands: Sequence[Any], function: Callable[..., ir.Value]) -> IndexTensor:
-    """Broadcast the operands, and call `function` on each group with `Tracked` values and one constant a channel."""
+    """Broadcast the operands, and call `function` on each group with `Tracked` values and one constant a channel.
+
+    A constant that differs by location is a value too.
+    """
     shape = torch.broadcast_shapes(*(each.shape for each in operands if isinstance(each, IndexTensor | torch.Tensor)))
     tracked = [each.map(lambda part: part.expand(shape)) for each in operands if isinstance(each, IndexTensor)]
     # Along which axes each operand's values, places and channels change.
@@ -70,7 +74,8 @@ def combine(graph: Tracker, operands: Sequence[Any], function: Callable[..., ir.
                 rows = each.expand(shape).movedim(axes, list(range(-len(axes), 0))).reshape(-1, width)
                 rows = rows[group.vectors] if varies(rows, 0) else rows[:1]
                 if (rows != rows[0]).any():
-                    raise Unsupported("its constant differs from one location to the next")
+                    given.append(Tracked(_by_location(graph, group, collapsed(rows).numpy())))
+                    continue
                 each = rows[0, 0] if (rows[0] == rows[0, 0]).all() else rows[0]
             given.append(Tracked(next(values)) if isinstance(each, IndexTensor) else _scalar(each))
         return function(*given)
@@ -78,9 +83,22 @@ def combine(graph: Tracker, operands: Sequence[Any], function: Callable[..., ir.
     return graph.along(tracked, axes, on_group)
 
 
+def _by_location(graph: Tracker, group: Group, rows: np.ndarray) -> ir.Value:
+    grid, locations = graph.shapes[group.values[0]].grid, graph.locations(group)
+    values = np.zeros((grid[0] * grid[1], rows.shape[1]))
+    values[locations] = rows
+    if not np.array_equal(values[locations], rows, equal_nan=True):
+        raise Unsupported("its constant differs between images, or between copies of one location")
+    return graph.constant(values.reshape(*grid, -1))
+
+
+def finite_mask(x: Any) -> Any:
+    return torch.where(x < -HUGE, MASKED, x.double()) if isinstance(x, torch.Tensor) and (x < -HUGE).any() else x
+
+
 def apply(graph: Tracker, op: Operator, arguments: Sequence[Any]) -> IndexTensor:
-    if op.name in ("max", "min") and not (len(arguments) == 2 and isinstance(arguments[1], IndexTensor | torch.Tensor)):
-        raise Unsupported(NO_RULE)
+    if op.name == "add":
+        arguments = [finite_mask(each) for each in arguments]
     if op.name == "prelu":
         slopes = arguments[1].reshape(-1, *[1] * (len(arguments[0].shape) - 2))
         return combine(graph, [arguments[0], slopes], lambda x, slope: _leaky(graph, x.value, slope))

@@ -1,91 +1,125 @@
 """What each of torch's ops becomes in the float graph. An op with no rule here is refused."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable
 from dataclasses import fields
 from functools import partial
 from operator import attrgetter
 from typing import Any
 
-import numpy as np
 import torch
-import torch.nn.functional as F
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
-from hcompile.compiler import ir
-from hcompile.compiler.frontend.exported import elementwise, spatial
-from hcompile.compiler.frontend.exported.calls import MAX_ELEMENTS, NO_RULE, Call, Listing, Operator, Unsupported
-from hcompile.compiler.frontend.exported.decompositions import DECOMPOSITIONS
-from hcompile.compiler.frontend.exported.index_tensor import Group, IndexTensor, Tracker, varies
-from hcompile.compiler.ir.floatgraph import Normalize, Quantize
+from hcompile.compiler.frontend.exported import elementwise, joining, matrices, reductions, spatial
+from hcompile.compiler.frontend.exported.calls import MAX_ELEMENTS, NO_RULE, Call, Operator, Unsupported
+from hcompile.compiler.frontend.exported.decompositions import DECOMPOSITIONS, Do, by_constant_mask
+from hcompile.compiler.frontend.exported.index_tensor import IndexTensor, Tracker
+from hcompile.compiler.ir.floatgraph import Quantize
 
+JOINS = {"cat", "concat", "concatenate", "stack"}
+COPIES = {"clone", "contiguous", "detach", "alias", "lift_fresh_copy"}
 MOVES = {
     *("view", "reshape", "_unsafe_view", "view_as", "reshape_as", "flatten", "unflatten", "squeeze", "unsqueeze"),
     *("permute", "transpose", "t", "numpy_T", "mT", "movedim", "moveaxis", "swapaxes", "flip", "roll"),
     *("slice", "select", "narrow", "index", "index_select", "split", "split_with_sizes", "chunk", "unbind", "unfold"),
-    *("tensor_split", "channel_shuffle"),
-    *("cat", "concat", "concatenate", "stack", "expand", "expand_as", "repeat", "repeat_interleave", "tile"),
-    *("pixel_shuffle", "pixel_unshuffle", "slice_scatter", "select_scatter", "copy"),
-    *("clone", "contiguous", "detach", "alias", "lift_fresh_copy", "sym_size", "sym_numel"),
+    *("tensor_split", "channel_shuffle", "gather", "broadcast_to"),
+    *("expand", "expand_as", "repeat", "repeat_interleave", "tile"),
+    *("pixel_shuffle", "pixel_unshuffle", "slice_scatter", "select_scatter", "copy", "sym_size", "sym_numel"),
+    *JOINS,
+    *COPIES,
 }
+INDEXINGS = {"index", "index_select", "gather", "repeat_interleave"}
 RESAMPLINGS = {
     *("avg_pool2d", "adaptive_avg_pool2d", "_adaptive_avg_pool2d", "upsample_nearest2d", "_upsample_nearest_exact2d"),
-    *("upsample_bilinear2d", "_upsample_bilinear2d_aa", "upsample_bicubic2d"),
-    *("pad", "constant_pad_nd", "replication_pad2d", "reflection_pad2d"),
+    *("upsample_bilinear2d", "_upsample_bilinear2d_aa", "upsample_bicubic2d", "_upsample_bicubic2d_aa"),
 }
 CASTS = {"to", "_to_copy", "type_as"}
 DROPOUTS = {"dropout", "feature_dropout", "alpha_dropout"}
+# These read only the shape and the type of their first argument.
+LIKES = {"zeros_like", "ones_like", "full_like", "empty_like", "new_zeros", "new_ones", "new_full", "new_empty"}
 # These run only on parameters. None of them reads or writes anything but its arguments.
 ON_CONSTANTS = {
-    *("zeros", "ones", "full", "eye", "arange", "linspace", "scalar_tensor", "zeros_like", "ones_like", "full_like"),
-    *("softmax", "_softmax", "amax", "amin", "argmax", "argsort", "cumsum", "outer", "kron", "diag", "_weight_norm"),
-    *("mv", "dot", "vdot", "tril", "triu", "embedding"),
+    *("zeros", "ones", "full", "eye", "arange", "linspace", "scalar_tensor", "fill", "meshgrid", "broadcast_tensors"),
+    *("argmax", "argsort", "cumsum", "outer", "kron", "diag", "_weight_norm", "mv", "dot", "vdot", "tril", "triu"),
+    *("embedding", "all", "any", "prod", "floor_divide", "index_put", "upsample_linear1d", "__and__", "__or__"),
 }
+
+Rule = Callable[..., Any]
+
+
+def _fake_quantize(graph: Tracker, x: IndexTensor, step: float, zero: int, low: int, high: int) -> IndexTensor:
+    return elementwise.combine(
+        graph, [x], lambda each: graph.add(Quantize((each.value,), step, low - zero, high - zero))
+    )
+
+
+def _flash_attention(graph: Tracker, do: Do, q: Any, k: Any, v: Any, *rest: Any) -> IndexTensor:
+    dropout, causal, mask, scale = rest
+    return matrices.attention(graph, do, q, k, v, mask, dropout, causal, scale)
+
+
+# Each takes the graph and the op's arguments.
+RULES: dict[str, Rule] = {
+    **dict.fromkeys(("matmul", "mm", "bmm"), matrices.matmul),
+    **dict.fromkeys(("softmax", "_softmax", "_safe_softmax"), matrices.softmax),
+    "conv2d": spatial.conv2d,
+    "conv_transpose2d": spatial.conv_transpose2d,
+    **dict.fromkeys(("max_pool2d", "max_pool2d_with_indices"), spatial.max_pool2d),
+    "adaptive_max_pool2d": spatial.adaptive_max_pool2d,
+    "pad": spatial.pad,
+    "constant_pad_nd": lambda graph, x, sizes, fill: spatial.pad(graph, x, sizes, fill=fill),
+    "replication_pad2d": partial(spatial.pad, mode="replicate"),
+    "reflection_pad2d": partial(spatial.pad, mode="reflect"),
+    "batch_norm": reductions.batch_norm,
+    "_native_batch_norm_legit_no_training": lambda *given: reductions.batch_norm(*given[:6], False, *given[6:]),
+    "group_norm": reductions.group_norm,
+    "native_group_norm": lambda graph, x, *given: reductions.group_norm(graph, x, given[5], *given[:2], given[6]),
+    "instance_norm": reductions.instance_norm,
+    "sum": reductions.total,
+    "mean": partial(reductions.total, mean=True),
+    "amax": reductions.largest,
+    "fake_quantize_per_tensor_affine": _fake_quantize,
+}
+# Each takes the graph, a way to apply other ops, and the op's arguments.
+COMPOSITE_RULES: dict[str, Rule] = {
+    "linear": matrices.linear_layer,
+    "einsum": lambda _, *given: matrices.einsum(*given),
+    "scaled_dot_product_attention": matrices.attention,
+    "_scaled_dot_product_flash_attention_for_cpu": _flash_attention,
+    **dict.fromkeys(("layer_norm", "native_layer_norm"), reductions.layer_norm),
+    "rms_norm": reductions.rms_norm,
+    **dict.fromkeys(("linalg_vector_norm", "norm"), reductions.vector_norm),
+}
+KNOWN = {*RULES, *COMPOSITE_RULES, *MOVES, *RESAMPLINGS, *CASTS, *DROPOUTS, *LIKES, *DECOMPOSITIONS}
 
 
 class Rules:
-    def __init__(self, graph: Tracker) -> None:
-        self.graph = graph
-        self.table: dict[str, Any] = {
-            "linear": self.linear,
-            "matmul": self.matmul,
-            "mm": self.matmul,
-            "bmm": self.matmul,
-            "addmm": self.addmm,
-            "einsum": self.einsum,
-            "conv2d": self.conv2d,
-            "convolution": self.convolution,
-            "batch_norm": self.batch_norm,
-            "_native_batch_norm_legit_no_training": lambda *given: self.batch_norm(*given[:5], False, *given[5:]),
-            "layer_norm": self.layer_norm,
-            "native_layer_norm": self.layer_norm,
-            "rms_norm": self.rms_norm,
-            "linalg_vector_norm": self.vector_norm,
-            "norm": self.vector_norm,
-            "sum": self.sum,
-            "mean": lambda *given: self.sum(*given[:3], mean=True),
-            "max_pool2d": self.max_pool,
-            "max_pool2d_with_indices": self.max_pool,
-            "fake_quantize_per_tensor_affine": self.fake_quantize,
-        }
+    def __init__(self, graph: Tracker, written: set[str]) -> None:
+        """`written` names the tensors that are written to through views."""
+        self.graph, self.written = graph, written
 
     def __call__(self, call: Call, op: Operator, arguments: list[Any]) -> Any:
-        result = self.result(call, op, arguments)
+        self.graph.label, self.graph.in_full = call.label, not self.written.isdisjoint(call.results)
+        result = self.result(op, arguments)
         if not op.in_place:
             return result
         target = arguments[0]
         return self.graph.write(target, result) if isinstance(target, IndexTensor) else target.copy_(result)
 
-    def result(self, call: Call, op: Operator, arguments: list[Any]) -> Any:
+    def do(self, target: str, *first: Any) -> Any:
+        op = Operator.find(f"aten.{target}")
+        return self.result(op, [*first, *op.ordered({})[len(first) :]])
+
+    def result(self, op: Operator, arguments: list[Any]) -> Any:
         graph, leaves = self.graph, tree_leaves(arguments)
-        graph.label = call.label
-        known = op.name in (*self.table, *MOVES, *RESAMPLINGS, *CASTS, *DROPOUTS, *DECOMPOSITIONS)
-        known = known or elementwise.is_elementwise(op)
+        known = op.name in KNOWN or elementwise.is_elementwise(op)
         sizes = [each for each in arguments if isinstance(each, list) and all(type(x) is int for x in each)]
         if any(abs(math.prod(each)) > MAX_ELEMENTS for each in sizes):
             raise Unsupported(f"a tensor may have {MAX_ELEMENTS:,} elements")
         if op.name in DROPOUTS and arguments[2]:
-            raise Unsupported("it is random while training; export the head after .eval()")
+            raise Unsupported("it is random while training; export it after .eval()")
+        if op.name in LIKES:
+            return self.like(op, *arguments)
         if not any(isinstance(each, IndexTensor) for each in leaves) and (known or op.name in ON_CONSTANTS):
             return op(*arguments)
         if not known:
@@ -95,38 +129,52 @@ class Rules:
         if op.name in MOVES:
             return self.move(op, arguments)
         if op.name in CASTS | DROPOUTS:
-            if any(isinstance(each, torch.dtype) and not each.is_floating_point for each in leaves):
-                raise Unsupported("it turns features into integers")
-            return arguments[0]
+            return _cast(*arguments)
         if op.name in RESAMPLINGS:
-            x = graph.from_maps(arguments[0])
-            return graph.as_maps(spatial.resample(graph, x, lambda probe: op(probe, *arguments[1:])))
+            return spatial.resample(graph, op, *arguments)
         if op.name in DECOMPOSITIONS:
-            return DECOMPOSITIONS[op.name](partial(self.do, call), *arguments)
-        if op.name in self.table:
-            return self.table[op.name](*arguments)
+            return DECOMPOSITIONS[op.name](self.do, *arguments)
+        if op.name in RULES:
+            return RULES[op.name](graph, *arguments)
+        if op.name in COMPOSITE_RULES:
+            return COMPOSITE_RULES[op.name](graph, self.do, *arguments)
+        if op.name == "where" and isinstance(arguments[0], torch.Tensor):
+            return by_constant_mask(self.do, *arguments)
+        if op.name in ("max", "min") and op.overload._overloadname != "other":
+            x, *rest = arguments
+            return self.do(f"a{op.name}.default", x, rest[:1], *rest[1:])
         return elementwise.apply(graph, op, arguments)
 
-    def do(self, call: Call, target: str, *first: Any) -> Any:
-        op = Operator.find(f"aten.{target}")
-        return self(call, op, [*first, *op.ordered({})[len(first) :]])
+    def like(self, op: Operator, x: Any, *rest: Any) -> Any:
+        """A constant. One that is then written to takes its locations from x."""
+        made = op(torch.zeros((), dtype=torch.float64).expand(x.shape) if isinstance(x, IndexTensor) else x, *rest)
+        made = made.zero_() if "empty" in op.name else made
+        is_written = self.graph.in_full and isinstance(x, IndexTensor) and made.shape == x.shape
+        return joining.beside(self.graph, x, made) if is_written else made
 
     def move(self, op: Operator, arguments: list[Any]) -> Any:
-        reads_others = op.name in ("index", "index_select", "repeat_interleave") or op.name.endswith("_as")
-        moved = tree_leaves(arguments[:1] if reads_others else arguments)
-        if not op.name.endswith("_as") and any(isinstance(each, torch.Tensor) for each in moved):
-            raise Unsupported("it joins features with a constant")
-        if op.name.startswith("index") and any(isinstance(each, IndexTensor) for each in tree_leaves(arguments[1:])):
-            raise Unsupported("its indices depend on the features")
-        if not isinstance(tree_leaves(arguments)[0], IndexTensor):
+        graph, first = self.graph, tree_leaves(arguments)[0]
+        if op.name in INDEXINGS and any(isinstance(each, IndexTensor) for each in tree_leaves(arguments[1:])):
+            raise Unsupported("its indices depend on the input, which is unsupported")
+        if op.name in COPIES and not graph.in_full:
+            return IndexTensor(*first) if op.name == "clone" else first
+        if op.name in JOINS and any(isinstance(each, torch.Tensor) for each in arguments[0]):
+            parts, axis = arguments
+            parts = [self.do("unsqueeze.default", each, axis) for each in parts] if op.name == "stack" else parts
+            return joining.join(graph, parts, axis).map(graph.stored)
+        if op.name == "copy" and isinstance(arguments[1], torch.Tensor):
+            return joining.beside(graph, first, arguments[1].expand(first.shape))
+        if op.name.endswith("_as") and not isinstance(first, IndexTensor):
             return op(*tree_map_only(IndexTensor, attrgetter("value"), arguments))
+        if op.name.endswith(("_scatter", "copy")) and any(isinstance(each, torch.Tensor) for each in arguments):
+            raise Unsupported("it writes between the input and a constant; use torch.cat")
         # The indices may lie otherwise in memory than the real tensor did, so a view may have to copy.
         mover = Operator.find("aten.reshape.default") if op.name in ("view", "_unsafe_view") else op
 
         def stored(result: torch.Tensor) -> torch.Tensor:
             if result.numel() > MAX_ELEMENTS:
                 raise Unsupported(f"a tensor may have {MAX_ELEMENTS:,} elements")
-            return self.graph.stored(result)
+            return graph.stored(result)
 
         parts = [
             tree_map_only(torch.Tensor, stored, mover(*tree_map_only(IndexTensor, attrgetter(part.name), arguments)))
@@ -134,156 +182,11 @@ class Rules:
         ]
         return tree_map(lambda *each: IndexTensor(*each) if torch.is_tensor(each[0]) else each[0], *parts)
 
-    def dense(self, x: ir.Value, weight: Any, bias: Any = None) -> ir.Value:
-        offsets = np.zeros(len(weight)) + (0 if bias is None else np.asarray(bias, float))
-        return self.graph.add(ir.Dense((x,), np.ascontiguousarray(weight, float), offsets))
 
-    def linear(self, x: Any, weight: Any, bias: Any = None, axis: int = -1) -> IndexTensor:
-        if isinstance(weight, IndexTensor) or isinstance(bias, IndexTensor):
-            raise Unsupported("its weights depend on the features")
-        return self.graph.along([x], [axis], lambda group: self.dense(group.values[0], weight.numpy(), bias))
-
-    def matmul(self, a: Any, b: Any) -> IndexTensor:
-        x, weight = (a, b) if isinstance(a, IndexTensor) else (b, a)
-        if isinstance(weight, IndexTensor):
-            raise Unsupported("its weights depend on the features")
-        if weight.ndim == 1:
-            axis = -1 if x is a else -2
-            return self.linear(x, weight[None], axis=axis).map(lambda part: part.squeeze(axis))
-        matrices = weight.reshape(-1, *weight.shape[-2:])
-        if (matrices != matrices[0]).any():
-            raise Unsupported("its weights differ from one image or location to the next")
-        return self.linear(x, matrices[0].T) if x is a else self.linear(x, matrices[0], axis=-2)
-
-    def addmm(self, bias: Any, x: Any, weight: Any, beta: float, alpha: float) -> IndexTensor:
-        return self.linear(x, weight.T * alpha, bias * beta)
-
-    def einsum(self, equation: str, operands: list[Any], _: object) -> IndexTensor:
-        given, _, wanted = equation.replace(" ", "").partition("->")
-        for each, axes in zip(operands, given.split(","), strict=True):
-            if isinstance(each, IndexTensor) and "..." in axes:
-                spelled = "0123456789"[: len(each.shape) - len(axes) + len("...")]
-                given, wanted = given.replace("...", spelled, 1), wanted.replace("...", spelled)
-        by_kind = {type(each): (each, axes) for each, axes in zip(operands, given.split(","), strict=True)}
-        (x, axes), (weight, weight_axes) = by_kind[IndexTensor], by_kind.get(torch.Tensor, (None, ""))
-        summed, new = set(weight_axes) & set(axes), set(weight_axes) - set(axes)
-        if (
-            weight is None
-            or len(operands) != 2
-            or "." in given
-            or set(wanted) != set(axes) ^ set(weight_axes)
-            or not len(summed) == len(new) == 1
-        ):
-            raise Unsupported("it is not one matrix applied over channels")
-        result = self.linear(x, weight if weight_axes[0] in new else weight.T, axis=axes.index(min(summed)))
-        order = [axes.replace(min(summed), min(new)).index(axis) for axis in wanted]
-        return result.map(lambda part: part.permute(order))
-
-    def conv2d(
-        self, x: Any, weight: Any, bias: Any, stride: Any, padding: Any, dilation: Any, groups: int
-    ) -> IndexTensor:
-        if isinstance(weight, IndexTensor) or isinstance(bias, IndexTensor):
-            raise Unsupported("its weights depend on the features")
-        kernel, stride, dilation = (spatial.pair(each) for each in (weight.shape[2:], stride, dilation))
-        shape = F.conv2d(torch.zeros(1, 1, *x.shape[2:]), torch.zeros(1, 1, *kernel), None, stride, padding, dilation)
-        if isinstance(padding, str):
-            padding = [(size - 1) * gap // 2 * (padding == "same") for size, gap in zip(kernel, dilation, strict=True)]
-        taps = spatial.windows(shape.shape[2:], kernel, stride, spatial.pair(padding), dilation)
-        offsets = np.zeros(len(weight)) if bias is None else bias.numpy()
-        return self.graph.as_maps(
-            spatial.convolution(self.graph, self.graph.from_maps(x), taps, weight.numpy(), offsets)
-        )
-
-    def convolution(self, *given: Any) -> IndexTensor:
-        *first, transposed, _, groups = given
-        if transposed:
-            raise Unsupported("transposed convolution is unsupported")
-        return self.conv2d(*first, groups)  # type: ignore[call-arg]
-
-    def max_pool(
-        self, x: IndexTensor, kernel: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: bool
-    ) -> IndexTensor:
-        size, step, before, gap = (spatial.pair(each) for each in (kernel, stride or kernel, padding, dilation))
-        shape = F.max_pool2d(torch.zeros(1, 1, *x.shape[2:]), size, step, before, gap, ceil_mode).shape[2:]
-        taps = spatial.windows(shape, size, step, before, gap)
-        return self.graph.as_maps(spatial.max_pool(self.graph, self.graph.from_maps(x), taps))
-
-    def batch_norm(
-        self, x: IndexTensor, weight: Any, bias: Any, mean: Any, variance: Any, training: bool, *rest: Any
-    ) -> IndexTensor:
-        if training:
-            raise Unsupported("it uses the batch's own statistics; export the head after .eval()")
-        gain = (1 if weight is None else weight) / (variance + rest[1]).sqrt()
-        offset = (0 if bias is None else bias) - gain * mean
-        return self.graph.along(
-            [x], [1], lambda group: self.graph.sum([(gain.numpy(), group.values[0])], offset.numpy())
-        )
-
-    def layer_norm(
-        self, x: IndexTensor, shape: list[int], weight: Any, bias: Any, eps: float, *_: Any, centred: bool = True
-    ) -> IndexTensor:
-        if math.prod(shape[1:]) > 1:
-            raise Unsupported("it normalises over more than the channels")
-
-        def normalized(group: Group) -> ir.Value:
-            value = self.graph.add(Normalize((group.values[0],), eps, centred))
-            gain, offset = (
-                default if each is None else each.numpy().ravel() for each, default in ((weight, 1), (bias, 0))
-            )
-            return self.graph.sum([(gain, value)], offset)
-
-        return self.graph.along([x], [-len(shape)], normalized)
-
-    def rms_norm(self, x: IndexTensor, shape: list[int], weight: Any, eps: float | None) -> IndexTensor:
-        return self.layer_norm(x, shape, weight, None, eps or torch.finfo(torch.float32).eps, centred=False)
-
-    def vector_norm(self, x: IndexTensor, order: float, axes: Any = None, keep: bool = False, *_: Any) -> IndexTensor:
-        if order not in (2, None):
-            raise Unsupported(f"it is the {order}-norm, and hcompile knows the 2-norm")
-        graph = self.graph
-        squares = elementwise.combine(graph, [x], lambda each: elementwise.square(graph, each.value))
-        return elementwise.apply(graph, Operator.find("aten.sqrt.default"), [self.sum(squares, axes, keep)])
-
-    def sum(
-        self, x: IndexTensor, axes: Sequence[int] | None, keep: bool = False, *_: Any, mean: bool = False
-    ) -> IndexTensor:
-        graph = self.graph
-        chosen = sorted(axis % len(x.shape) for axis in axes) if isinstance(axes, list) else []
-        if not chosen:
-            raise Unsupported("it adds over images")
-        count = math.prod(x.shape[axis] for axis in chosen)
-        share = 1 / count if mean else 1
-        others = [axis for axis in range(1, len(x.shape)) if axis not in chosen]
-        grid = graph.shapes[int(x.value[(0,) * len(x.shape)])].grid
-        if chosen != [2, 3] and len(others) == 1 and count == math.prod(grid) > 1 and _is_over_places(x, chosen):
-            # Tokens, or maps with channels last.
-            maps = x.map(lambda part: part.movedim(others[0], 1).reshape(x.shape[0], -1, *grid))
-            shape = [1 if axis in chosen else size for axis, size in enumerate(x.shape)]
-            result = self.sum(maps, [2, 3], mean=mean).map(lambda part: part.reshape(shape))
-        elif chosen == [2, 3] and len(x.shape) == 4:
-            average = spatial.resample(graph, graph.from_maps(x), lambda probe: probe.mean((2, 3), keepdim=True))
-            result = graph.as_maps(average if mean else graph.sum([(count, average)]))
-        else:
-            result = graph.along([x], chosen, lambda group: self.dense(group.values[0], np.full((1, count), share)))
-        return result if keep else result.map(lambda part: part.squeeze(chosen))
-
-    def fake_quantize(self, x: IndexTensor, step: float, zero: int, low: int, high: int) -> IndexTensor:
-        return elementwise.combine(
-            self.graph, [x], lambda each: self.graph.add(Quantize((each.value,), step, low - zero, high - zero))
-        )
-
-
-def _is_over_places(x: IndexTensor, axes: list[int]) -> bool:
-    return axes[0] > 0 and not any(varies(part, axis) for part in (x.value, x.channel) for axis in axes)
-
-
-def writes_through_views(listing: Listing) -> bool:
-    """Whether an in-place op may change a tensor that shares its memory with another."""
-    shared: set[object] = set()
-    for call in listing.calls:
-        name = [*call.op.split("."), ""][1]
-        if name.endswith("_") and shared.intersection(call.reads[:1]):
-            return True
-        if name in MOVES | CASTS | DROPOUTS:
-            shared.update(call.reads, call.results)
-    return False
+def _cast(x: Any, *rest: Any) -> Any:
+    if not isinstance(x, IndexTensor):
+        return x.double()
+    kinds = [each.dtype if isinstance(each, torch.Tensor) else each for each in rest]
+    if any(isinstance(each, torch.dtype) and not each.is_floating_point for each in kinds):
+        raise Unsupported("it turns floats into integers, which is unsupported")
+    return x

@@ -1,41 +1,43 @@
 """Rules for ops that read a neighbourhood: convolution, pooling, resizing and padding."""
 
-import itertools
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 
 from hcompile.compiler import ir
-from hcompile.compiler.frontend.exported.calls import Unsupported
-from hcompile.compiler.frontend.exported.index_tensor import Tracker
-from hcompile.compiler.ir.floatgraph import Maximum
+from hcompile.compiler.frontend.exported import matrices
+from hcompile.compiler.frontend.exported.calls import Operator, Unsupported
+from hcompile.compiler.frontend.exported.elementwise import HUGE, MASKED
+from hcompile.compiler.frontend.exported.index_tensor import IndexTensor, Padded, Tracker
+from hcompile.compiler.frontend.exported.joining import join
+from hcompile.compiler.ir.floatgraph import Activation
 
-Pair = tuple[int, int]
+# With these, a pooling or a resizing leaves an axis of length 1 as it is.
+NEUTRAL = {"kernel_size": 1, "stride": 1, "padding": 0, "output_size": 1, "scale_factors": 1.0}
 
 
-def pair(given: int | Sequence[int]) -> Pair:
+def pair(given: int | Sequence[int]) -> ir.Grid:
     sides = [given] if isinstance(given, int) else list(given)
     return sides[0], sides[-1]
 
 
-def resample(graph: Tracker, x: ir.Value, function: Callable[[torch.Tensor], torch.Tensor]) -> ir.Value:
-    """Any linear map of [N, C, H, W] that treats rows and columns apart. Its taps are read off torch's own op."""
-    height, width = graph.shapes[x].grid
-    whole = function(torch.ones(1, 1, height, width).double())[0].numpy()
-    if len(whole) != 1 or function(torch.zeros(1, 1, height, width).double()).any():
-        raise Unsupported("it adds channels, or pads with something other than zeros")
-    _, row, column = np.unravel_index(np.abs(whole).argmax(), whole.shape)
-
-    def responses(size: int, shape: Pair, at: Any) -> np.ndarray:
-        """To each row or column of ones; a few at a time, since each is as large as the grid."""
-        probes = torch.eye(size).double().view(1, size, *shape).expand(-1, -1, height, width)
-        return np.vstack([function(some.contiguous())[0].numpy()[at].copy() for some in probes.split(32, 1)]).T
-
-    rows = responses(height, (height, 1), np.s_[:, :, column])
-    columns = responses(width, (1, width), np.s_[:, row]) / whole[0, row, column]
-    return graph.add(ir.Resample((x,), *_taps(rows.round(12)), *_taps(columns.round(12))))
+def resample(graph: Tracker, op: Operator, x: IndexTensor, *arguments: Any) -> IndexTensor:
+    """A pooling or a resizing. Its taps are read off torch's own op, one axis at a time."""
+    value, taps = graph.from_maps(x), []
+    names = [each.name for each in op.overload._schema.arguments[1:]]
+    for axis, size in enumerate(x.shape[2:]):
+        given = dict(zip(names, arguments, strict=True))
+        for name in NEUTRAL.keys() & {name for name, each in given.items() if each}:
+            given[name] = [own if side == axis else NEUTRAL[name] for side, own in enumerate(pair(given[name]))]
+        others = {"scales_w": None} if axis == 0 else {"scales_h": None, "divisor_override": 1}
+        given |= {name: each for name, each in others.items() if given.get(name)}
+        responses = op(torch.eye(size, dtype=torch.float64)[None].unsqueeze(3 - axis), *given.values())
+        taps += _taps(responses.reshape(size, -1).T.numpy().round(12))
+    return graph.as_maps(graph.add(ir.Resample((value,), *taps)))
 
 
 def _taps(matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -48,37 +50,128 @@ def _taps(matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return np.where(weight == 0, index[:, :1], index), weight
 
 
-def windows(shape: Sequence[int], kernel: Pair, stride: Pair, before: Pair, dilation: Pair) -> list[np.ndarray]:
-    """For rows, then columns: the index [tap, output] that each tap reads, which may lie outside the grid."""
-    return [
-        np.arange(kernel[axis])[:, None] * dilation[axis] + np.arange(shape[axis]) * stride[axis] - before[axis]
-        for axis in range(2)
-    ]
+def pad(
+    graph: Tracker, x: IndexTensor, sizes: list[int], mode: str = "constant", fill: float | None = 0
+) -> IndexTensor:
+    ends = {len(x.shape) - 1 - k: own for k, own in enumerate(zip(sizes[::2], sizes[1::2], strict=True)) if any(own)}
+    fill = MASKED if (fill or 0) < -HUGE else fill or 0
+    if len(x.shape) != 4 or not ends.keys() <= {2, 3} - {*x.channel_axes}:
+        for axis, own in ends.items():
+            x = _pad_axis(graph, x, axis, own, mode, fill)
+        return x
+    source, own = graph.from_maps(x), [ends.get(axis, (0, 0)) for axis in (2, 3)]
+    rows, columns = (_padded_index(size, each, mode) for size, each in zip(x.shape[2:], own, strict=True))
+    value = graph.pick(source, rows, columns)
+    if fill and (border := ~np.outer(rows >= 0, columns >= 0)).any():
+        value = graph.sum([(1, value), (1, graph.constant(fill * border[..., None]))])
+    if ends and mode == "constant" and min(sizes) >= 0:
+        graph.padded[value] = Padded(source, (own[0][0], own[1][0]), (own[0][1], own[1][1]), fill)
+    return graph.as_maps(value)
 
 
-def convolution(graph: Tracker, x: ir.Value, taps: list[np.ndarray], weight: np.ndarray, bias: np.ndarray) -> ir.Value:
-    outputs, per_group = weight.shape[:2]
-    groups = graph.shapes[x].channels // per_group
-    group_of = np.arange(outputs) // (outputs // groups)
-    by_tap = weight.reshape(outputs, per_group, -1).transpose(2, 0, 1)
-    used = [k for k in range(len(by_tap)) if by_tap[k].any()] or [0]
-    places = list(itertools.product(*taps))
-    shifted = [graph.pick(x, *places[k]) for k in used]
-    if per_group == 1 and groups > 1:
-        terms = [(by_tap[k, :, 0], graph.select(part, group_of)) for k, part in zip(used, shifted, strict=True)]
-        return graph.sum(terms, bias)
-    matrix = np.zeros((outputs, len(used), groups, per_group))
-    matrix[np.arange(outputs), :, group_of] = by_tap[used].transpose(1, 0, 2)
-    return graph.add(ir.Dense((graph.concat(shifted),), matrix.reshape(outputs, -1), bias))
+def _padded_index(size: int, ends: tuple[int, int], mode: str) -> np.ndarray:
+    """-1 stands for the fill."""
+    return F.pad(torch.arange(1.0, size + 1)[None, None], ends, mode)[0, 0].long().numpy() - 1
 
 
-def max_pool(graph: Tracker, x: ir.Value, taps: list[np.ndarray]) -> ir.Value:
-    for axis, index in enumerate(taps):
-        inside = (index >= 0) & (index < graph.shapes[x].grid[axis])
-        # A tap on the padding reads another of its window's places instead, which leaves the maximum as it is.
-        index = np.where(inside, index, np.take_along_axis(index, inside.argmax(axis=0)[None], axis=0))
-        other = np.arange(graph.shapes[x].grid[1 - axis])
-        picks: list[Any] = [(each, other) if axis == 0 else (other, each) for each in index]
-        parts = tuple(dict.fromkeys(graph.pick(x, *each) for each in picks))
-        x = parts[0] if len(parts) == 1 else graph.add(Maximum(parts))
-    return x
+def _pad_axis(graph: Tracker, x: IndexTensor, axis: int, ends: tuple[int, int], mode: str, fill: float) -> IndexTensor:
+    index = torch.from_numpy(_padded_index(x.shape[axis], ends, mode))
+    kept = x.map(lambda part: part.index_select(axis, index[index >= 0]))
+    if mode != "constant":
+        return kept
+    before, after = (torch.full((*x.shape[:axis], max(n, 0), *x.shape[axis + 1 :]), float(fill)) for n in ends)
+    return join(graph, [before, kept, after], axis)
+
+
+def _through_padding(graph: Tracker, x: ir.Value, window: ir.Window) -> tuple[ir.Value, ir.Window]:
+    source, before, after, _ = graph.padded[x]
+    wider = (pair(np.add(*each).tolist()) for each in ((before, window.before), (after, window.after)))
+    return source, ir.Window(*window[:3], *wider)
+
+
+def conv2d(
+    graph: Tracker, x: Any, weight: Any, bias: Any, stride: Any, padding: Any, dilation: Any, groups: int
+) -> IndexTensor:
+    matrices.require_constant(weight, bias)
+    before = after = (0, 0) if isinstance(padding, str) else pair(padding)
+    if padding == "same":
+        spans = (np.array(weight.shape[2:]) - 1) * pair(dilation)
+        before, after = pair((spans // 2).tolist()), pair((spans - spans // 2).tolist())
+    window = ir.Window(pair(weight.shape[2:]), pair(stride), pair(dilation), before, after)
+    is_pointwise = window.size == groups == max(window.stride) == 1 and not any(before)
+    if is_pointwise and (1 in x.shape[2:] or {2, 3} & {*x.channel_axes}):
+        return matrices.linear(graph, x, weight.flatten(1), bias, axis=1)
+    offsets = np.zeros(len(weight)) if bias is None else bias.numpy()
+    return graph.as_maps(_convolve(graph, graph.from_maps(x), weight.numpy(), offsets, window, groups))
+
+
+def _convolve(
+    graph: Tracker, x: ir.Value, kernels: np.ndarray, bias: np.ndarray, window: ir.Window, groups: int
+) -> ir.Value:
+    if graph.shapes[x].channels != kernels.shape[1] * groups:
+        raise Unsupported(f"its weights are for {kernels.shape[1] * groups} channels, not {graph.shapes[x].channels}")
+    if x in graph.padded and graph.padded[x].fill == 0:
+        x, window = _through_padding(graph, x, window)
+    weight, grid = kernels.transpose(0, 2, 3, 1).reshape(len(kernels), -1), graph.shapes[x].grid
+    if window.size == groups == max(window.stride) == 1:
+        return matrices.dense(graph, graph.pick(x, *(each[0] for each in window.taps(grid))), weight, bias)
+    return graph.add(ir.Conv((x,), np.ascontiguousarray(weight), bias, window, groups))
+
+
+def conv_transpose2d(
+    graph: Tracker, x: Any, weight: Any, bias: Any, stride: Any, padding: Any, extra: Any, groups: int, dilation: Any
+) -> IndexTensor:
+    """Outputs at the same offset within a stride are one plain convolution, and a pixel shuffle interleaves those."""
+    matrices.require_constant(weight, bias)
+    axes = zip(x.shape[2:], weight.shape[2:], *map(pair, (stride, padding, extra, dilation)), strict=True)
+    (rows, height, top, bottom), (columns, width, left, right) = (_phases(*each) for each in axes)
+    by_group = weight.unflatten(0, (groups, -1))
+    kernels = torch.einsum("gcoab,pia,qjb->gopqcij", by_group, rows, columns).flatten(0, 3).numpy()
+    offsets = np.zeros(len(kernels)) if bias is None else bias.numpy().repeat(len(rows) * len(columns))
+    window = ir.Window(pair(kernels.shape[2:]), before=(top, left), after=(bottom, right))
+    phases = graph.as_maps(_convolve(graph, graph.from_maps(x), kernels, offsets, window, groups))
+    shuffled = phases.map(lambda part: part.unflatten(1, (-1, len(rows), len(columns))).permute(0, 1, 4, 2, 5, 3))
+    return graph.as_maps(graph.from_maps(shuffled.map(lambda y: y.flatten(4).flatten(2, 3)[..., :height, :width])))
+
+
+def _phases(
+    size: int, kernel: int, stride: int, padding: int, extra: int, dilation: int
+) -> tuple[torch.Tensor, int, int, int]:
+    """One axis: which weight each [phase, tap] takes, one-hot; the output's size; and the padding at both ends."""
+    new_size = (size - 1) * stride - 2 * padding + dilation * (kernel - 1) + extra + 1
+    weights = np.arange(kernel)
+    phase = (weights * dilation - padding) % stride
+    offset = (phase + padding - weights * dilation) // stride
+    first, last = min(int(offset.min()), 0), int(offset.max())
+    chosen = torch.zeros(stride, last - first + 1, kernel, dtype=torch.float64)
+    chosen[phase, offset - first, weights] = 1
+    return chosen, new_size, -first, max(math.ceil(new_size / stride) + last - size, 0)
+
+
+def max_pool2d(
+    graph: Tracker, x: IndexTensor, kernel: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: bool
+) -> IndexTensor:
+    size, step, before, gap = (pair(each) for each in (kernel, stride or kernel, padding, dilation))
+    wanted = F.max_pool2d(torch.zeros(1, 1, *x.shape[2:]), size, step, before, gap, ceil_mode).shape[2:]
+    reach = (np.array(wanted) - 1) * step + (np.array(size) - 1) * gap + 1
+    window = ir.Window(size, step, gap, before, pair(np.maximum(reach - x.shape[2:] - before, before).tolist()))
+    return graph.as_maps(max_pool(graph, graph.from_maps(x), window))
+
+
+def adaptive_max_pool2d(graph: Tracker, x: IndexTensor, size: list[int]) -> IndexTensor:
+    kernel, left = np.divmod(x.shape[2:], pair(size))
+    if left.any():
+        raise Unsupported(f"its windows differ in size, since {list(size)} does not divide {list(x.shape[2:])}")
+    return max_pool2d(graph, x, kernel.tolist(), None, 0, 1, False)
+
+
+def max_pool(graph: Tracker, x: ir.Value, window: ir.Window) -> ir.Value:
+    if x in graph.padded:
+        source, wider = _through_padding(graph, x, window)
+        op, fill, grid = graph.ops[source], graph.padded[x].fill, graph.shapes[source].grid
+        # A window's own padding takes no part, so the fill must be no more than any value, in windows that hold one.
+        is_least = fill == MASKED or (fill <= 0 and isinstance(op, Activation) and op.is_relu)
+        taps = zip(wider.inner_taps(grid), grid, strict=True)
+        if is_least and all(index.min() >= 0 and index.max() < side for index, side in taps):
+            x, window = source, wider
+    return graph.add(ir.MaxPool((x,), window))
