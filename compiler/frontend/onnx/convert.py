@@ -1,0 +1,71 @@
+"""From an ONNX file to a float graph, by way of torch's ops. The result is checked against ONNX Runtime."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from hcompile.compiler.frontend.exported.calls import MAX_ELEMENTS, Exported, Listing, Placeholder
+from hcompile.compiler.frontend.exported.convert import Network, convert_network
+from hcompile.compiler.frontend.onnx.file import OnnxFile
+from hcompile.compiler.frontend.onnx.recording import record
+from hcompile.errors import InputError, prefixed
+
+TOLERANCES = {"float16": 2e-2}  # of the mean difference, as a share of the mean size
+TOLERANCE = 1e-3
+
+
+def convert_onnx(file: OnnxFile, shapes: Mapping[Any, Sequence[int]] | None = None) -> Network:
+    """`shapes` has one image's, by an input's name or position, for the axes that the file leaves open."""
+    with prefixed(file.path):
+        placeholders = [
+            Placeholder(name, shape, file.inputs[name].dtype) for name, shape in _shapes(file, shapes or {})
+        ]
+        inputs = {x.name: torch.empty(x.shape, dtype=getattr(torch, x.dtype), device="meta") for x in placeholders}
+        inputs = {name: x.float() if x.is_floating_point() else x for name, x in inputs.items()}
+        recorder, results = record(file.model, inputs, list(file.outputs))
+        returned = [([name], recorder.name_of(x)) for name, x in zip(file.outputs, results, strict=True)]
+        graph, specs = convert_network(Exported(Listing(placeholders, recorder.calls, returned), recorder.constants))
+        declared = file.inputs | file.outputs
+        for name, spec in specs.items():
+            tensor = declared[spec.name]
+            specs[name] = spec._replace(dtype=tensor.dtype, batch=(tensor.shape or [spec.batch])[0] or spec.batch)
+        _check(file, network := Network(graph, specs))
+    return network
+
+
+def _shapes(file: OnnxFile, given: Mapping[Any, Sequence[int]]) -> list[tuple[str, list[Any]]]:
+    shapes = []
+    for position, (name, tensor) in enumerate(file.inputs.items()):
+        found = given.get(name, given.get(position))
+        declared = tensor.shape or [None] * len(found or ())
+        fixed = [size if isinstance(size, int) else None for size in declared]
+        if found is None and (not fixed or None in fixed[1:]):
+            raise InputError(f"the shape of its input {name} is open, {declared}; give --calib, an array that has it")
+        sides = fixed[1:] if found is None else list(found[1:])
+        if len(sides) + 1 != len(fixed) or any(a not in (None, b) for a, b in zip(fixed[1:], sides, strict=True)):
+            raise InputError(f"its input {name} has the shape {declared}, but the data has {['N', *sides]}")
+        shapes.append((name, shape := [fixed[0] or 1, *sides]))
+        if np.prod(shape, dtype=float) > MAX_ELEMENTS:
+            raise InputError(f"its input {name}, {shape}, is too large; the limit is {MAX_ELEMENTS:,} elements")
+    return shapes
+
+
+def _check(file: OnnxFile, network: Network) -> None:
+    graph, specs = network
+    random, inputs = np.random.default_rng(0), {}
+    for op in graph.inputs.values():
+        spec = specs[op.name]
+        inputs[op] = (random.random(spec.shape) * (256 if spec.dtype == "uint8" else 1)).astype(spec.dtype)
+    ours = graph([specs[op.name].to_maps(x, op.grid) for op, x in inputs.items()])
+    for name, rows, theirs in zip(graph.outputs, ours, file(*inputs.values()), strict=True):
+        spec = specs[name]
+        if not np.isfinite(theirs).all():
+            raise InputError(f"its output {spec.name} is not finite on an ordinary input")
+        found, allowed = (
+            spec.from_rows(rows),
+            TOLERANCES.get(spec.dtype, TOLERANCE) * np.abs(theirs, dtype=float).mean(),
+        )
+        if found.shape != theirs.shape or not np.abs(found - theirs, dtype=float).mean() <= allowed:
+            raise InputError(f"hcompile cannot follow how it computes {spec.name}: ONNX Runtime's result differs")
