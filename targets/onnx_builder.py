@@ -49,6 +49,14 @@ class OnnxBuilder:
     def cast(self, x: str, dtype: np.dtype) -> str:
         return self("Cast", x, to=helper.np_dtype_to_tensor_dtype(dtype))
 
+    def max_pool(self, window: ir.Window, x: str, grid: ir.Grid) -> str:
+        """Of [N, C, H, W]."""
+        if np.less([window.before, window.after], window.kernel).all():  # else ONNX Runtime refuses it
+            return self("MaxPool", x, **window_attributes(window))
+        for axis, index in enumerate(window.inner_taps(grid), start=2):
+            x = self("ReduceMax", self("Gather", x, index, axis=axis), axes=[axis], keepdims=0)
+        return x
+
     def model(
         self, inputs: Sequence[ValueInfoProto], outputs: Sequence[ValueInfoProto], opsets: dict[str, int]
     ) -> onnx.ModelProto:

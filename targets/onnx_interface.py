@@ -36,6 +36,11 @@ class Interface:
             x = nodes("Transpose", x, perm=CHANNELS_FIRST if channels_first else CHANNELS_LAST)
         return x if spec.dtype == dtype else nodes.cast(x, np.dtype(dtype))
 
+    def for_each_image(self, nodes: OnnxBuilder, values: np.ndarray) -> str:
+        first = self.specs[next(iter(self.inputs))]
+        images = nodes("Div", nodes("Gather", nodes("Shape", first.name), ints(0)), ints(first.shape[0]))
+        return nodes("Expand", values, nodes("Concat", images, ints(*values.shape), axis=0))
+
     def write(self, nodes: OnnxBuilder, name: str, parts: list[str]) -> None:
         """An output, from its parts' float32 rows."""
         spec, shape = self.specs[name], self.outputs[name]

@@ -64,16 +64,15 @@ def linear_convolution(
     count = len(kernels)
     width = whole_lanes(count) if attributes.get("group", 1) == 1 else count
     more = np.arange(width) % count
-    y = nodes.channels_first(
-        "QLinearConv",
-        *(x, ONE, np.uint8(zero)),
+    constants = (
+        *(ONE, np.uint8(zero)),
         kernels[more].transpose(0, 3, 1, 2),
         np.broadcast_to(np.float32(scale), count)[more],
         np.uint8(128) if kernels.dtype == np.uint8 else np.int8(0),
         *(ONE, ZERO),
         np.broadcast_to(bias, count).astype(np.int32)[more],
-        **attributes,
     )
+    y = nodes.channels_first(x, lambda maps: nodes("QLinearConv", maps, *constants, **attributes))
     return Selection(y, width, np.arange(count))
 
 

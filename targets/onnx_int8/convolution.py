@@ -20,7 +20,8 @@ def convolve(nodes: Nodes, op: ir.Conv, x: Encoded, result: Range, wanted: Wante
     if groups > 1 and result.reach <= ir.FLOAT32_LIMIT:
         x = with_offset(nodes, x, F32)
         weight = (op.kernels.transpose(0, 3, 1, 2) * (x.step / wanted.step)).astype(F32)
-        sums = nodes.channels_first("Conv", x.name, weight, group=groups, **window_attributes(op.window))
+        window = window_attributes(op.window)
+        sums = nodes.channels_first(x.name, lambda maps: nodes("Conv", maps, weight, group=groups, **window))
         # The optimiser would move a gain into the weights, where the sums need not be exact. It stops at a Reshape.
         sums = nodes("Reshape", sums, ints(-1, *op.window.output_grid(x.grid), outputs))
         return Encoded.of(sums, F32, result, op.bias, wanted.step)
@@ -35,18 +36,13 @@ def convolve(nodes: Nodes, op: ir.Conv, x: Encoded, result: Range, wanted: Wante
 
 
 def max_pool(nodes: Nodes, op: ir.MaxPool, x: Encoded, result: Range) -> Encoded:
-    window = op.window
-    if np.greater_equal([window.before, window.after], window.kernel).any():  # the runtime's MaxPool refuses this
-        name = x.name
-        for axis, index in enumerate(window.inner_taps(x.grid), start=1):
-            name = nodes("ReduceMax", nodes("Gather", name, index, axis=axis), axes=[axis], keepdims=0)
-    elif x.dtype == U8:
-        source = channels.packed(nodes, channels.origin(nodes, x))
-        pooled = nodes.channels_first("MaxPool", source.name, **window_attributes(window))
-        name = channels.alone(nodes, source._replace(name=pooled))
-    else:
-        name = nodes.channels_first("MaxPool", x.name, **window_attributes(window))
-    return replace(x, name=name, range=result)
+    def pooled(name: str) -> str:
+        return nodes.channels_first(name, lambda maps: nodes.max_pool(op.window, maps, x.grid))
+
+    if x.dtype != U8:
+        return replace(x, name=pooled(x.name), range=result)
+    source = channels.packed(nodes, channels.origin(nodes, x))
+    return replace(x, name=channels.alone(nodes, source._replace(name=pooled(source.name))), range=result)
 
 
 def reduce_max(nodes: Nodes, op: ir.ReduceMax, x: Encoded, result: Range) -> Encoded:

@@ -68,7 +68,8 @@ class Emitter:
             case ir.Exponent():
                 return Encoded.of(inputs.exponent(nodes, *self.input(value - 1)), F32, result)
             case ir.Constant():
-                return self.constant(op, result)
+                dtype = exact_type(result.magnitude)
+                return Encoded.of(self.interface.for_each_image(nodes, op.values.astype(dtype)), dtype, result)
             case ir.Conv():
                 return convolution.convolve(nodes, op, given[0], result, wanted)
             case ir.MaxPool():
@@ -138,14 +139,6 @@ class Emitter:
 
     def input(self, value: ir.Value) -> tuple[str, InputFormat]:
         return self.interface.read(self.nodes, self.graph.inputs[value].name), self.graph.format_of(value)
-
-    def constant(self, op: ir.Constant, result: Range) -> Encoded:
-        nodes, dtype, first = self.nodes, exact_type(result.magnitude), self.graph.inputs[0].name
-        maps = self.interface.read(
-            nodes, first, self.interface.specs[first].channels_first, self.interface.specs[first].dtype
-        )
-        shape = nodes("Concat", nodes("Gather", nodes("Shape", maps), ints(0)), ints(1, 1, 1), axis=0)
-        return Encoded.of(nodes("Expand", op.values.astype(dtype), shape), dtype, result)
 
     def select(self, op: ir.Select, x: Encoded, result: Range) -> Encoded:
         if x.dtype == U8:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from onnx import TensorProto, helper
 
-from hcompile.targets.onnx_builder import OnnxBuilder, Operand, ints
+from hcompile.targets.onnx_builder import OnnxBuilder, ints
 from hcompile.targets.onnx_interface import CHANNELS_FIRST, CHANNELS_LAST
 
 U8, I32, F32, F64 = map(np.dtype, (np.uint8, np.int32, np.float32, np.float64))
@@ -38,10 +38,9 @@ class Nodes(OnnxBuilder):
         super().__init__(reserved)
         self.selections: dict[str, Selection] = {}  # what the tensors that only copy channels are copies of
 
-    def channels_first(self, kind: str, x: str, *others: Operand, **attributes: Any) -> str:
+    def channels_first(self, x: str, op: Callable[[str], str]) -> str:
         """An op that takes and gives [N, C, H, W]. The optimiser removes both Transposes where it can."""
-        y = self(kind, self("Transpose", x, perm=CHANNELS_FIRST), *others, **attributes)
-        return self("Transpose", y, perm=CHANNELS_LAST)
+        return self("Transpose", op(self("Transpose", x, perm=CHANNELS_FIRST)), perm=CHANNELS_LAST)
 
     def by_channel(self, values: Any, dtype: np.dtype, columns: int = 1) -> str | np.ndarray:
         """A constant for tensors [..., columns, channels], shaped so that the runtime's inner loop is long.

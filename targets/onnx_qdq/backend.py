@@ -13,7 +13,7 @@ from hcompile.targets.onnx_int8.backend import start as start
 if TYPE_CHECKING:
     from hcompile.compiler.ir.floatgraph import FloatGraph
 
-EXACT = False
+EXACT, FOLLOWS_SPECS = False, True
 
 
 def emit(graph: "FloatGraph", description: Description, options: None, folder: Path) -> None:
@@ -26,4 +26,4 @@ def emit(graph: "FloatGraph", description: Description, options: None, folder: P
 def notes(graph: ir.Graph, options: None, folder: Path) -> list[str]:
     inputs = ["Its weights are int8. Its activations stay in float, as only --calib can give them scales."]
     exactness = "This model is not bit-exact: each runtime rounds it in its own way. onnx-int8 is exact."
-    return [exactness, *inputs * bool(graph.input_format.max_exponent)]
+    return [exactness, *inputs * any(isinstance(op, ir.Exponent) for op in graph.ops)]

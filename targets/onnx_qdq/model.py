@@ -1,87 +1,153 @@
-"""A fake-quantized float graph as one ONNX model. Its tensors are [N, C, H, W], and TensorRT lists all its ops."""
+"""A fake-quantized float graph as one ONNX model."""
 
+import math
+from dataclasses import replace
 from functools import reduce
+from typing import Any
 
 import numpy as np
 import onnx
 
 from hcompile.compiler import ir
-from hcompile.compiler.ir.floatgraph import Activation, FloatGraph, Maximum, Normalize, Quantize, TrainedDense
+from hcompile.compiler.ir import floatgraph
+from hcompile.compiler.ir.dataflow import users
+from hcompile.compiler.ir.floatgraph import FloatGraph, Shape
 from hcompile.errors import prefixed
 from hcompile.targets.onnx_builder import OnnxBuilder, ints
 from hcompile.targets.onnx_interface import Interface
+from hcompile.targets.onnx_qdq import attention, layers
 from hcompile.targets.onnx_qdq.activations import activation
+from hcompile.targets.onnx_qdq.tensors import Tensor, arranged, moved, real, settled
 
-ZERO = np.int8(0)
+ON_ROWS = (ir.Gather, ir.MatMul, ir.ReduceMax, floatgraph.Softmax, floatgraph.QuantizeTokens)
+ON_MAPS = (ir.MaxPool, ir.Resample, floatgraph.GroupNormalize)
 
 
 def build_model(graph: FloatGraph) -> onnx.ModelProto:
-    inputs = {op.name: (op.channels, *op.grid) for op in graph.inputs.values()}
-    outputs = {
-        name: (
-            sum(int(np.prod(graph.shapes[x].grid)) for x in values),
-            *[graph.shapes[values[0]].channels] * (not squeezed),
-        )
-        for name, (values, squeezed) in graph.outputs.items()
-    }
-    interface = Interface(inputs, outputs, graph.specs)
-    nodes = OnnxBuilder(interface.names)
-    names = [interface.read(nodes, graph.input.name)]
-    for value, op in enumerate(graph.ops[1:], start=1):
-        nodes.scope = f"v{value}"
-        with prefixed(graph.labels[value]):
-            names.append(_emit(nodes, op, [names[x] for x in op.inputs], graph.shapes[op.inputs[0]].grid))
-    for name, (values, _) in graph.outputs.items():
-        nodes.scope, tail = name, outputs[name][1:]
-        parts = [nodes("Reshape", nodes("Transpose", names[x], perm=[0, 2, 3, 1]), ints(0, -1, *tail)) for x in values]
-        interface.write(nodes, name, parts)
+    inputs, outputs = {op.name: (op.channels, *op.grid) for op in graph.inputs.values()}, {}
+    for name, (values, squeezed) in graph.outputs.items():
+        locations = sum(math.prod(graph.shapes[x].grid) for x in values)
+        outputs[name] = (locations,) if squeezed else (locations, graph.shapes[values[0]].channels)
+    interface, readers = Interface(inputs, outputs, graph.specs), users(graph.ops, graph.output_values)
+    nodes, tensors = OnnxBuilder(interface.names), list[Tensor]()
+    for value, (op, shape) in enumerate(zip(graph.ops, graph.shapes, strict=True)):
+        nodes.scope, given = f"v{value}", [tensors[x] for x in op.inputs]
+        if isinstance(op, floatgraph.FloatInput):
+            y = Tensor(interface.read(nodes, op.name), shape)
+        elif isinstance(op, ir.Constant):
+            rows = op.values.reshape(-1, shape.channels).astype(np.float32)
+            y = Tensor(interface.for_each_image(nodes, rows), shape, is_rows=True)
+        else:
+            as_rows = isinstance(op, ON_ROWS) or (not isinstance(op, ON_MAPS) and any(x.is_rows for x in given))
+            with prefixed(graph.labels[value]):
+                y = _emit(nodes, op, [arranged(nodes, x, as_rows) for x in given], shape)
+        tensors.append(settled(nodes, y) if y.remade and len(readers[value]) > 1 else y)
+    for nodes.scope, (values, _) in graph.outputs.items():
+        parts = [real(nodes, arranged(nodes, tensors[x], as_rows=True)) for x in values]
+        interface.write(nodes, nodes.scope, parts)
     return interface.model(nodes)
 
 
-def _emit(nodes: OnnxBuilder, op: ir.Op, inputs: list[str], grid: ir.Grid) -> str:
-    x = inputs[0]
+def _emit(nodes: OnnxBuilder, op: ir.Op, given: list[Tensor], shape: Shape) -> Tensor:
+    x = given[0]
     match op:
-        case TrainedDense():
-            integers = (op.integers * np.sign(op.scales)[:, None]).astype(np.int8)[..., None, None]
-            scales = np.abs(op.scales).astype(np.float32)
-            weight = nodes("DequantizeLinear", integers, scales, np.zeros(len(scales), np.int8), axis=0)
-            return nodes("Add", nodes("Conv", x, weight, kernel_shape=[1, 1]), _by_channel(op.bias))
-        case Quantize():
-            step = np.float32(op.step)
-            x = x if (op.low, op.high) == (-128, 127) else nodes("Clip", x, step * op.low, step * op.high)
-            if op.low < -128 or op.high > 127:
-                return nodes("Mul", nodes("Round", nodes("Div", x, step)), step)
-            return nodes("DequantizeLinear", nodes("QuantizeLinear", x, step, ZERO), step, ZERO)
+        case ir.Dense() | ir.Conv():
+            return layers.matrix(nodes, op, x, shape)
+        case floatgraph.Quantize():
+            return layers.quantize(nodes, op, x)
+        case floatgraph.QuantizeTokens():
+            return layers.quantize_tokens(nodes, x)
+        case ir.MatMul():
+            return attention.matmul(nodes, op, x, given[1], shape)
+        case floatgraph.Softmax() if len(x.heads) == op.groups:
+            return attention.softmax(nodes, x)
+        case ir.Sum() if len(given) == 1 and x.shape == shape:
+            return x.times(op.gains[0], op.bias)
+        case ir.Sum():
+            return _sum(nodes, op, given, shape)
+        case floatgraph.Activation() if op.is_relu and x.remade:
+            return _relu(nodes, x)
+        case ir.Select() | ir.Concat() | ir.MaxPool():
+            return _moving(nodes, op, given, shape)
+    return Tensor(_in_float(nodes, op, [real(nodes, each) for each in given], x), shape, x.is_rows)
+
+
+def _in_float(nodes: OnnxBuilder, op: ir.Op, inputs: list[str], first: Tensor) -> str:
+    x, (grid, channels), axes = inputs[0], first.shape, [-1 if first.is_rows else 1]
+    match op:
         case ir.Resample():
             return _resample(nodes, op, x, grid)
-        case ir.Sum() if ir.is_difference(op):
-            return nodes("Sub", *inputs)
-        case ir.Sum():
-            pairs = zip(inputs, op.gains, strict=True)
-            terms = [x if (gain == 1).all() else nodes("Mul", x, _by_channel(gain)) for x, gain in pairs]
-            total = reduce(lambda a, b: nodes("Add", a, b), terms)
-            return nodes("Add", total, _by_channel(op.bias)) if op.bias.any() or len(terms) > 1 else total
-        case Normalize():
-            x = nodes("Sub", x, nodes("ReduceMean", x, axes=[1])) if op.centred else x
-            variance = nodes("ReduceMean", nodes("Pow", x, np.float32(2)), axes=[1])
+        case ir.Gather():  # -1 is the row of zeros
+            return nodes(
+                "Gather", nodes("Pad", x, ints(0, 0, 0, 0, 1, 0)), op.index.ravel() % (math.prod(grid) + 1), axis=1
+            )
+        case ir.ReduceMax():
+            return nodes("ReduceMax", nodes("Reshape", x, ints(0, 0, op.groups, -1)), axes=[3], keepdims=0)
+        case floatgraph.Softmax():
+            shares = nodes("Softmax", nodes("Reshape", x, ints(0, 0, op.groups, -1)), axis=3)
+            return nodes("Reshape", shares, ints(0, 0, channels))
+        case floatgraph.Normalize():
+            x = nodes("Sub", x, nodes("ReduceMean", x, axes=axes)) if op.centred else x
+            variance = nodes("ReduceMean", nodes("Pow", x, np.float32(2)), axes=axes)
             return nodes("Div", x, nodes("Sqrt", nodes("Add", variance, np.float32(op.eps))))
-        case Activation():
+        case floatgraph.GroupNormalize():
+            runs, ones = nodes("Reshape", x, ints(0, op.groups, -1)), np.ones(op.groups, np.float32)
+            runs = nodes("InstanceNormalization", runs, ones, 0 * ones, epsilon=float(op.eps))
+            return nodes("Reshape", runs, ints(0, channels, *grid))
+        case floatgraph.Activation():
             return activation(nodes, op.function, x)
-        case Maximum():
+        case floatgraph.Maximum():
             return nodes("Max", *inputs)
         case ir.Product():
             return nodes("Mul", *inputs)
-        case ir.Concat():
-            return nodes("Concat", *inputs, axis=1)
-        case ir.Select() if op.is_slice:
-            return nodes("Slice", x, op.channels[:1], op.channels[-1:] + 1, ints(1))
-        case ir.Select():
-            return nodes("Gather", x, op.channels, axis=1)
     raise TypeError(f"there is no ONNX rule for {type(op).__name__}")
 
 
-def _by_channel(values: np.ndarray) -> np.ndarray:
-    return values.astype(np.float32).reshape(1, -1, 1, 1)
+def _sum(nodes: OnnxBuilder, op: ir.Sum, terms: list[Tensor], shape: Shape) -> Tensor:
+    def made(gain: Any, bias: Any) -> str:
+        first, *others = (x.times(own * gain) for x, own in zip(terms, op.gains, strict=True))
+        first = first.times(1, op.bias * gain + bias + sum(x.bias for x in others))
+        return reduce(lambda total, x: nodes("Add", total, real(nodes, replace(x, bias=0))), others, real(nodes, first))
+
+    if ir.is_difference(op):
+        return Tensor(nodes("Sub", *(real(nodes, x) for x in terms)), shape, terms[0].is_rows)
+    return Tensor(made(1, 0), shape, terms[0].is_rows, remade=made)
+
+
+def _relu(nodes: OnnxBuilder, x: Tensor) -> Tensor:
+    def made(gain: Any, bias: Any) -> str:
+        positive = nodes("Relu", real(nodes, x.times(np.abs(gain))))
+        return real(nodes, Tensor(positive, x.shape, x.is_rows).times(np.sign(gain), bias))
+
+    return Tensor(made(1, 0), x.shape, x.is_rows, remade=made)
+
+
+def _moving(nodes: OnnxBuilder, op: ir.Select | ir.Concat | ir.MaxPool, given: list[Tensor], shape: Shape) -> Tensor:
+    """Bytes stay bytes, and each channel takes its gain and bias along."""
+    if any(x.zero is None or x.factor or np.min(x.gain) < 0 for x in given):
+        given = [settled(nodes, x) for x in given]
+    elif len({x.zero for x in given}) > 1:
+        given = [_without_zero_point(nodes, x) for x in given]
+    x, axis = given[0], 2 if given[0].is_rows else 1
+    gain, bias = np.hstack([[np.broadcast_to(each, x.shape.channels) for each in (x.gain, x.bias)] for x in given])
+    match op:
+        case ir.Concat():
+            name = nodes("Concat", *(each.name for each in given), axis=axis)
+        case ir.Select():
+            ends, gain, bias = (op.channels[:1], op.channels[-1:] + 1), gain[op.channels], bias[op.channels]
+            name = (
+                nodes("Slice", x.name, *ends, ints(axis))
+                if op.is_slice
+                else nodes("Gather", x.name, op.channels, axis=axis)
+            )
+        case ir.MaxPool():
+            name = nodes.max_pool(op.window, x.name, x.shape.grid)
+    return moved(nodes, replace(x, shape=shape, gain=gain, bias=bias), name)
+
+
+def _without_zero_point(nodes: OnnxBuilder, x: Tensor) -> Tensor:
+    raised = replace(x, zero=0, bias=x.bias - x.gain * x.zero)
+    return moved(nodes, raised, nodes("Add", x.name, np.float32(x.zero))) if x.zero else x
 
 
 def _resample(nodes: OnnxBuilder, op: ir.Resample, x: str, grid: ir.Grid) -> str:

@@ -1,0 +1,113 @@
+"""Roundings, and the matrices that read them, in the forms that runtimes turn into their int8 kernels."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from hcompile.compiler import ir
+from hcompile.compiler.ir.floatgraph import Quantize, Shape, Trained
+from hcompile.targets.onnx_builder import OnnxBuilder, ints, window_attributes
+from hcompile.targets.onnx_qdq.tensors import Tensor, arranged, real, rounded, settled
+
+POINTWISE = ir.Window((1, 1))
+
+
+def quantize(nodes: OnnxBuilder, op: Quantize, x: Tensor) -> Tensor:
+    if not any(map(np.ndim, (op.step, op.low, op.high))) and op.low >= -128 and op.high <= 127:
+        name, step, zero = real(nodes, x), np.float32(op.step), np.int8(0)  # the only form that TensorRT takes
+        name = name if (op.low, op.high) == (-128, 127) else nodes("Clip", name, step * op.low, step * op.high)
+        name = nodes("DequantizeLinear", nodes("QuantizeLinear", name, step, zero), step, zero)
+        return Tensor(name, x.shape, x.is_rows)
+    span = op.high - op.low
+    zero_point = -int(np.min(op.low)) if not np.ptp(op.low) and -255 <= np.min(op.low) <= 0 else 0
+    name = real(nodes, x.times(1 / op.step, -op.low - zero_point))
+    if np.any(span != 255):
+        name = nodes("Min", nodes("Max", name, np.float32(-zero_point)), x.by_channel(span - zero_point))
+    steps = Tensor(nodes("Round", name), x.shape, x.is_rows)
+    if np.max(span) <= 255:
+        steps = replace(steps, name=rounded(nodes, name, zero_point), zero=zero_point)
+    return steps.times(op.step, (op.low + zero_point) * op.step)
+
+
+def quantize_tokens(nodes: OnnxBuilder, x: Tensor) -> Tensor:
+    name = real(nodes, arranged(nodes, x, as_rows=True))
+    least, most = (nodes(kind, name, axes=[2]) for kind in ("ReduceMin", "ReduceMax"))
+    peak = nodes("Max", most, nodes("Neg", least), np.float32(1e-30))
+    steps = rounded(nodes, nodes("Mul", name, nodes("Div", np.float32(127), peak)), 128)
+    return Tensor(steps, x.shape, True, gain=1 / 127, factor=peak, zero=128)
+
+
+def matrix(nodes: OnnxBuilder, op: ir.Dense | ir.Conv, x: Tensor, shape: Shape) -> Tensor:
+    conv = op if isinstance(op, ir.Conv) else ir.Conv((), op.weight, op.bias, POINTWISE, 1)
+    by_group = conv.weight.reshape(conv.groups, -1, conv.weight.shape[1])
+    if x.is_rows and conv.window == POINTWISE and conv.groups > 1 and (by_group == by_group[0]).all():
+        runs = nodes("Reshape", real(nodes, x), ints(0, -1, by_group.shape[2]))
+        sums = nodes("MatMul", runs, by_group[0].T.astype(np.float32))
+        return Tensor(nodes("Reshape", sums, ints(0, -1, shape.channels)), shape, True, bias=op.bias)
+    x = arranged(nodes, x, as_rows=x.is_rows and isinstance(op, ir.Dense))
+    integers = op.integers if isinstance(op, Trained) else None
+    if x.remade or (x.factor and np.any(x.bias)) or _row_scales(_folded(conv, x).weight, integers) is None:
+        x = settled(nodes, x)
+    if any(conv.window.before + conv.window.after) and np.abs(x.bias).max() > 1e-9 * np.abs(x.gain).min():
+        x, conv = (
+            _padded(nodes, conv.window, x),
+            replace(conv, window=conv.window._replace(before=(0, 0), after=(0, 0))),
+        )
+    conv = _folded(conv, x)
+
+    def made(gain: Any, bias: Any) -> str:
+        weight, added = conv.weight * np.reshape(gain, (-1, 1)), conv.bias * gain + bias
+        return _product(nodes, replace(conv, weight=weight, bias=added), integers, x, shape)
+
+    return Tensor(made(1, 0), shape, x.is_rows, remade=made)
+
+
+def _folded(op: ir.Conv, x: Tensor) -> ir.Conv:
+    """The same function of x's tensor, away from the padding."""
+    read = op.read_channels.repeat(len(op.bias) // op.groups, axis=0)
+    gain, bias = (np.broadcast_to(each, x.shape.channels)[read] for each in (x.gain, x.bias))
+    return replace(op, weight=op.weight * gain, bias=op.bias + (op.weight * bias).sum(axis=1))
+
+
+def _row_scales(weight: np.ndarray, integers: np.ndarray | None) -> np.ndarray | None:
+    """What each row of the integers is multiplied by, if that gives the weights."""
+    if integers is None:
+        return np.ones(len(weight))
+    scales = (weight * integers).sum(axis=1) / np.maximum(np.square(integers, dtype=float).sum(axis=1), 1)
+    return scales if (np.abs(weight - scales[:, None] * integers) <= np.abs(scales[:, None]) / 100).all() else None
+
+
+def _padded(nodes: OnnxBuilder, window: ir.Window, x: Tensor) -> Tensor:
+    """Padding is the value 0, which is not the tensor's."""
+    if x.zero is None:
+        return replace(
+            settled(nodes, x), name=nodes("Pad", real(nodes, x), ints(0, 0, *window.before, 0, 0, *window.after))
+        )
+    shift = x.by_channel(x.bias / x.gain)
+    name = nodes("Pad", nodes("Add", x.name, shift), ints(0, 0, *window.before, 0, 0, *window.after))
+    return replace(x, name=rounded(nodes, nodes("Sub", name, shift), x.zero))
+
+
+def _product(nodes: OnnxBuilder, op: ir.Conv, integers: np.ndarray | None, x: Tensor, shape: Shape) -> str:
+    def laid_out(weight: np.ndarray) -> np.ndarray:
+        return weight.T if x.is_rows else replace(op, weight=weight).kernels.transpose(0, 3, 1, 2)
+
+    weight: Any = laid_out(op.weight.astype(np.float32))
+    inner, bias = [], op.bias
+    if (
+        integers is not None
+        and np.abs(integers).max() <= 127
+        and (scales := _row_scales(op.weight, integers)) is not None
+    ):
+        stored = laid_out(integers * np.sign(scales)[:, None]).astype(np.int8)
+        scales = np.where(scales, np.abs(scales), np.abs(scales).max() or 1).astype(np.float32)
+        weight = nodes("DequantizeLinear", stored, scales, np.zeros(len(scales), np.int8), axis=int(x.is_rows))
+        if x.zero is not None and not x.is_rows and np.abs(whole := np.rint(bias / scales)).max() < ir.SUM_LIMIT:
+            zeros = np.zeros(len(scales), np.int32)
+            inner, bias = [nodes("DequantizeLinear", whole.astype(np.int32), scales, zeros, axis=0)], 0 * bias
+    if x.is_rows:
+        sums = nodes("MatMul", x.name, weight)
+    else:
+        sums = nodes("Conv", x.name, weight, *inner, group=op.groups, **window_attributes(op.window))
+    return real(nodes, Tensor(sums, shape, x.is_rows, bias=bias, factor=x.factor))
