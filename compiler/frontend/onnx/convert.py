@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from onnx import TensorProto
 
 from hcompile.compiler.frontend.exported.calls import MAX_ELEMENTS, Exported, Listing, Placeholder
 from hcompile.compiler.frontend.exported.convert import Network, convert_network
@@ -12,8 +13,8 @@ from hcompile.compiler.frontend.onnx.file import OnnxFile
 from hcompile.compiler.frontend.onnx.recording import record
 from hcompile.errors import InputError, prefixed
 
-TOLERANCES = {"float16": 2e-2}  # of the mean difference, as a share of the mean size
-TOLERANCE = 1e-3
+TOLERANCE, HALF_TOLERANCE = 1e-3, 2e-2  # of the mean difference as a share of the mean size, in float32 and float16
+LEAST_TOLERANCE = 1e-6  # ONNX Runtime's sigmoid is no closer than this near 0
 
 
 def convert_onnx(file: OnnxFile, shapes: Mapping[Any, Sequence[int]] | None = None) -> Network:
@@ -54,6 +55,8 @@ def _shapes(file: OnnxFile, given: Mapping[Any, Sequence[int]]) -> list[tuple[st
 
 def _check(file: OnnxFile, network: Network) -> None:
     graph, specs = network
+    is_half = any(each.data_type == TensorProto.FLOAT16 for each in file.model.graph.initializer)
+    is_half |= any(spec.dtype == "float16" for spec in specs.values())
     random, inputs = np.random.default_rng(0), {}
     for op in graph.inputs.values():
         spec = specs[op.name]
@@ -63,9 +66,7 @@ def _check(file: OnnxFile, network: Network) -> None:
         spec = specs[name]
         if not np.isfinite(theirs).all():
             raise InputError(f"its output {spec.name} is not finite on an ordinary input")
-        found, allowed = (
-            spec.from_rows(rows),
-            TOLERANCES.get(spec.dtype, TOLERANCE) * np.abs(theirs, dtype=float).mean(),
-        )
+        found = spec.from_rows(rows)
+        allowed = (HALF_TOLERANCE if is_half else TOLERANCE) * np.abs(theirs, dtype=float).mean() + LEAST_TOLERANCE
         if found.shape != theirs.shape or not np.abs(found - theirs, dtype=float).mean() <= allowed:
             raise InputError(f"hcompile cannot follow how it computes {spec.name}: ONNX Runtime's result differs")
