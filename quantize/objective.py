@@ -1,7 +1,7 @@
 """What a change in a model's outputs costs. The float model is the standard, so no labels are needed."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 import torch
@@ -11,43 +11,54 @@ from hcompile.compiler.detector import BOXES, CENTERNESS, CLASSES
 from hcompile.compiler.ir.floatgraph import FloatGraph
 
 BOX_HARM = 2  # of a squared error in one side's logarithm, against one in the score's: about what each costs in mAP
-LEAST_SIZE = 1e-12
+RARE_SHARE = 0.3  # of the mean class's detections is added to each, lest a class that never shows count the most
+TINY = 1e-30
 
 Named = Mapping[str, Tensor]  # each output, as [N, locations, channels]
 
 
 class Objective(Protocol):
-    """The loss is the sum of the squares of `errors`, over the sum of `size`."""
+    def fitted(self, outputs: Iterable[Named]) -> "Objective":
+        """Scaled so that over these images, the mean loss is a squared relative error."""
 
-    def errors(self, found: Named, wanted: Named) -> list[Tensor]: ...
+    def errors(self, found: Named, wanted: Named) -> list[Tensor]:
+        """The loss is the sum of their squares."""
 
-    def size(self, wanted: Named) -> float: ...
 
-
+@dataclass(frozen=True)
 class SquaredError:
     """For outputs of unknown meaning. Each counts alike, as a share of its own variance."""
 
-    def errors(self, found: Named, wanted: Named) -> list[Tensor]:
-        spreads = {name: float((x - x.mean()).norm()) or 1 for name, x in wanted.items()}
-        return [(found[name] - x) / spreads[name] for name, x in wanted.items()]
+    gains: Mapping[str, float] = field(default_factory=dict)
 
-    def size(self, wanted: Named) -> float:
-        return len(wanted)
+    def fitted(self, outputs: Iterable[Named]) -> "SquaredError":
+        squares = [{name: float((x - x.mean()).square().sum()) for name, x in each.items()} for each in outputs]
+        means = {name: sum(each[name] for each in squares) / len(squares) for name in squares[0]}
+        return SquaredError({name: (len(means) * (mean or 1)) ** -0.5 for name, mean in means.items()})
+
+    def errors(self, found: Named, wanted: Named) -> list[Tensor]:
+        return [(found[name] - x) * self.gains.get(name, 1) for name, x in wanted.items()]
 
 
 @dataclass(frozen=True)
 class DetectionObjective:
-    """Errors in scores, so that the background's low logits cost nothing, and in boxes as far as they score."""
+    """Relative errors in scores and boxes, weighted by the fourth power of the score, and alike for each class.
+
+    That is about how a head's mAP is spread over its outputs. The background costs nothing until its scores rise.
+    """
 
     box_size: float = 1  # a usual distance, where boxes are distances: an error counts as a share of it
+    gains: Tensor | float = 1  # by class
+
+    def fitted(self, outputs: Iterable[Named]) -> "DetectionObjective":
+        masses = torch.stack([_squared_scores(each).square().sum((0, 1)) for each in outputs]).mean(0) + TINY
+        weights = 1 / (masses + RARE_SHARE * masses.mean())
+        return replace(self, gains=(weights / (weights @ masses)).sqrt())
 
     def errors(self, found: Named, wanted: Named) -> list[Tensor]:
-        scores = _scores(wanted)
-        harm = scores.amax(-1, keepdim=True) * (BOX_HARM**0.5 / self.box_size)
-        return [_scores(found) - scores, (found[BOXES] - wanted[BOXES]) * harm]
-
-    def size(self, wanted: Named) -> float:
-        return float(_scores(wanted).square().sum()) + LEAST_SIZE
+        squares = _squared_scores(wanted) * self.gains
+        harm = squares.norm(dim=-1, keepdim=True) * (BOX_HARM**0.5 / self.box_size)
+        return [(_squared_scores(found) * self.gains - squares) / 2, (found[BOXES] - wanted[BOXES]) * harm]
 
 
 def named_outputs(graph: FloatGraph, values: Sequence[Tensor]) -> dict[str, Tensor]:
@@ -59,5 +70,5 @@ def squared_error(objective: Objective, found: Named, wanted: Named) -> Tensor:
     return torch.stack([error.square().sum() for error in objective.errors(found, wanted)]).sum()
 
 
-def _scores(outputs: Named) -> Tensor:
-    return outputs[CLASSES].sigmoid() * outputs[CENTERNESS].sigmoid()
+def _squared_scores(outputs: Named) -> Tensor:
+    return (outputs[CLASSES].sigmoid() * outputs[CENTERNESS].sigmoid()).square()

@@ -4,24 +4,28 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from hcompile.quantize.objective import TINY
+from hcompile.quantize.tuning.curvature import Curvature
+
 MOST_BITS = 7  # two weights of this width cannot overflow a sum of two products of bytes
-TERNARY_ERROR = 0.2  # squared, as a share of the weights' squares
-ERROR_A_BIT = 0.27  # what is left of it after one more bit
-TOLERATED_LOSS = {2: 0.03, 3: 0.012}  # by width; a detector loses about this share of its mAP
-LEAST_LOSS = 0.004
+ERROR_A_BIT = 0.27  # what one more bit leaves of a squared error
+UNSEEN_SHARE = 0.5  # of a busy row's harm is added to each, for a class that these images happen not to show
+
+
+def row_costs(curvature: Curvature, weight: np.ndarray) -> np.ndarray:
+    """Each row's loss from random errors as large as its weights."""
+    squares = curvature.slopes.square()
+    harm, shares = squares.sum(0).double().numpy(), squares.sum(1) / (squares.sum() + TINY)
+    variance = float((shares @ (curvature.inputs - shares @ curvature.inputs).square_()).mean())
+    return (harm + UNSEEN_SHARE * np.quantile(harm, 0.75)) * variance * np.square(weight).sum(axis=1)
 
 
 def allocate(costs: Sequence[np.ndarray], columns: Sequence[int], bits: int, room: float) -> list[np.ndarray]:
-    """Each row's width. `costs` holds, for each matrix, each row's loss from an error as large as its weights.
-
-    Bits go where they save the most loss for their storage, until little loss is left or `room` bits are added.
-    """
+    """Each matrix's widths. Up to `room` bits are added in all, where they save the most loss for their storage."""
     counts = [len(each) for each in costs]
     sizes, widths = np.repeat(columns, counts), np.full(sum(counts), bits)
-    losses = np.concatenate(costs) * TERNARY_ERROR * ERROR_A_BIT ** (bits - 2)
-    while losses.sum() > TOLERATED_LOSS.get(bits, LEAST_LOSS):
-        worth = losses / sizes * ((widths < MOST_BITS) & (sizes <= room))
-        if not worth[row := worth.argmax()]:
-            break
-        widths[row], losses[row], room = widths[row] + 1, losses[row] * ERROR_A_BIT, room - sizes[row]
+    worth = np.outer(np.concatenate(costs) / sizes, ERROR_A_BIT ** np.arange(MOST_BITS - bits))
+    for row in np.argsort(-worth, axis=None, kind="stable")[: np.count_nonzero(worth)] // worth.shape[1]:
+        if sizes[row] <= room:
+            widths[row], room = widths[row] + 1, room - sizes[row]
     return np.split(widths, np.cumsum(counts)[:-1])

@@ -12,11 +12,10 @@ from hcompile.compiler import ir
 from hcompile.compiler.ir.floatgraph import FloatGraph
 from hcompile.compiler.ir.interpreter import Images
 from hcompile.quantize.calibration import _patches
-from hcompile.quantize.objective import Objective, named_outputs
+from hcompile.quantize.objective import TINY, Objective, named_outputs
 
 KEPT_LOCATIONS = 24_000  # of each matrix's input
 KEPT_FLOATS = 2**26
-TINY = 1e-30
 
 
 class Curvature(NamedTuple):
@@ -25,6 +24,15 @@ class Curvature(NamedTuple):
     inputs: Tensor  # [locations, columns]
     slopes: Tensor  # [locations, rows]
     counts: Tensor  # how many locations each one stands for
+
+
+def batch_of(images: Images, index: int) -> Tensor:
+    return torch.tensor(np.asarray(images[index], np.float32))[None]
+
+
+def fit_objective(objective: Objective, graph: FloatGraph, images: Images) -> Objective:
+    batches = (batch_of(images, index) for index in range(len(images)))
+    return objective.fitted(named_outputs(graph, graph.evaluate(x, outputs_only=True)) for x in batches)
 
 
 def measure_curvatures(
@@ -38,18 +46,17 @@ def measure_curvatures(
     width = sum(graph.shapes[x].channels * (window.size if window else 1) for x, window in readers)
     width += sum(graph.shapes[value].channels for value in matrices)
     quota = min(KEPT_LOCATIONS, KEPT_FLOATS // width) / len(images)
-    random, size = torch.Generator().manual_seed(0), 0.0
+    random = torch.Generator().manual_seed(0)
     inputs, counts, slopes = defaultdict(list), defaultdict(list), defaultdict(list)
     watched = dict.fromkeys(matrices, lambda y, _: y.requires_grad_())
     for index in range(len(images)):
         with torch.enable_grad():
-            values = graph.evaluate(torch.tensor(np.asarray(images[index], np.float32))[None], watched)
+            values = graph.evaluate(batch_of(images, index), watched)
             found = named_outputs(graph, values)
             wanted = {name: x.detach() for name, x in found.items()}
             errors = objective.errors(found, wanted)
             probe = sum((x * (torch.rand(x.shape, generator=random) - 0.5).sign()).sum() for x in errors)
             gradients = torch.autograd.grad(probe, [values[x] for x in matrices], materialize_grads=True)
-        size += objective.size(wanted)
         by_matrix = {value: each.flatten(0, 2) for value, each in zip(matrices, gradients, strict=True)}
         for source, own in readers.items():
             # Few locations matter, so each is kept with a chance that grows with its slopes, and counts for the rest.
@@ -62,7 +69,7 @@ def measure_curvatures(
                 slopes[value].append(by_matrix[value][kept] / chance[kept, None].sqrt())
     joined = {source: (torch.cat(inputs.pop(source)), torch.cat(counts[source])) for source in readers}
     return {
-        value: Curvature(joined[source][0], torch.cat(slopes[value]) / size**0.5, joined[source][1])
+        value: Curvature(joined[source][0], torch.cat(slopes[value]) / len(images) ** 0.5, joined[source][1])
         for source, own in readers.items()
         for value in own
     }

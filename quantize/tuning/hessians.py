@@ -3,12 +3,14 @@
 import torch
 from torch import Tensor
 
-from hcompile.quantize.tuning.curvature import TINY, Curvature
+from hcompile.quantize.objective import TINY
+from hcompile.quantize.tuning.curvature import Curvature
 
 DAMPING = 0.2  # of the mean diagonal. New images differ from these, and coarse weights cannot follow fine detail
 PLAIN_SHARE = 0.3  # of the shared Hessian is from all locations alike, where an error may make a false detection
+FLATTENING = 0.75
 OWN_LOCATIONS = 1000
-PRIOR_LOCATIONS = 30  # a row with as few as these has half of its Hessian from the other rows
+PRIOR_LOCATIONS = 10  # a row with as few as these has half of its Hessian from the other rows
 
 
 class Hessians:
@@ -16,15 +18,14 @@ class Hessians:
 
     def __init__(self, curvature: Curvature) -> None:
         self.inputs, slopes, counts = curvature
-        squares = slopes.square() + TINY
-        self.harm = squares.sum(0)  # of a unit squared error in each row's output
-        # The square root keeps a common class from drowning the rare ones.
-        by_location = squares @ self.harm.rsqrt()
+        # A few locations hold most of it. Flatter weights take in those like them, as new images will.
+        squares = (slopes.square() / counts[:, None]).pow_(FLATTENING).mul_(counts[:, None]).add_(TINY)
+        by_location = squares.sum(1)
         weights = torch.lerp(by_location / by_location.sum(), counts / counts.sum(), PLAIN_SHARE)
         self.mean, self.covariance = _moments(self.inputs, weights)
         self.damping = torch.eye(len(self.mean)) * (DAMPING * float(self.covariance.diagonal().mean()) or 1)
         self.shared = self.covariance + self.damping
-        shares = (squares / self.harm).T.contiguous()
+        shares = (squares / squares.sum(0)).T.contiguous()
         self.weights, self.locations = shares.topk(min(OWN_LOCATIONS, shares.shape[1]), sorted=False)
         self.own_share = self.weights.sum(1) / (1 + PRIOR_LOCATIONS * shares.square().sum(1))
 

@@ -13,19 +13,19 @@ from hcompile.compiler.ir.floatgraph import FloatGraph, Trained
 from hcompile.compiler.ir.interpreter import Images
 from hcompile.errors import refuse_unused
 from hcompile.quantize.calibration import is_depthwise
-from hcompile.quantize.objective import Objective
-from hcompile.quantize.tuning.allocation import allocate
-from hcompile.quantize.tuning.curvature import TINY, Curvature, measure_curvatures
+from hcompile.quantize.objective import TINY, Objective
+from hcompile.quantize.tuning.allocation import allocate, row_costs
+from hcompile.quantize.tuning.curvature import Curvature, fit_objective, measure_curvatures
 from hcompile.quantize.tuning.hessians import Hessians
 from hcompile.quantize.tuning.search import Search
 from hcompile.quantize.weights import DEPTHWISE_BITS, BoundedLinear, Int8WeightPerChannelFloat
 from hcompile.settings import Settings
 
 WEIGHTED_BITS = 6  # at this width and below
-EXTRA_BITS = {2: 1, 3: 0.5, 4: 0.5}  # the default, by width
-OWN_SHARE = 0.3  # rows with less of a Hessian of their own share one
-HELD_FLOATS = 2**22  # of Hessians at once
-ROW_GROUPS, ROW_DAMPING = 8, 0.1
+EXTRA_BITS = {2: 1, 3: 0.5, 4: 0.25}  # the default, by width
+OWN_SHARE = 0.1  # rows with less of a Hessian of their own share one
+HELD_FLOATS, MOST_FLOATS = 2**24, 2**29  # of rows' own Hessians: at once, and in a model that gets any
+ROW_GROUPS, ROW_DAMPING = 8, 0.3
 
 
 class WeightedRounding:
@@ -39,7 +39,7 @@ class WeightedRounding:
         settings: Settings,
         objective: Objective,
     ) -> None:
-        self.graph, self.images, self.objective, self.bits = graph, images, objective, settings.weight_bits
+        self.graph, self.images, self._objective, self.bits = graph, images, objective, settings.weight_bits
         usable = images is not None and settings.rounding == "gptq"
         self.ops = {value: op for value, op in enumerate(graph.ops) if isinstance(op, ir.Dense | ir.Conv)}
         self.stored = {value: op for value, op in self.ops.items() if owners.get(value, value) == value}
@@ -54,6 +54,11 @@ class WeightedRounding:
         return owner in self.owners and bits <= WEIGHTED_BITS
 
     @cached_property
+    def objective(self) -> Objective:
+        assert self.images is not None
+        return fit_objective(self._objective, self.graph, self.images)
+
+    @cached_property
     def curvatures(self) -> dict[ir.Value, Curvature]:
         assert self.images is not None
         return measure_curvatures(self.graph, list(self.owners), self.images, self.objective)
@@ -65,10 +70,7 @@ class WeightedRounding:
             return {}
         costs: dict[ir.Value, np.ndarray] = {}
         for value, owner in self.owners.items():
-            hessians, weight = Hessians(self.curvatures[value]), self.ops[value].weight
-            # GPTQ leaves an error in proportion to the geometric mean of the Hessian's eigenvalues.
-            spread = torch.linalg.cholesky(hessians.shared).diagonal().log().mean().mul(2).exp()
-            costs[owner] = costs.get(owner, 0) + (hessians.harm * spread).numpy() * np.square(weight).sum(axis=1)
+            costs[owner] = costs.get(owner, 0) + row_costs(self.curvatures[value], self.ops[value].weight)
         room = (self.bits + self.extra_bits) * sum(op.weight.size for op in self.stored.values()) - self._total_bits({})
         columns = [self.ops[owner].weight.shape[1] for owner in costs]
         return dict(zip(costs, allocate(list(costs.values()), columns, self.bits, room), strict=True))
@@ -100,12 +102,10 @@ class WeightedRounding:
             torch.cat([each.counts for each, _ in parts]),
         )
         widths = torch.tensor(self.widths.get(owner, np.full(len(weight), bits)))
-        hessians, exact = Hessians(curvature), torch.tensor(weight).float()
-        if hessians.own_share.median() > OWN_SHARE:
-            integers, steps, means = _row_by_row(exact, widths, hessians)
-        else:
-            (integers, steps), means = _coupled(exact, widths, hessians, curvature.slopes), hessians.mean
-        return _layer(integers, steps, widths, exact != 0), means.expand_as(exact)
+        exact = torch.tensor(weight).float()
+        by_row = sum(op.weight.size * op.weight.shape[1] for op in self.stored.values()) <= MOST_FLOATS
+        integers, steps, means = _search(exact, widths, curvature, by_row)
+        return _layer(integers, steps, widths, exact != 0), means
 
     def _total_bits(self, widths: Mapping[ir.Value, np.ndarray]) -> float:
         return sum(
@@ -133,22 +133,22 @@ def _layer(integers: Tensor, steps: Tensor, widths: Tensor, free: Tensor) -> Bou
     return layer.eval()
 
 
-def _row_by_row(weight: Tensor, widths: Tensor, hessians: Hessians) -> tuple[Tensor, ...]:
-    parts = []
-    for rows in torch.arange(len(weight)).split(max(HELD_FLOATS // weight.shape[1] ** 2, 1)):
-        means, own = map(torch.stack, zip(*map(hessians.of_row, rows.tolist()), strict=True))
-        parts.append((*Search(own)(weight[rows], widths[rows], weight[rows] != 0), means))
-    return tuple(map(torch.cat, zip(*parts, strict=True)))
+def _search(weight: Tensor, widths: Tensor, curvature: Curvature, by_row: bool) -> tuple[Tensor, Tensor, Tensor]:
+    """Integers, steps and mean inputs, a group of rows at a time.
 
-
-def _coupled(weight: Tensor, widths: Tensor, hessians: Hessians, slopes: Tensor) -> tuple[Tensor, Tensor]:
-    """Rows that feed the same outputs make up for each other's errors, as a row's columns do. The finest go last."""
-    coupling = slopes.double().T @ slopes.double()
+    Rows that feed the same outputs make up for each other's errors, as a row's columns do. The finest go last.
+    """
+    hessians, coupling = Hessians(curvature), curvature.slopes.double().T @ curvature.slopes.double()
     coupling += torch.diag(ROW_DAMPING * coupling.diagonal() + TINY)
-    search, order = Search(hessians.shared[None]), (coupling.diagonal() * 4.0**-widths).argsort(descending=True)
+    shared, order = Search(hessians.shared[None]), (coupling.diagonal() * 4.0**-widths).argsort(descending=True)
     aim, integers, steps = weight.clone(), torch.zeros_like(weight), torch.zeros(len(weight))
-    for rows in order.chunk(ROW_GROUPS):
+    means = hessians.mean.repeat(len(weight), 1)
+    for rows in order.chunk(max(ROW_GROUPS, by_row * weight.numel() * weight.shape[1] // HELD_FLOATS)):
+        search = shared
+        if by_row and hessians.own_share[rows].mean() > OWN_SHARE:
+            means[rows], own = map(torch.stack, zip(*map(hessians.of_row, rows.tolist()), strict=True))
+            search = Search(own)
         integers[rows], steps[rows] = search(aim[rows], widths[rows], weight[rows] != 0)
         order, error = order[len(rows) :], aim[rows] - integers[rows] * steps[rows, None]
         aim[order] += torch.linalg.solve(coupling[order][:, order], coupling[order][:, rows]).float() @ error
-    return integers, steps
+    return integers, steps, means
