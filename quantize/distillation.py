@@ -1,6 +1,7 @@
 """Quantization-aware fine-tuning. The float head is the teacher, so no labels are needed."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -12,12 +13,13 @@ from hcompile.quantize.matrices import Matrices
 from hcompile.quantize.objective import Objective, named_outputs, squared_error
 from hcompile.quantize.plan import InputPlan
 from hcompile.quantize.simulation import Rounding, input_roundings
+from hcompile.quantize.tuning.curvature import batch_of, fit_objective
 from hcompile.terminal import counted
 
 FINE_TUNED_BITS = 3  # at this width and below, fine-tuning is the default
 FINE_TUNING_STEPS = 600
 NARROW_BITS = 8  # wider activations are left unrounded here, as it would change nothing
-WEIGHT_RATE, SCALE_RATE, BIAS_RATE = 0.02, 0.002, 0.003  # the first is in steps of the integer grid
+WEIGHT_RATE, TRIM_RATE = 0.02, 0.001  # the first is in steps of the integer grid
 
 
 def default_steps(matrices: Matrices) -> int:
@@ -26,8 +28,7 @@ def default_steps(matrices: Matrices) -> int:
 
 
 def _is_weighted(matrices: Matrices, owner: ir.Value) -> bool:
-    weighted = getattr(matrices, "weighted", None)
-    return bool(weighted and weighted.covers(owner, matrices.bits[owner]))
+    return bool(matrices.weighted and matrices.weighted.covers(owner, matrices.bits[owner]))
 
 
 def distil(
@@ -41,14 +42,15 @@ def distil(
     progress: bool,
 ) -> None:
     """Moves the weights, scales and biases in `matrices`."""
+    objective = fit_objective(objective, head, images)
     narrow = {value: each for value, each in hidden.items() if each.bits <= NARROW_BITS}
-    shifts = {value: torch.zeros(len(matrices.ops[value].bias), requires_grad=True) for value in matrices.owner}
-    groups = [{"params": list(shifts.values()), "lr": BIAS_RATE}]
+    # Of each row: a change to its bias, and the logarithm of a gain.
+    trims = {value: torch.zeros(2, len(matrices.ops[value].bias), requires_grad=True) for value in matrices.owner}
+    groups = [{"params": list(trims.values()), "lr": TRIM_RATE}]
     for owner in matrices.bits:
-        layer = matrices.matrix(owner).layer
-        groups.append({"params": [x for x in layer.parameters() if x is not layer.weight], "lr": SCALE_RATE})
         # Weighted rounding has chosen its integers together, and noisy steps only undo that.
         if narrow or not _is_weighted(matrices, owner):
+            layer = matrices.matrix(owner).layer
             step = float(layer.quant_weight().scale.detach().median())
             groups.append({"params": [layer.weight], "lr": WEIGHT_RATE * step})
     optimiser = torch.optim.Adam(groups, eps=1e-12)
@@ -56,15 +58,17 @@ def distil(
     order = np.resize(np.random.default_rng(0).permutation(len(images)), steps).tolist()
 
     for index in counted("fine-tune", order, progress, "step"):
-        image = np.asarray(images[index], np.float32)[None]
-        exact = head.evaluate(torch.tensor(image))
-        roundings = (input_roundings(head, plan, image) if plan.bits < NARROW_BITS else {}) | narrow
+        image = batch_of(images, index)
+        exact = head.evaluate(image)
+        roundings = (input_roundings(head, plan, image.numpy()) if plan.bits < NARROW_BITS else {}) | narrow
         weights = {member: each for owner in matrices.bits for member, each in matrices.in_float_graph(owner).items()}
         values = list(exact)
         for value, op in enumerate(head.ops):
             inputs = [values[source] for source in op.inputs]
             if value in weights:
-                values[value] = weights[value](inputs[0], inputs) + shifts[value]
+                (shift, gain), own = trims[value], weights[value]
+                trimmed = replace(own, weight=own.weight * gain.exp()[:, None], bias=own.bias + shift)
+                values[value] = trimmed(inputs[0], inputs)
             elif any(values[source] is not exact[source] for source in op.inputs):
                 values[value] = apply(op, inputs)
             if value in roundings:
@@ -73,5 +77,7 @@ def distil(
         squared_error(objective, named_outputs(head, values), named_outputs(head, exact)).backward()
         optimiser.step()
         schedule.step()
-    for value, shift in shifts.items():
-        matrices.matrix(matrices.owner[value]).biases[value] += shift.detach().numpy()
+    for value, trim in trims.items():
+        matrix, (shift, gain) = matrices.matrix(matrices.owner[value]), trim.detach().numpy()
+        matrix.biases[value] += shift
+        matrix.factors[value] *= np.exp(gain)

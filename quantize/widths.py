@@ -15,6 +15,7 @@ from hcompile.quantize.planner import Planner
 
 MOST_CHOICES = 12
 MOST_PARTIAL = 400
+MEASURED_IMAGES = 8
 
 Bits = dict[ir.Value, int]
 
@@ -34,17 +35,19 @@ class _Estimate(NamedTuple):
 
 def frontier(planner: Planner, max_bytes: int | None) -> list[Choice]:
     """Largest first. It holds the best choice within `max_bytes`, and none that overflows the accumulators."""
-    assert planner.calibration is not None
-    matrices, images = planner.matrices, planner.calibration.images
+    assert planner.images is not None
+    chosen = np.unique(np.linspace(0, len(planner.images) - 1, MEASURED_IMAGES).astype(int)).tolist()
+    matrices, images = planner.matrices, np.stack([planner.images[index] for index in chosen]).astype(np.float32)
     widest, overflow = planner.settings.weight_bits, None
 
     def named(outputs: interpreter.Outputs) -> Named:
         return {name: torch.tensor(np.atleast_3d(x)) for name, x in zip(planner.graph.outputs, outputs, strict=True)}
 
     exact = named(planner.tile(images))
+    objective = planner.objective.fitted([exact])
 
     def loss(found: interpreter.Outputs) -> float:
-        return float(squared_error(planner.objective, named(found), exact)) / planner.objective.size(exact)
+        return float(squared_error(objective, named(found), exact))
 
     def lowered(bits: Bits) -> Choice | None:
         nonlocal overflow

@@ -4,8 +4,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-# By width: the step, in deviations, that suits a bell curve, and a tenth more since errors are passed on.
-STEPS = {2: 1.35, 3: 0.72, 4: 0.39, 5: 0.21}
+from hcompile.quantize.weights import row_peaks
+
+CLIPPED = torch.logspace(0, -1, 24)  # where a row's range may end, as a share of its largest weight
+HEADROOM = 1.1  # for the errors that are passed on
 REFINED_SHARE = 0.25  # of a row's weights may move after the first pass
 
 
@@ -20,15 +22,21 @@ class Search:
     def __call__(self, weight: Tensor, bits: Tensor, free: Tensor) -> tuple[Tensor, Tensor]:
         """Integers and steps. `bits` runs over the rows. A weight that is not `free` becomes zero."""
         weight, free, limit = weight[:, self.order], free[:, self.order], 2.0 ** (bits - 1) - 1
-        deviation = (weight.square().sum(1) / free.sum(1).clamp(min=1)).sqrt()
-        fitted = deviation * torch.tensor([STEPS.get(width, torch.inf) for width in bits.tolist()])
-        steps = torch.fmin(fitted, weight.abs().amax(1) / limit)
-        steps = torch.where(steps > 0, steps, 1)
+        steps = self._steps(weight, limit)
         wanted, bounds = weight / steps[:, None], free * limit[:, None]
         integers = self._refined(wanted, self._first_pass(wanted, bounds), bounds)
-        pull = self._times(integers)
-        gain = (pull * wanted).sum(1) / (pull * integers).sum(1)
-        return integers[:, self.order.argsort()], steps * torch.where(gain > 0, gain, 1)
+
+        # The row keeps its spread. Least squares would shrink it, and with it the highest scores.
+        gain = ((self._times(wanted) * wanted).sum(1) / (self._times(integers) * integers).sum(1)).sqrt()
+        return integers[:, self.order.argsort()], steps * torch.where(integers.any(1), gain, 1)
+
+    def _steps(self, weight: Tensor, limit: Tensor) -> Tensor:
+        """Those that suit rounding to the nearest."""
+        diagonal, limit = self.hessians.diagonal(dim1=1, dim2=2), limit[:, None]
+        tried = torch.from_numpy(row_peaks(weight.numpy())) * CLIPPED[:, None] / limit.T
+        errors = ((weight / x[:, None]).round().clamp(-limit, limit) * x[:, None] - weight for x in tried)
+        best = torch.stack([(error.square() * diagonal).sum(1) for error in errors]).argmin(0)
+        return tried[best, torch.arange(len(weight))] * HEADROOM
 
     def _first_pass(self, wanted: Tensor, bounds: Tensor) -> Tensor:
         """GPTQ, as Babai's nearest plane: from the steepest column down, each makes up for the errors so far."""
