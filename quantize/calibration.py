@@ -1,6 +1,8 @@
 """What the float head's values look like on calibration features."""
 
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,12 +12,16 @@ from hcompile.compiler import ir
 from hcompile.compiler.ir.floatgraph import FloatGraph, noise
 from hcompile.compiler.ir.interpreter import Images
 from hcompile.errors import InputError
+from hcompile.terminal import counted
 
 SAMPLED_LOCATIONS = 12_000
 SAMPLED_FLOATS = 2**27  # of all values together
 SAMPLED_STENCILS = 1024  # a depthwise convolution has few weights to fit
 SAMPLED_IMAGES, PROBED_IMAGES = 4, 2
 LOSSLESS_BITS = 8
+KEPT_EXTREMES = 9
+
+Batch = Any  # maps [N, C, H, W], or a tuple of them where there are several inputs
 
 
 class Overflow(InputError):
@@ -27,11 +33,12 @@ class Calibration:
     """Lists run over the float graph's values."""
 
     count: int
-    images: np.ndarray  # a few whole ones
+    images: Batch  # a few whole ones
     samples: list[torch.Tensor]  # [locations, channels]
     patches: dict[ir.Value, torch.Tensor]  # what each Conv reads, as [locations, groups, weights of a row]
     least: list[np.ndarray]
     most: list[np.ndarray]
+    extremes: list[np.ndarray]  # [2, a few, channels]: the images' greatest values of -x and of x, largest first
     peak_energy: list[float]  # the largest sum of squares at a location
 
     def operand(self, value: ir.Value, op: ir.Op) -> torch.Tensor:
@@ -48,33 +55,50 @@ class Calibration:
         return tail(self.samples[value]).double().numpy(), -tail(-self.samples[value]).double().numpy()
 
 
-def calibrate(graph: FloatGraph, images: Images) -> Calibration:
+def calibrate(graph: FloatGraph, images: Images, progress: bool = False) -> Calibration:
     """One image at a time, and each value is freed once it has been read."""
     if not len(images):
         raise InputError("the calibration set is empty")
     widths = sum(shape.channels for shape in graph.shapes) + sum(map(_patch_size, graph.ops))
     locations = min(SAMPLED_LOCATIONS, SAMPLED_FLOATS // widths)
     observers = [_Observer(op, locations, len(images)) for op in graph.ops]
-    for index in range(len(images)):
-        features = torch.tensor(images[index], dtype=torch.float32)
-        if not features.isfinite().all():
+    for index in counted("calibrate", range(len(images)), progress):
+        features = list(map(torch.from_numpy, arrays_of(batch_of(images, [index]))))
+        if not all(x.isfinite().all() for x in features):
             raise InputError(f"calibration sample {index} holds NaN or infinity")
         with torch.no_grad():
-            graph.evaluate(features[None], dict(enumerate(observers)), outputs_only=True)
+            graph.evaluate(features, dict(enumerate(observers)), outputs_only=True)
     if not all(np.isfinite(each.energy) for each in observers):
         raise Overflow("the float head overflows on the calibration data")
-    if not observers[0].energy:
+    if not all(observers[value].energy for value in graph.inputs):
         raise InputError("the calibration features are all zero")
     chosen = np.unique(np.linspace(0, len(images) - 1, SAMPLED_IMAGES).astype(int))
+    extremes = [each.extremes.double().numpy() for each in observers]
     return Calibration(
         len(images),
-        np.stack([images[int(index)] for index in chosen]).astype(np.float32),
+        batch_of(images, chosen.tolist()),
         [each.samples.rows for each in observers],
         {value: each.patches.rows for value, each in enumerate(observers) if isinstance(each.op, ir.Conv)},
-        [each.least.double().numpy() for each in observers],
-        [each.most.double().numpy() for each in observers],
+        [-each[0, 0].clip(0) for each in extremes],
+        [each[1, 0].clip(0) for each in extremes],
+        extremes,
         [each.energy for each in observers],
     )
+
+
+def batch_of(images: Images, indices: Iterable[int]) -> Batch:
+    chosen = [images[index] for index in indices]
+    if isinstance(chosen[0], tuple):
+        return tuple(np.array(each, np.float32) for each in zip(*chosen, strict=True))
+    return np.array(chosen, np.float32)
+
+
+def arrays_of(batch: Batch) -> tuple[np.ndarray, ...]:
+    return batch if isinstance(batch, tuple) else (batch,)
+
+
+def each_of(batch: Batch, function: Callable[[np.ndarray], np.ndarray]) -> Batch:
+    return tuple(map(function, batch)) if isinstance(batch, tuple) else function(batch)
 
 
 def _patch_size(op: ir.Op) -> int:
@@ -106,13 +130,14 @@ class _Observer:
     """A change to the float graph that changes nothing."""
 
     def __init__(self, op: ir.Op, locations: int, images: int) -> None:
-        self.op, self.least, self.most, self.energy = op, torch.zeros(1), torch.zeros(1), 0.0
+        self.op, self.extremes, self.energy = op, torch.empty(0), 0.0
         self.samples = _Samples(locations, images)
         self.patches = _Samples(SAMPLED_STENCILS if is_depthwise(op) else locations, images)
 
     def __call__(self, y: torch.Tensor, inputs: list[torch.Tensor]) -> torch.Tensor:
         x = y.flatten(0, 2)
-        self.least, self.most = torch.minimum(self.least, x.amin(0)), torch.maximum(self.most, x.amax(0))
+        ends = torch.cat([self.extremes, torch.stack([-x.amin(0), x.amax(0)])[:, None]], dim=1)
+        self.extremes = ends.sort(dim=1, descending=True).values[:, :KEPT_EXTREMES]
         self.energy = float(np.maximum(self.energy, torch.linalg.vector_norm(x, dim=1).max().item() ** 2))
         self.samples.add(x[self.samples.chosen(len(x))])
         if isinstance(self.op, ir.Conv):

@@ -13,6 +13,7 @@ from hcompile.errors import InputError
 from hcompile.quantize.plan import Plan
 from hcompile.quantize.planner import Planner
 from hcompile.quantize.simulation import input_roundings
+from hcompile.settings import Settings
 
 LOUDNESSES = (1, 4)  # of noise; backbones' features have a deviation of about 2
 BROKEN_SHARE, BROKEN_ERROR = 0.1, 0.1  # of an output's spread, and in its own units
@@ -33,7 +34,8 @@ def checked_errors(planner: Planner, plan: Plan, graph: ir.Graph | FloatGraph) -
         chosen = rms_errors(exact, planner.tile(images, changes) if changes else exact)
         for name, wanted, error, own in zip(graph.outputs, exact, errors, chosen, strict=True):
             if not error <= np.hypot(max(BROKEN_SHARE * wanted.std(), BROKEN_ERROR), CHOSEN_MARGIN * own):
-                raise InputError(f"in integers its {name} would be off by {error:.2g}; {_remedy(planner)}")
+                advice = remedy(planner.settings, planner.calibration is not None)
+                raise InputError(f"in integers its {name} would be off by {error:.2g}; {advice}")
         worst = np.maximum(worst, errors)
     return {name: float(f"{error:.3g}") for name, error in zip(graph.outputs, worst, strict=True)}
 
@@ -51,9 +53,8 @@ def _chosen_roundings(planner: Planner, plan: Plan, images: np.ndarray) -> Chang
     return changes
 
 
-def _remedy(planner: Planner) -> str:
-    settings = planner.settings
-    if planner.calibration is None:
+def remedy(settings: Settings, is_calibrated: bool = True) -> str:
+    if not is_calibrated:
         return "give --calib, so that its ranges are known"
     if settings.accumulator_bits:
         return f"its sums do not fit {settings.accumulator_bits} bits that closely, so leave out --accumulator-bits"

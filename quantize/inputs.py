@@ -17,7 +17,7 @@ MOST_BITS_BY_CHANNEL = 11  # before a norm; a wider input has no need of a scale
 ENERGY_HEADROOM = 2
 # A channel's range is the calibrated one times its own width among the others over ORDINARY_WIDTH, within these limits.
 HEADROOM, MOST_HEADROOM, ORDINARY_WIDTH = 1.03, 1.6, 1.3
-SPREAD_SENSITIVE_BITS = (3, 4, 5, 6)
+SPREAD_SENSITIVE_BITS = (2, 3, 4, 5, 6)
 HIDDEN_FINEST = 2.0**-12  # features then reach 4096: hidden values have to span that whole range at once
 MOST_EXPONENT = 56  # where only norms read the input, so that its scale is never multiplied in
 SHORT_TAPS = 2

@@ -1,25 +1,10 @@
 """Roundings as changes to the float graph, to measure them and to tune through them."""
 
-from dataclasses import dataclass
-
 import numpy as np
-import torch
 
 from hcompile.compiler import ir
-from hcompile.compiler.ir.floatgraph import FloatGraph, round_through
-from hcompile.quantize.plan import InputPlan
-
-
-@dataclass(frozen=True)
-class Rounding:
-    bits: int
-    scale: np.ndarray
-    low: np.ndarray | int
-    high: np.ndarray | int
-
-    def __call__(self, y: torch.Tensor, inputs: list[torch.Tensor]) -> torch.Tensor:
-        scale, low, high = (torch.tensor(each).float() for each in (self.scale, self.low, self.high))
-        return round_through((y / scale).clamp(low, high)) * scale
+from hcompile.compiler.ir.floatgraph import FloatGraph
+from hcompile.quantize.plan import InputPlan, Rounding
 
 
 def input_roundings(graph: FloatGraph, plan: InputPlan, images: np.ndarray) -> dict[ir.Value, Rounding]:

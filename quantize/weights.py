@@ -21,7 +21,9 @@ with warnings.catch_warnings():
 
 FITTED_SCALE_BITS = 5  # at this width and below, clipping the largest weights pays
 DEPTHWISE_BITS = 8  # a few weights a channel, with few neighbours to take up their error
-GPTQ_COLUMNS, GPTQ_BATCH = 1536, 32  # that are corrected together, and that are updated at once
+GPTQ_RUNS, SAMPLES_A_COLUMN = (576, 1536), 4  # a longer run takes more time, and more samples to be fitted well
+GPTQ_BATCH = 32  # columns that are updated at once
+STENCIL_SCALES = np.linspace(1, 1.25, 12)  # that are tried, as multiples of the finest
 DAMPING = 0.01
 
 
@@ -46,7 +48,7 @@ class PairedAbsMax(AbsMax):
         return super().forward(torch.cat([_pairs(weight.relu()).sum(2), _pairs((-weight).relu()).sum(2)], dim=1))
 
 
-def quant_layer(weight: np.ndarray, bits: int, reads_bytes: bool) -> BoundedLinear:
+def quant_layer(weight: np.ndarray, bits: int, reads_bytes: bool, unit: np.ndarray | None = None) -> BoundedLinear:
     paired = reads_bytes and bits == 8
     layer = BoundedLinear(
         weight.shape[1],
@@ -62,6 +64,9 @@ def quant_layer(weight: np.ndarray, bits: int, reads_bytes: bool) -> BoundedLine
     layer.lowest = -layer.highest
     with torch.no_grad():
         scale = layer.eval().quant_weight().scale
+        if unit is not None:
+            (stored,), multiples = layer.weight_quant.tensor_quant.scaling_impl.parameters(), scale[:, 0].numpy() / unit
+            stored *= torch.tensor(np.ceil(multiples) / multiples).view_as(stored)
     if paired:
         layer.highest = torch.minimum(layer.highest, _share_of_pair(values / scale))
         layer.lowest = torch.maximum(layer.lowest, -_share_of_pair(-values / scale))
@@ -70,13 +75,19 @@ def quant_layer(weight: np.ndarray, bits: int, reads_bytes: bool) -> BoundedLine
 
 @torch.no_grad()
 def rounded_layer(
-    weight: np.ndarray, bits: int, reads_bytes: bool = False, samples: torch.Tensor | None = None, method: str = "gptq"
+    weight: np.ndarray,
+    bits: int,
+    reads_bytes: bool = False,
+    samples: torch.Tensor | None = None,
+    method: str = "gptq",
+    unit: np.ndarray | None = None,
 ) -> BoundedLinear:
     """Round a matrix whose rows peak at 1, correcting for the error on `samples` of its input if there are any.
 
     They are [count, columns], or [count, groups, columns] where each equal run of rows has an input of its own.
+    Each row's scale is a whole multiple of its `unit`, if there is one.
     """
-    layer = quant_layer(weight, bits, reads_bytes)
+    layer = quant_layer(weight, bits, reads_bytes, unit)
     if samples is None or method == "nearest":
         return layer
     scale, by_group = layer.quant_weight().scale, samples.view(len(samples), -1, weight.shape[1]).unbind(1)
@@ -86,7 +97,8 @@ def rounded_layer(
             bounds = layer.lowest[rows].clamp(min=-top), layer.highest[rows].clamp(max=top)
             layer.weight[rows] = gptq(layer.weight[rows] / scale[rows], *bounds, own) * scale[rows]
         elif own.any():
-            layer.weight[rows] = _follow_path(quant_layer(weight[rows], bits, reads_bytes), own, method)
+            part = quant_layer(weight[rows], bits, reads_bytes, None if unit is None else unit[rows])
+            layer.weight[rows] = _follow_path(part, own, method)
     return layer
 
 
@@ -114,10 +126,11 @@ class _WholeSteps(GPTQ):
 
 @torch.no_grad()
 def gptq(steps: torch.Tensor, lowest: torch.Tensor, highest: torch.Tensor, samples: torch.Tensor) -> torch.Tensor:
-    """Whole numbers within the bounds, whose errors on `samples` cancel. A long row goes in runs, to save time."""
+    """Whole numbers within the bounds, whose errors on `samples` cancel. A long row goes in runs of columns."""
     rounded, samples = torch.empty_like(steps), samples / samples.abs().max()
     faint = samples.square().mean()  # for each channel, since GPTQ zeroes the weights of one that it never saw move
-    for columns in torch.arange(steps.shape[1]).tensor_split(-(-steps.shape[1] // GPTQ_COLUMNS)):
+    run = int(np.clip(len(samples) // SAMPLES_A_COLUMN, *GPTQ_RUNS))
+    for columns in torch.arange(steps.shape[1]).tensor_split(-(-steps.shape[1] // run)):
         own = samples[:, columns]
         correction = _WholeSteps(steps[:, columns], lowest[:, columns], highest[:, columns])
         correction.H = (own.T @ own + faint * torch.eye(len(columns)))[None] / len(own)
@@ -139,22 +152,29 @@ def _follow_path(layer: BoundedLinear, samples: torch.Tensor, method: str) -> to
     return layer.weight.data
 
 
-def fitted_stencils(weight: np.ndarray, patches: torch.Tensor | None) -> tuple[np.ndarray, np.ndarray]:
-    """A depthwise convolution's integers, and each row's scale."""
-    peaks = row_peaks(weight)
-    integers, scale = integers_and_scales(rounded_layer(weight / peaks[:, None], DEPTHWISE_BITS))
-    scale = scale * peaks
-    return (
-        integers if patches is None else diffused(weight / scale[:, None], covariances(patches, len(weight)))
-    ), scale
+def fitted_stencils(
+    weight: np.ndarray, patches: torch.Tensor | None, unit: np.ndarray | None
+) -> tuple[np.ndarray, np.ndarray]:
+    """A depthwise convolution's integers and scales. With so few weights, some scales fit a row better by chance."""
+    peaks, rows = row_peaks(weight), np.arange(len(weight))
+    finest = integers_and_scales(rounded_layer(weight / peaks[:, None], DEPTHWISE_BITS))[1] * peaks
+    scales = STENCIL_SCALES[:, None] * finest
+    scales = scales if unit is None else np.ceil(scales / unit) * unit
+    steps, covariance = weight / scales[..., None], covariances(patches, *weight.shape)
+    integers = diffused(steps, covariance)
+    errors = (steps - integers) * scales[..., None]
+    best = ((errors[:, :, None] @ covariance)[:, :, 0] * errors).sum(axis=2).argmin(axis=0)
+    return integers[best, rows], scales[best, rows]
 
 
-def covariances(patches: torch.Tensor, rows: int) -> np.ndarray:
+def covariances(patches: torch.Tensor | None, rows: int, taps: int) -> np.ndarray:
     """[rows, taps, taps]. The mean is left to the bias."""
+    if patches is None:
+        return np.tile(np.eye(taps), (rows, 1, 1))
     centred = (patches - patches.mean(0)).transpose(0, 1).double()
     moments = (centred.transpose(1, 2) @ centred).numpy().repeat(rows // len(centred), axis=0)
-    sizes = np.einsum("rtt->r", moments)[:, None, None] / moments.shape[1]
-    return moments / np.where(sizes > 0, sizes, 1) + DAMPING * np.eye(moments.shape[1])
+    sizes = np.einsum("rtt->r", moments)[:, None, None] / taps
+    return moments / np.where(sizes > 0, sizes, 1) + DAMPING * np.eye(taps)
 
 
 def diffused(steps: np.ndarray, covariance: np.ndarray) -> np.ndarray:

@@ -6,7 +6,15 @@ import pytest
 from hcompile.compiler import ir
 from hcompile.compiler.ir import interpreter
 from hcompile.compiler.ir.expression import RELU
-from hcompile.compiler.ir.floatgraph import Activation, FloatBuilder, FloatInput, FloatOutput, Normalize
+from hcompile.compiler.ir.floatgraph import (
+    Activation,
+    FloatBuilder,
+    FloatInput,
+    FloatOutput,
+    GroupNormalize,
+    Normalize,
+    Softmax,
+)
 from hcompile.compiler.ir.ranges import prove
 from hcompile.quantize.lowering import lower
 from hcompile.quantize.objective import DetectionObjective
@@ -53,6 +61,10 @@ LAYERS = {
     "after a norm": lambda new, x: conv(new, new.add(Normalize((x,), 1e-5))),
     "max pool": lambda new, x: new.add(ir.MaxPool((new.sum([(-1, x)], 1),), STRIDED)),
     "reduce max": lambda new, x: new.add(ir.ReduceMax((x,), 4)),
+    "group norm": lambda new, x: new.add(GroupNormalize((x,), 1e-5, 4)),
+    "instance norm": lambda new, x: new.add(GroupNormalize((x,), 1e-5, CHANNELS)),
+    "softmax": lambda new, x: new.add(Softmax((x,), 1)),
+    "grouped softmax": lambda new, x: new.add(Softmax((x,), 4)),
     "constant": plus_constant,
     "gather": lambda new, x: new.add(ir.Gather((x,), np.array([[3, -1, 40, 3]]))),
 }

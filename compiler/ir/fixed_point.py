@@ -18,12 +18,12 @@ SHARED_SHIFT_SPREAD = 4  # channels whose ideal shifts lie this close share one,
 
 @dataclass(frozen=True, eq=False)
 class Fixed:
-    """Stands for scale * value + offset, by channel. If `dynamic`, the scale is times 2^exponent too."""
+    """Stands for scale * value + offset, by channel. If `dynamic` names an Exponent, the scale is times 2^that."""
 
     value: ir.Value
     scale: np.ndarray
     offset: np.ndarray
-    dynamic: bool = False
+    dynamic: ir.Value = 0
 
     @classmethod
     def plain(cls, value: ir.Value, scale: np.ndarray) -> "Fixed":

@@ -9,9 +9,20 @@ from hcompile.compiler import ir
 from hcompile.compiler.ir import fixed_point
 from hcompile.compiler.ir.builder import Builder
 from hcompile.compiler.ir.fixed_point import Fixed
-from hcompile.compiler.ir.floatgraph import Activation, FloatGraph, Maximum, Normalize, Quantize, UnroundedResample
+from hcompile.compiler.ir.floatgraph import (
+    Activation,
+    FloatGraph,
+    GroupNormalize,
+    Maximum,
+    Normalize,
+    Quantize,
+    Softmax,
+    UnroundedResample,
+)
 from hcompile.quantize.lowering import arithmetic, layernorm
 from hcompile.quantize.lowering.activations import activate
+from hcompile.quantize.lowering.groupnorm import group_normalized
+from hcompile.quantize.lowering.softmax import softmax
 from hcompile.quantize.lowering.values import FEWEST_BITS, Values
 from hcompile.quantize.plan import Plan, Weights
 
@@ -23,6 +34,15 @@ def lower(source: FloatGraph, plan: Plan) -> ir.Graph:
     return lowering.finish()
 
 
+def final_values(source: FloatGraph) -> set[ir.Value]:
+    """Those that no arithmetic reads: they are only arranged into outputs."""
+    final = set(range(len(source.ops)))
+    for value, op in reversed(list(enumerate(source.ops))):
+        if not (value in final and isinstance(op, ir.Select | ir.Concat)):
+            final.difference_update(op.inputs)
+    return final
+
+
 class MatrixOperand(NamedTuple):
     """What a matrix is multiplied with, as far as its rounding depends on that."""
 
@@ -30,17 +50,21 @@ class MatrixOperand(NamedTuple):
     is_bytes: bool
     is_centred: bool = False  # it is a norm's, which has no mean, so the rows need none either
     headroom: np.ndarray | None = None  # how much each channel can be multiplied by first
+    unit: np.ndarray | None = None  # if set, each row's scale has to be a whole multiple of its entry
 
 
 class Lowering:
     """The threshold graph so far."""
 
     def __init__(self, source: FloatGraph, plan: Plan) -> None:
-        self.source, self.plan, self.shared_scale = source, plan, plan.input.shared_scale
+        self.source, self.plan, self.shared_scale = source, plan, plan.shared_scale
+        self.final = final_values(source)
         self.graph = Builder(plan.accumulator_bits)
         self.values = Values(self.graph, source, plan)
 
     def add(self, value: ir.Value) -> None:
+        if value in self.values:  # an input
+            return
         op, self.graph.label = self.source.ops[value], self.source.labels[value]
         # A norm is lowered with the matrix that reads it, where one does.
         for source in () if isinstance(op, ir.Dense) else op.inputs:
@@ -61,7 +85,10 @@ class Lowering:
     def output(self, value: ir.Value) -> ir.Part:
         self.graph.label = self.source.labels[value]
         self.lower_norm(value)
-        return fixed_point.to_output(self.graph, self.values.rescaled(self.values[value], ir.OUTPUT_LIMIT // 2))
+        return fixed_point.to_output(self.graph, self.output_form(value))
+
+    def output_form(self, value: ir.Value) -> Fixed:
+        return self.values.rescaled(self.values[value], ir.OUTPUT_LIMIT // 2)
 
     def lower(self, op: ir.Op, value: ir.Value) -> Fixed:
         graph, values, first = self.graph, self.values, op.inputs[0] if op.inputs else 0
@@ -103,9 +130,14 @@ class Lowering:
                 x, channels = values[first], op.channels
                 return Fixed(graph.select(x.value, channels), x.scale[channels], x.offset[channels], x.dynamic)
             case ir.Concat():
-                parts = values.balanced(op.inputs)
-                scale = np.concatenate([x.scale for x in parts])
-                return Fixed(graph.concat([x.value for x in parts]), scale, np.zeros_like(scale), parts[0].dynamic)
+                # An output's channels may differ in size as pixels and scores do, so each keeps its own steps.
+                parts = list(map(self.output_form, op.inputs)) if value in self.final else values.balanced(op.inputs)
+                scale, offset = np.concatenate([(x.scale, x.offset) for x in parts], axis=1)
+                return Fixed(graph.concat([x.value for x in parts]), scale, offset, parts[0].dynamic)
+            case Softmax():
+                return softmax(graph, values.operand(first, 1, dynamic=False), op.groups)
+            case GroupNormalize():
+                return group_normalized(graph, values.operand(first, 1, dynamic=False), op)
             case Quantize():
                 before = self.source.ops[first]
                 clips_itself = op.low == 0 and isinstance(before, Activation) and before.is_relu
@@ -153,13 +185,13 @@ class Lowering:
 
     def drift(self, source: ir.Value) -> float:
         """It is worth correcting only where steps are coarse."""
-        coarse = source in self.shared_scale and self.plan.input.bits <= 8 and not self.values[source].dynamic
+        coarse = source in self.shared_scale and self.shared_scale[source].bits <= 8 and not self.values[source].dynamic
         return arithmetic.drift(self.graph, self.values[source].value) if coarse else 0
 
     def norm_input(self, norm: Normalize, by_channel: bool) -> tuple[Fixed, float | None]:
         """With the input's scales and their unit where it can keep them, else with one scale."""
-        (source,), unit = norm.inputs, self.plan.input.unit
-        if by_channel and unit and source in self.shared_scale:
+        (source,) = norm.inputs
+        if by_channel and source in self.shared_scale and (unit := self.shared_scale[source].unit):
             return self.values.operand(source), unit
         self.lower_norm(source)
         return self.values.operand(source, 1), None
@@ -174,9 +206,7 @@ class Lowering:
             operand = layernorm.direct_operand(graph, x, unit, norm.eps)
         else:
             bits, centre = self.plan.norm_bits, norm.centred and not unit
-            operand = layernorm.scaled_operand(
-                graph, x, unit or x.scale[0], norm.eps, bits, self.values.exponent, centre
-            )
+            operand = layernorm.scaled_operand(graph, x, unit or x.scale[0], norm.eps, bits, x.dynamic or None, centre)
         return layernorm.normalized(graph, operand, norm.centred, weights)
 
     def lower_norm(self, value: ir.Value) -> None:

@@ -26,14 +26,9 @@ def activate(graph: Builder, x: Fixed, function: Function, height: float) -> Fix
     # Every integer near zero, where functions bend; a sparser net beyond.
     near = np.arange(max(low, -MOST_POINTS // 2), min(high, MOST_POINTS // 2) + 1)
     points = np.union1d(near, integers(np.linspace(low, high, MOST_POINTS // 8)))
-    heights = _heights(function, points * scale)
+    heights = heights_of(function, points * scale)
 
-    # GELU and its kin are two straight lines and a small bump: a few dozen thresholds instead of thousands.
-    with np.errstate(invalid="ignore"):
-        left, right = np.nan_to_num(np.diff(_heights(function, FAR))[::2] / 1e3, posinf=0, neginf=0).round(9)
-    bump = heights - points * scale * np.where(points < 0, left, right)
-    if not (np.isfinite(heights).all() and np.ptp(bump) < np.ptp(heights) / 2):
-        left, right, bump = 0, 0, heights
+    left, right, bump = straight_parts(function, points * scale)
     if (left, right) == (0, 1):
         stride = max(1, round(height / scale))
         levels = _levels(bump, stride * scale, KNEE) * stride
@@ -57,7 +52,19 @@ def activate(graph: Builder, x: Fixed, function: Function, height: float) -> Fix
     return rescale(graph, [*(line for line in lines if line.scale.any()), stairs], target, -bound, bound)
 
 
-def _heights(function: Function, points: np.ndarray) -> np.ndarray:
+def straight_parts(function: Function, points: np.ndarray) -> tuple[float, float, np.ndarray]:
+    """The slopes to the left and right of 0, and the bump that is left at the points.
+
+    GELU and its kin are two straight lines and a small bump: a few dozen thresholds instead of thousands.
+    """
+    with np.errstate(invalid="ignore"):
+        left, right = np.nan_to_num(np.diff(heights_of(function, FAR))[::2] / 1e3, posinf=0, neginf=0).round(9)
+    heights = heights_of(function, points)
+    bump = heights - points * np.where(points < 0, left, right)
+    return (left, right, bump) if np.isfinite(heights).all() and np.ptp(bump) < np.ptp(heights) / 2 else (0, 0, heights)
+
+
+def heights_of(function: Function, points: np.ndarray) -> np.ndarray:
     with torch.no_grad():
         return function(torch.tensor(points, dtype=torch.float64)).numpy()
 

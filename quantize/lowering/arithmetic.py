@@ -20,7 +20,8 @@ def constant(graph: Builder, op: ir.Constant, bits: int) -> Fixed:
     return Fixed.plain(graph.add(ir.Constant((), integers(op.values / scale))), scale)
 
 
-def resample(graph: Builder, op: ir.Resample, x: Fixed, keep_scale: bool) -> Fixed:
+def resample(graph: Builder, op: ir.Resample, x: Fixed, keep_scale: bool, finer: int = 0) -> Fixed:
+    """The result's steps are up to so many bits `finer` than x's."""
     (row_weight, row_bits, row_gain), (column_weight, column_bits, column_gain) = (
         _integer_taps(weight, keep_scale) for weight in (op.row_weight, op.column_weight)
     )
@@ -34,7 +35,9 @@ def resample(graph: Builder, op: ir.Resample, x: Fixed, keep_scale: bool) -> Fix
     for taps, bits in stages:
         if not keep_scale:
             x = shift(graph, x, int(shift_to_fit(graph.ranges[x.value].magnitude << bits, graph.sum_limit / 2)))
-        x = replace(x, value=graph.requantize(graph.add(ir.Resample((x.value,), *taps)), bits))
+        kept = min(bits, finer)
+        sums, finer = graph.add(ir.Resample((x.value,), *taps)), finer - kept
+        x = replace(x, value=graph.requantize(sums, bits - kept), scale=x.scale / 2**kept)
     return x.times(row_gain * column_gain)
 
 

@@ -9,10 +9,10 @@ from hcompile.compiler import ir
 from hcompile.compiler.ir import fixed_point
 from hcompile.compiler.ir.builder import UNBOUNDED, Builder
 from hcompile.compiler.ir.fixed_point import Fixed
-from hcompile.compiler.ir.floatgraph import FloatGraph
+from hcompile.compiler.ir.floatgraph import FloatGraph, FloatInput
+from hcompile.compiler.ir.host import InputFormat
 from hcompile.errors import InputError
-from hcompile.quantize.plan import Plan
-from hcompile.quantize.simulation import Rounding
+from hcompile.quantize.plan import Plan, Rounding
 
 COARSE_BITS, HIDDEN_BITS = 7, 12
 SHIFT_WASTE = 5  # times the ideal step
@@ -27,31 +27,31 @@ class Values(dict[ir.Value, Fixed]):
         self.graph, self.source, self.plan, self.bits = graph, source, plan, plan.hidden_bits
         self.roundings: dict[ir.Value, Rounding] = {}
         self._operands: dict[tuple[ir.Value, bytes | None, bool], Fixed] = {}
-        form = plan.input.format
-        graph.add(
-            ir.Input(
-                (), source.input.name, source.input.grid, form.scale, form.low, form.high, form.floor, form.ceiling
-            )
+        self.shared_scale = plan.shared_scale
+        super().__init__({value: self._input(op, plan.inputs[value].format) for value, op in source.inputs.items()})
+
+    def _input(self, op: FloatInput, form: InputFormat) -> Fixed:
+        value = self.graph.add(
+            ir.Input((), op.name, op.grid, form.scale, form.low, form.high, form.floor, form.ceiling)
         )
-        self.exponent = graph.add(ir.Exponent((), form.max_exponent)) if form.max_exponent else None
-        scale = form.scale.astype(float)
-        super().__init__({0: Fixed(0, scale, np.zeros_like(scale), dynamic=self.exponent is not None)})
+        exponent = self.graph.add(ir.Exponent((), form.max_exponent)) if form.max_exponent else 0
+        return replace(Fixed.plain(value, form.scale.astype(float)), dynamic=exponent)
 
     def rescaled(self, x: Fixed, bound: int = UNBOUNDED) -> Fixed:
         """With the image's scale multiplied in."""
         graph = self.graph
-        if not x.dynamic or self.exponent is None:
+        if not x.dynamic:
             return x
-        most, value = graph.ranges[self.exponent].magnitude, x.value
+        most, value = graph.ranges[x.dynamic].magnitude, x.value
         # Few bits hold the product only in two stages. The first clips no more than the second would carry past them.
         last = most if graph.sum_limit == ir.SUM_LIMIT else most // 2
         room = (0.5 if last == most else 0.9) * graph.value_limit
         bits = int(fixed_point.shift_to_fit(graph.ranges[value].magnitude + 1, room / 2 ** max(last, most - last)))
         value, exponents = graph.requantize(value, bits), np.arange(most + 1)
         if last < most:
-            value = graph.product(value, graph.staircase(self.exponent, exponents, 2 ** (exponents - last).clip(0)))
+            value = graph.product(value, graph.staircase(x.dynamic, exponents, 2 ** (exponents - last).clip(0)))
             value = graph.requantize(value, 0, -int(room) >> last, int(room) >> last)
-        value = graph.product(value, graph.staircase(self.exponent, exponents, 2 ** exponents.clip(0, last)))
+        value = graph.product(value, graph.staircase(x.dynamic, exponents, 2 ** exponents.clip(0, last)))
         return Fixed(graph.requantize(value, 0, -bound, bound) if last == most else value, x.scale * 2**bits, x.offset)
 
     def operand(self, source: ir.Value, scales: np.ndarray | int | None = None, dynamic: bool = True) -> Fixed:
@@ -60,8 +60,8 @@ class Values(dict[ir.Value, Fixed]):
         shape = None if scales is None else np.broadcast_to(scales, x.scale.shape).astype(float)
         key = (source, None if shape is None else shape.tobytes(), dynamic)
         if key not in self._operands:
-            if source in self.plan.input.shared_scale and _has_scales(x, shape) and (dynamic or not x.dynamic):
-                half = 2 ** (self.plan.input.bits - 1)
+            if source in self.shared_scale and _has_scales(x, shape) and (dynamic or not x.dynamic):
+                half = 2 ** (self.shared_scale[source].bits - 1)
                 fits = x.dynamic or self.graph.ranges[x.value].span < 2 * half
                 self._operands[key] = (
                     x if fits else replace(x, value=self.graph.requantize(x.value, 0, -half, half - 1))
@@ -77,11 +77,11 @@ class Values(dict[ir.Value, Fixed]):
         return fixed_point.shift(self.graph, x, -spare) if bits <= COARSE_BITS and spare > 0 else x
 
     def operands(self, sources: Sequence[ir.Value]) -> list[Fixed]:
-        """Either all are in the image's scale, or none is."""
+        """Either all are in one image's scale, or none is."""
         each = [self.operand(source) for source in sources]
         return (
             each
-            if all(x.dynamic for x in each)
+            if len({x.dynamic for x in each}) == 1
             else [self.operand(x, dynamic=False) if y.dynamic else y for x, y in zip(sources, each, strict=True)]
         )
 
@@ -120,7 +120,7 @@ class Values(dict[ir.Value, Fixed]):
         fits = graph.ranges[x.value].span < 2 ** (self.bits or (MOST_BITS if joined else FEWEST_BITS) + 1)
         if plain and fits and _has_scales(x, shape):
             return replace(x, value=graph.requantize(x.value, 0, 0)) if rectified else x
-        dynamic = plain and x.dynamic  # its range then follows each image, and the proof is close enough
+        dynamic = x.dynamic if plain else 0  # its range then follows each image, and the proof is close enough
         terms = terms if dynamic else [self.rescaled(each) for each in terms]
         least, most = np.sum([each.span(graph.ranges[each.value]) for each in terms], axis=0)
         if rectified:

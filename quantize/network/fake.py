@@ -1,0 +1,33 @@
+"""Fake quantization of a network: the float graph with the plan's integer weights and its roundings."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from hcompile.compiler import ir
+from hcompile.compiler.ir.fixed_point import by_weight
+from hcompile.compiler.ir.floatgraph import FloatBuilder, FloatGraph, Quantize, TrainedConv, TrainedDense, renumbered
+from hcompile.quantize.plan import Plan, Rounding, Weights
+
+
+def fake_quantized(
+    graph: FloatGraph, plan: Plan, scales: Mapping[ir.Value, np.ndarray], more: Mapping[ir.Value, Rounding]
+) -> FloatGraph:
+    """`scales` are those of each matrix's input, and `more` adds roundings. Values wider than a byte stay in float."""
+    new, moved = FloatBuilder(graph.input), {}
+    for value, (old, new.label) in enumerate(zip(graph.ops, graph.labels, strict=True)):
+        op = replace(old, inputs=tuple(moved[source] for source in old.inputs))
+        if isinstance(op, ir.Dense | ir.Conv):
+            op = _with_integers(op, plan.weights[value], scales[value])
+        moved[value] = new.add(op) if value else 0
+        if (rounding := plan.roundings.get(value, more.get(value))) and rounding.bits <= 8:
+            moved[value] = new.add(Quantize((moved[value],), rounding.scale, rounding.low, rounding.high))
+    return new.finish(renumbered(graph.outputs, moved))
+
+
+def _with_integers(op: ir.Dense | ir.Conv, weights: Weights, input_scale: np.ndarray) -> ir.Op:
+    weight, bias = weights.integers * weights.scale[:, None] / by_weight(op, input_scale), op.bias + weights.bias
+    if isinstance(op, ir.Conv):
+        return TrainedConv(op.inputs, weight, bias, op.window, op.groups, weights.integers)
+    return TrainedDense(op.inputs, weight, bias, weights.integers)

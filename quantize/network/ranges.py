@@ -1,0 +1,50 @@
+"""Chooses each channel's range, by weighing the error of coarse steps against that of clipping on new images."""
+
+import numpy as np
+
+from hcompile.compiler import ir
+from hcompile.compiler.ir.builder import integers
+from hcompile.compiler.ir.floatgraph import FloatGraph
+from hcompile.quantize.calibration import LOSSLESS_BITS, Calibration
+from hcompile.quantize.plan import Rounding, Span
+
+CLIPPING_HARM = 8  # an image's largest value has neighbours like it, and they lie where its objects are
+LEAST_TAIL = 0.1  # of a channel's range, from one image: few images show too little of a tail
+LEAST_RANGE = 2.0**-12  # of the median channel's
+
+
+def expected_span(graph: FloatGraph, calibration: Calibration, value: ir.Value, bits: int) -> Span:
+    """It need not hold 0.
+
+    An image's largest value exceeds t with a chance of about share * exp((start - t) / tail), fitted to the images
+    that reach furthest. The squared errors of clipping at t and of steps of t / 2^bits have their least sum at the
+    t below.
+    """
+    if bits < LOSSLESS_BITS:
+        return calibration.span(value, bits)
+    extremes, locations = calibration.extremes[value], np.prod(graph.shapes[value].grid)
+    start, beyond = extremes[:, -1], max(extremes.shape[1] - 1, 1)
+    width = np.maximum(extremes[:, 0].clip(0).sum(axis=0), 1e-30)
+    tail = (extremes - start[:, None]).sum(axis=1) / beyond
+    tail = np.maximum(tail, LEAST_TAIL * width / calibration.count)
+    odds = 12 * 4.0**bits * CLIPPING_HARM * beyond / calibration.count * tail / width / locations
+    least, most = start + tail * np.log(np.maximum(odds, 1))
+    return -least, most
+
+
+def deviations(calibration: Calibration, value: ir.Value) -> np.ndarray:
+    return calibration.samples[value].std(dim=0, correction=0).double().numpy()
+
+
+def spanning(least: np.ndarray, most: np.ndarray, bits: int, least_range: float = LEAST_RANGE) -> Rounding:
+    """A scale and a zero point for each channel. 0 is always one of the levels."""
+    least, most, top = np.minimum(least, 0), np.maximum(most, 0), 2**bits - 1
+    widths = most - least
+    scale = np.maximum(widths, least_range * np.median(widths[widths > 0]) if widths.any() else 1) / top
+    low = integers(least / scale)
+    return Rounding(bits, scale, low, low + top)
+
+
+def spanning_all(least: float, most: float, bits: int, channels: int) -> Rounding:
+    """One scale and one zero point."""
+    return spanning(np.full(channels, least), np.full(channels, most), bits)
