@@ -37,16 +37,23 @@ def build_network(graph: ir.Graph, spikes: str = "graded", steps: int | None = N
 
 
 def fit_network(graph: ir.Graph, spikes: str, chips: int = 1) -> tuple[Network, Layout]:
-    """The network that fits with the fewest steps. If none does, the one that takes the fewest chips."""
-    steps, tried = _even_steps(graph, max(quick_steps(graph, spikes) // chips, 1)), []
+    """The network that fits with the fewest steps. If none does, the smallest that the search came to."""
+    steps = _even_steps(graph, max(quick_steps(graph, spikes) // chips, 1))
+    tried: list[tuple[Network, Layout]] = []
     while True:
         network = build_network(graph, spikes, steps)
         layout = lay_out(network, chips)
+        is_hopeless = bool(tried) and _fixed_cores(tried[-1][1], layout) > max(chips * CORES_A_CHIP, layout.cores / 2)
         tried.append((network, layout))
-        if layout.chips <= chips or steps == math.prod(graph.input.grid):
+        if layout.chips <= chips or is_hopeless or steps == math.prod(graph.input.grid):
             return min(tried, key=lambda each: each[1].chips)
         # Twice the steps save half the cores at most.
         steps = _even_steps(graph, math.ceil(steps * min(layout.cores / (chips * CORES_A_CHIP), LONGEST_JUMP)))
+
+
+def _fixed_cores(fewer: Layout, more: Layout) -> float:
+    """What no number of steps saves, such as the relays that rows wait in, if cores = fixed + the rest / steps."""
+    return (more.cores * more.steps - fewer.cores * fewer.steps) / (more.steps - fewer.steps)
 
 
 def read_network(folder: Path, quick: bool = False) -> Network:

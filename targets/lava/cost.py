@@ -17,6 +17,8 @@ from hcompile.targets.lava.loihi import Layout, lay_out
 from hcompile.targets.lava.widths import CONNECTION_BITS, NEURON_BITS, NEURON_LIMIT, name_layers
 from hcompile.terminal import format_table
 
+MOST_LISTED_STEPS = 4096  # a step for each pixel takes minutes to lay out, and suits no network
+
 
 @dataclass(frozen=True)
 class Cost:
@@ -113,7 +115,8 @@ def count_cost(
         network = build_network(graph, options.spikes, options.time_steps)
     emitted = lay_out(network, chips)
     layouts = {best.steps: best, emitted.steps: emitted}
-    for steps in {1, graph.input.grid[0], math.prod(graph.input.grid)} - set(layouts):
+    usual = {1, graph.input.grid[0], math.prod(graph.input.grid)}
+    for steps in {each for each in usual if each <= MOST_LISTED_STEPS} - set(layouts):
         layouts[steps] = lay_out(build_network(graph, options.spikes, steps), chips)
     links = graded_links(network) if options.spikes == "binary" else []
     return Cost(

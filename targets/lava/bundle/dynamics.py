@@ -6,7 +6,7 @@ from functools import reduce
 import numpy as np
 from scipy import sparse
 
-from .network import Drive, Layer, Network, Synapses
+from .network import Drive, Layer, Network, Synapses, largest_gain
 
 Spikes = Mapping[Layer, np.ndarray]
 Stage = Callable[[np.ndarray], np.ndarray]
@@ -125,7 +125,7 @@ def _stages(synapses: Synapses, wires: sparse.csr_array) -> list[Stage]:
     bound = float(synapses.source.magnitude)
     factors = {0: wires, 1: synapses.cells, 2: synapses.channels}
     for axis, matrix in sorted(factors.items(), key=lambda each: each[1].shape[0] / each[1].shape[1]):
-        bound *= float(abs(matrix).sum(axis=1).max())
+        bound *= largest_gain(matrix)
         if not _is_identity(matrix):
             stages.append(_along(axis, matrix, bound))
     return [*stages, lambda x: x >> synapses.shift] if synapses.shift else stages

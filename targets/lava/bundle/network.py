@@ -75,7 +75,12 @@ class Synapses:
     @property
     def reach(self) -> float:
         """No sum of these synapses is larger."""
-        return self.source.magnitude * math.prod(float(abs(each).sum(axis=1).max()) for each in self.factors)
+        return self.source.magnitude * math.prod(map(largest_gain, self.factors))
+
+
+def largest_gain(matrix: sparse.csr_array) -> float:
+    """The largest sum of a row's magnitudes. scipy's own sum takes ten times as long on a small matrix."""
+    return float(np.diff(np.append(0, np.abs(matrix.data).cumsum(dtype=float))[matrix.indptr]).max())
 
 
 @dataclass(frozen=True, eq=False)
