@@ -7,12 +7,13 @@ import logging
 import re
 import warnings
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import fields, is_dataclass
 from typing import Any
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from hcompile.compiler.frontend.exported.archive import read_archive
 from hcompile.compiler.frontend.exported.calls import Exported
@@ -25,8 +26,19 @@ def trace(module: nn.Module, inputs: Sequence[Any]) -> Exported:
     The module itself is left as it is.
     """
     tensors = [_example(each) for each in ([(1, *inputs)] if isinstance(inputs[0], int) else inputs)]
-    name, examples = type(module).__name__, (tensors,) if _takes_list(module, len(tensors)) else tuple(tensors)
-    head, sizes = plain_copy(module, examples), ", ".join(str(list(x.shape)) for x in tensors)
+    if _takes_list(module, len(tensors)):
+        return _recorded(module, (tensors,))
+    try:
+        return _recorded(module, tuple(tensors))
+    except InputError:
+        with suppress(InputError):  # with no annotation, it may still take a list of one
+            return _recorded(module, (tensors,))
+        raise
+
+
+def _recorded(module: nn.Module, examples: tuple[Any, ...]) -> Exported:
+    name, sizes = type(module).__name__, ", ".join(str(list(x.shape)) for x in tree_leaves(examples))
+    head = plain_copy(module, examples)
     head.register_forward_hook(lambda _, __, outputs: _as_plain_container(outputs))
     archive = io.BytesIO()
     quiet = logging.root.manager.disable

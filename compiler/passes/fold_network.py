@@ -1,7 +1,7 @@
 """Rewrites for a whole network: gains and channel orders go into the weights. Each keeps the function the same."""
 
 from dataclasses import replace
-from typing import NamedTuple, TypeGuard
+from typing import TypeGuard
 
 import numpy as np
 
@@ -9,10 +9,12 @@ from hcompile.compiler import ir
 from hcompile.compiler.ir.dataflow import users
 from hcompile.compiler.ir.floatgraph import Activation, FloatBuilder, FloatGraph, FloatInput, Quantize, Trained
 from hcompile.compiler.passes.fold import fold_gains_into_matrices, mark_trained_matrices, merge_sums, rewrite
+from hcompile.compiler.passes.rotary import simplify_rotary_positions
 
 
 def fold_network(graph: FloatGraph, weight_bits: int = 8) -> FloatGraph:
-    graph = fold_channel_orders(merge_sums(fold_gains_after_weights(merge_selects(graph))))
+    graph = merge_sums(fold_gains_after_weights(simplify_rotary_positions(graph)))
+    graph = fold_channel_orders(merge_constants(graph))
     marked = mark_trained_matrices(fold_gains_after_weights(graph), weight_bits)
     return fold_gains_into_convolutions(fold_gains_into_matrices(marked, keep_shared=False))
 
@@ -52,38 +54,21 @@ def fold_gains_into_convolutions(graph: FloatGraph) -> FloatGraph:
     return rewrite(graph, rule)
 
 
-class _Selection(NamedTuple):
-    """gain * source[channels]"""
-
-    source: ir.Value
-    channels: np.ndarray
-    gain: np.ndarray
-
-
-def merge_selects(graph: FloatGraph) -> FloatGraph:
-    """[-x[b], x[a]] k = x[b, a] [-k_b, k_a] for a constant k, as in rotary positions"""
-
-    def selection(new: FloatBuilder, x: ir.Value) -> _Selection:
-        op, count = new.ops[x], new.shapes[x].channels
-        if isinstance(op, ir.Select):
-            source, channels, gain = selection(new, op.inputs[0])
-            return _Selection(source, channels[op.channels], gain[op.channels])
-        if _is_gain(op) and not op.bias.any() and isinstance(new.ops[op.inputs[0]], ir.Select):
-            inner = selection(new, op.inputs[0])
-            return inner._replace(gain=inner.gain * op.gains[0])
-        if isinstance(op, ir.Concat):
-            sources, channel_lists, gains = zip(*(selection(new, part) for part in op.inputs), strict=True)
-            if len(set(sources)) == 1:
-                return _Selection(sources[0], np.concatenate(channel_lists), np.concatenate(gains))
-        return _Selection(x, np.arange(count), np.ones(count))
+def merge_constants(graph: FloatGraph) -> FloatGraph:
+    """x + a j + b k = x + (a j + b k) for constants j and k"""
 
     def rule(new: FloatBuilder, op: ir.Op, value: ir.Value) -> ir.Value | None:
-        if not isinstance(op, ir.Product) or not isinstance(constant := new.ops[op.inputs[1]], ir.Constant):
+        if not isinstance(op, ir.Sum):
             return None
-        source, channels, gain = selection(new, op.inputs[0])
-        new.label = graph.labels[value]
-        factor = op.inputs[1] if (gain == 1).all() else new.add(ir.Constant((), constant.values * gain))
-        return new.add(ir.Product((new.select(source, channels), factor)))
+        terms = list(zip(op.gains, op.inputs, strict=True))
+        constants = [gain * source.values for gain, x in terms if isinstance(source := new.ops[x], ir.Constant)]
+        if len(constants) < 2:
+            return None
+        new.label, others = (
+            graph.labels[value],
+            [each for each in terms if not isinstance(new.ops[each[1]], ir.Constant)],
+        )
+        return new.sum([*others, (1, new.add(ir.Constant((), np.sum(constants, axis=0))))], op.bias)
 
     return rewrite(graph, rule)
 

@@ -164,7 +164,9 @@ def _argument(argument: dict[str, Any], names: dict[str, Any], scope: str) -> An
             return {"float": str(value)}  # JSON has no infinity
         case "as_scalar_type":
             return {"dtype": value}
-        case "as_none" | "as_device" | "as_layout" | "as_memory_format":
+        case "as_memory_format":
+            return {"memory_format": value}
+        case "as_none" | "as_device" | "as_layout":
             return None
         case "as_int" | "as_ints" | "as_floats" | "as_bool" | "as_bools" | "as_string":
             return value

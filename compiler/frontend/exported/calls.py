@@ -26,6 +26,7 @@ DTYPES = {
     12: torch.bool,
     13: torch.bfloat16,
 }
+MEMORY_FORMATS = {1: torch.contiguous_format, 2: torch.channels_last}  # they decide which views can follow
 SIZE_ARITHMETIC = ("add", "sub", "mul", "floordiv", "truediv", "mod", "neg", "eq", "ne", "ge", "gt", "le", "lt")
 
 
@@ -34,7 +35,7 @@ class Unsupported(InputError):
 
 
 class Call(msgspec.Struct):
-    """An argument is a plain value, a list of arguments, {"ref": name}, {"dtype": code} or {"float": text}."""
+    """An argument is a plain value, a list of them, or a dict of one key: ref, dtype, memory_format or float."""
 
     op: str
     arguments: dict[str, Any]
@@ -139,6 +140,8 @@ def replay(
                 return value_of(name)
             case {"dtype": code}:
                 return dtype if DTYPES[code].is_floating_point else DTYPES[code]
+            case {"memory_format": code}:
+                return MEMORY_FORMATS.get(code)
             case {"float": text}:
                 return float(text)
             case dict():

@@ -102,7 +102,7 @@ def _follow(exported: Exported, images: int, inputs: dict[FloatInput, TensorSpec
     return graph, returned
 
 
-def _run_by_torch(exported: Exported, inputs: Callable[[], list[torch.Tensor]], dtype: torch.dtype) -> list[Any]:
+def run_by_torch(exported: Exported, inputs: Callable[[], list[torch.Tensor]], dtype: torch.dtype) -> list[Any]:
     def perform(_: object, op: Any, given: list[Any]) -> Any:
         return given[0].copy_(op(*given)) if op.in_place else op(*given)
 
@@ -112,10 +112,10 @@ def _run_by_torch(exported: Exported, inputs: Callable[[], list[torch.Tensor]], 
 def _fault(name: str, ours: torch.Tensor, theirs: torch.Tensor) -> str | None:
     """It overwrites both."""
     if not theirs.isfinite().all():
-        return f"its {name} holds NaN or infinity on ordinary inputs"
+        return f"it gives NaN or infinity in {name} on ordinary inputs"
     # Not the largest difference: a value on the edge of a step may fall either way.
     if ours.shape != theirs.shape or not ours.sub_(theirs).abs_().mean() <= 1e-4 * theirs.abs_().mean():
-        return f"hcompile cannot follow how it computes its {name}: the result differs from torch's"
+        return f"hcompile cannot follow how it computes {name}: the result differs from torch's"
     return None
 
 
@@ -127,11 +127,11 @@ def _network_fault(exported: Exported, network: Network, images: int, dtype: tor
         x = random.integers(256, size=shape, dtype=np.uint8) if op.is_pixels else random.random(shape, np.float32)
         given.append(torch.tensor(x, dtype=None if op.is_pixels else dtype))
         maps.append(torch.tensor(specs[op.name].to_maps(x, op.grid), dtype=dtype))
-    direct, values = _run_by_torch(exported, lambda: given, dtype), graph.evaluate(maps, outputs_only=True)
+    direct, values = run_by_torch(exported, lambda: given, dtype), graph.evaluate(maps, outputs_only=True)
     for (name, output), theirs in zip(graph.outputs.items(), direct, strict=True):
         rows = torch.cat([values[x].flatten(1, 2) for x in output.values], dim=1)
         ours = (rows.mT if specs[name].channels_first else rows).flatten()
-        if fault := _fault(f"output {specs[name].name}", ours, theirs.flatten().to(dtype, copy=True)):
+        if fault := _fault(specs[name].name, ours, theirs.flatten().to(dtype, copy=True)):
             return fault
     return None
 
@@ -143,10 +143,10 @@ def _check_head(exported: Exported, reading: Reading, shape: tuple[int, ...]) ->
         """Made anew for each run, so that it is freed as soon as it has been read."""
         return torch.randn(shape, generator=torch.Generator().manual_seed(0), dtype=dtype)
 
-    direct = _run_by_torch(exported, lambda: [features()], dtype)
+    direct = run_by_torch(exported, lambda: [features()], dtype)
     values = head.evaluate(features(), outputs_only=True)
     for name, sources in zip(OUTPUT_NAMES, reading.sources, strict=True):
         ours = torch.cat([values[x].flatten(1, 2) for x in head.outputs[name].values], dim=1)
         theirs = torch.cat([channels_last(direct[leaf], axis).flatten(1, -2) for leaf, axis in sources], 1).to(dtype)
-        if fault := _fault(f"output {name}", ours, theirs):
+        if fault := _fault(name, ours, theirs):
             raise InputError(fault)

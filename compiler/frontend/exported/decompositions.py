@@ -4,10 +4,12 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 
 from hcompile.compiler.frontend.exported.calls import Unsupported
 from hcompile.compiler.frontend.exported.elementwise import HUGE
+from hcompile.compiler.frontend.exported.index_tensor import IndexTensor
 
 # Applies an ATen operator, named as `mul.Tensor`, to its first arguments.
 Do = Callable[..., Any]
@@ -61,6 +63,8 @@ def _masked_fill(do: Do, x: Any, mask: Any, fill: Any) -> Any:
 def by_constant_mask(do: Do, mask: torch.Tensor, a: Any, b: Any) -> Any:
     """where(mask, a, b). A mask's -inf is added to the other side, since softmax makes the same of that."""
     for chosen, fill, other in ((mask, a, b), (~mask, b, a)):
+        if not chosen.any() and isinstance(other, IndexTensor):
+            return do("expand.default", other, list(torch.broadcast_shapes(mask.shape, other.shape, np.shape(fill))))
         if isinstance(fill, float | torch.Tensor) and (torch.as_tensor(fill) < -HUGE).all():
             return do("add.Tensor", other, torch.where(chosen, -math.inf, 0.0))
     return do("add.Tensor", do("mul.Tensor", mask.double(), a), do("mul.Tensor", (~mask).double(), b))
@@ -76,6 +80,13 @@ def _log_softmax(do: Do, x: Any, axis: int, *_: Any) -> Any:
     """Not the log of a softmax, whose small values would round to 0."""
     shifted = do("sub.Tensor", x, do("amax.default", x, [axis], True))
     return do("sub.Tensor", shifted, do("log.default", do("sum.dim_IntList", do("exp.default", shifted), [axis], True)))
+
+
+def _batch_norm_of_one_image(do: Do, x: Any, weight: Any, bias: Any, _: bool, momentum: float, eps: float) -> Any:
+    """What an instance norm is decomposed into."""
+    if x.shape[0] != 1:
+        raise Unsupported("it uses the batch's own statistics; export it after .eval()")
+    return do("instance_norm.default", x, weight, bias, None, None, True, momentum, eps, False)
 
 
 def _least(do: Do, x: Any, axes: list[int], keep: bool) -> Any:
@@ -114,6 +125,7 @@ DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
     "baddbmm": _add_matrix_product,
     "log_softmax": _log_softmax,
     "_log_softmax": _log_softmax,
+    "_native_batch_norm_legit": _batch_norm_of_one_image,
     "amin": _least,
     "conv1d": _conv1d,
     "convolution": _convolution,

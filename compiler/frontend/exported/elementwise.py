@@ -59,9 +59,10 @@ def combine(graph: Tracker, operands: Sequence[Any], function: Callable[..., ir.
     changes: Any = (
         np.array([[collapsed(part).shape for part in each] for each in tracked]).reshape(len(tracked), 3, -1) > 1
     )
-    _, by_place, by_channel = by_part = changes.any(axis=0)
+    *_, by_channel = by_part = changes.any(axis=0)
+    by_place = {axis for each in tracked for axis in (*each.place_axes, *each.image_axes)}
     axes = [axis for axis, size in enumerate(shape) if size > 1 and (by_channel[axis] or not by_part[:, axis].any())]
-    axes = [axis for axis in axes if not by_place[axis]] or axes
+    axes = [axis for axis in axes if axis not in by_place] or axes
     first = tuple(slice(0, 1) if axis in axes else slice(None) for axis in range(len(shape)))
     wide = changes[..., axes].any(axis=(1, 2))
     tracked = [x if keep or not wide.any() else x.map(itemgetter(first)) for x, keep in zip(tracked, wide, strict=True)]

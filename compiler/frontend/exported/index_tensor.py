@@ -45,13 +45,22 @@ class IndexTensor:
 
     @property
     def place_axes(self) -> list[int]:
-        """Along which the location changes."""
-        return _changing(collapsed(self.place) & (1 << IMAGE) - 1)
+        """Along which the location changes within a value. Places in different values say nothing."""
+        values, locations = collapsed(self.value), collapsed(self.place) & (1 << IMAGE) - 1
+        return [
+            axis
+            for axis in _changing(locations)
+            if values.shape[axis] == 1 or ((locations.diff(dim=axis) != 0) & (values.diff(dim=axis) == 0)).any()
+        ]
+
+    @property
+    def image_axes(self) -> list[int]:
+        return _changing(collapsed(self.place) >> IMAGE)
 
     @property
     def channel_axes(self) -> list[int]:
         """Along which the channel changes, and nothing else."""
-        return [axis for axis in _changing(self.channel) if axis not in _changing(self.value) + _changing(self.place)]
+        return sorted({*_changing(self.channel)} - {*_changing(self.value), *_changing(self.place)})
 
 
 class Group(NamedTuple):

@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Sequence
+from operator import methodcaller
 from typing import Any
 
 import numpy as np
@@ -119,14 +120,16 @@ def read_output(graph: Tracker, x: Any, name: str) -> tuple[list[ir.Value], Tens
     spec = TensorSpec(name, shape, channels_first)
     split = (graph.images, count, -1) if channels_first else (graph.images, -1, count)
     tokens = x.map(lambda part: part.reshape(split).mT if channels_first else part.reshape(split))
-    sides = [size for size in (shape[1:][-2:] if channels_first else shape[1:3]) if len(shape) > 3]
-    if len(sides) == 2 and min(sides) > 1 and math.prod(sides) == tokens.shape[1]:
-        return [graph.from_maps(tokens.map(lambda part: part.mT.unflatten(2, sides)))], spec
+    sides = shape[-2:] if channels_first else shape[1:3]
+    if len(shape) > 3 and min(sides) > 1 and math.prod(sides) == tokens.shape[1]:
+        maps = tokens.map(lambda part: part.mT.unflatten(2, sides))
+        if not {2, 3} & {*maps.channel_axes}:
+            return [graph.from_maps(maps)], spec
     groups = graph.gather([tokens.map(lambda part: part[0])])
     if not np.array_equal(np.concatenate([group.vectors for group in groups]), np.arange(tokens.shape[1])):
         return [graph.from_tokens(tokens)], spec
-    spans = [slice(group.vectors[0], group.vectors[-1] + 1) for group in groups]
-    return [graph.from_tokens(tokens.map(lambda part, span=span: part[:, span])) for span in spans], spec  # type: ignore[misc]
+    parts = (tokens.map(methodcaller("narrow", 1, group.vectors[0], len(group.vectors))) for group in groups)
+    return list(map(graph.from_tokens, parts)), spec
 
 
 def _channels(x: IndexTensor) -> tuple[bool, int]:
@@ -135,12 +138,7 @@ def _channels(x: IndexTensor) -> tuple[bool, int]:
     last = int(np.gcd.reduce([len(places), *(np.flatnonzero(np.diff(places)) + 1)]))
     axes = range(len(x.shape))
     first = math.prod(x.shape[: next((axis for axis in axes if varies(x.place, axis)), len(x.shape))])
-    if max(first, last) == 1 and len(x.shape) > 2 and x.shape[1] > 1:
-        # Channels from different places, as after space to depth.
-        return (True, x.shape[1]) if len(x.shape) > 3 else (False, x.shape[-1])
-    is_first = (
-        first > last
-        or (first == last and len(x.shape) > 3 and x.shape[1] == first)
-        or (len(x.shape) == 4 and x.shape[1] == first > 1)
-    )
-    return (True, first) if is_first else (False, last)
+    if first == last == 1:  # one channel, or channels from different places, as after space to depth
+        is_maps = len(x.shape) > 3 and x.shape[-1] > 1
+        return is_maps, x.shape[1] if is_maps else x.shape[-1] if len(x.shape) > 2 and x.shape[1] > 1 else 1
+    return (False, last) if first == 1 or (x.shape[-1] > 1 and last % x.shape[-1] == 0) else (True, first)

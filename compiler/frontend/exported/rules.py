@@ -138,6 +138,8 @@ class Rules:
             return RULES[op.name](graph, *arguments)
         if op.name in COMPOSITE_RULES:
             return COMPOSITE_RULES[op.name](graph, self.do, *arguments)
+        if op.name == "eq" and isinstance(arguments[1], float) and math.isinf(arguments[1]):
+            return torch.tensor(False).expand(arguments[0].shape)  # a decomposed softmax asks, and values are finite
         if op.name == "where" and isinstance(arguments[0], torch.Tensor):
             return by_constant_mask(self.do, *arguments)
         if op.name in ("max", "min") and op.overload._overloadname != "other":

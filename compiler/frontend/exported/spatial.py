@@ -15,9 +15,11 @@ from hcompile.compiler.frontend.exported.elementwise import HUGE, MASKED
 from hcompile.compiler.frontend.exported.index_tensor import IndexTensor, Padded, Tracker
 from hcompile.compiler.frontend.exported.joining import join
 from hcompile.compiler.ir.floatgraph import Activation
+from hcompile.compiler.ir.ranges import MAX_SIDE
 
-# With these, a pooling or a resizing leaves an axis of length 1 as it is.
-NEUTRAL = {"kernel_size": 1, "stride": 1, "padding": 0, "output_size": 1, "scale_factors": 1.0}
+# With these, a pooling or a resizing leaves an axis of length 2 as it is. Antialiasing goes wrong on a length of 1.
+NEUTRAL = {"kernel_size": 1, "stride": 1, "padding": 0, "output_size": 2, "scale_factors": 1.0}
+LONGEST_RESAMPLED = 4096
 
 
 def pair(given: int | Sequence[int]) -> ir.Grid:
@@ -28,6 +30,8 @@ def pair(given: int | Sequence[int]) -> ir.Grid:
 def resample(graph: Tracker, op: Operator, x: IndexTensor, *arguments: Any) -> IndexTensor:
     """A pooling or a resizing. Its taps are read off torch's own op, one axis at a time."""
     value, taps = graph.from_maps(x), []
+    if max(x.shape[2:]) > LONGEST_RESAMPLED:
+        raise Unsupported(f"it reads a side of {max(x.shape[2:]):,}, and the limit is {LONGEST_RESAMPLED:,}")
     names = [each.name for each in op.overload._schema.arguments[1:]]
     for axis, size in enumerate(x.shape[2:]):
         given = dict(zip(names, arguments, strict=True))
@@ -35,8 +39,8 @@ def resample(graph: Tracker, op: Operator, x: IndexTensor, *arguments: Any) -> I
             given[name] = [own if side == axis else NEUTRAL[name] for side, own in enumerate(pair(given[name]))]
         others = {"scales_w": None} if axis == 0 else {"scales_h": None, "divisor_override": 1}
         given |= {name: each for name, each in others.items() if given.get(name)}
-        responses = op(torch.eye(size, dtype=torch.float64)[None].unsqueeze(3 - axis), *given.values())
-        taps += _taps(responses.reshape(size, -1).T.numpy().round(12))
+        probes = torch.stack([torch.eye(size, dtype=torch.float64)[None]] * 2, 3 - axis)
+        taps += _taps(op(probes, *given.values()).select(3 - axis, 0)[0].T.numpy().round(12))
     return graph.as_maps(graph.add(ir.Resample((value,), *taps)))
 
 
@@ -54,6 +58,8 @@ def pad(
     graph: Tracker, x: IndexTensor, sizes: list[int], mode: str = "constant", fill: float | None = 0
 ) -> IndexTensor:
     ends = {len(x.shape) - 1 - k: own for k, own in enumerate(zip(sizes[::2], sizes[1::2], strict=True)) if any(own)}
+    if max(sizes, default=0) > MAX_SIDE:
+        raise Unsupported(f"it pads by {max(sizes):,}, and the limit is {MAX_SIDE:,}")
     fill = MASKED if (fill or 0) < -HUGE else fill or 0
     if len(x.shape) != 4 or not ends.keys() <= {2, 3} - {*x.channel_axes}:
         for axis, own in ends.items():
