@@ -30,7 +30,9 @@ def is_attention(source: FloatGraph, value: ir.Value) -> bool:
 def matmul(values: Values, op: ir.MatMul, value: ir.Value) -> Fixed:
     graph, source = values.graph, values.source
     if graph.sum_limit < ir.SUM_LIMIT:
-        raise InputError(f"{source.labels[value]} multiplies two values, which is not supported with --accumulator-bits")
+        raise InputError(
+            f"{source.labels[value]} multiplies two values, which is not supported with --accumulator-bits"
+        )
     b = values.operand(op.inputs[1], 1, dynamic=False)
     if is_attention(source, value):
         scaled, units, scale = value_bytes(graph, b)

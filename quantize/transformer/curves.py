@@ -25,10 +25,14 @@ def straight_lines(graph: Builder, x: Fixed, function: Function, step: float, ty
     intercepts = heights / step - middles * slopes / 2**dropped
     index, starts = graph.requantize(x.value, bits, -LINES // 2, LINES // 2 - 1), np.arange(LINES) - LINES // 2
     lines = graph.requantize(graph.product(x.value, graph.staircase(index, starts, slopes)), dropped)
-    return Fixed.plain(graph.sum([(1, lines), (1, graph.staircase(index, starts, intercepts))]), np.full_like(x.scale, step))
+    return Fixed.plain(
+        graph.sum([(1, lines), (1, graph.staircase(index, starts, intercepts))]), np.full_like(x.scale, step)
+    )
 
 
-def _fit(function: Function, scale: float, magnitude: int, bits: int) -> tuple[float, np.ndarray, np.ndarray, np.ndarray]:
+def _fit(
+    function: Function, scale: float, magnitude: int, bits: int
+) -> tuple[float, np.ndarray, np.ndarray, np.ndarray]:
     """For lines of 2^bits steps: the largest error, and each line's middle, height there and slope."""
     edges = (np.arange(LINES + 1) - LINES // 2 - 0.5) * 2**bits
     edges[[0, -1]] = min(edges[0], -magnitude), max(edges[-1], magnitude)

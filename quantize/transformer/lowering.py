@@ -65,7 +65,9 @@ class TransformerLowering(Lowering):
 
     def add(self, value: ir.Value) -> None:
         op, self.graph.label = self.source.ops[value], self.source.labels[value]
-        if value in self.extents and not isinstance(op, FloatInput | QuantizeTokens):  # else its reader takes care of it
+        if value in self.extents and not isinstance(
+            op, FloatInput | QuantizeTokens
+        ):  # else its reader takes care of it
             self.values[value] = self.lower(op, value)
 
     def lower(self, op: ir.Op, value: ir.Value) -> Fixed:
@@ -133,7 +135,9 @@ class TransformerLowering(Lowering):
     def _hadamard(self, op: ir.Conv) -> Fixed | None:
         """The gains before it are whole numbers, so nothing is rounded until after it."""
         graph, (source,), size = self.graph, op.inputs, op.weight.shape[1]
-        is_hadamard = op.window == ir.Window((1, 1)) and len(op.bias) == op.groups * size and hadamard(size).shape[1] == size
+        is_hadamard = (
+            op.window == ir.Window((1, 1)) and len(op.bias) == op.groups * size and hadamard(size).shape[1] == size
+        )
         if not (is_hadamard and (op.weight.reshape(-1, size, size) == hadamard(size)).all()):
             return None
         if multiples := self.values.whole_multiples(x := self.values[source]):
@@ -159,7 +163,9 @@ class TransformerLowering(Lowering):
         centre = self.extents[found.queries].mean
         centre_step = 2.0 ** np.ceil(np.log2(np.abs(centre).max() / MOST_CENTRE + 1e-30))
         centre, wide_keys = integers(centre / centre_step), self._int16(found.keys)
-        queries, query_scales = with_inverse(graph, self._int16(found.queries, centre * centre_step), BYTE, MOST_KEY_SCALE)
+        queries, query_scales = with_inverse(
+            graph, self._int16(found.queries, centre * centre_step), BYTE, MOST_KEY_SCALE
+        )
         keys, key_scales = with_inverse(graph, wide_keys, BYTE, MOST_KEY_SCALE)
         values, units, scale = value_bytes(graph, self._int16(found.values))
 
@@ -195,7 +201,11 @@ class TransformerLowering(Lowering):
 def _input_plan(op: FloatInput, extent: Extent) -> InputPlan:
     step, low, high = 1.0, 0, 255
     if not op.is_pixels:
-        step, low, high = 2.0 ** np.ceil(np.log2(HEADROOM / 2 * (extent.peak or 1) / WIDE_INPUT)), -WIDE_INPUT, WIDE_INPUT
+        step, low, high = (
+            2.0 ** np.ceil(np.log2(HEADROOM / 2 * (extent.peak or 1) / WIDE_INPUT)),
+            -WIDE_INPUT,
+            WIDE_INPUT,
+        )
     lows, highs, scale = np.full(op.channels, low), np.full(op.channels, high), np.full(op.channels, step, np.float32)
     form = InputFormat(scale, lows, highs, (lows * step).astype(np.float32), (highs * step).astype(np.float32), 0)
     return InputPlan(form, (high - low).bit_length(), frozenset())

@@ -150,6 +150,9 @@ def rounded_rows(weight: np.ndarray, bits: int, samples: Tensor | None) -> tuple
     peaks = row_peaks(weight)
     layer, top = quant_layer(weight / peaks[:, None], bits, reads_bytes=True), 2 ** (bits - 1) - 1
     scales = whole_scales(layer.quant_weight().scale.detach().double().numpy().ravel() * peaks)
-    steps, bounds = torch.tensor(weight / scales[:, None]).float(), (layer.lowest.clamp(min=-top), layer.highest.clamp(max=top))
+    steps, bounds = (
+        torch.tensor(weight / scales[:, None]).float(),
+        (layer.lowest.clamp(min=-top), layer.highest.clamp(max=top)),
+    )
     rounded = steps.round().clamp(*bounds) if samples is None else gptq(steps, *bounds, samples)
     return rounded.numpy().astype(np.int64), scales
