@@ -8,12 +8,13 @@ from hcompile.compiler.frontend.checkpoint import Checkpoint
 from hcompile.compiler.frontend.cofiber import count_bands
 from hcompile.compiler.frontend.roles import assign_roles
 from hcompile.errors import InputError, prefixed, reading
+from hcompile.heads.base import BuiltInHead, Layout
 from hcompile.heads.cofiber import Layers
-from hcompile.heads.models import CofiberHead, Layout, make_head
+from hcompile.heads.models import CofiberHead, make_head, module_of
 from hcompile.settings import Settings
 
 
-def load_head(checkpoint: Checkpoint, settings: Settings) -> CofiberHead:
+def load_head(checkpoint: Checkpoint, settings: Settings) -> BuiltInHead:
     """Any checkpoint in the published layouts, whatever it calls its tensors, or a variant that was made here."""
     state = checkpoint.tensors
     with reading(f"the layout in {checkpoint.path}", msgspec.ValidationError):
@@ -23,9 +24,9 @@ def load_head(checkpoint: Checkpoint, settings: Settings) -> CofiberHead:
     if layout.is_standard:
         with prefixed(checkpoint.path):
             return _holding(assign_roles(state), settings).eval()
-    with reading(f"the tensors in {checkpoint.path}", RuntimeError, KeyError):
-        classes, width = state["cls_weight"].shape
-        head = make_head(layout, width // layout.inputs_a_channel, classes, settings)
+    with reading(f"the tensors in {checkpoint.path}", RuntimeError, LookupError, ArithmeticError):
+        sizes = module_of(layout).sizes(layout, {name: tensor.shape for name, tensor in state.items()})
+        head = make_head(layout, *sizes, settings)
         head.load_state_dict({name: torch.tensor(tensor) for name, tensor in state.items()})
     return head.eval()
 

@@ -1,10 +1,10 @@
-"""The heads as torch modules. Each is a fixed function of the features, then a learned one of each location alone."""
+"""The built-in heads by name, and the cofiber family: a fixed function of the features, then one of each location."""
 
 import math
 import re
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from operator import attrgetter
+from typing import Any
 
 import msgspec
 import torch
@@ -13,37 +13,19 @@ from torch import Tensor, nn
 
 from hcompile.compiler.ir.expression import ACTIVATIONS
 from hcompile.errors import InputError
+from hcompile.heads.base import BuiltInHead, Layout, Outputs, as_rows, logit
 from hcompile.heads.cofiber import Layer, Layers, predict, split
+from hcompile.heads.dilated import Dilated
 from hcompile.settings import Settings
 
-Outputs = tuple[Tensor, Tensor, Tensor]  # class logits, box logs, centerness logits
-
+DEFAULT_HEAD = "dilated"
 CLASS_PRIOR = 0.01
 CERTAIN = 8.0  # the centerness logit of a head that has no use for one
 SMOOTHING_WINDOWS = (1, 3, 5)  # over a grid already pooled by 2, so pools of 2, 6 and 10
-NEIGHBOURS = {"mean": 1, "differences": 2}  # and how many inputs each adds for each channel
-
-
-@dataclass(frozen=True)
-class Layout:
-    bands: int = 3
-    norm: bool = True
-    bottleneck: int | None = None
-    hidden: int | None = None
-    variant: str | None = None
-    neighbours: tuple[str, ...] = ()
-
-    @property
-    def is_standard(self) -> bool:
-        """Whether its tensors alone tell the compiler what it computes."""
-        return not (self.variant or self.neighbours)
-
-    @property
-    def inputs_a_channel(self) -> int:
-        return 1 + sum(NEIGHBOURS[name] for name in self.neighbours)
 
 
 LAYOUTS = {
+    "dilated": Layout(bands=1, norm=False, hidden=64, variant="dilated"),
     "prototype": Layout(bands=1, norm=False),
     "cofiber_linear": Layout(norm=False),
     "linear": Layout(),
@@ -66,42 +48,40 @@ def find_layout(name: str) -> Layout:
 def settings_for(layout: Layout, settings: Settings) -> Settings:
     if settings.bands not in (None, layout.bands):
         raise InputError(f"this head has {layout.bands} bands, not {settings.bands}")
-    return msgspec.structs.replace(settings, activation=(settings.activation or "gelu") if layout.hidden else None)
+    activation = settings.activation or module_of(layout).ACTIVATION
+    return msgspec.structs.replace(settings, activation=activation if layout.hidden else None)
 
 
 def count_parameters(module: nn.Module) -> int:
     return sum(each.numel() for each in module.parameters())
 
 
-def make_head(layout: Layout, channels: int, classes: int, settings: Settings) -> "CofiberHead":
+def module_of(layout: Layout) -> type[BuiltInHead]:
+    variants: dict[str | None, type[BuiltInHead]] = {"adaptive": Adaptive, "centernet": CenterNet, "dilated": Dilated}
+    return variants.get(layout.variant, WithNeighbours if layout.neighbours else CofiberHead)
+
+
+def make_head(layout: Layout, channels: int, classes: int, settings: Settings) -> Any:
     if (layout.bottleneck or 0) > channels:
         raise InputError(f"a bottleneck of {layout.bottleneck} is wider than the features' {channels} channels")
-    variants: dict[str | None, type[CofiberHead]] = {"adaptive": Adaptive, "centernet": CenterNet}
-    return variants.get(layout.variant, WithNeighbours if layout.neighbours else CofiberHead)(
-        layout, channels, classes, settings
-    )
-
-
-def as_rows(band: Tensor) -> Tensor:
-    return band.flatten(2).transpose(1, 2)
+    return module_of(layout)(layout, channels, classes, settings)
 
 
 def window_mean(grid: Tensor, size: int) -> Tensor:
     return F.avg_pool2d(F.pad(grid, (size // 2,) * 4, mode="replicate"), size, stride=1) if size > 1 else grid
 
 
-class CofiberHead(nn.Module):
+class CofiberHead(BuiltInHead):
     """Its state dict has the names of the published heads. It is its own forward pass's `Ops`."""
 
     def __init__(self, layout: Layout, channels: int, classes: int, settings: Settings) -> None:
-        super().__init__()
-        self.layout, self.classes, self.settings = layout, classes, settings
+        super().__init__(layout, channels, classes, settings)
         width = layout.bottleneck or channels * layout.inputs_a_channel
         gains = layout.bands if layout.norm and not layout.neighbours else 0
         self.scale_norms = nn.ModuleList(nn.LayerNorm(channels) for _ in range(gains))
         if layout.bottleneck:
             self.project = nn.Linear(channels, width, bias=False)
-        self.cls_weight, self.cls_bias = _parameters(classes, width, math.log(CLASS_PRIOR / (1 - CLASS_PRIOR)))
+        self.cls_weight, self.cls_bias = _parameters(classes, width, logit(CLASS_PRIOR))
         self.ctr_weight, self.ctr_bias = _parameters(1, width, 0)
         # Boxes start at two strides in every direction, or four where one band has to serve every size.
         units = [settings.stride * 2**band if settings.box_units == "pixels" else 1 for band in range(layout.bands)]
@@ -112,6 +92,11 @@ class CofiberHead(nn.Module):
         else:
             self.reg_weight, self.reg_bias = _parameters(4, width, float(logs[0]))
         self.scale_params = nn.Parameter(logs / logs[0]) if layout.bands > 1 else None
+
+    @classmethod
+    def sizes(cls, layout: Layout, shapes: dict[str, tuple[int, ...]]) -> tuple[int, int]:
+        classes, width = shapes["cls_weight"]
+        return width // layout.inputs_a_channel, classes
 
     def forward(self, features: Tensor) -> Outputs:
         return self.predict(self.inputs(features))
@@ -162,9 +147,6 @@ class CofiberHead(nn.Module):
 
     def finish_boxes(self, x: Tensor, scale: Tensor | None) -> Tensor:
         return x if scale is None else x * scale
-
-    def matrices(self) -> dict[str, nn.Parameter]:
-        return {name: each for name, each in self.named_parameters() if name.endswith("weight") and each.ndim == 2}
 
 
 class Adaptive(CofiberHead):

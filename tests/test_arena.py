@@ -74,7 +74,7 @@ def test_a_users_own_head_enters_by_the_command_line(command, labelled, tmp_path
     assert status == 0 and "my|head.py:Mine" in output and r"my\|head.py" in (tmp_path / "arena/arena.md").read_text()
     result = json.loads((tmp_path / "arena/arena.json").read_text())
     mine = result["entries"][1]
-    assert (result["recipe"]["batch"], mine["images"], mine["parameters"]) == (1, 8, 8 * (9 * CHANNELS + 1))
+    assert (result["recipe"]["batch"], mine["images"], mine["parameters"]) == (4, 8, 8 * (9 * CHANNELS + 1))
     assert mine["integer_mAP"] > 0.1
     (tmp_path / "my|head.py").unlink()
     assert command(f"arena/{mine['folder']}/model.pt", "--target", "onnx-int8")[0] == 0

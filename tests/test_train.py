@@ -1,4 +1,5 @@
 import json
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -23,7 +24,7 @@ from hcompile.train.objectives import Fcos, giou_loss
 from hcompile.train.recipe import Recipe, learning_rate, parse_recipe
 from hcompile.train.trainer import start_bottleneck
 
-QUICK = {"steps": 150, "locations": 256, "learning_rate": 0.03, "weight_decay": 0.01}
+QUICK = {"steps": 150, "learning_rate": 0.03, "weight_decay": 0.01}
 SETTINGS = Settings(grid=GRID, activation="gelu")
 
 
@@ -119,7 +120,7 @@ def test_the_losses_are_those_of_the_textbook():
 def test_sampled_locations_estimate_the_loss_on_whole_images(labelled):
     examples, _ = open_training_set(*labelled.values(), Given({}))
     head, objective = shaken("box32"), Fcos(examples.category_ids, make_decoder(SETTINGS, 3))
-    whole = objective.losses(*batches.whole_images(examples, objective, Recipe(batch=40))(head, 0, 1))
+    whole = batches.whole_images(examples, objective, Recipe(batch=40))(head, 0, 1)
     sampled = batches.SampledLocations(head, examples, objective, Recipe(locations=256))
     mean = torch.stack([objective.losses(*sampled(head, step, 200)) for step in range(200)]).mean(0)
     torch.testing.assert_close(mean, whole, rtol=0.03, atol=0)
@@ -141,7 +142,9 @@ def test_every_head_learns_and_compiles_with_no_options(name, labelled, held_out
     features = np.load(held_out["features"])[:2]
     with hcompile.load(folder) as head, torch.no_grad():
         assert head.class_names == NAMES and head.program.manifest.category_ids == [2, 5, 9]
-        wanted = load_head(read_checkpoint(trained.path), SETTINGS)(torch.tensor(features).float())
+        wanted = load_head(read_checkpoint(trained.path), head.program.manifest.settings)(
+            torch.tensor(features).float()
+        )
         assert max(reference.errors(head(features), [each.numpy() for each in wanted])) < 0.05
 
 
@@ -177,12 +180,13 @@ def test_a_bottleneck_starts_from_a_given_head(command, labelled, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("calibrated", [False, True])
-@pytest.mark.parametrize(("name", "bits"), [("box32", 2), ("prototype", 4)])
+@pytest.mark.parametrize(("name", "bits"), [("box32", 2), ("prototype", 4), ("dilated", 4)])
 def test_the_compiler_finds_the_integers_that_were_trained(name, bits, calibrated, labelled, held_out, tmp_path):
     path = hcompile.train_head(name, tmp_path / "model.pt", **labelled, **QUICK, weight_bits=bits).path
-    rows = weights(path)["cls_weight"].numpy()
-    steps = rows / np.abs(rows).max(axis=1, keepdims=True) * (2 ** (bits - 1) - 1)
+    rows = weights(path)["classify.weight" if name == "dilated" else "cls_weight"].flatten(1).numpy()
+    steps = rows / np.where(rows, np.abs(rows), np.inf).min(axis=1, keepdims=True)
     np.testing.assert_allclose(steps, steps.round(), atol=1e-4)
+    assert np.abs(steps.round()).max() < 2 ** (bits - 1)
     folder = compiled(path, calib=labelled["features"] if calibrated else None)
     with hcompile.load(folder) as head:
         assert head.program.manifest.settings.weight_bits == bits
@@ -201,9 +205,12 @@ def test_a_cache_larger_than_memory_is_streamed_whole(labelled, held_out, tmp_pa
 
     monkeypatch.setattr(batches, "Pool", spy)
     large = write_labelled(tmp_path, 100)
-    path = hcompile.train_head("linear", tmp_path / "model.pt", **large, **QUICK, memory=1, epochs=2).path
+    path = hcompile.train_head(
+        "linear", tmp_path / "model.pt", **large, **QUICK, locations=256, memory=1, epochs=2
+    ).path
     assert max(map(len, held)) * 420 * CHANNELS * 2 < 10**6
-    assert sorted(image for chunk in held for image in chunk) == sorted([*range(100)] * 2)
+    visits = Counter(image for chunk in held for image in chunk)
+    assert len(visits) == 90 and set(visits.values()) == {2}  # the other ten validate
     assert coco_map(compiled(path), held_out) > 0.1
 
 
@@ -213,16 +220,16 @@ def test_a_cache_larger_than_memory_is_streamed_whole(labelled, held_out, tmp_pa
     [({"memory": 1}, 13), ({"head": "dim5"}, 13), ({"batch": 3}, 13), ({"weight_bits": 3}, 25), ({"head": "dim5"}, 3)],
 )
 def test_an_interrupted_run_resumes_to_the_same_weights(options, stop, command, labelled, tmp_path, monkeypatch):
-    arguments, taken, take_step = flags(labelled | options | {"steps": 20}), [], descent.take_step
+    arguments, taken, minimise = flags(labelled | options | {"steps": 20}), [], descent.minimise
     assert command("train", *arguments, "-o", "whole/model.pt")[0] == 0
 
     def counted(*given):
         taken.append(None)
         if len(taken) == stop:
             raise KeyboardInterrupt
-        return take_step(*given)
+        return minimise(*given)
 
-    monkeypatch.setattr(descent, "take_step", counted)
+    monkeypatch.setattr(descent, "minimise", counted)
     monkeypatch.setattr(descent, "SAVE_SECONDS", 0)
     assert command("train", *arguments, "-o", "cut/model.pt")[0] == 130
     assert [path.suffix for path in (tmp_path / "cut").iterdir()] == [".resume"]
@@ -283,14 +290,15 @@ def test_unusable_features_are_refused(value, words, command, tmp_path):
     features = np.load(small["features"]).astype(np.float32)
     features[2, 3] = value
     np.save(small["features"], features)
-    assert words in refusal(command("train", *flags(small), "--head", "prototype", "--steps", 5))
+    status, _, complaint = command("train", *flags(small), "--head", "prototype", "--recipe", "sampled", "--steps", 5)
+    assert status == 2 and words in complaint
     assert not (tmp_path / "model.pt").exists()
 
 
 @pytest.mark.parametrize(
     ("options", "words"),
     [
-        ({"head": "box33"}, "choose from prototype"),
+        ({"head": "box33"}, "choose from dilated, prototype"),
         ({"head": "dim99"}, "wider than"),
         ({"steps": 0}, "steps"),
         ({"learning_rate": "nan"}, "--learning-rate"),

@@ -11,24 +11,26 @@ from torch import nn
 
 from hcompile.compiler.ir.storage import weight_bytes
 from hcompile.data.features import FeaturesLike
-from hcompile.data.sources import Requirements
 from hcompile.emission import emit
 from hcompile.errors import InputError, prefixed
 from hcompile.files import StrPath, write_json
-from hcompile.heads.models import Layout, count_parameters, settings_for
+from hcompile.heads.base import Layout
+from hcompile.heads.models import count_parameters, settings_for
 from hcompile.outputs import replacing_folder
 from hcompile.pipeline import compile_model
 from hcompile.runtime.decode import Decoder
 from hcompile.runtime.loader import load
 from hcompile.settings import Given, Settings
 from hcompile.targets.lava.activity import synaptic_operations
+from hcompile.targets.support import supported_graph
 from hcompile.train.candidates import CustomHead, make_custom
 from hcompile.train.evaluation import evaluate, mean_precision
-from hcompile.train.examples import HELD_OUT, Examples, make_decoder, open_examples, open_training_set
+from hcompile.train.examples import HELD_OUT, Examples, make_decoder, open_training_set, open_validation_set
 from hcompile.train.ranking import Entry, Ranking
 from hcompile.train.recipe import Recipe
 from hcompile.train.saving import save_head
 from hcompile.train.trainer import Trainer
+from hcompile.train.validation import hold_out
 from hcompile.verify.render import markdown_table
 from hcompile.verify.scoring import operating_point
 
@@ -60,12 +62,7 @@ def open_dataset(
     if val_annotations is None or val_features is None:
         training, scored = training.split(HELD_OUT, seed)
     else:
-        names, needs = training.class_names, Requirements(settings.letterbox, settings.grid, training.features.record)
-        scored = open_examples(val_annotations, val_features, needs, None, lambda x: x.category_ids(len(names), names))
-        scored.features.check_channels(training.channels)
-        scored = scored.unlike(training)
-        if not scored.rows:
-            raise InputError(f"every validation image is in {training.features.label} too, where the heads learn it")
+        scored = open_validation_set(val_annotations, val_features, training, settings).apart_from(training)
     return ArenaDataset(str(annotations), training, scored, settings, given.get("weight_bits"))
 
 
@@ -114,7 +111,7 @@ def _train(
     progress: bool,
 ) -> nn.Module:
     settings = settings_for(head, dataset.settings) if isinstance(head, Layout) else dataset.settings
-    trainer = Trainer(dataset.training, settings, recipe, progress=progress, label=name)
+    trainer = Trainer(*hold_out(dataset.training, recipe.seed), settings, recipe, progress=progress, label=name)
     module = (
         trainer.train(head, dataset.weight_bits) if isinstance(head, Layout) else trainer.train_module(head, decoder)
     )
@@ -129,7 +126,7 @@ def _measure(name: str, module: nn.Module, decoder: Decoder, dataset: ArenaDatas
     emit(program.with_manifest(checkpoint=origin), TARGET, draft / place / TARGET)
     with load(draft / place / TARGET) as compiled:
         matches = evaluate(compiled, dataset.scored, decoder)
-    point = operating_point(matches)
+    point, spiking = operating_point(matches), supported_graph("lava", program.graph)
     return Entry(
         head=name,
         set=dataset.name,
@@ -141,13 +138,12 @@ def _measure(name: str, module: nn.Module, decoder: Decoder, dataset: ArenaDatas
         recall=point.recall,
         float_mAP=mean_precision(evaluate(module, dataset.scored, decoder)),
         integer_mAP=mean_precision(matches),
-        synaptic_operations=synaptic_operations(program.graph, _spread(dataset.scored, COSTED_IMAGES)),
+        synaptic_operations=synaptic_operations(spiking, _spread(dataset.scored, COSTED_IMAGES)),
     )
 
 
 def _spread(examples: Examples, count: int) -> np.ndarray:
-    """The features of so many images, evenly spaced."""
-    return np.stack([examples.features[row] for _, row in examples.rows[:: max(1, len(examples) // count)][:count]])
+    return np.stack([examples.features[row] for _, row in examples.spread(count).rows])
 
 
 def _folder_names(names: Sequence[str]) -> list[str]:

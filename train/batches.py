@@ -9,9 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from hcompile.errors import InputError
-from hcompile.heads.models import CofiberHead, Outputs
+from hcompile.heads.base import Outputs
+from hcompile.heads.models import CofiberHead
 from hcompile.train.examples import Examples
-from hcompile.train.objectives import Criterion
+from hcompile.train.objectives import Criterion, Objective
 from hcompile.train.recipe import Recipe
 
 POSITIVE_SHARE = 0.25
@@ -25,23 +26,20 @@ class Minibatch(NamedTuple):
     weights: Tensor
 
 
-Batches = Callable[[Any, int, int], Minibatch]  # for a head, at a step of so many
+StepLosses = Callable[[Any, int, int], Tensor]  # of a head, at a step of so many
 
 
-def whole_images(examples: Examples, objective: Criterion, recipe: Recipe) -> Batches:
+def whole_images(examples: Examples, objective: Objective, recipe: Recipe) -> StepLosses:
     """Any module can learn from these. Nothing is held in memory between steps."""
     size = min(recipe.batch or 1, len(examples))
 
-    def batch(head: nn.Module, step: int, steps: int) -> Minibatch:
+    def losses(head: nn.Module, step: int, steps: int) -> Tensor:
         epoch, position = divmod(step, math.ceil(len(examples) / size))
         order = np.random.default_rng([recipe.seed, epoch]).permutation(len(examples))
-        chosen = order.take(np.arange(size) + position * size, mode="wrap")
-        classes, boxes, centerness = head(torch.cat([examples.image(k) for k in chosen]).to(recipe.device))
-        targets = torch.cat([objective.targets(examples.rows[k][0], None)[0] for k in chosen]).to(recipe.device)
-        outputs = classes.flatten(0, 1), boxes.flatten(0, 1), centerness.flatten()
-        return Minibatch(outputs, targets, targets.new_ones(len(targets)))
+        chosen = examples.subset(order.take(np.arange(size) + position * size, mode="wrap"))
+        return objective.image_losses(head(chosen.images().to(recipe.device)), chosen.samples)
 
-    return batch
+    return losses
 
 
 class Pool:
@@ -99,7 +97,7 @@ class SampledLocations:
     def __call__(self, head: CofiberHead, step: int, steps: int) -> Minibatch:
         if steps < self.chunks:
             raise InputError(f"{steps} steps cannot visit all {self.chunks} chunks; raise --steps or --memory")
-        passes = min(self.recipe.epochs, steps // self.chunks) if self.chunks > 1 else 1
+        passes = min(self.recipe.epochs or 1, steps // self.chunks) if self.chunks > 1 else 1
         visit = step * passes * self.chunks // steps
         if visit not in self.held:
             self.held.clear()
@@ -107,3 +105,6 @@ class SampledLocations:
             chunk = self.examples.subset(np.sort(order[visit % self.chunks :: self.chunks]))
             self.held[visit] = Pool(head, chunk, self.objective, self.recipe.device)
         return self.held[visit].draw(head, self.recipe.locations, np.random.default_rng([self.recipe.seed, step]))
+
+    def losses(self, head: CofiberHead, step: int, steps: int) -> Tensor:
+        return self.objective.losses(*self(head, step, steps))

@@ -11,7 +11,8 @@ from torch import nn
 
 from hcompile.compiler.frontend.head import read_head
 from hcompile.errors import InputError
-from hcompile.heads.models import Layout, find_layout
+from hcompile.heads.base import Layout
+from hcompile.heads.models import find_layout
 from hcompile.runtime.decode import Decoder
 from hcompile.settings import Settings
 from hcompile.train.examples import Examples

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from hcompile.errors import InputError
-from hcompile.heads.models import Outputs, as_rows
+from hcompile.heads.base import Outputs, as_rows
 from hcompile.runtime.decode import Decoder
 from hcompile.terminal import counted
 from hcompile.train.assignment import assign_fcos, boxes_in_frame

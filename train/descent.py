@@ -1,25 +1,38 @@
 """The optimiser's loop, and the checkpoint that lets it resume."""
 
+import copy
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
-from tqdm import tqdm
+from torch import Tensor, nn
 
 from hcompile.compiler.frontend.tensorfile import load_safely
 from hcompile.errors import InputError
 from hcompile.outputs import replacing_file
-from hcompile.train.batches import Batches, Minibatch
+from hcompile.train.batches import Minibatch, StepLosses
 from hcompile.train.objectives import Criterion
 from hcompile.train.recipe import GRADIENT_LIMIT, Recipe, learning_rate
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 SAVE_SECONDS = 5
+AVERAGED_SHARE = 0.05  # of the steps: how far back the moving average of the weights reaches
+VALIDATIONS, LEAST_STEPS_BETWEEN = 10, 50
+CLASS_RATE = 0.25  # of the learning rate, for a layer named `classify`: it has few examples for its weights
 
-Losses = list[list[float]]  # for each step: classes, boxes, centerness
+
+@dataclass
+class History:
+    losses: list[list[float]] = field(default_factory=list)  # for each step, the loss's parts
+    maps: dict[int, float] = field(default_factory=dict)  # on the validation images, after so many steps
+
+    @property
+    def best(self) -> int:
+        """The last of the steps with the highest mAP."""
+        return max(reversed(self.maps), key=self.maps.__getitem__, default=len(self.losses))
 
 
 class ResumeCheckpoint:
@@ -34,20 +47,21 @@ class ResumeCheckpoint:
                 raise InputError(f"{path} is not a resume checkpoint in format {FORMAT_VERSION}; delete it")
             self.phases = content["phases"]
 
-    def restore(self, phase: str, head: nn.Module, optimiser: torch.optim.Optimizer) -> Losses:
+    def restore(self, phase: str, parts: dict[str, Any]) -> History:
+        """`parts` are modules and an optimiser."""
         if phase not in self.phases:
-            return []
-        head.load_state_dict(self.phases[phase]["head"])
-        optimiser.load_state_dict(self.phases[phase]["optimiser"])
-        return self.phases[phase]["losses"].tolist()
+            return History()
+        for name, part in parts.items():
+            part.load_state_dict(self.phases[phase][name])
+        return History(self.phases[phase]["losses"].tolist(), self.phases[phase]["maps"])
 
     def is_due(self) -> bool:
         return time.monotonic() - self.saved_at >= SAVE_SECONDS
 
-    def save(self, phase: str, head: nn.Module, optimiser: torch.optim.Optimizer, losses: Losses) -> None:
+    def save(self, phase: str, parts: dict[str, Any], history: History) -> None:
         if self.path:
-            state = {name: tensor.clone() for name, tensor in head.state_dict().items()}
-            self.phases[phase] = {"head": state, "optimiser": optimiser.state_dict(), "losses": torch.tensor(losses)}
+            self.phases[phase] = {name: copy.deepcopy(part.state_dict()) for name, part in parts.items()}
+            self.phases[phase] |= {"losses": torch.tensor(history.losses), "maps": history.maps}
             with replacing_file(self.path) as draft:
                 torch.save({"format_version": FORMAT_VERSION, "phases": self.phases}, draft)
         self.saved_at = time.monotonic()
@@ -55,19 +69,29 @@ class ResumeCheckpoint:
 
 def make_optimiser(head: nn.Module, recipe: Recipe) -> torch.optim.AdamW:
     """Only matrices and kernels decay: a bias holds the size of a typical box, or the rarity of a class."""
-    decaying = [each for name, each in head.named_parameters() if each.ndim > 1 and "weight" in name]
-    others = [each for each in head.parameters() if all(each is not other for other in decaying)]
-    groups: list[dict[str, Any]] = [{"params": decaying, "weight_decay": recipe.weight_decay}, {"params": others}]
-    return torch.optim.AdamW(groups, recipe.learning_rate, weight_decay=0, fused=True)
+    groups: dict[tuple[bool, float], list[Tensor]] = {}
+    for name, each in head.named_parameters():
+        decays = each.ndim > 1 and "weight" in name
+        groups.setdefault((decays, CLASS_RATE if decays and name.startswith("classify.") else 1), []).append(each)
+    listed = [
+        {"params": parameters, "weight_decay": recipe.weight_decay if decays else 0, "share": share}
+        for (decays, share), parameters in groups.items()
+    ]
+    return torch.optim.AdamW(listed, recipe.learning_rate, fused=True)
 
 
 def take_step(optimiser: torch.optim.Optimizer, objective: Criterion, batch: Minibatch) -> list[float]:
-    losses = objective.losses(*batch)
+    return minimise(optimiser, objective.losses(*batch))
+
+
+def minimise(optimiser: torch.optim.Optimizer, losses: Tensor) -> list[float]:
+    """One step."""
     if not losses.sum().isfinite():
         raise InputError("the loss is not finite; scale the features down, or lower --learning-rate")
     optimiser.zero_grad()
     losses.sum().backward()
-    nn.utils.clip_grad_norm_([each for group in optimiser.param_groups for each in group["params"]], GRADIENT_LIMIT)
+    parameters = [each for group in optimiser.param_groups for each in group["params"]]
+    nn.utils.clip_grad_norm_(parameters, GRADIENT_LIMIT, foreach=True)
     optimiser.step()
     return losses.tolist()
 
@@ -75,29 +99,36 @@ def take_step(optimiser: torch.optim.Optimizer, objective: Criterion, batch: Min
 def scheduled(optimiser: torch.optim.Optimizer, recipe: Recipe, start: int, steps: int) -> Iterator[int]:
     for step in range(start, steps):
         for group in optimiser.param_groups:
-            group["lr"] = learning_rate(recipe, step, steps)
+            group["lr"] = learning_rate(recipe, step, steps) * group["share"]
         yield step
 
 
 def descend(
     phase: str,
     head: nn.Module,
-    objective: Criterion,
-    batches: Batches,
+    losses_at: StepLosses,
+    validate: Callable[[nn.Module], float] | None,
     recipe: Recipe,
     steps: int,
     resume: ResumeCheckpoint,
-    bar: tqdm,
-) -> Losses:
-    optimiser = make_optimiser(head.train(), recipe)
-    losses = resume.restore(phase, head, optimiser)
-    bar.initial = len(losses)
-    bar.update(len(losses))
-    for step in scheduled(optimiser, recipe, len(losses), steps):
-        losses.append(take_step(optimiser, objective, batches(head, step, steps)))
-        bar.set_postfix(loss=f"{sum(losses[-1]):.3f}", refresh=False)
-        bar.update()
+    report: Callable[[History], None],
+) -> History:
+    """Leaves `head` with the moving average of its weights, as that was when it validated best."""
+    optimiser, average, best = make_optimiser(head.train(), recipe), copy.deepcopy(head).eval(), copy.deepcopy(head)
+    parts = {"head": head, "optimiser": optimiser, "average": average, "best": best}
+    history, between = resume.restore(phase, parts), max(steps // VALIDATIONS, LEAST_STEPS_BETWEEN)
+    pairs = list(zip(average.state_dict().values(), head.state_dict().values(), strict=True))
+    for step in scheduled(optimiser, recipe, len(history.losses), steps):
+        history.losses.append(minimise(optimiser, losses_at(head, step, steps)))
+        for averaged, latest in pairs:
+            if averaged.is_floating_point():
+                averaged.lerp_(latest, min(1, 1 / (AVERAGED_SHARE * steps)))
+        if (steps - 1 - step) % between == 0 and (step >= between // 2 or step == steps - 1):
+            history.maps |= {step + 1: validate(average)} if validate else {}
+            if history.best == step + 1:
+                best.load_state_dict(average.state_dict())
+        report(history)
         if step == steps - 1 or resume.is_due():
-            resume.save(phase, head, optimiser, losses)
-    head.eval()
-    return losses
+            resume.save(phase, parts, history)
+    head.eval().load_state_dict(best.state_dict())
+    return history

@@ -24,6 +24,7 @@ from hcompile.runtime.decode import Decoder
 from hcompile.settings import Given, Settings
 from hcompile.terminal import complain
 
+GRID = (32, 32)  # for images, where none is given
 HELD_OUT = 0.2  # of the images, where no others are given to score on
 OVERHANG = 0.02  # of the image's side: labelling tools leave this much by rounding
 
@@ -55,15 +56,38 @@ class Examples:
         return hashlib.sha256(repr([images, self.category_ids, self.class_names, choices]).encode()).hexdigest()[:8]
 
     def image(self, index: int) -> torch.Tensor:
-        """[1, C, H, W], with channels last in memory, where pooling and upsampling are quickest."""
-        sample, row = self.rows[index]
+        return self.subset([index]).images()
+
+    def images(self) -> torch.Tensor:
+        """[N, C, H, W], with channels last in memory, where convolution, pooling and upsampling are quickest."""
+        batch = torch.empty(len(self), *self.features.grid, self.channels)
+        for place, (sample, row) in zip(batch, self.rows, strict=True):
+            place.copy_(self._stored(sample, row).flatten(1).T.contiguous().view_as(place))
+            if not place.sum().isfinite():
+                raise InputError(f"{self.features.label}: the features of {sample.name} hold NaN or infinity")
+        return batch.permute(0, 3, 1, 2)
+
+    def _stored(self, sample: Sample, row: int) -> torch.Tensor:
         stored = self.features[row]
         if len(stored) != self.channels:
             raise InputError(f"{self.features.label} has {len(stored)} channels for {sample.name}, not {self.channels}")
-        image = torch.from_numpy(stored.astype(stored.dtype.newbyteorder("="), copy=False)).float()
-        if not image.sum().isfinite():
-            raise InputError(f"{self.features.label}: the features of {sample.name} hold NaN or infinity")
-        return image.flatten(1).T.contiguous().view(1, *image.shape[1:], -1).permute(0, 3, 1, 2)
+        return torch.from_numpy(stored.astype(stored.dtype.newbyteorder("="), copy=False))
+
+    def with_views(self) -> "Examples":
+        """Each augmented view that is stored becomes an image of its own, with its own boxes."""
+        source = self.features
+        views = [(sample, row, view) for sample, row in self.rows for view in (None, *source.views(row))]
+
+        def read(index: int) -> np.ndarray:
+            _, row, view = views[index]
+            return source.read_view(row, view) if view and source.read_view else source[row]
+
+        rows = [(view.label(sample) if view else sample, index) for index, (sample, _, view) in enumerate(views)]
+        return replace(self, features=Features(source.label, len(views), read, source.grid), rows=rows)
+
+    def spread(self, count: int) -> "Examples":
+        """So many images at most, evenly spaced."""
+        return replace(self, rows=self.rows[:: max(1, len(self) // count)][:count])
 
     def subset(self, indices: Sequence[int] | np.ndarray) -> "Examples":
         return replace(self, rows=[self.rows[index] for index in indices])
@@ -72,6 +96,17 @@ class Examples:
         """Less the images that `other` has too."""
         taken = {each for hashes in other.hashes for each in hashes} - {""}
         return self.subset([index for index, hashes in enumerate(self.hashes) if taken.isdisjoint(hashes)])
+
+    def apart_from(self, training: "Examples") -> "Examples":
+        """For validation images: less those that are learned, which are counted aloud."""
+        rest, where = self.unlike(training), f"in {training.features.label} too, where heads learn"
+        if not rest:
+            raise InputError(f"every validation image is {where} it")
+        if len(rest) < len(self):
+            complain(
+                f"{len(self) - len(rest)} of the {len(self)} validation images are left out: they are {where} them"
+            )
+        return rest
 
     def split(self, share: float, seed: int) -> tuple["Examples", "Examples"]:
         """The rest, and a random `share` of the images."""
@@ -92,15 +127,17 @@ def labelled_categories(dataset: Dataset) -> list[int]:
 
 def open_examples(
     annotations: StrPath,
-    features: FeaturesLike,
+    features: FeaturesLike | None,
     needs: Requirements,
     limit: int | None = None,
     categories: Callable[[Dataset], list[int]] = labelled_categories,
     training: bool = False,
+    images: StrPath | None = None,
+    reader: FeatureReader | None = None,
 ) -> Examples:
     """Of a whole export, `training` chooses between the train and the validation split."""
     dataset = read_dataset(Path(annotations), training)
-    source, rows = FeatureReader().open(needs, features, None, dataset, limit)
+    source, rows = (reader or FeatureReader()).open(needs, features, images, dataset, limit)
     _check_labels(dataset, [sample for sample, _ in rows])
     ids = categories(dataset)
     return Examples(source, rows, ids, dataset.names_of(ids), len(source[rows[0][1]]))
@@ -108,23 +145,46 @@ def open_examples(
 
 def open_training_set(
     annotations: StrPath,
-    features: FeaturesLike,
+    features: FeaturesLike | None,
     given: Given,
     limit: int | None = None,
     categories: Callable[[Dataset], list[int]] = labelled_categories,
     backbone: BackboneRecord | None = None,
+    images: StrPath | None = None,
+    reader: FeatureReader | None = None,
+    blocks: list[int] | None = None,
 ) -> tuple[Examples, Settings]:
     """With a new head's settings. Those take their grid from the features, and their letterbox too from a cache."""
     given.refuse(["channels", "outputs"], "it is for reading someone else's head")
     if given.get("box_form", "logs") != "logs":
         raise InputError("the heads that are made here give logs of distances, so box_form cannot be another")
-    needs = Requirements(given.get("letterbox"), given.get("grid"), backbone)
-    examples = open_examples(annotations, features, needs, limit, categories, training=True)
+    default_grid = GRID if features is None else None
+    needs = Requirements(given.get("letterbox"), given.get("grid"), backbone, default_grid, blocks=blocks)
+    examples = open_examples(annotations, features, needs, limit, categories, True, images, reader)
     source = examples.features
     if not needs.grid:
         source.check_layout()
     letterbox = source.record.letterbox if source.record else given.settings.letterbox
     return examples, msgspec.structs.replace(given.settings, grid=source.grid, letterbox=letterbox, box_form="logs")
+
+
+def open_validation_set(
+    annotations: StrPath,
+    features: FeaturesLike | None,
+    training: Examples,
+    settings: Settings,
+    images: StrPath | None = None,
+    reader: FeatureReader | None = None,
+) -> Examples:
+    """With the classes of `training`, and features like its own."""
+    names, needs = training.class_names, Requirements(settings.letterbox, settings.grid, training.features.record)
+    if features is None and not needs.backbone:
+        raise InputError(f"{training.features.label} does not say what backbone made it, so give --val-features too")
+    examples = open_examples(
+        annotations, features, needs, None, lambda each: each.category_ids(len(names), names), False, images, reader
+    )
+    examples.features.check_channels(training.channels)
+    return examples
 
 
 def _check_labels(dataset: Dataset, samples: Sequence[Sample]) -> None:

@@ -10,7 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hcompile.data.dataset import Sample
-from hcompile.heads.models import CofiberHead, Outputs
+from hcompile.heads.base import Outputs
+from hcompile.heads.models import CofiberHead
 from hcompile.runtime.decode import Decoder
 from hcompile.train.assignment import Assigned, assign_fcos, assign_heat, boxes_in_frame
 
@@ -18,7 +19,14 @@ FOCAL_ALPHA = 0.25
 NOTABLE_SCORE = 0.05
 
 
+class Objective(Protocol):
+    def image_losses(self, outputs: Outputs, samples: Sequence[Sample]) -> Tensor:
+        """For a batch of whole images: the losses of classes, of boxes and, if it has its own, of centerness."""
+
+
 class Criterion(Protocol):
+    """An objective whose targets are fixed, so that locations can be sampled."""
+
     def targets(self, sample: Sample, inputs: Sequence[Tensor] | None) -> tuple[Tensor, Tensor]:
         """[L, T] for one image, and which of its locations hold something."""
 
@@ -49,6 +57,11 @@ class Fcos:
         boxes = quality @ giou_loss(box_logs[at], targets[at, 1:5]) / quality.sum().clamp(min=1e-6)
         classes, centerness = self.scoring_losses(background, own, centerness[at], quality)
         return torch.stack([classes, boxes, centerness])
+
+    def image_losses(self, outputs: Outputs, samples: Sequence[Sample]) -> Tensor:
+        classes, boxes, centerness = (each.flatten(0, 1) for each in outputs)
+        targets = torch.cat([self.targets(sample, None)[0] for sample in samples]).to(classes.device)
+        return self.losses((classes, boxes, centerness), targets, targets.new_ones(len(targets)))
 
     def scoring_losses(self, background: Tensor, own: Tensor, centerness: Tensor, quality: Tensor) -> Tensor:
         classes = (1 - FOCAL_ALPHA) * background + FOCAL_ALPHA * _focal(-own).sum()

@@ -6,24 +6,35 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from matplotlib.figure import Figure
 
+from hcompile.train.descent import History
+
 SOFTWARE = "hcompile"
 PARTS = ("classes", "boxes", "centerness")
 POINTS = 200
 
 
-def plot_losses(phases: Mapping[str, Sequence[Sequence[float]]]) -> bytes:
-    figure = Figure((7, 4), layout="constrained")
-    axes = figure.subplots()
-    losses = np.concatenate([np.array(each) for each in phases.values()])
+def plot_history(phases: Mapping[str, History]) -> bytes:
+    """The losses; and below them the validation mAP, if there is any."""
+    is_validated = any(each.maps for each in phases.values())
+    figure = Figure((7, 4 + 2 * is_validated), layout="constrained")
+    panels = figure.subplots(1 + is_validated, sharex=True, squeeze=False)[:, 0]
+    losses = np.concatenate([np.array(each.losses) for each in phases.values()])
     groups = np.array_split(np.arange(len(losses)), min(POINTS, len(losses)))
-    axes.plot([group.mean() for group in groups], [losses[group].mean(axis=0) for group in groups], label=PARTS)
+    means = [losses[group].mean(axis=0) for group in groups]
+    panels[0].plot([group.mean() for group in groups], means, label=PARTS[: losses.shape[1]])
     start = 0
-    for name, each in phases.items() if len(phases) > 1 else ():
-        axes.axvline(start, color="grey", linewidth=0.5)
-        axes.text(start, 0.02, f" {name}", transform=axes.get_xaxis_transform())
-        start += len(each)
-    axes.set(xlabel="step", ylabel="loss", ylim=(0, None))
-    axes.legend()
+    for name, each in phases.items():
+        if len(phases) > 1:
+            panels[0].axvline(start, color="grey", linewidth=0.5)
+            panels[0].text(start, 0.02, f" {name}", transform=panels[0].get_xaxis_transform())
+        if each.maps:
+            panels[1].plot([start + step for step in each.maps], 100 * np.array([*each.maps.values()]), ".-", color="k")
+            panels[1].plot(start + each.best, 100 * each.maps[each.best], "o", color="C3", label=f"kept from {name}")
+        start += len(each.losses)
+    for panel, label in zip(panels, ("loss", "validation mAP %"), strict=False):
+        panel.set(ylabel=label, ylim=(0, None))
+        panel.legend()
+    panels[-1].set(xlabel="step")
     return _png(figure)
 
 

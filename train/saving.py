@@ -2,7 +2,7 @@
 
 import os
 import shutil
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +11,12 @@ from PIL import Image
 from torch import nn
 
 from hcompile.compiler.frontend.checkpoint import read_checkpoint, write_checkpoint
+from hcompile.compiler.frontend.exported.calls import Exported
 from hcompile.compiler.frontend.tracing import trace
 from hcompile.data.leakage import record_images
 from hcompile.errors import InputError
 from hcompile.files import sha256
-from hcompile.heads.models import CofiberHead
+from hcompile.heads.base import BuiltInHead
 from hcompile.outputs import replacing_file
 from hcompile.provenance import Provenance
 from hcompile.settings import Settings
@@ -49,6 +50,7 @@ def save_head(
     settings: Settings,
     training: Mapping[str, Any],
     parent: Provenance | None = None,
+    notes: Sequence[str] = (),
 ) -> None:
     """`examples` are those that it learned from, and `parent` is of a head that it started from.
 
@@ -56,6 +58,7 @@ def save_head(
     """
     defaults, training, parent = Settings(), {**training, "data": examples.digest()}, parent or Provenance()
     provenance = Provenance(
+        notes=list(notes),
         backbone=parent.backbone or examples.features.record,
         training_images=record_images(examples.hashes, parent.training_images),
     )
@@ -64,9 +67,8 @@ def save_head(
         for name, value in msgspec.structs.asdict(settings).items()
         if name in ALWAYS_RECORDED or value != getattr(defaults, name)
     }
-    standard = isinstance(head, CofiberHead) and head.layout.is_standard
-    program = None if standard else trace(head, (examples.channels, *examples.features.grid))
-    if isinstance(head, CofiberHead):
+    program = _program_of(head, examples)
+    if isinstance(head, BuiltInHead):
         training["layout"] = msgspec.to_builtins(head.layout)
     record |= {"class_names": examples.class_names, "category_ids": examples.category_ids, "training": training}
     record["provenance"] = msgspec.to_builtins(provenance)
@@ -75,6 +77,15 @@ def save_head(
             shutil.copy2(path, draft)
         complain(f"the earlier {path} was made from other data, so it is kept as {kept}")
     write_checkpoint(path, head.state_dict(), record, program=program)
+
+
+def _program_of(head: nn.Module, examples: Examples) -> Exported | None:
+    if isinstance(head, BuiltInHead) and head.layout.is_standard:
+        return None
+    program = trace(head, (examples.channels, *examples.features.grid))
+    if isinstance(head, BuiltInHead) and head.ANY_GRID:
+        program.listing.inputs[0].shape[2:] = None, None
+    return program
 
 
 def save_plot(path: Path, picture: bytes) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import msgspec
@@ -10,20 +10,25 @@ import torch
 from torch import nn
 
 from hcompile.errors import InputError
-from hcompile.heads.models import LAYOUTS, CofiberHead, Layout, make_head
+from hcompile.heads.base import BuiltInHead, Layout
+from hcompile.heads.models import LAYOUTS, CenterNet, CofiberHead, make_head, module_of
 from hcompile.runtime.decode import Decoder
 from hcompile.settings import Settings
 from hcompile.terminal import progress_bar
-from hcompile.train.batches import Batches, SampledLocations, whole_images
-from hcompile.train.descent import Losses, ResumeCheckpoint, descend
+from hcompile.train.alignment import Aligned
+from hcompile.train.batches import SampledLocations, StepLosses, whole_images
+from hcompile.train.descent import History, ResumeCheckpoint, descend
+from hcompile.train.evaluation import evaluate, mean_precision
 from hcompile.train.examples import Examples, make_decoder
 from hcompile.train.objectives import Fcos, Heatmap
 from hcompile.train.recipe import Recipe
+from hcompile.train.reporting import Reporter
 
 START_SHARE = 0.25  # of the steps, added to train the box32 that a bottleneck starts from
 START_SPARSITY = 0.4
 ROUNDED_SHARE = 0.5  # of the steps, added with rounded weights
 ROUNDED_RATE = 0.3  # of the learning rate
+SAMPLE_IMAGES = 16  # that show a head the scale of its features
 
 
 @contextmanager
@@ -34,83 +39,118 @@ def seeded(seed: int) -> Iterator[None]:
         yield
 
 
+def samples_locations(head: object) -> bool:
+    """Whether a layout can learn from single locations, without those around them."""
+    return isinstance(head, Layout) and issubclass(module_of(head), CofiberHead)
+
+
+def check_recipe(recipe: Recipe, name: str, head: object) -> None:
+    if not recipe.batch and not samples_locations(head):
+        raise InputError(
+            f"{name} needs whole images, not sampled locations; leave out --recipe sampled, --locations and --memory"
+        )
+
+
+def new_head(layout: Layout, examples: Examples, settings: Settings, recipe: Recipe) -> tuple[Any, Decoder]:
+    record = examples.features.record
+    layout = replace(layout, blocks=len(record.blocks)) if record else layout
+    with seeded(recipe.seed):
+        head = make_head(layout, examples.channels, len(examples.category_ids), settings)
+    return head.to(recipe.device), make_decoder(settings, layout.bands)
+
+
 @dataclass
 class Trainer:
-    """`losses` gains an entry for each phase."""
+    """`validation` chooses the best weights, unless it is empty. `phases` gains each one's history."""
 
     examples: Examples
+    validation: Examples
     settings: Settings
     recipe: Recipe
     resume: ResumeCheckpoint = field(default_factory=ResumeCheckpoint)
     progress: bool = False
     label: str = ""
-    losses: dict[str, Losses] = field(default_factory=dict)
+    aloud: bool = False
+    phases: dict[str, History] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self.recipe = self.recipe.resolved(len(self.examples))
 
-    def train(self, layout: Layout, weight_bits: int | None = None, start: CofiberHead | None = None) -> CofiberHead:
-        head = self.new_head(layout)
-        objective, batches = self.loss_and_batches(head, make_decoder(self.settings, layout.bands))
+    def train(self, layout: Layout, weight_bits: int | None = None, start: BuiltInHead | None = None) -> BuiltInHead:
+        head, decoder = new_head(layout, self.examples, self.settings, self.recipe)
+        losses = self.losses_for(head, decoder)
         if layout.bottleneck:
-            start_bottleneck(head, start or self.pruned_box32(objective, batches))
+            start_bottleneck(head, start or self.pruned_box32(losses))
         if weight_bits:
             from hcompile.train import lowbit  # Brevitas takes seconds to import
-        with lowbit.one_gain_a_band(head) if weight_bits else nullcontext():
-            self.phase("train", head, objective, batches)
+        with lowbit.one_gain_a_band(head) if weight_bits and isinstance(head, CofiberHead) else nullcontext():
+            with head.training_form(self.examples.spread(SAMPLE_IMAGES).images().to(self.recipe.device)):
+                self.phase("train", head, losses, decoder)
             if weight_bits:
                 with lowbit.rounded_weights(head, weight_bits):
-                    self.phase(f"{weight_bits}-bit", head, objective, batches, ROUNDED_SHARE, ROUNDED_RATE)
+                    self.phase(f"{weight_bits}-bit", head, losses, decoder, ROUNDED_SHARE, ROUNDED_RATE)
         return head.cpu()
 
     def train_module(self, module: nn.Module, decoder: Decoder) -> nn.Module:
         """Anyone's module, on whole images."""
         with seeded(self.recipe.seed):
-            self.phase("train", module.to(self.recipe.device), *self.loss_and_batches(module, decoder))
+            self.phase("train", module.to(self.recipe.device), self.losses_for(module, decoder), decoder)
         return module.cpu()
 
     def record(self, command: str, head: str) -> dict[str, Any]:
         """For the checkpoint."""
+        *_, last = self.phases.values()
         return {
             "command": command,
             "head": head,
             "images": len(self.examples),
             "recipe": msgspec.structs.asdict(self.recipe),
+            "validation": {"images": len(self.validation), "step": last.best, "mAP": last.maps.get(last.best)},
         }
 
-    def new_head(self, layout: Layout) -> CofiberHead:
-        with seeded(self.recipe.seed):
-            head = make_head(layout, self.examples.channels, len(self.examples.category_ids), self.settings)
-        return head.to(self.recipe.device)
-
-    def loss_and_batches(self, head: nn.Module, decoder: Decoder) -> tuple[Fcos, Batches]:
-        kind = Heatmap if isinstance(head, CofiberHead) and head.layout.variant == "centernet" else Fcos
-        objective = kind(self.examples.category_ids, decoder)
+    def losses_for(self, head: nn.Module, decoder: Decoder) -> StepLosses:
+        views, ids = self.examples.with_views(), self.examples.category_ids
+        fixed = Heatmap(ids, decoder) if isinstance(head, CenterNet) else Fcos(ids, decoder)
         if isinstance(head, CofiberHead) and not self.recipe.batch:
-            return objective, SampledLocations(head, self.examples, objective, self.recipe)
-        return objective, whole_images(self.examples, objective, self.recipe)
+            return SampledLocations(head, views, fixed, self.recipe).losses
+        is_aligned = self.recipe.name == "aligned" and not isinstance(head, CenterNet)
+        return whole_images(views, Aligned(ids, decoder) if is_aligned else fixed, self.recipe)
 
     def phase(
-        self, name: str, head: nn.Module, objective: Fcos, batches: Batches, length: float = 1, rate: float = 1
+        self,
+        name: str,
+        head: nn.Module,
+        losses: StepLosses,
+        decoder: Decoder | None,
+        length: float = 1,
+        rate: float = 1,
     ) -> None:
-        recipe = msgspec.structs.replace(self.recipe, learning_rate=self.recipe.learning_rate * rate)
-        steps = max(1, round(recipe.count_steps(len(self.examples)) * length))
-        with progress_bar(f"{self.label} {name}".strip(), steps, self.progress, "step") as bar:
-            self.losses[name] = descend(name, head, objective, batches, recipe, steps, self.resume, bar)
+        """Without a decoder, nothing is validated."""
 
-    def pruned_box32(self, objective: Fcos, batches: Batches) -> CofiberHead:
-        head = self.new_head(LAYOUTS["box32"])
-        self.phase("start", head, objective, batches, START_SHARE)
+        def validate(module: nn.Module) -> float:
+            assert decoder
+            return mean_precision(evaluate(lambda x: [y.cpu() for y in module(x.to(device))], self.validation, decoder))
+
+        recipe = msgspec.structs.replace(self.recipe, learning_rate=self.recipe.learning_rate * rate)
+        steps, device = max(1, round(recipe.count_steps(len(self.examples)) * length)), recipe.device
+        with progress_bar(f"{self.label} {name}".strip(), steps, self.progress, "step") as bar:
+            report, check = Reporter(name, steps, bar, self.aloud), validate if decoder and self.validation else None
+            self.phases[name] = descend(name, head, losses, check, recipe, steps, self.resume, report)
+
+    def pruned_box32(self, losses: StepLosses) -> CofiberHead:
+        head, _ = new_head(LAYOUTS["box32"], self.examples, self.settings, self.recipe)
+        self.phase("start", head, losses, None, START_SHARE)
         sizes = head.cls_weight.detach().abs()
         head.cls_weight.data *= sizes >= sizes.quantile(START_SPARSITY)
         return head
 
 
 @torch.no_grad()
-def start_bottleneck(head: CofiberHead, source: CofiberHead) -> None:
+def start_bottleneck(head: CofiberHead, source: BuiltInHead) -> None:
     """The top singular vectors of `source`'s prototypes. They are orthonormal, so least squares is one product."""
     width, channels = head.project.weight.shape
-    if source.cls_weight.shape != (head.classes, channels) or len(source.scale_norms) != len(head.scale_norms):
+    wanted = (head.classes, channels), len(head.scale_norms)
+    if not isinstance(source, CofiberHead) or (source.cls_weight.shape, len(source.scale_norms)) != wanted:
         raise InputError(f"--start needs a linear or box32 head of {head.classes} classes and {channels} channels")
     source.to(head.cls_weight.device)
     # With fewer classes than the bottleneck is wide, the directions left over serve centerness and boxes.

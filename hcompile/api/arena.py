@@ -6,14 +6,15 @@ from typing import Any
 
 from hcompile.data.features import FeaturesLike
 from hcompile.data.sources import OneOrEach, each_set
-from hcompile.errors import InputError
 from hcompile.files import StrPath
-from hcompile.heads.models import LAYOUTS, Layout
+from hcompile.heads.base import Layout
+from hcompile.heads.models import LAYOUTS
 from hcompile.outputs import check_replaceable
 from hcompile.train import arena
 from hcompile.train.candidates import CustomHead, find_candidates
 from hcompile.train.ranking import Ranking
 from hcompile.train.recipe import split_options
+from hcompile.train.trainer import check_recipe, samples_locations
 
 
 def run_arena(
@@ -31,17 +32,13 @@ def run_arena(
     """Train, compile and score each head on each set. A list gives a value a set; `options` are `train_head`'s.
 
     A head is a built-in name, an nn.Module (which is copied), or what makes one from the numbers of channels and
-    classes. If there is such a head, all train on whole images.
+    classes.
     """
-    candidates = find_candidates(list(LAYOUTS) if heads is None else heads)
-    if not all(isinstance(each, Layout) for each in candidates.values()):
-        if options.get("locations"):
-            raise InputError(
-                "your own module needs whole images, so every head gets them: give --batch, not --locations"
-            )
-        if not options.get("batch") and options.get("recipe") != "published":
-            options["batch"] = 1
     recipe, given = split_options(options)
+    able = [name for name, layout in LAYOUTS.items() if recipe.batch or samples_locations(layout)]
+    candidates = find_candidates(able if heads is None else heads)
+    for name, candidate in candidates.items():
+        check_recipe(recipe, name, candidate)
     if not any(isinstance(each, Layout) and each.hidden for each in candidates.values()):
         given.refuse(["activation"], "no built-in head among these has a hidden layer")
     check_replaceable(Path(output), arena.KIND)

@@ -12,7 +12,8 @@ from hcompile.data.dataset import Dataset
 from hcompile.data.features import FeaturesLike
 from hcompile.errors import InputError
 from hcompile.files import StrPath
-from hcompile.heads.models import LAYOUTS, NEIGHBOURS, Layout, count_parameters, make_head, settings_for
+from hcompile.heads.base import NEIGHBOURS, Layout
+from hcompile.heads.models import LAYOUTS, count_parameters, make_head, settings_for
 from hcompile.settings import Given, Settings
 from hcompile.train import circuits, saving
 from hcompile.train.examples import HELD_OUT, Examples, labelled_categories, make_decoder, open_training_set
