@@ -16,7 +16,7 @@ from hcompile.compiler import ir
 from hcompile.compiler.ir.ranges import prove
 from hcompile.targets.base import RunOptions
 from hcompile.targets.c import backend as c
-from hcompile.targets.c import library
+from hcompile.targets.c import standalone
 from hcompile.targets.c.isa import ISAS
 
 CALIBRATED = ("base/prototype", "base/cofiber_linear", "base/box32", "base/dim20", "small/prototype", "small/box32")
@@ -38,10 +38,12 @@ def limit_loops(folder, isa, work):
             for (int turn = 0; turn < {TURNS}; turn++) {{ {products} }}
             return {" ^ ".join(isa("total", each) for each in sums)};
         }}
-        int scan(const float *features) {{ return peak_{isa.name}(features); }}
+        int scan(const float *features) {{ return peak_{isa.name}(features, HEAD_INPUT0_SIZE); }}
     """)
     built = work / f"{folder.name}.so"
-    subprocess.run([*library.compiler(), *library.FLAGS, "-I", folder, work / "limits.c", "-o", built], check=True)
+    subprocess.run(
+        [*standalone.compiler(), *standalone.FLAGS, "-I", folder, work / "limits.c", "-o", built], check=True
+    )
     loops, seeds = ctypes.CDLL(str(built)), (ctypes.c_int32 * SUMS)(*range(1, SUMS + 1))
     return {"multiply": lambda _: loops.multiply(seeds), "scan": lambda x: loops.scan(ctypes.c_void_p(x.ctypes.data))}
 
@@ -60,12 +62,12 @@ def median_times(runners, features):
 
 def measure(folder, graph, features, work):
     start = os.times()
-    library.build(folder)
+    standalone.Sources(folder).load_fastest()
     building = sum(os.times()[2:4]) - sum(start[2:4])
     runners = {}
     for path, isa in enumerate(ISAS):
-        runner = c.start(folder, graph, RunOptions(threads=1))
-        if runner.library.head_use_path(runner.state, path) == 0:
+        runner = c.start(folder, graph, RunOptions(threads=1), all_paths=True)
+        if runner.library.library.head_use_path(runner.library.state, path) == 0:
             runners[isa.name], best = runner, isa
     times = median_times(runners | {"load": hcompile.load(folder)} | limit_loops(folder, best, work), features)
     pairs = zip(graph.ops, prove(graph), strict=True)
@@ -130,7 +132,7 @@ def main():
     def version(*program):
         return subprocess.check_output([*program, "--version"], text=True).splitlines()[0]
 
-    note = f"{common.hardware()}; {version(*library.compiler())}."
+    note = f"{common.hardware()}; {version(*standalone.compiler())}."
     common.publish(arguments, "results/c.md", "limits", [list(speeds[0]), *(row.values() for row in speeds)], note)
     common.publish(arguments, "results/c.md", "cortex-m", sizes, f"KiB; {version('arm-none-eabi-gcc')}.")
 

@@ -25,7 +25,7 @@ from hcompile.outputs import files_in
 from hcompile.runtime.artifact import read_artifact
 from hcompile.targets.base import RunOptions
 from hcompile.targets.c import backend as c
-from hcompile.targets.c import library
+from hcompile.targets.c import standalone
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -51,18 +51,27 @@ def features(tiny):
     return np.load(tiny / "features.npy")
 
 
+def each_path(runner):
+    """Makes a runner with all paths take each that this processor has."""
+    library = runner.library
+    return (path for path in range(5) if library.library.head_use_path(library.state, path) == 0)
+
+
 def assert_exact_on_each_path(graph, features, folder):
     emit(c, graph, folder)
-    runner, wanted = c.start(folder, graph, RunOptions(threads=3)), interpreter.run(graph, features)
-    for path in range(5):
-        if runner.library.head_use_path(runner.state, path) == 0:
-            assert mismatches(runner(features), wanted) == 0, path
-            assert mismatches(runner(features[:1]), [each[:1] for each in wanted]) == 0, path
+    runner, wanted = c.start(folder, graph, RunOptions(threads=3), all_paths=True), interpreter.run(graph, features)
+    for path in each_path(runner):
+        assert mismatches(runner(features), wanted) == 0, path
+        assert mismatches(runner(features[:1]), [each[:1] for each in wanted]) == 0, path
+
+
+def built(folder):
+    return standalone.Sources(folder).build()
 
 
 @pytest.mark.parametrize("seed", mostly_slow(range(6, 36)))
 def test_random_graphs_are_exact(seed, tmp_path, monkeypatch):
-    monkeypatch.setattr(library, "FLAGS", (*library.FLAGS, "-O0"))
+    monkeypatch.setattr(standalone, "FLAGS", (*standalone.FLAGS, "-O0"))
     graph = random_graph(seed, ops=(6, 12, 24)[seed % 3])
     assert_exact_on_each_path(graph, extreme_features(graph, seed), tmp_path)
 
@@ -127,17 +136,14 @@ def test_any_array_layout_and_overlapping_calls_give_the_same(folder, graph, fea
 
 @pytest.mark.parametrize("bad", [np.nan, -np.nan, np.inf, -np.inf, 1e3, -1e3])
 def test_one_bad_feature_is_refused_by_load_and_by_c(folder, graph, features, bad):
-    runner, features = c.start(folder, graph, RunOptions(threads=2)), features[:1]
-
-    def status():
-        return runner.run(runner.state, features.ctypes.data, 1, None, None, None, None)
-
-    assert status() == 0
+    runner, features = c.start(folder, graph, RunOptions(threads=2), all_paths=True), features[:1]
+    assert runner.library.outcome(features)[2] == 0
     features[0, -1, -1, -1] = bad
-    for path in range(5):
-        if runner.library.head_use_path(runner.state, path) == 0:
-            assert status() == -1
-            np.testing.assert_equal(runner.with_extremes(features)[1][0, int(not np.signbit(bad)), -1], bad)
+    for _ in each_path(runner):
+        assert runner.library.outcome(features)[2] == -1
+        np.testing.assert_equal(runner.with_extremes(features)[1][0, int(not np.signbit(bad)), -1], bad)
+    with pytest.raises(ValueError, match="NaN or infinity, or lies far outside"):
+        runner.library(features)
     with pytest.raises(RangeError if np.isfinite(bad) else InputError, match="image 0"):
         hcompile.load(folder)(features)
 
@@ -147,17 +153,17 @@ def test_builds_are_kept_by_content(tmp_path):
     (first := tmp_path / "a").mkdir(), (second := tmp_path / "b").mkdir()
     for each in (first, second):
         emit(c, random_graph(0, ops=2), each)
-    built, _ = library.build(first)
-    made = built.stat().st_ino
-    assert library.build(second)[0] == built and built.stat().st_ino == made
+    library = built(first)
+    made = library.stat().st_ino
+    assert built(second) == library and library.stat().st_ino == made
     with (second / "head_tables.inc").open("a") as file:
         file.write("#error changed\n")
-    with pytest.raises(TargetError, match=r"b/head_tables\.inc.*changed"):
-        library.build(second)
-    assert not list(built.parent.glob(".*"))
-    built.write_bytes(b"damaged")
+    with pytest.raises(RuntimeError, match=r"b/head_tables\.inc.*changed"):
+        built(second)
+    assert not list(library.parent.glob(".*"))
+    library.write_bytes(b"damaged")
     with pytest.raises(TargetError, match="delete it"):
-        c.start(first, random_graph(0, ops=2), RunOptions())
+        c.start(first, random_graph(0, ops=2), RunOptions(), all_paths=True)
 
 
 def test_a_missing_compiler_or_source_is_named(folder, graph, tmp_path, monkeypatch):
@@ -238,7 +244,9 @@ def test_a_cortex_m_build_is_exact_with_no_float_and_no_heap(features, tmp_path)
     needed = set(call(tmp_path, "arm-none-eabi-nm", "-uj", "head.o").stdout.split())
     assert needed <= {b"memcpy", b"memset", b"__aeabi_uldivmod"}
     values = interpreter.evaluate(graph, features[:1])
-    offsets = re.search(r"head_input_offsets\[HEAD_CHANNELS\] = \{(.*?)\}", (tmp_path / "head.c").read_text(), re.S)
+    offsets = re.search(
+        r"head_input_offsets\[HEAD_CHANNELS\] = \{(.*?)\}", (tmp_path / "head_inputs.inc").read_text(), re.S
+    )
     stored = values[0] - np.array(re.findall(r"-?\d+", offsets[1]), int)
     (tmp_path / "bare.c").write_text(BARE % ",".join(map(str, stored.ravel())))
     call(tmp_path, *gcc, "-nostartfiles", "bare.c", "head.o", "-o", "bare")
@@ -325,7 +333,7 @@ def test_a_prefix_that_is_no_c_name_is_refused(prefix, command, tiny):
 
 
 def test_no_prefix_makes_a_public_name_equal_an_inner_one(folder):
-    code = "".join(re.sub(r"/\*.*?\*/", "", path.read_text(), flags=re.S) for path in folder.glob("head*"))
+    code = "".join(re.sub(r"/\*.*?\*/", "", path.read_text(), flags=re.S) for path in folder.glob("head*[.n][ch]"))
     names = set(re.findall(r"(?<![\w.])(?<!struct )[A-Za-z]\w*(?![\w.])", code))
     public = {name for name in names if name.lower().startswith("head_")}
     endings = tuple(name[len("head") :] for name in public)
@@ -343,16 +351,16 @@ def test_outputs_may_have_any_name(names, tmp_path):
 @pytest.mark.slow
 def test_the_cache_keeps_the_builds_that_were_used_last(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    monkeypatch.setattr(library, "FLAGS", (*library.FLAGS, "-O0", "-DHEAD_PORTABLE_ONLY"))
+    monkeypatch.setattr(standalone, "FLAGS", (*standalone.FLAGS, "-O0", "-DHEAD_PORTABLE_ONLY"))
     emit(c, random_graph(0, ops=2), tmp_path)
     source = (tmp_path / "head.c").read_text()
 
     def build(number):
         (tmp_path / "head.c").write_text(f"{source}/* {number} */")
-        return library.build(tmp_path)[0]
+        return built(tmp_path)
 
     first, second = build(1), build(2)
-    monkeypatch.setattr(library, "CACHE_BYTES", 2.5 * first.stat().st_size)
+    monkeypatch.setattr(standalone, "CACHE_BYTES", 2.5 * first.stat().st_size)
     assert {build(1), build(3)} == set(first.parent.iterdir()) and not second.exists()
-    monkeypatch.setattr(library, "CACHE_BYTES", 1)
+    monkeypatch.setattr(standalone, "CACHE_BYTES", 1)
     assert [build(2)] == list(first.parent.iterdir())

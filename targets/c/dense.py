@@ -4,158 +4,148 @@ Outputs in blocks of sixteen lie in the lanes, and each word is repeated across 
 that would waste most lanes: there the words lie in the lanes, which are added up at the end.
 """
 
+from collections.abc import Iterator
 from itertools import product
 
 import numpy as np
 
 from hcompile.compiler import ir
-from hcompile.targets.c.elementwise import Loop
-from hcompile.targets.c.isa import PORTABLE, Isa
-from hcompile.targets.c.layout import MATRIX_TILE, Buffer, Layout, round_up
-from hcompile.targets.c.source import ELEMENTS, Lines, Tables, address
+from hcompile.targets.c.isa import PORTABLE
+from hcompile.targets.c.layout import LINE, MATRIX_TILE, Layout, round_up
+from hcompile.targets.c.ops import BLOCK, GroupedDense
+from hcompile.targets.c.source import ELEMENTS, Kernel, Lines
 
-BLOCK = 16
-TOTAL_COST = 4  # of adding up a vector's lanes, in products
+CACHED_WEIGHTS = 2**19  # a graph with more fetches them ahead of their use
 
 
-class Products:
-    """Emits one path's products. Those of one shape share a function, which `functions` collects."""
+class MatrixProduct:
+    """One Dense, in one kernel."""
 
-    def __init__(self, layout: Layout, tables: Tables, isa: Isa) -> None:
-        self.layout, self.tables, self.isa = layout, tables, isa
-        self.functions = Lines()
-        self.defined: set[str] = set()
-
-    def emit(self, code: Lines, value: ir.Value) -> None:
-        op = self.layout.ops[value]
+    def __init__(self, layout: Layout, kernel: Kernel, value: ir.Value) -> None:
+        op = layout.ops[value]
         assert isinstance(op, ir.Dense)
-        if (squared := self.layout.squared(value)) is not None:
-            return self.squares(code, op, squared, self.layout.buffers[value])
-        x, y = self.layout.buffers[op.inputs[0]], self.layout.buffers[value]
-        (outputs, channels), per_word = op.weight.shape, 32 // x.bits
-        bias = op.bias + op.weight @ (x.offset + (self.isa.byte_shift if x.bits == 8 else 0))
-        words, left = -(-channels // per_word), outputs % BLOCK
-        in_blocks = outputs - left if outputs == 1 or left * (-(-words // BLOCK) + TOTAL_COST) < words else outputs
-        operands = code.let(f"const {ELEMENTS[x.bits]} *", address(x))
-        results = code.let("i32 *", address(y))
+        self.layout, self.kernel, self.isa, self.op, self.stage = layout, kernel, kernel.isa, op, layout.stage_of[value]
+        self.x = x = layout.buffers[op.inputs[0]]
+        self.groups, self.per_word = op.groups if isinstance(op, GroupedDense) else 1, 32 // x.bits
+        self.words, self.dot = -(-op.weight.shape[1] // self.per_word), self.isa.dot(x.bits, op.weight)
+        self.in_blocks = layout.outputs_in_blocks(value, x.bits) if value in layout.stored else len(op.bias)
+        zero = (x.offset + (self.isa.byte_shift if x.bits == 8 else 0)).reshape(self.groups, -1, 1)
+        self.bias = op.bias + (op.weight.reshape(self.groups, -1, op.weight.shape[1]) @ zero).ravel()
 
-        def padded(weight: np.ndarray, rows: int, columns: int) -> np.ndarray:
-            return np.pad(weight, ((0, rows - len(weight)), (0, columns - channels)))
+    def spans(self) -> list[range]:
+        """The first output of each turn, for each number of outputs a turn: as even as the registers allow."""
+        unit = BLOCK if self.isa.lanes > 1 else max(self.isa.tiles)
+        units, most = -(-self.in_blocks // unit), max(self.isa.tiles) * self.isa.lanes // unit
+        if self.groups > 1:
+            return [
+                range(0, self.in_blocks, unit * max(k for k in range(1, most + 1) if units // self.groups % k == 0))
+            ]
+        fewer, larger = divmod(units, max(-(-units // most), 1))
+        middle = larger * (fewer + 1) * unit
+        spans = [range(0, middle, (fewer + 1) * unit), range(middle, units * unit, max(fewer, 1) * unit)]
+        return [span for span in spans if span]
 
-        if in_blocks:
-            width = round_up(in_blocks, BLOCK)
-            packed = padded(op.weight[:in_blocks], width, words * per_word).reshape(-1, BLOCK, words, per_word)
-            weights = self.tables.integers(packed.transpose(0, 2, 1, 3), x.bits)
-            biases, first = self.tables.integers(bias[:in_blocks], 32, BLOCK), 0
-            groups = self.groups(width if self.isa.lanes > 1 else in_blocks)
-            steps = words * sum(count * MATRIX_TILE // self.isa.tiles[vectors] for vectors, count in groups)
-            for vectors, count in groups:
-                function, stop = self.blocks(x, y, words, vectors, steps), first + count * vectors * self.isa.lanes
-                with code.block(f"for (int o = {first}; o < {stop}; o += {vectors * self.isa.lanes})"):
-                    where = f"{weights} + (o / {BLOCK} * {words * BLOCK} + o % {BLOCK}) * {per_word}"
-                    code(f"{function}(pass, count, {operands}, {where}, {biases} + o, {results} + o);")
-                first = stop
-        length = round_up(words, BLOCK) * per_word
+    def store(self, value: ir.Value) -> None:
+        """All its sums, as they are."""
+        code, y, outputs = self.kernel, self.layout.buffers[value], len(self.op.bias)
+        results = code.writes(y)
+        for span in self.spans():
+            with code.block(f"for (size_t c = {span.start}; c < {span.stop}; c += {span.step})"):
+                code(self.call(span, "0", "count", f"{results} + c", y.stride))
+        length = round_up(self.words, BLOCK) * self.per_word
         most = max(self.isa.tiles) * self.isa.tiles[max(self.isa.tiles)] // 4
-        for first in range(in_blocks, outputs, most):
-            rows = op.weight[first : first + most]
-            weights = self.tables.integers(padded(op.weight[in_blocks:], outputs - in_blocks, length), x.bits)
-            where = f"{weights} + {(first - in_blocks) * length}, {self.tables.integers(bias[in_blocks:], 32)}"
-            function = self.rows(x, y, words, length, len(rows))
-            code(f"{function}(count, {operands}, {where} + {first - in_blocks}, {results} + {first});")
+        for first in range(self.in_blocks, outputs, most):
+            weights = code.table(
+                self._padded(self.op.weight[self.in_blocks :], outputs - self.in_blocks, length), self.x.bits
+            )
+            biases, done = code.table(self.bias[self.in_blocks :], 32), first - self.in_blocks
+            function = self._rows(y.stride, length, min(most, outputs - first))
+            constants = f"{weights} + {done * length}, {biases} + {done}"
+            code(f"{function}(count, {code.reads(self.x)}, {constants}, {results} + {first});")
 
-    def groups(self, outputs: int) -> list[tuple[int, int]]:
-        """How many times to take how many vectors of outputs, as evenly as the registers allow."""
-        vectors, most = -(-outputs // self.isa.lanes), max(self.isa.tiles)
-        count = -(-vectors // most)
-        if len(self.isa.tiles) == 1:
-            return [(most, count)]
-        fewer, larger = divmod(vectors, count)
-        return [group for group in ((fewer + 1, larger), (fewer, count - larger)) if group[1]]
+    def call(self, span: range, first: str, count: str, results: str, stride: int) -> str:
+        """The statement that sums one turn's outputs from `c`, at `count` of the tile's locations from `first`."""
+        code, x, row = self.kernel, self.x, self.words * self.per_word
+        packed = self._padded(self.op.weight[: self.in_blocks], round_up(self.in_blocks, BLOCK), row)
+        table = code.table(packed.reshape(-1, BLOCK, self.words, self.per_word).transpose(0, 2, 1, 3), x.bits)
+        weights = f"{table} + (c / {BLOCK} * {self.words * BLOCK} + c % {BLOCK}) * {self.per_word}"
+        operands = f"{code.reads(x)} + {first} * {x.stride}"
+        operands += f" + c / {self.in_blocks // self.groups} * {row}" if self.groups > 1 else ""
+        biases = code.table(self.bias[: self.in_blocks], 32, BLOCK)
+        function, step = self._blocks(span.step // self.isa.lanes, stride)
+        passes = f"{first} / {self.isa.tiles[span.step // self.isa.lanes]}"
+        ahead = f"(uintptr_t)({weights}) + {span.step * self.words * 4} + {passes} * {step}" if step else "0"
+        return f"{function}(pass, {ahead}, {count}, {operands}, {weights}, {biases} + c, {results});"
 
-    def operand(self, lines: Lines, operation: str, bits: int, pointer: str) -> str:
+    def _padded(self, weight: np.ndarray, rows: int, columns: int) -> np.ndarray:
+        return np.pad(weight.astype(f"int{self.x.bits}"), ((0, rows - len(weight)), (0, columns - weight.shape[1])))
+
+    def _operand(self, code: Lines, operation: str, pointer: str) -> str:
+        bits = self.x.bits
         element = f"int{bits}_t" if operation == "weights" else ELEMENTS[bits]
         kind = self.isa.vector if self.isa.lanes > 1 else f"const {element} *"
-        return lines.let(kind, self.isa(f"{operation}{bits}", pointer))
+        return code.let(kind, self.isa(f"{operation}{bits}", pointer))
 
-    def heading(self, name: str, x: Buffer, first: str = "") -> str:
-        self.defined.add(name)
-        operands = f"const {ELEMENTS[x.bits]} *x, const int{x.bits}_t *w, const int32_t *bias, i32 *y"
-        return f"{self.isa.prefix} APART void {name}({first}int count, {operands})"
+    def _define(self, stem: str, first: str, code: Lines) -> str:
+        operands = f"const {ELEMENTS[self.x.bits]} *x, const int{self.x.bits}_t *w, const int32_t *bias, i32 *y"
+        return self.kernel.functions.define(stem, f"{first}int count, {operands}", code)
 
-    def blocks(self, x: Buffer, y: Buffer, words: int, vectors: int, steps: int) -> str:
-        isa, code, per_word, locations = self.isa, self.functions, 32 // x.bits, self.isa.tiles[vectors]
-        # Each turn of the loop also fetches one channel of the next tile of features; those should last out the tile.
-        spread = 2 * steps // len(self.layout.graph.input.scale) if isa.lanes == BLOCK else 1
-        unrolled = max(each for each in (1, 2, 3) if words % each == 0 and each <= max(spread, 1))
-        name = f"blocks_{x.bits}_{words}_{vectors}_{unrolled}_{x.stride}_{y.stride}_{isa.name}"
-        if name in self.defined:
-            return name
+    def _each_run(self, code: Lines, locations: int, stride: int) -> Iterator[int]:
+        """How many locations to take at once, within the block that does so: most runs, then each possible last one."""
+        if max(self.stage.counts) >= locations:
+            onward = f"count -= {locations}, x += {locations * self.x.stride}, y += {locations * stride}"
+            with code.block(f"for (; count >= {locations}; {onward})"):
+                yield locations
+        for left in sorted({count % locations for count in self.stage.counts} - {0}):
+            with code.block(f"if (count == {left})"):
+                yield left
+
+    def _blocks(self, vectors: int, stride: int) -> tuple[str, int]:
+        """The function, and how many bytes of the next turn's weights it fetches for each run of locations."""
+        isa, code, words, per_word, most = self.isa, Lines(), self.words, self.per_word, self.isa.tiles[vectors]
+        unrolled, step, layout = 2 if isa.lanes == BLOCK else 1, 0, self.layout
+        fetches_features = isa.lanes > 1 and layout.follows_features(self.stage)
+        if fetches_features:
+            # Each turn of the loop fetches one channel of the next tile of features; those should last out the tile.
+            steps = words * sum(len(span) * MATRIX_TILE // isa.tiles[span.step // isa.lanes] for span in self.spans())
+            unrolled = min(max(2 * steps // layout.ranges[0].channels, 1), 3) if isa.lanes == BLOCK else 1
+        unrolled = max(each for each in range(1, unrolled + 1) if words % each == 0)
+        if isa.lanes > 1 and not fetches_features and layout.weights > CACHED_WEIGHTS:
+            runs = max(max(self.stage.counts) // most, 1)
+            step = min(-(-vectors * isa.lanes * 4 // runs), LINE) * unrolled
         outputs = range(0, vectors * isa.lanes, isa.lanes)
-        each_run = f"for (; count > 0; count -= {locations}, x += {locations * x.stride}, y += {locations * y.stride})"
-        with code.block(self.heading(name, x, "struct pass *pass, ")), code.block(each_run):
+        code("(void)pass, (void)ahead;")
+        for locations in self._each_run(code, most, stride):
             sums = {
                 (i, o): code.let(isa.vector, isa("load32_32", f"bias + {o}"))
                 for i, o in product(range(locations), outputs)
             }
-            fetching = isa.lanes > 1
-            code(f"struct ahead ahead = look_ahead(pass, {words // unrolled});" if fetching else "(void)pass;")
+            if fetches_features:
+                code(f"struct ahead next = look_ahead(pass, {words // unrolled});")
             with code.block(f"for (size_t k = 0; k < {words * per_word}; k += {unrolled * per_word})"):
-                if fetching:
-                    code("FETCH(ahead.at, 2);", "ahead.at += ahead.step;")
-                for step in range(unrolled):
-                    at = {o: ((o // BLOCK * words + step) * BLOCK + o % BLOCK) * per_word for o in outputs}
-                    weights = {o: self.operand(code, "weights", x.bits, f"w + k * {BLOCK} + {at[o]}") for o in outputs}
+                if fetches_features:
+                    code("FETCH(next.at, 2);", "next.at += next.step;")
+                elif step:
+                    code(*(f"FETCH_LINE(ahead + {at}, 2);" for at in range(0, step, LINE)), f"ahead += {step};")
+                for k in range(unrolled):
+                    at = {o: ((o // BLOCK * words + k) * BLOCK + o % BLOCK) * per_word for o in outputs}
+                    weights = {o: self._operand(code, "weights", f"w + k * {BLOCK} + {at[o]}") for o in outputs}
                     for i in range(locations):
-                        word = self.operand(code, "repeat", x.bits, f"x + k + {i * x.stride + step * per_word}")
-                        for o in outputs:
-                            code(f"{sums[i, o]} = {isa(f'dot{x.bits}', sums[i, o], word, weights[o])};")
-            for (i, o), total in sums.items():
-                code(isa("store32_32", f"y + {i * y.stride + o}", total) + ";")
-        return name
+                        word = self._operand(code, "repeat", f"x + k + {i * self.x.stride + k * per_word}")
+                        code(*(f"{sums[i, o]} = {isa(self.dot, sums[i, o], word, weights[o])};" for o in outputs))
+            code(*(isa("store32_32", f"y + {i * stride + o}", total) + ";" for (i, o), total in sums.items()))
+        return self._define("blocks", "struct pass *pass, uintptr_t ahead, ", code), step * words // unrolled
 
-    def rows(self, x: Buffer, y: Buffer, words: int, length: int, rows: int) -> str:
-        isa, code, per_word = self.isa, self.functions, 32 // x.bits
-        name = f"rows_{x.bits}_{words}_{rows}_{x.stride}_{y.stride}_{isa.name}"
-        if name in self.defined:
-            return name
-        with (
-            code.block(self.heading(name, x)),
-            code.block(f"for (; count > 0; count -= 4, x += {4 * x.stride}, y += {4 * y.stride})"),
-        ):
-            sums = {each: code.let(isa.vector, isa("splat32", 0)) for each in product(range(4), range(rows))}
-            with code.block(f"for (size_t k = 0; k < {words * per_word}; k += {isa.lanes * per_word})"):
-                operands = [self.operand(code, "operands", x.bits, f"x + k + {i * x.stride}") for i in range(4)]
+    def _rows(self, stride: int, length: int, rows: int) -> str:
+        isa, code, per_word = self.isa, Lines(), self.per_word
+        for locations in self._each_run(code, 4, stride):
+            sums = {each: code.let(isa.vector, isa("splat32", 0)) for each in product(range(locations), range(rows))}
+            with code.block(f"for (size_t k = 0; k < {self.words * per_word}; k += {isa.lanes * per_word})"):
+                operands = [self._operand(code, "operands", f"x + k + {i * self.x.stride}") for i in range(locations)]
                 for o in range(rows):
-                    weights = self.operand(code, "weights", x.bits, f"w + k + {o * length}")
+                    weights = self._operand(code, "weights", f"w + k + {o * length}")
                     for i, operand in enumerate(operands):
-                        code(f"{sums[i, o]} = {isa(f'dot{x.bits}', sums[i, o], operand, weights)};")
+                        code(f"{sums[i, o]} = {isa(self.dot, sums[i, o], operand, weights)};")
             for (i, o), total in sums.items():
-                code(f"y[{i * y.stride + o}] = {PORTABLE('add32', isa('total', total), f'bias[{o}]')};")
-        return name
-
-    def squares(self, code: Lines, op: ir.Dense, source: ir.Value, y: Buffer) -> None:
-        """Each row is the product of x and weight * x, in 16-bit pairs where both fit."""
-        proven = self.layout.ranges[source]
-        isa = self.isa if proven.channels > 1 else PORTABLE
-        largest = max(proven.magnitude, (np.abs(op.weight) * proven.magnitudes).max())
-        bits = 16 if isa.lanes > 1 and self.layout.buffers[source].bits <= 16 and largest < 2**15 else 32
-        loop, lanes = Loop(code, self.layout, self.tables, isa, bits, proven.channels), isa.lanes * 32 // bits
-        x, sums = loop.read(source, 0), []
-        for row in op.weight:
-            # Lanes beyond the last channel hold anything, and weigh nothing.
-            row = np.pad(row, (0, -len(row) % lanes))
-            weighted = x if (row == 1).all() else loop.apply("mul", x, loop.constant(row))
-            sums.append(total := loop.each_location.let(isa.vector, isa("splat32", 0)))
-            more = (
-                isa("dot16", total, x, weighted)
-                if bits == 16
-                else loop.apply("add", total, loop.apply("mul", x, weighted))
-            )
-            loop.each_vector(f"{total} = {more};")
-        with code.block("for (int i = 0; i < count; i++)"):
-            code(*loop.each_location.lines)
-            with code.block(f"for (int c = 0; c < {proven.channels}; c += {lanes})"):
-                code(*loop.each_vector.lines)
-            for o, (total, bias) in enumerate(zip(sums, op.bias, strict=True)):
-                code(f"({address(y)})[i * {y.stride} + {o}] = {PORTABLE('add32', isa('total', total), bias)};")
+                code(f"y[{i * stride + o}] = {PORTABLE('add32', isa('total', total), f'bias[{o}]')};")
+        return self._define("rows", "", code)

@@ -1,190 +1,272 @@
-"""One loop for each stored value that is no Dense. It computes all that lies between that value and stored ones."""
+"""Computes all that lies between a value and stored ones, in the narrowest lanes that the proven ranges allow."""
 
-from itertools import product
+from dataclasses import replace
 
 import numpy as np
 
 from hcompile.compiler import ir
-from hcompile.compiler.ir.ranges import signed_bits
-from hcompile.targets.c.isa import PORTABLE, Isa
-from hcompile.targets.c.layout import Layout, is_shuffle
-from hcompile.targets.c.schedule import taps
-from hcompile.targets.c.source import ELEMENTS, Lines, Tables, address, literal
+from hcompile.targets.c.isa import PORTABLE
+from hcompile.targets.c.layout import Layout, fits, fitting_offset, round_up
+from hcompile.targets.c.loops import Ends, Lanes, Nest, Run
+from hcompile.targets.c.ops import BLOCK, Butterflies, Deliver, only_adds
+from hcompile.targets.c.windows import Window
 
-MOST_UNROLLED_TAPS = 9
 LONGEST_LOOKUP = 8192  # inputs between a Threshold's first step and its last; beyond that it is searched
+REGISTER_LOOKUP, PERMUTED = 256, 64  # 16-bit levels that fit in registers, and that one permutation chooses from
 
 
-def emit_elementwise(code: Lines, layout: Layout, tables: Tables, isa: Isa, value: ir.Value) -> None:
-    op, buffer = layout.ops[value], layout.buffers[value]
-    at = 0
-    for part in op.inputs if isinstance(op, ir.Concat) else (value,):
-        channels = layout.ranges[part].channels
-        chosen = PORTABLE if channels == 1 or is_shuffle(op) else isa
-        narrow = chosen.lanes > 1 and buffer.bits <= 16 and _suits_16_bits(layout, part, value)
-        loop = Loop(code, layout, tables, chosen, 16 if narrow else 32, channels)
-        result = loop.compute(part, 0) if part == value else loop.read(part, 0)
-        result = loop.plus(result, -buffer.offset[at : at + channels])
-        target = loop.each_location.let(f"{ELEMENTS[buffer.bits]} *", f"{address(buffer)} + i * {buffer.stride} + {at}")
-        loop.each_vector(chosen(f"store{loop.bits}_{buffer.bits}", f"{target} + c", result) + ";")
-        with code.block("for (int i = 0; i < count; i++)"):
-            code(*loop.each_location.lines)
-            with code.block(f"for (int c = 0; c < {channels}; c += {chosen.lanes * 32 // loop.bits})"):
-                code(*loop.each_vector.lines)
-        at += channels
+class Expression(Run):
+    """`first` is always the channel of a value that c = 0 stands for."""
 
+    def __init__(self, layout: Layout, nest: Nest, span: range) -> None:
+        super().__init__(nest, span)
+        self.layout = layout
+        self.sums = ""  # the address of this location's, where a product is fused
+        self.known: dict[tuple[ir.Value, int, int], Lanes] = {}
+        self.narrow: dict[ir.Value, bool] = {}
 
-def _suits_16_bits(layout: Layout, value: ir.Value, root: ir.Value) -> bool:
-    """Sums and products may wrap on the way to a result that fits. What is shifted or compared may not."""
-    if value != root and value in layout.buffers:
-        return layout.buffers[value].bits <= 16
-    op = layout.ops[value]
-    if isinstance(op, ir.Requantize):
-        x = layout.ranges[op.inputs[0]]
-        lifted = signed_bits(int(x.low.min()), int(x.high.max()) + op.half)
-        if max(lifted, layout.ranges[value].bits, op.shift + 1) > 16:
+    def ends(self, value: ir.Value, first: int) -> Ends:
+        proven = self.layout.ranges[value]
+        part = slice(first, first + self.channels) if proven.channels > 1 else slice(1)
+        return proven.low[part] + self.zero, proven.high[part] + self.zero
+
+    def is_narrow(self, value: ir.Value) -> bool:
+        """Whether 16-bit lanes can have it at little cost."""
+        if value not in self.narrow:
+            buffer = self.layout.buffers.get(value)
+            is_single = self.layout.ranges[value].channels == 1
+            cheap = self._computes_narrow(value) if buffer is None else buffer.bits <= 16 or is_single
+            self.narrow[value] = cheap and self.isa.lanes > 1 and self.layout.ranges[value].span < 2**16
+        return self.narrow[value]
+
+    def _computes_narrow(self, value: ir.Value) -> bool:
+        op, proven = self.layout.ops[value], self.layout.ranges[value]
+        if self.isa.lanes == 1 or proven.span >= 2**16 or isinstance(op, ir.Dense | ir.Conv | Butterflies):
             return False
-    return not isinstance(op, ir.Threshold) and all(_suits_16_bits(layout, x, root) for x in set(op.inputs))
+        if isinstance(op, ir.Threshold):
+            return self._short_table(value) is not None
+        return proven.bits <= 16 if isinstance(op, ir.Requantize) else all(map(self.is_narrow, op.inputs))
 
+    def _is_short(self, value: ir.Value) -> bool:
+        """Whether signed 16-bit lanes can have it without an offset."""
+        return self.is_narrow(value) and self.layout.ranges[value].bits <= 16
 
-class Loop:
-    """The body of a loop over a tile's locations `i`, and within it over `channels` channels `c`, a vector at a time.
-
-    `first` is always the channel of a value that c = 0 stands for.
-    """
-
-    def __init__(self, code: Lines, layout: Layout, tables: Tables, isa: Isa, bits: int, channels: int) -> None:
-        self.layout, self.tables, self.isa, self.bits, self.channels = layout, tables, isa, bits, channels
-        self.each_location, self.each_vector = Lines(code.names), Lines(code.names)
-        self.known: dict[tuple[ir.Value, int], str] = {}
-
-    def apply(self, operation: str, *operands: object) -> str:
-        return self.each_vector.let(self.isa.vector, self.isa(f"{operation}{self.bits}", *operands))
-
-    def splat(self, scalar: object) -> str:
-        return self.isa(f"splat{self.bits}", scalar)
-
-    def constant(self, values: np.ndarray) -> str:
-        if (values == values[0]).all():
-            return self.splat(literal(int(values[:1].astype(f"int{self.bits}")[0])))
-        return self.isa(f"load{self.bits}_{self.bits}", f"{self.tables.integers(values, self.bits, 32)} + c")
-
-    def plus(self, x: str, values: np.ndarray) -> str:
-        return self.apply("add", x, self.constant(values)) if values.any() else x
-
-    def load(self, bits: int, pointer: str) -> str:
-        return self.each_vector.let(self.isa.vector, self.isa(f"load{self.bits}_{bits}", pointer))
-
-    def pointer(self, value: ir.Value) -> str:
-        buffer = self.layout.buffers[value]
-        where = f"{address(buffer)} + i * {buffer.stride}" if self.layout.ranges[value].grid else address(buffer, "0")
-        return self.each_location.let(f"const {ELEMENTS[buffer.bits]} *", where)
-
-    def read(self, value: ir.Value, first: int) -> str:
-        single = self.layout.ranges[value].channels == 1
-        first = 0 if single else first
-        if (value, first) not in self.known:
+    def read(self, value: ir.Value, first: int, bits: int) -> Lanes:
+        """In lanes of `bits`, which its span must fit."""
+        is_single, bits = self.layout.ranges[value].channels == 1, self.lane_bits(bits)
+        first = 0 if is_single else first
+        if (value, first, bits) not in self.known:
             if (buffer := self.layout.buffers.get(value)) is None:
-                result = self.compute(value, first)
-            elif single:
-                scalar = PORTABLE("add32", f"*{self.pointer(value)}", buffer.offset[0])
-                result = self.each_location.let(self.isa.vector, self.splat(scalar))
+                result = self.compute(value, first, bits)
             else:
-                stored = self.load(buffer.bits, f"{self.pointer(value)} + {first} + c")
-                result = self.plus(stored, buffer.offset[first : first + self.channels])
-            self.known[value, first] = result
-        return self.known[value, first]
+                where = self.kernel.reads(buffer, "start" if self.layout.ranges[value].grid else "0")
+                where += f" + i * {buffer.stride}" if self.layout.ranges[value].grid else ""
+                if is_single:
+                    scalar = f"*({where})"
+                    if buffer.offset[0]:
+                        scalar = PORTABLE("add32", scalar, self.kernel.scalar(buffer.offset[0]))
+                    result = Lanes(bits, self.splat(bits, scalar, self.each_location), self.zero)
+                else:
+                    result = self.converted(self.fetch(buffer, where, first, bits), bits, self.ends(value, first))
+            self.known[value, first, bits] = result
+        return self.known[value, first, bits]
 
-    def compute(self, value: ir.Value, first: int) -> str:
+    def exact(self, value: ir.Value, first: int, bits: int) -> list[str]:
+        return self.rebased(self.read(value, first, bits))
+
+    def compute(self, value: ir.Value, first: int, bits: int) -> Lanes:
+        bits = self.lane_bits(bits)
+        return self.converted(self._compute(value, first, bits), bits, self.ends(value, first))
+
+    def _compute(self, value: ir.Value, first: int, wanted: int) -> Lanes:
+        """In whichever lanes suit the op."""
         op, part = self.layout.ops[value], slice(first, first + self.channels)
+        bits = 16 if self._computes_narrow(value) else 32
         match op:
             case ir.Exponent():
-                return "pass->exponent"
-            case ir.Resample():
-                return self.resample(op, part)
+                exponent = self.kernel.parameter("int32_t ", f"exponent(pass, {self.layout.inputs.index(value - 1)})")
+                return Lanes(32, [exponent], self.zero)
+            case ir.Constant():
+                return self._constant(op, part, wanted)
+            case ir.Dense():
+                return Lanes(32, self.load(32, 32, self.sums), self.zero)
+            case ir.Sum() if only_adds(op):
+                x = self.read(op.inputs[0], first, wanted)
+                return replace(x, offset=x.offset + op.bias[part])
             case ir.Sum():
-                total = None
-                for gains, source in zip(op.gains[:, part], op.inputs, strict=True):
-                    if total and (gains == -1).all():
-                        total = self.apply("sub", total, self.read(source, first))
-                    elif gains.any():
-                        term = self.read(source, first)
-                        term = term if (gains == 1).all() else self.apply("mul", term, self.constant(gains))
-                        total = self.apply("add", total, term) if total else term
-                return self.plus(total, op.bias[part]) if total else self.constant(op.bias[part])
+                return self._sum(op, first, bits)
             case ir.Threshold():
-                return self.threshold(op, self.read(op.inputs[0], first))
+                return self._threshold(value, first)
             case ir.Requantize():
-                x, proven = self.read(op.inputs[0], first), self.layout.ranges[op.inputs[0]]
-                if op.shift:
-                    x = self.apply("shift", self.apply("add", x, self.splat(op.half)), op.shift)
-                if op.unclipped(proven.low[part]).min() < op.low:
-                    x = self.apply("max", x, self.splat(op.low))
-                if op.unclipped(proven.high[part]).max() > op.high:
-                    x = self.apply("min", x, self.splat(op.high))
-                return x
+                return self._requantize(op, first, wanted)
             case ir.Product():
-                return self.apply("mul", *(self.read(source, first) for source in op.inputs))
-            case ir.Select() if is_shuffle(op):
-                buffer = self.layout.buffers[op.inputs[0]]
-                where = f"{self.pointer(op.inputs[0])} + {self.tables.integers(op.channels, 32)}[c]"
-                return self.plus(self.load(buffer.bits, where), buffer.offset[op.channels])
+                return Lanes(
+                    bits, self.apply(f"mul{bits}", *(self.exact(x, first, bits) for x in op.inputs)), self.zero
+                )
+            case ir.Select() if self.layout.is_shuffle(value):
+                x = self.layout.buffers[op.inputs[0]]
+                where = f"{self.kernel.reads(x)} + i * {x.stride} + {self.kernel.table(op.channels, 32)}[c]"
+                return Lanes(32, self.load(32, x.bits, where), x.offset[op.channels])
             case ir.Select():
-                return self.read(op.inputs[0], int(op.channels[first]))
+                return self.read(op.inputs[0], int(op.channels[first]), wanted)
+            case Deliver():
+                return self.read(op.inputs[0], first, wanted)
+            case Butterflies():
+                return self._butterflies(op)
+        grid = self.layout.ranges[op.inputs[0]].grid
+        assert grid
+        window = Window(self, self.layout.buffers[op.inputs[0]], grid, first)
+        match op:
+            case ir.Resample():
+                return window.resample(op, wanted if op.is_copy else bits)
+            case ir.Gather():
+                return window.gather(op, wanted)
+            case ir.MaxPool():
+                return window.max_pool(op)
+            case ir.Conv():
+                return window.depthwise(op)
         raise TypeError(f"there is no loop for {type(op).__name__}")
 
-    def threshold(self, op: ir.Threshold, x: str) -> str:
-        def lookup(table: np.ndarray, index: str) -> str:
-            return self.each_vector.let(self.isa.vector, self.isa("lookup", self.tables.integers(table, 32), index))
+    def _constant(self, op: ir.Constant, part: slice, wanted: int) -> Lanes:
+        values = op.values.reshape(-1, op.values.shape[2])[:, part]
+        stored, stride = (
+            16 if fits(values, values, 16) else 32,
+            round_up(self.channels, BLOCK) if self.channels > 1 else 1,
+        )
+        table = self.kernel.table(
+            np.pad(np.pad(values, ((0, 0), (0, stride - self.channels))).ravel(), (0, 32)), stored
+        )
+        bits = self.lane_bits(max(wanted, stored))
+        return Lanes(bits, self.load(bits, stored, f"{table} + (start + i) * {stride} + c"), self.zero)
 
-        below, last = int(op.thresholds[0]) - 1, int(op.thresholds[-1])
-        if self.isa.lanes > 1 and last - below < LONGEST_LOOKUP:
-            within = self.apply("min", self.apply("max", x, self.splat(below)), self.splat(last))
-            levels = op.levels[op.reached(np.arange(below, last + 1))]
-            return lookup(levels, self.apply("sub", within, self.splat(below)))
+    def _sum(self, op: ir.Sum, first: int, bits: int) -> Lanes:
+        part = slice(first, first + self.channels)
+        total, offset = list[str](), op.bias[part]
+        for gains, source in zip(op.gains[:, part], op.inputs, strict=True):
+            if not gains.any():
+                continue
+            x = self.read(source, first, bits)
+            term, offset = list(x.vectors), offset + gains * x.offset
+            if total and (gains == -1).all():
+                total = self.apply(f"sub{bits}", total, term)
+            else:
+                term = term if (gains == 1).all() else self.apply(f"mul{bits}", term, self.constant(bits, gains))
+                total = self.apply(f"add{bits}", total, term) if total else term
+        return Lanes(bits, total or self.constant(bits, 0), offset)
+
+    def _requantize(self, op: ir.Requantize, first: int, wanted: int) -> Lanes:
+        """Packing saturates, so a result that is wanted narrow is clipped by it, or after it in fewer vectors."""
+        (source,), (low, high) = op.inputs, self.ends(op.inputs[0], first)
+        to_bytes = wanted == 8 and op.high - op.low < 256 and abs(op.low << op.shift) < ir.SUM_LIMIT
+        base = op.low if to_bytes else 0
+        lift = op.half - (base << op.shift)
+        if not base and (product := self._high_product(op, first)):
+            x = Lanes(16, product, self.zero)
+        else:
+            is_short = self.is_narrow(source) and op.shift < 16 and fits(low + lift, high + lift, 16)
+            bits = 16 if is_short and fits(np.array(op.low - base), np.array(op.high - base), 16) else 32
+            vectors = self.rebased(self.read(source, first, bits), -lift)
+            vectors = self.apply(f"shift{bits}", vectors, self.kernel.scalar(op.shift)) if op.shift else vectors
+            x = Lanes(bits, vectors, self.zero + base)
+        if to_bytes or (wanted < x.bits == 32 and fits(np.array(op.low), np.array(op.high), 16)):
+            x = self.packed(x, 8 if to_bytes else 16)
+        vectors, least = list(x.vectors), 0 if x.bits == 8 else -(2 ** (x.bits - 1))
+        if op.unclipped(low).min() < op.low and op.low - base > least:
+            vectors = self.apply(f"max{x.bits}", vectors, self.constant(x.bits, op.low - base))
+        if op.unclipped(high).max() > op.high and op.high - base < least + 2**x.bits - 1:
+            vectors = self.apply(f"min{x.bits}", vectors, self.constant(x.bits, op.high - base))
+        return replace(x, vectors=vectors)
+
+    def _high_product(self, op: ir.Requantize, first: int) -> list[str]:
+        """A product of two 16-bit numbers, shifted by 15, is one operation."""
+        (value,), source = op.inputs, self.layout.ops[op.inputs[0]]
+        if value in self.layout.stored or self.is_narrow(value) or not 0 < op.shift <= 15:
+            return []
+        if not (all(map(self._is_short, source.inputs)) and fits(np.array(op.low), np.array(op.high), 16)):
+            return []
+        if isinstance(source, ir.Product) and op.shift == 15:
+            return self.apply("mul_high16", *(self.exact(x, first, 16) for x in source.inputs))
+        if isinstance(source, ir.Sum) and len(source.inputs) == 1 and not source.bias.any():
+            gains = source.gains[0, first : first + self.channels] << (15 - op.shift)
+            if np.abs(gains).max() < 2**15:
+                return self.apply("mul_high16", self.exact(source.inputs[0], first, 16), self.constant(16, gains))
+        return []
+
+    def _domain(self, value: ir.Value) -> range:
+        """The inputs of a Threshold that its table needs; any others are clipped to them."""
+        op = self.layout.ops[value]
+        assert isinstance(op, ir.Threshold)
+        proven = self.layout.ranges[op.inputs[0]]
+        low, high = int(proven.low.min()), int(proven.high.max())
+        first, last = (int(each) for each in np.clip([op.thresholds[0] - 1, op.thresholds[-1]], low, high))
+        is_as_short = high - low < REGISTER_LOOKUP and (high - low) // PERMUTED <= 2 * ((last - first) // PERMUTED) + 1
+        return range(low, high + 1) if is_as_short else range(first, last + 1)
+
+    def _short_table(self, value: ir.Value) -> np.ndarray | None:
+        op, domain = self.layout.ops[value], self._domain(value)
+        assert isinstance(op, ir.Threshold)
+        if "permute16" not in self.isa.templates or len(domain) > REGISTER_LOOKUP or not self._is_short(op.inputs[0]):
+            return None
+        return op.levels[op.reached(domain)] if self.layout.ranges[value].bits <= 16 else None
+
+    def _index(self, value: ir.Value, first: int, bits: int) -> list[str]:
+        (source,), domain = self.layout.ops[value].inputs, self._domain(value)
+        x, (low, high) = self.read(source, first, bits), self.ends(source, first)
+        for operation, end, acts in (
+            ("max", domain[0], low.min() < domain[0]),
+            ("min", domain[-1], high.max() > domain[-1]),
+        ):
+            if acts:
+                x = Lanes(bits, self.apply(f"{operation}{bits}", self.rebased(x), self.constant(bits, end)), self.zero)
+        return self.rebased(x, domain[0])
+
+    def _threshold(self, value: ir.Value, first: int) -> Lanes:
+        op, proven, domain = self.layout.ops[value], self.layout.ranges[value], self._domain(value)
+        assert isinstance(op, ir.Threshold)
+        low, high = proven.low.min(keepdims=True), proven.high.max(keepdims=True)
+        base = int(fitting_offset(low, high, 8)[0]) if high - low < 256 else 0  # as bytes will store it
+
+        def lookup(table: np.ndarray, index: list[str]) -> list[str]:
+            return self.apply("lookup", self.kernel.table(table, 32), index)
+
+        if (levels := self._short_table(value)) is not None:
+            return Lanes(16, self._permuted(levels - base, self._index(value, first, 16)), self.zero + base)
+        if len(domain) <= (LONGEST_LOOKUP if self.kernel.isa.lanes > 1 else REGISTER_LOOKUP):
+            return Lanes(
+                32, lookup(op.levels[op.reached(domain)] - base, self._index(value, first, 32)), self.zero + base
+            )
         # Bisection without branches. Level k begins above entry k, and the level sought is among `left` from `index`.
         starts, left = np.concatenate([[0], op.thresholds - 1]), len(op.levels)
-        index = self.splat(0)
+        x, index = self.exact(op.inputs[0], first, 32), self.splat(32, "0")
         while left > 1:
-            probe = self.splat(left // 2)
-            reached = self.apply("shift", self.apply("sub", lookup(starts, self.apply("add", index, probe)), x), 31)
-            index, left = self.apply("add", index, self.isa("and", reached, probe)), left - left // 2
-        return lookup(op.levels, index)
-
-    def resample(self, op: ir.Resample, part: slice) -> str:
-        source, grid = self.layout.buffers[op.inputs[0]], self.layout.ranges[op.inputs[0]].grid
-        assert grid is not None
-        (_, row_taps), (columns, column_taps) = op.row_index.shape, op.column_index.shape
-        row, column = f"(start + i) / {columns}", f"(start + i) % {columns}"
-        row_index = self.tables.integers(taps(op.row_index, op.row_weight, grid[0]), 16)
-        column_index = self.tables.integers(taps(op.column_index, op.column_weight, grid[1]), 16)
-
-        def weight(rows: np.ndarray, across: np.ndarray, y: str, x: str) -> str:
-            if np.ptp(rows) == 0 and np.ptp(across) == 0:
-                return literal(int((rows * across.flat[0]).astype(np.int32).flat[0]))
-            return PORTABLE(
-                "mul32", f"{self.tables.integers(rows, 32)}[{y}]", f"{self.tables.integers(across, 32)}[{x}]"
+            probe = self.splat(32, str(left // 2))
+            reached = self.apply(
+                "shift32", self.apply("sub32", lookup(starts, self.apply("add32", index, probe)), x), 31
             )
+            index, left = self.apply("add32", index, self.apply("and", reached, probe)), left - left // 2
+        return Lanes(32, lookup(op.levels, index), self.zero)
 
-        def term(lines: Lines, s: object, t: object) -> str:
-            y, x = f"{row} * {row_taps} + {s}", f"{column} * {column_taps} + {t}"
-            location = f"((uint32_t){row_index}[{y}] * {grid[1]} + (uint32_t){column_index}[{x}])"
-            pointer = lines.let(f"const {ELEMENTS[source.bits]} *", address(source, location))
-            stored = self.load(source.bits, f"{pointer} + {part.start} + c")
-            gain = weight(op.row_weight, op.column_weight, y, x)
-            return stored if gain == "1" else self.apply("mul", stored, lines.let(self.isa.vector, self.splat(gain)))
+    def _permuted(self, levels: np.ndarray, index: list[str]) -> list[str]:
+        isa, size = self.isa, max(PERMUTED, 1 << (len(levels) - 1).bit_length())
+        table = self.kernel.table(levels, 16, size)
+        held = [self.each_turn.let(isa.vector, isa("load16_16", f"{table} + {at}")) for at in range(0, size, 32)]
+        found, bit = [self.apply("permute16", index, *held[k : k + 2]) for k in range(0, len(held), 2)], PERMUTED
+        while len(found) > 1:
+            found = [self.apply("choose16", index, bit, *found[k : k + 2]) for k in range(0, len(found), 2)]
+            bit *= 2
+        return found[0]
 
-        if row_taps * column_taps <= MOST_UNROLLED_TAPS:
-            total, *others = (term(self.each_location, s, t) for s, t in product(range(row_taps), range(column_taps)))
-            for other in others:
-                total = self.apply("add", total, other)
-        else:
-            lines = self.each_vector
-            total = lines.let(self.isa.vector, self.splat(0))
-            with lines.block(f"for (int s = 0; s < {row_taps}; s++) for (int t = 0; t < {column_taps}; t++)"):
-                lines(f"{total} = {self.apply('add', total, term(lines, 's', 't'))};")
-        # The taps read what is stored, so the offset is added once, with their whole weight.
-        offset, gain = source.offset[part], weight(op.row_weight.sum(axis=1), op.column_weight.sum(axis=1), row, column)
-        if gain.isdigit() or not offset.any():
-            return self.plus(total, offset * int(gain)) if offset.any() else total
-        return self.apply("add", total, self.apply("mul", self.constant(offset), self.splat(gain)))
+    def _butterflies(self, op: Butterflies) -> Lanes:
+        """A round on a pair of vectors takes the lowest bit of the lane's number, and makes it the highest."""
+        x, lanes = self.exact(op.inputs[0], 0, 32), self.isa.lanes
+        count, apart = len(x), 1
+        if lanes > 1:
+            x, apart = x + x[: count % 2], 2
+            for bit in range(lanes.bit_length()):
+                pair = [self.apply(half, x[::2], x[1::2]) for half in ("evens", "odds")]
+                pair = [self.apply(each, *pair) for each in ("add32", "sub32")] if 1 << bit < op.size else pair
+                x = [vector for two in zip(*pair, strict=True) for vector in two]
+        while apart * lanes < op.size:
+            steps = [("sub32" if k & apart else "add32", x[k & ~apart], x[k | apart]) for k in range(count)]
+            x, apart = [self.body.let(self.isa.vector, self.isa(*step)) for step in steps], 2 * apart
+        return Lanes(32, x[:count], self.zero)

@@ -5,87 +5,105 @@ import re
 import numpy as np
 
 from hcompile.compiler import ir
-from hcompile.compiler.ir import host
+from hcompile.compiler.ir.ranges import output_shapes
 from hcompile.targets.base import Description
 from hcompile.targets.c import floats
-from hcompile.targets.c.dense import Products
-from hcompile.targets.c.elementwise import emit_elementwise
-from hcompile.targets.c.isa import ISAS, Isa
-from hcompile.targets.c.layout import FEATURE_TILE, Layout
+from hcompile.targets.c.isa import ISAS
+from hcompile.targets.c.layout import FEATURE_TILE, LINE, Layout, round_up
 from hcompile.targets.c.schedule import SHARES, schedule
-from hcompile.targets.c.source import ELEMENTS, Lines, Tables, address, listed
+from hcompile.targets.c.source import ELEMENTS, Functions, Lines, Tables, address, listed
+from hcompile.targets.c.stages import stage_function
+from hcompile.targets.c.standalone import WEIGHTS
 from hcompile.templates import renderer
 
-TEMPLATES = ("head.h", "head.c", "head_primitives.inc", "example.c")
+TEMPLATES = (
+    "head.h",
+    "head.c",
+    "head_cpu.inc",
+    "head_primitives.inc",
+    "head_inputs.inc",
+    "head_threads.inc",
+    "example.c",
+)
 # Names from the graph end in _out, which no keyword, macro or other name here does.
-PUBLIC_NAME = re.compile(r"\b(head|HEAD)_(?!\w+\.inc|(\w*_)?out\b)")
+PUBLIC_NAME = re.compile(r"\b(head|HEAD)_(?!\w+\.(inc|bin)|(\w*_)?out\b)")
 
 
-def sources(graph: ir.Graph, description: Description, prefix: str) -> dict[str, str]:
-    """By file name. The sources are written with the prefix `head`, which `prefix` then replaces."""
+def files(graph: ir.Graph, description: Description, prefix: str) -> dict[str, bytes]:
+    """By name. The sources are written with the prefix `head`, which `prefix` then replaces."""
     prefix = prefix.rstrip("_")
     layout, tables = Layout(graph), Tables()
-    tasks, memory = schedule(layout)
-    texts = {f"head_{isa.name}.inc": _path(layout, tables, isa) for isa in ISAS}
-    form, first = graph.input_format, layout.buffers[0]
-    margin = 0 if form.max_exponent else host.MOST_EXCESS * (form.ceiling.astype(float) - form.floor) / 2
-    largest = np.finfo(np.float32).max
-    with np.errstate(over="ignore"):
-        exponent_limits = form.exponent_limits().astype(np.float32).view(np.int32)
+    plan, inputs = schedule(layout), [floats.Intake(layout, value) for value in layout.inputs]
+    paths, host_parts = {isa: Functions(isa, tables) for isa in ISAS}, {isa: Lines() for isa in ISAS}
+    for isa, code in host_parts.items():
+        floats.emit_floats(code, inputs, tables, isa)
+    host_tables = set(tables.names.values())
+    texts = {f"head_{isa.name}.inc": _path(layout, inputs, paths[isa], host_parts[isa]) for isa in ISAS}
+    constants, weights = tables.written(host_tables)
+    scratch_at = round_up(plan.own_bytes, LINE)
+    shared_at = scratch_at + max(each.scratch_bytes for each in paths.values())
+    shapes = output_shapes(graph)
     facts = {
         "prefix": prefix,
         "library": "head" if prefix == "head" else f"{prefix}_head",  # CMake reserves names such as `test`
         "paths": [isa.name for isa in ISAS],
-        "grid": graph.input.grid,
-        "form": form,
-        "least": np.clip(form.floor - margin, -largest, largest).astype(np.float32),
-        "most": np.clip(form.ceiling + margin, -largest, largest).astype(np.float32),
-        "exponent_limits": exponent_limits,
-        "multiplies": form.has_exact_reciprocals(),
-        "input": first,
-        "element": ELEMENTS[first.bits],
-        "extreme_words": floats.extreme_words(layout),
+        "inputs": inputs,
+        "first": inputs[0],
+        "arguments": ["features"] if len(inputs) == 1 else [f"input{k}" for k in range(len(inputs))],
+        "elements": ELEMENTS,
         "bands": description.bands,
-        "scales": [np.hstack([part.scale for part in parts.values()]) for parts in layout.parts],
+        "scales": _scales(graph),
         "sizes": description.sizes,
         "outputs": {name: output[0].scale.size for name, output in graph.outputs.items()},
-        "locations": sum(stage.locations for stage in layout.stages if stage.band is not None),
+        "locations": {name: shape[0] for name, shape in shapes.items()},
+        "planar": {name for name in shapes if name in graph.specs and graph.specs[name].channels_first},
         "stages": layout.stages,
-        "tasks": tasks,
-        "memory": memory,
+        "stage_numbers": {stage: number for number, stage in enumerate(layout.stages)},
+        "phases": plan.phases,
+        "scratch_at": scratch_at,
+        "shared_at": shared_at,
+        "memory": shared_at + plan.shared_bytes,
+        "planes_bytes": max(4 * FEATURE_TILE * each.channels * (not each.channels_first) for each in inputs),
         "shares": SHARES,
         "feature_tile": FEATURE_TILE,
+        "weights": len(weights),
+        "weights_file": WEIGHTS,
+        "checksums": _checksums(weights),
     }
-    render = renderer(__file__, listed=listed)
+    render = renderer(__file__, listed=listed, address=address)
     texts |= {name: render(name, facts) for name in TEMPLATES}
     renamed = {"head": f"{prefix}_", "HEAD": f"{prefix.upper()}_"}
-    return {name: PUBLIC_NAME.sub(lambda found: renamed[found[1]], text) for name, text in texts.items()} | {
-        "head_tables.inc": f"/* Weights and other constants. Part of head.c. */\n{tables.text()}",
+    texts = {name: PUBLIC_NAME.sub(lambda found: renamed[found[1]], text) for name, text in texts.items()} | {
+        "head_tables.inc": f"/* Weights and other constants. Part of head.c. */\n{constants}",
         **{name: render(name, facts) for name in ("CMakeLists.txt", "README.md")},
     }
+    return {name: text.encode() for name, text in texts.items()} | ({WEIGHTS: weights} if weights else {})
 
 
-def _path(layout: Layout, tables: Tables, isa: Isa) -> str:
-    code, products = Lines(), Products(layout, tables, isa)
-    code("#ifndef HEAD_INTEGER_ONLY")
-    floats.emit_floats(code, layout, tables, isa)
-    code("#endif")
-    names, first_location = [], 0
-    for number, stage in enumerate(layout.stages[1:], start=1):
-        names.append(f"stage{number}_{isa.name}")
-        code("")
-        with code.block(f"{isa.prefix} void {names[-1]}(struct pass *pass, uint32_t start, int count)"):
-            code("unsigned char *const memory = pass->memory;")
-            for value in (value for value in stage.members if value in layout.buffers):
-                code(f"/* %{value} = {type(layout.ops[value]).__name__} */")
-                if isinstance(layout.ops[value], ir.Dense):
-                    products.emit(code, value)
-                else:
-                    emit_elementwise(code, layout, tables, isa, value)
-            for output, value in enumerate(layout.outputs(stage)):
-                where = f"{address(layout.buffers[value])}, {layout.buffers[value].stride}"
-                code(f"deliver(pass, {stage.band}, {output}, {where}, start + {first_location}, count);")
-        first_location += 0 if stage.band is None else stage.locations
-    host_part = ", ".join(f"{name}_{isa.name}" for name in ("quantize", "peak", "scale"))
-    code("", f"static const struct path path_{isa.name} = {{{{{', '.join(names)}}}, WITH_FLOATS({host_part})}};")
-    return "\n".join([f"/* The {isa.name} path. Part of head.c. */", *products.functions.lines, *code.lines, ""])
+def _path(layout: Layout, inputs: list[floats.Intake], functions: Functions, host_part: Lines) -> str:
+    name = functions.isa.name
+    stages = ", ".join(stage_function(layout, functions, stage) for stage in layout.stages)
+    quantizers = [f"quantize{each.number}" for each in inputs if not each.is_bytes]
+    hosts = ", ".join(f"{each}_{name}" for each in (*quantizers, "peak", "scale", "scale_planes"))
+    lines = [f"/* The {name} path. Part of head.c. */", "#ifndef HEAD_INTEGER_ONLY", *host_part.lines, "#endif", ""]
+    lines += [
+        functions.text(),
+        "",
+        f"static const struct path path_{name} = {{{{{stages}}}, WITH_FLOATS({hosts})}};",
+        "",
+    ]
+    return "\n".join(lines)
+
+
+def _scales(graph: ir.Graph) -> list[np.ndarray]:
+    """For the first part of each output, then the second, and so on; 0 for an output that has no more."""
+    return [
+        np.hstack([each[k].scale if k < len(each) else 0 * each[0].scale for each in graph.outputs.values()])
+        for k in range(max(map(len, graph.outputs.values())))
+    ]
+
+
+def _checksums(data: bytes) -> list[int]:
+    """The sum of its words, and the sum of that sum's steps, which tells their order. Both wrap at 64 bits."""
+    sums = np.cumsum(np.frombuffer(data, "<u4"), dtype=np.uint64)
+    return [int(sums[-1:].sum()), int(sums.sum())]

@@ -5,22 +5,54 @@ from functools import partial, reduce
 
 import numpy as np
 
+from hcompile.compiler import ir
+from hcompile.compiler.ir import host
+from hcompile.targets.c.interface import takes_bytes
 from hcompile.targets.c.isa import PORTABLE, Isa
 from hcompile.targets.c.layout import FEATURE_TILE, Layout, round_up
 from hcompile.targets.c.source import ELEMENTS, Lines, Tables
 
 QUAD = 4  # words that are transposed together
 PLANES_AHEAD = 12  # no processor guesses so long a stride
+TILES_AHEAD = 6
 
 
-def emit_floats(code: Lines, layout: Layout, tables: Tables, isa: Isa) -> None:
-    _Quantizer(code, layout, tables, isa).emit()
+def emit_floats(code: Lines, inputs: Sequence["Intake"], tables: Tables, isa: Isa) -> None:
+    for intake in inputs:
+        if not intake.is_bytes:
+            _Quantizer(code, intake, tables, isa).emit()
     _peak(code, isa)
     _scale(code, isa)
 
 
-def extreme_words(layout: Layout) -> int:
-    return round_up(-(-layout.ranges[0].channels * layout.buffers[0].bits // 32), QUAD)
+class Intake:
+    """How one input reaches its buffer."""
+
+    def __init__(self, layout: Layout, value: ir.Value) -> None:
+        op = layout.graph.inputs[moved := layout.original(value)]
+        self.number, self.form, self.buffer = (
+            layout.inputs.index(value),
+            layout.graph.format_of(moved),
+            layout.buffers[value],
+        )
+        self.stage, self.channels, self.spec = layout.stage_of[value], len(op.scale), layout.graph.specs.get(op.name)
+        self.phase = next(k for k, phase in enumerate(layout.phases) if self.stage in phase)
+        self.channels_first = self.spec is None or self.spec.channels_first
+        self.is_bytes = takes_bytes(layout.graph, moved)
+        self.is_one_word = self.buffer.bits == 8 and self.buffer.stride <= 4
+        self.words = 1 if self.is_one_word else round_up(-(-self.channels * self.buffer.bits // 32), QUAD)
+
+    @property
+    def limits(self) -> np.ndarray:
+        """Each channel's least and greatest float that is not refused."""
+        form, largest = self.form, np.finfo(np.float32).max
+        margin = 0 if form.max_exponent else host.MOST_EXCESS * (form.ceiling.astype(float) - form.floor) / 2
+        return np.clip([form.floor - margin, form.ceiling + margin], -largest, largest).astype(np.float32)
+
+    @property
+    def exponent_limits(self) -> np.ndarray:
+        with np.errstate(over="ignore"):
+            return self.form.exponent_limits().astype(np.float32).view(np.int32)
 
 
 class _Quantizer:
@@ -30,11 +62,12 @@ class _Quantizer:
     Each word has sixteen lanes for either, which its channels take in turn.
     """
 
-    def __init__(self, code: Lines, layout: Layout, tables: Tables, isa: Isa) -> None:
-        self.code, self.tables, self.isa = code, tables, isa
-        self.buffer, self.form, self.words = layout.buffers[0], layout.graph.input_format, extreme_words(layout)
+    def __init__(self, code: Lines, intake: Intake, tables: Tables, isa: Isa) -> None:
+        self.code, self.intake, self.tables, self.isa = code, intake, tables, isa
+        self.buffer, self.form, self.channels = intake.buffer, intake.form, intake.channels
         self.per_word, self.element = 32 // self.buffer.bits, ELEMENTS[self.buffer.bits]
-        self.padded = np.minimum(np.arange(self.words * self.per_word), len(self.form.scale) - 1)
+        self.plane = intake.stage.locations if intake.channels_first else FEATURE_TILE
+        self.padded = np.minimum(np.arange(intake.words * self.per_word), self.channels - 1)
         scales, self.scaling = (
             (1 / self.form.scale, "mul") if self.form.has_exact_reciprocals() else (self.form.scale, "div")
         )
@@ -42,64 +75,88 @@ class _Quantizer:
 
     def emit(self) -> None:
         arguments = f"const float *features, int count, float power, {self.element} *tile, i32 *extremes"
-        with self.code.block(f"{self.isa.prefix} void quantize_{self.isa.name}({arguments})"):
+        with self.code.block(f"{self.isa.prefix} void quantize{self.intake.number}_{self.isa.name}({arguments})"):
             self.code("(void)power;")
             if self.isa is PORTABLE:
                 self.by_channel()
+            elif self.intake.is_one_word:
+                self.by_word()
             else:
                 self.by_quad()
 
     def by_channel(self) -> None:
         code, bits = self.code, self.buffer.bits
-        with code.block("for (size_t c = 0; c < HEAD_CHANNELS; c++)"):
+        with code.block(f"for (size_t c = 0; c < {self.channels}; c++)"):
             constants = self.constants("c")
             code("int32_t most = 0, least = 0;")
             with code.block("for (int i = 0; i < count; i++)"):
-                code("const float x = features[c * HEAD_CELLS + i];")
+                code(f"const float x = features[c * {self.plane} + i];")
                 code("most = max32(most, float_bits(x));", "least = max_unsigned(least, float_bits(x));")
-                stored = f"{self.rounded('x', *constants)} - head_input_offsets[c]"
+                stored = f"{self.rounded('x', *constants)} - {self.tables.integers(self.buffer.offset, 32)}[c]"
                 code(PORTABLE(f"store32_{bits}", f"tile + i * {self.buffer.stride} + c", stored) + ";")
             self.keep_extremes(["most"], ["least"], f"c / {self.per_word} * 16 + c % {self.per_word}")
+
+    def find_planes(self, channels: int) -> None:
+        """Of that many channels from `first`."""
+        code = self.code
+        code(f"const float *planes = features + first * {self.plane};", f"size_t step = {self.plane};")
+        with code.block(f"if (count < FEATURE_TILE || first + {channels} > {self.channels})"):
+            code(f"planes = pad_planes(spare, {channels}, planes, step, {self.channels} - first, count);")
+            code("step = FEATURE_TILE;")
+
+    def by_word(self) -> None:
+        """The few channels of a picture: four locations' words are closed up at a time."""
+        code, isa, channels = self.code, self.isa, self.channels
+        code("ALIGNED int32_t packed[1][FEATURE_TILE];", f"ALIGNED float spare[{channels} * FEATURE_TILE];")
+        code("const size_t first = 0, k = 0, at = 0;", "int i = 0;")
+        self.find_planes(channels)
+        self.pack_word(channels)
+        order = self.tables.integers(np.arange(16).reshape(4, 4)[:, :channels], 8, 16)
+        with code.block(f"for (; i * {channels} + 16 <= count * {channels}; i += 4)"):
+            code(
+                isa("store_piece", f"tile + i * {channels}", isa("pick", "packed[0] + i", isa("load_piece", order)))
+                + ";"
+            )
+        code(f"for (; i < count; i++) memcpy(tile + i * {channels}, packed[0] + i, {channels});")
 
     def by_quad(self) -> None:
         code, isa, channels = self.code, self.isa, QUAD * self.per_word
         code(f"ALIGNED int32_t packed[{QUAD}][FEATURE_TILE];", f"ALIGNED float spare[{channels} * FEATURE_TILE];")
-        with code.block(f"for (size_t first = 0; first < HEAD_CHANNELS; first += {channels})"):
-            code("const float *planes = features + first * HEAD_CELLS;", "size_t step = HEAD_CELLS;")
-            with code.block(f"if (count < FEATURE_TILE || first + {channels} > HEAD_CHANNELS)"):
-                code(f"planes = pad_planes(spare, {channels}, planes, HEAD_CHANNELS - first, count);")
-                code("step = FEATURE_TILE;")
+        with code.block(f"for (size_t first = 0; first < {self.channels}; first += {channels})"):
+            self.find_planes(channels)
             with code.block(f"for (size_t k = 0; k < {QUAD}; k++)"):
                 code(f"const size_t at = first / {self.per_word} + k;")
-                self.pack_word()
+                self.pack_word(self.per_word)
             with code.block(f"for (int i = 0; i < count; i += {isa.lanes})"):
                 rows = [code.let(isa.vector, isa("load32_32", f"packed[{k}] + i")) for k in range(QUAD)]
-                for _ in range(2):
-                    rows = [code.let(isa.vector, half) for pair in _zipped(isa, rows) for half in pair]
+                rows = _transposed(code, isa, rows)
                 corner = code.let(f"{self.element} *", f"tile + (size_t)i * {self.buffer.stride} + first")
                 for location in range(isa.lanes):
                     where = f"{corner} + {location * self.buffer.stride}"
                     code(isa("store_part", where, rows[location % QUAD], location // QUAD) + ";")
 
-    def pack_word(self) -> None:
+    def pack_word(self, planes: int) -> None:
         code, isa, starts = self.code, self.isa, range(0, FEATURE_TILE, self.isa.lanes)
         saturates = self.buffer.bits == 8 and "narrow" in isa.templates and (self.buffer.offset == self.form.low).all()
         most, least, channels = [], [], []
-        for j in range(self.per_word):
+        for j in range(planes):
             channel = f"(at * {self.per_word} + {j})"
             scale, low, high = self.constants(channel)
-            code(f"FETCH((uintptr_t)features + ({channel} + {PLANES_AHEAD}) * HEAD_CELLS * sizeof(float), 1);")
+            ahead = f"{j * self.plane + TILES_AHEAD * FEATURE_TILE}"
+            ahead = ahead if self.intake.is_one_word else f"({channel} + {PLANES_AHEAD}) * {self.plane}"
+            code(f"FETCH((uintptr_t)features + {ahead} * sizeof(float), 1);")
             floats = [code.let(isa.floats, isa("float_load", f"planes + {j} * step + {start}")) for start in starts]
             code(*(f"HOLD({x});" for x in floats), f"(void){low};")
             channels.append([self.rounded(x, scale, None if saturates else low, high) for x in floats])
             seen = [isa("float_bits", x) for x in floats]
             most.append(code.let(isa.vector, reduce(partial(isa, "max32"), seen)))
             least.append(code.let(isa.vector, reduce(partial(isa, "max_unsigned"), seen)))
+        most, least, channels = (each + each[-1:] * (self.per_word - planes) for each in (most, least, channels))
         for start, values in zip(starts, zip(*channels, strict=True), strict=True):
             word = self.narrowed(values) if saturates else self.shifted(values)
             code(isa("store32_32", f"packed[k] + {start}", word) + ";")
         self.keep_extremes(most, least, "at * 16")
-        code(f"planes += {self.per_word} * step;")
+        code(f"planes += {planes} * step;")
 
     def shifted(self, values: Sequence[str]) -> str:
         """Each stored form, made unsigned, is a digit of the word."""
@@ -130,10 +187,10 @@ class _Quantizer:
 
     def keep_extremes(self, most: list[str], least: list[str], lane: str) -> None:
         isa = self.isa
-        for merged, larger, start in ((most, "max32", "extremes"), (least, "max_unsigned", "extremes + EXTREME_LANES")):
+        for merged, larger, start in ((most, "max32", 0), (least, "max_unsigned", 16 * self.intake.words)):
             while len(merged) > 1:
                 merged = [self.code.let(isa.vector, isa(larger, *pair)) for pair in _zipped(isa, merged)]
-            where = f"{start} + {lane}"
+            where = f"extremes + {start} + {lane}"
             self.code(isa("store32_32", where, isa(larger, merged[0], isa("load32_32", where))) + ";")
 
 
@@ -142,10 +199,17 @@ def _zipped(isa: Isa, vectors: list[str]) -> list[tuple[str, str]]:
     return [(isa("zip_low", *pair), isa("zip_high", *pair)) for pair in pairs]
 
 
+def _transposed(code: Lines, isa: Isa, rows: list[str]) -> list[str]:
+    """Four vectors, within each 128 bits."""
+    for _ in range(2):
+        rows = [code.let(isa.vector, half) for pair in _zipped(isa, rows) for half in pair]
+    return rows
+
+
 def _peak(code: Lines, isa: Isa) -> None:
     """The bits of an image's largest magnitude, which order as the floats do."""
-    with code.block(f"{isa.prefix} int32_t peak_{isa.name}(const float *features)"):
-        code("const size_t size = (size_t)HEAD_CHANNELS * HEAD_CELLS;", f"int32_t lanes[{isa.lanes}], peak = 0;")
+    with code.block(f"{isa.prefix} int32_t peak_{isa.name}(const float *features, size_t size)"):
+        code(f"int32_t lanes[{isa.lanes}], peak = 0;")
         code(f"{isa.vector} peaks = {isa('splat32', 0)};")
 
         def widen(each: Isa, peak: str) -> None:
@@ -161,7 +225,12 @@ def _peak(code: Lines, isa: Isa) -> None:
 
 
 def _scale(code: Lines, isa: Isa) -> None:
+    """`scale` keeps each location's channels together, and `scale_planes` writes them `plane` floats apart."""
     arguments = "const i32 *x, size_t stride, int count, int channels, const float *scales, float *y"
+
+    def scaled(each: Isa, integers: str, scales: str) -> str:
+        return each("float_mul", each("float_from", integers), scales)
+
     with (
         code.block(f"{isa.prefix} void scale_{isa.name}({arguments})"),
         code.block("for (; count > 0; count--, x += stride, y += channels)"),
@@ -169,5 +238,21 @@ def _scale(code: Lines, isa: Isa) -> None:
         code("int c = 0;")
         for each in dict.fromkeys((isa, PORTABLE)):
             with code.block(f"for (; c + {each.lanes} <= channels; c += {each.lanes})"):
-                value = each("float_from", each("load32_32", "x + c"))
-                code(each("float_store", "y + c", each("float_mul", value, each("float_load", "scales + c"))) + ";")
+                value = scaled(each, each("load32_32", "x + c"), each("float_load", "scales + c"))
+                code(each("float_store", "y + c", value) + ";")
+    with code.block(f"{isa.prefix} void scale_planes_{isa.name}({arguments}, size_t plane)"):
+        code("size_t c = 0;")
+        if isa.lanes > 1:
+            code(f"const size_t last = (size_t)count - {isa.lanes};")
+            with (
+                code.block(f"for (; count >= {isa.lanes} && c + {QUAD} <= (size_t)channels; c += {QUAD})"),
+                code.block(f"for (size_t next = 0; next < (size_t)count; next += {isa.lanes})"),
+            ):
+                code("const size_t i = next < last ? next : last;")
+                places = (f"x + (i + {k}) * stride + c" for k in range(QUAD))
+                rows = [code.let(isa.vector, isa("load_parts", place, f"{QUAD} * stride")) for place in places]
+                for k, row in enumerate(_transposed(code, isa, rows)):
+                    value = scaled(isa, row, isa("float_splat", f"scales[c + {k}]"))
+                    code(isa("float_store", f"y + (c + {k}) * plane + i", value) + ";")
+        with code.block("for (; c < (size_t)channels; c++) for (size_t i = 0; i < (size_t)count; i++)"):
+            code(f"y[c * plane + i] = {scaled(PORTABLE, 'x[i * stride + c]', 'scales[c]')};")

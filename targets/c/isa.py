@@ -2,12 +2,20 @@
 
 A number in an operation's name is the width of a lane. `load16_8` reads 8-bit elements into 16-bit lanes.
 `dot8` adds four products of an unsigned byte and a signed one to each 32-bit lane, `dot16` two of 16 bits, and
-`dot32` one. Arithmetic wraps. `zip_low` and `zip_high` interleave within each 128 bits. `narrow` and
-`narrow_again`, where they exist, saturate four vectors into the bytes of one, less four low ends for each.
+`dot32` one. `dot8` may saturate beyond `ir.BYTE_PAIR_LIMIT` where there is an `exact_dot8`. Arithmetic wraps.
+`pack32_16` saturates two vectors into one, in order, and `widen16_low` extends the first half of one. Bytes are
+unsigned. The zips interleave within each 128 bits, and two rounds of them after `spread` leave all in order.
+`narrow` and `narrow_again`, where they exist, saturate four vectors into the bytes of one's words, less a low end each.
+`evens` and `odds` take every other lane of two vectors. `pick` takes bytes from the 16 at an address, or 0 for -128.
 """
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import product
+
+import numpy as np
+
+from hcompile.compiler import ir
 
 
 @dataclass(frozen=True, eq=False)
@@ -18,10 +26,16 @@ class Isa:
     floats: str
     templates: Mapping[str, str]
     tiles: Mapping[int, int]  # for a matrix product of so many vectors of outputs: the locations that fit beside them
+    piece: str = "__m128i"  # the type of 16 bytes
     byte_shift: int = 0  # taken from every byte that enters a product
 
     def __call__(self, operation: str, *operands: object) -> str:
         return self.templates[operation].format(*operands)
+
+    def dot(self, bits: int, weight: np.ndarray) -> str:
+        """The fastest product that is exact for these weights, which lie in words along each row."""
+        saturates = bits == 8 and "exact_dot8" in self.templates and ir.largest_pair(weight) > ir.BYTE_PAIR_LIMIT
+        return "exact_dot8" if saturates else f"dot{bits}"
 
     @property
     def prefix(self) -> str:
@@ -56,7 +70,40 @@ def _x86(width: int) -> dict[str, str]:
         "float_bits": f"{mm}_castps_{si}({{0}})",
         "float_round": f"{mm}_cvtps_epi32({{0}})",
         "float_from": f"{mm}_cvtepi32_ps({{0}})",
+        "largest": f"largest{width}({{0}})",
+        "load8_8": load[width],
+        "load_parts": f"load_parts{width}({{0}}, {{1}})",
+        "load_half": f"{mm}_castsi{width // 2}_{si}({load[width // 2]})",
+        "add8": f"{mm}_add_epi8({{0}}, {{1}})",
+        "min8": f"{mm}_min_epu8({{0}}, {{1}})",
+        "max8": f"{mm}_max_epu8({{0}}, {{1}})",
+        "splat8": f"{mm}_set1_epi8((char)({{0}}))",
+        "operand8": "{0}",
+        "mul_high16": f"{mm}_mulhrs_epi16({{0}}, {{1}})",
+        "load_piece": load[128],
+        "store_piece": "_mm_storeu_si128((void *)({0}), {1})",
+        "or_piece": "_mm_or_si128({0}, {1})",
+        "pick": f"_mm_shuffle_epi8({load[128]}, {{1}})",
     }
+
+    def permuted(vector: str, words: np.ndarray) -> str:
+        index = f"{mm}_setr_epi32({', '.join(map(str, words.ravel()))})"
+        if width == 512:
+            return f"_mm512_permutexvar_epi32({index}, {vector})"
+        return f"_mm256_permutevar8x32_epi32({vector}, {index})"
+
+    # Packing works within each 128 bits, and leaves the words of its operands interleaved.
+    words = np.arange(width // 32)
+    halves, quarters = words.reshape(-1, 2, 2).swapaxes(0, 1), words.reshape(-1, 4).T
+    templates["pack32_16"] = permuted(f"{mm}_packs_epi32({{0}}, {{1}})", halves)
+    templates["pack16_8"] = permuted(f"{mm}_packus_epi16({{0}}, {{1}})", halves)
+    both = f"{mm}_packus_epi16({mm}_packs_epi32({{0}}, {{1}}), {mm}_packs_epi32({{2}}, {{3}}))"
+    templates |= {"pack32_8": permuted(both, quarters), "spread": permuted("{0}", words.reshape(4, -1).T)}
+    for half, theirs in {"low": "lo", "high": "hi"}.items():
+        taken = f"{half.upper()}{width // 2}({{0}})"
+        templates[f"widen8_{half}"] = f"{mm}_cvtepu8_epi16({taken})"
+        templates[f"widen16_{half}"] = f"{mm}_cvtepi16_epi32({taken})"
+        templates |= {f"zip{bits}_{half}": f"{mm}_unpack{theirs}_epi{bits}({{0}}, {{1}})" for bits in (8, 16)}
     templates |= {f"float_{name}": f"{mm}_{name}_ps({{0}}, {{1}})" for name in ("mul", "div", "min", "max")}
     for bits in (16, 32):
         binary = {"add": "add", "sub": "sub", "mul": "mullo", "min": "min", "max": "max", "shift": "srai"}
@@ -70,25 +117,27 @@ def _x86(width: int) -> dict[str, str]:
 
 
 _AVX512 = _x86(512) | {
-    "store16_8": "_mm256_storeu_si256((void *)({0}), _mm512_cvtepi16_epi8({1}))",
-    "store32_8": "_mm_storeu_si128((void *)({0}), _mm512_cvtepi32_epi8({1}))",
-    "store32_16": "_mm256_storeu_si256((void *)({0}), _mm512_cvtepi32_epi16({1}))",
+    "store_half": "_mm256_storeu_si256((void *)({0}), LOW256({1}))",
+    "evens": f"_mm512_permutex2var_epi32({{0}}, _mm512_setr_epi32{tuple(range(0, 32, 2))}, {{1}})",
+    "odds": f"_mm512_permutex2var_epi32({{0}}, _mm512_setr_epi32{tuple(range(1, 32, 2))}, {{1}})",
+    "permute16": "_mm512_permutex2var_epi16({1}, {0}, {2})",
+    "choose16": "_mm512_mask_blend_epi16(_mm512_test_epi16_mask({0}, _mm512_set1_epi16({1})), {2}, {3})",
     "store_part": "_mm_storeu_si128((void *)({0}), _mm512_extracti32x4_epi32({1}, {2}))",
     "lookup": "_mm512_i32gather_epi32({1}, {0}, 4)",
     "dot8": "vpdpbusd512({0}, {1}, {2})",
     "dot16": "vpdpwssd512({0}, {1}, {2})",
 }
 _AVX2 = _x86(256) | {
-    "store16_8": "_mm_storeu_si128((void *)({0}), _mm_packus_epi16(HALVES({1})))",
-    "store32_8": "_mm_storel_epi64((void *)({0}), _mm_packus_epi16(_mm_packs_epi32(HALVES({1})), _mm_setzero_si128()))",
-    "store32_16": "_mm_storeu_si128((void *)({0}), _mm_packs_epi32(HALVES({1})))",
+    "store_half": "_mm_storeu_si128((void *)({0}), LOW128({1}))",
+    "evens": "EVERY_OTHER({0}, {1}, 0x88)",
+    "odds": "EVERY_OTHER({0}, {1}, 0xdd)",
     "store_part": "_mm_storeu_si128((void *)({0}), _mm256_extracti128_si256({1}, {2}))",
     "lookup": "_mm256_i32gather_epi32((const int *){0}, {1}, 4)",
     "dot8": "_mm256_add_epi32({0}, _mm256_madd_epi16(_mm256_maddubs_epi16({1}, {2}), _mm256_set1_epi16(1)))",
     "dot16": "_mm256_add_epi32({0}, _mm256_madd_epi16({1}, {2}))",
 }
-_AVX2 = {name: text.replace("HALVES({1})", "LOW128({1}), HIGH128({1})") for name, text in _AVX2.items()}
 _AVX_VNNI = _AVX2 | {"dot8": "vpdpbusd256({0}, {1}, {2})", "dot16": "vpdpwssd256({0}, {1}, {2})"}
+_AVX2 |= {"exact_dot8": "exact_dot256({0}, {1}, {2})"}
 
 
 def _arm() -> dict[str, str]:
@@ -98,9 +147,24 @@ def _arm() -> dict[str, str]:
         "load16_8": "(int32x4_t)vmovl_u8(vld1_u8({0}))",
         "load32_8": "(int32x4_t)vmovl_u16(vget_low_u16(vmovl_u8((uint8x8_t)vdup_n_s32(word({0})))))",
         "load32_16": "vmovl_s16(vld1_s16({0}))",
-        "store16_8": "vst1_u8({0}, vmovn_u16((uint16x8_t){1}))",
-        "store32_8": "store_bytes({0}, {1})",
-        "store32_16": "vst1_s16({0}, vmovn_s32({1}))",
+        "load8_8": whole,
+        "load_parts": whole,
+        "pack32_16": "(int32x4_t)vcombine_s16(vqmovn_s32({0}), vqmovn_s32({1}))",
+        "pack16_8": "(int32x4_t)vcombine_u8(vqmovun_s16((int16x8_t){0}), vqmovun_s16((int16x8_t){1}))",
+        "widen8_low": "(int32x4_t)vmovl_u8(vget_low_u8((uint8x16_t){0}))",
+        "widen8_high": "(int32x4_t)vmovl_high_u8((uint8x16_t){0})",
+        "widen16_low": "vmovl_s16(vget_low_s16((int16x8_t){0}))",
+        "widen16_high": "vmovl_high_s16((int16x8_t){0})",
+        "splat8": "(int32x4_t)vdupq_n_u8((uint8_t)({0}))",
+        "operand8": "signed_bytes({0})",
+        "spread": "{0}",
+        "mul_high16": "(int32x4_t)vqrdmulhq_s16((int16x8_t){0}, (int16x8_t){1})",
+        "evens": "vuzp1q_s32({0}, {1})",
+        "odds": "vuzp2q_s32({0}, {1})",
+        "largest": "vmaxvq_s32({0})",
+        "load_piece": whole,
+        "or_piece": "vorrq_s32({0}, {1})",
+        "pick": "(int32x4_t)vqtbl1q_u8(vld1q_u8((const void *)({0})), (uint8x16_t){1})",
         "and": "vandq_s32({0}, {1})",
         "xor": "veorq_s32({0}, {1})",
         "shift_left": "vshlq_n_s32({0}, {1})",
@@ -120,12 +184,18 @@ def _arm() -> dict[str, str]:
         "float_from": "vcvtq_f32_s32({0})",
     }
     templates |= {f"float_{name}": f"v{name}q_f32({{0}}, {{1}})" for name in ("mul", "div", "min", "max")}
-    templates |= dict.fromkeys(("store16_16", "store32_32", "store_part"), "vst1q_u8((void *)({0}), (uint8x16_t){1})")
+    stores = ("store16_16", "store32_32", "store_part", "store_piece")
+    templates |= dict.fromkeys(stores, "vst1q_u8((void *)({0}), (uint8x16_t){1})")
+    for name in ("add", "min", "max"):
+        templates[f"{name}8"] = f"(int32x4_t)v{name}q_u8((uint8x16_t){{0}}, (uint8x16_t){{1}})"
+    for (half, number), bits in product({"low": 1, "high": 2}.items(), (8, 16)):
+        lanes = f"(uint{bits}x{128 // bits}_t)"
+        templates[f"zip{bits}_{half}"] = f"(int32x4_t)vzip{number}q_u{bits}({lanes}{{0}}, {lanes}{{1}})"
     for bits in (16, 32):
         for name, sign in {"add": "u", "sub": "u", "mul": "u", "min": "s", "max": "s"}.items():
             lanes = f"({'uint' if sign == 'u' else 'int'}{bits}x{128 // bits}_t)"
             templates[f"{name}{bits}"] = f"(int32x4_t)v{name}q_{sign}{bits}({lanes}{{0}}, {lanes}{{1}})"
-        templates[f"shift{bits}"] = f"(int32x4_t)vshrq_n_s{bits}((int{bits}x{128 // bits}_t){{0}}, {{1}})"
+        templates[f"shift{bits}"] = f"(int32x4_t)((int{bits}x{128 // bits}_t){{0}} >> ({{1}}))"
         templates[f"splat{bits}"] = f"(int32x4_t)vdupq_n_s{bits}((int{bits}_t)({{0}}))"
         templates[f"load{bits}_{bits}"] = whole
     for bits in (8, 16, 32):
@@ -139,6 +209,7 @@ def _portable() -> dict[str, str]:
     """One lane. An operand of a product is a pointer to its four bytes."""
     templates = {f"{name}32": f"{name}32({{0}}, {{1}})" for name in ("add", "sub", "mul", "min", "max")}
     templates |= {"shift32": "({0} >> {1})", "splat32": "{0}", "and": "({0} & {1})", "total": "{0}"}
+    templates["largest"] = "{0}"
     templates |= {"lookup": "{0}[{1}]", "float_mul": "{0} * {1}", "float_div": "{0} / {1}", "float_from": "(float){0}"}
     templates |= {"float_load": "*({0})", "float_store": "*({0}) = {1}", "float_splat": "{0}"}
     templates |= {"float_bits": "float_bits({0})", "float_round": "float_round({0})"}
@@ -154,7 +225,7 @@ def _portable() -> dict[str, str]:
 PORTABLE = Isa("portable", 1, "int32_t", "float", _portable(), {4: 2})
 ISAS = (  # the slowest first
     PORTABLE,
-    Isa("arm_dot", 4, "int32x4_t", "float32x4_t", _arm(), {4: 6}, byte_shift=128),
+    Isa("arm_dot", 4, "int32x4_t", "float32x4_t", _arm(), {4: 6}, "int32x4_t", byte_shift=128),
     Isa("avx2", 8, "__m256i", "__m256", _AVX2, {2: 4}),
     Isa("avx_vnni", 8, "__m256i", "__m256", _AVX_VNNI, {2: 6}),
     Isa("avx512_vnni", 16, "__m512i", "__m512", _AVX512, {1: 12, 2: 12, 3: 8, 4: 6}),
