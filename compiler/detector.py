@@ -8,12 +8,17 @@ from msgspec import Meta
 
 from hcompile.compiler import ir
 from hcompile.compiler.ir.ranges import InvalidGraph, output_grids
+from hcompile.errors import InputError
 
 if TYPE_CHECKING:
     from hcompile.compiler.ir.floatgraph import FloatBuilder, FloatGraph
 
 INPUT_NAME = "features"
 OUTPUT_NAMES = CLASSES, BOXES, CENTERNESS = "class_logits", "box_logs", "centerness_logits"
+
+
+class NotAHead(InputError):
+    """A model whose outputs are not a head's three. It may still compile as a network."""
 
 
 class Band(NamedTuple):
@@ -26,12 +31,14 @@ class Band(NamedTuple):
 
 @dataclass(frozen=True)
 class Detector:
+    """A network has no bands, and no classes unless it has a decoder."""
+
     class_count: int
     bands: list[Band]
 
     @property
     def sizes(self) -> dict[str, int]:
-        return {"classes": self.class_count}
+        return {"classes": self.class_count} if self.class_count else {}
 
     def check(self, graph: ir.Graph) -> None:
         shapes = [(name, output[0].scale.shape) for name, output in graph.outputs.items()]

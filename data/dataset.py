@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, NamedTuple
 
-import numpy as np
 from msgspec import Meta
 
 from hcompile.data.images import Size
@@ -125,15 +124,3 @@ def with_size(sample: Sample, upright_size: Callable[[str], Size | None]) -> Sam
 
 def _comparable(name: str) -> str:
     return re.sub(r"[\s_-]+", " ", unicodedata.normalize("NFC", name)).strip().casefold()
-
-
-def coco_results(image_id: int | str, detections: np.ndarray, category_ids: Sequence[int]) -> list[dict[str, object]]:
-    return [
-        {
-            "image_id": image_id,
-            "category_id": category_ids[int(index)],
-            "bbox": [x1, y1, x2 - x1, y2 - y1],
-            "score": score,
-        }
-        for x1, y1, x2, y2, score, index in detections.tolist()
-    ]

@@ -12,9 +12,10 @@ from tokenize import TokenError
 from typing import Any
 
 import numpy as np
+from msgspec.structs import asdict
 
 from hcompile.compiler import ir
-from hcompile.data.backbone import Backbone
+from hcompile.data.backbone import Backbone, as_stored
 from hcompile.data.cache import INDEX, read_index, row_path, view_paths
 from hcompile.data.images import Size, image_size, list_images, open_image
 from hcompile.data.views import View
@@ -22,19 +23,22 @@ from hcompile.errors import InputError, prefixed, reading
 from hcompile.files import sha256
 from hcompile.provenance import BackboneRecord
 from hcompile.runtime.arrays import as_array
+from hcompile.runtime.descriptions import Preprocessing
+from hcompile.runtime.preprocess import preprocess
 from hcompile.settings import MAX_GRID_SIDE
 from hcompile.terminal import complain
 
 CHANNELS_LAST = "if it is [N, H, W, C], save it as [N, C, H, W] by transpose(0, 3, 1, 2)"
+ARCHIVES = (".pt", ".pth", ".npz", ".safetensors")
 
-FeaturesLike = str | PathLike[str] | np.ndarray
+FeaturesLike = str | PathLike[str] | np.ndarray | tuple[np.ndarray, ...] | Mapping[str, np.ndarray]
 
 
 @dataclass(frozen=True)
 class Features:
     label: str
     count: int
-    read: Callable[[int], np.ndarray]
+    read: Callable[[int], Any]
     grid: ir.Grid
     names: list[str] | None = None  # of the images, relative to `folder`
     size: Callable[[int], Size] | None = None
@@ -44,6 +48,8 @@ class Features:
     backbone: Backbone | None = None  # if reading runs one
     views: Callable[[int], list[View]] = field(default=lambda _: [])  # the augmented ones that are stored of an image
     read_view: Callable[[int, View], np.ndarray] | None = None
+    pixels: "Features | None" = None  # what that backbone takes
+    is_stored: bool = True  # else each is made from its image's file when it is read
 
     @property
     def record(self) -> BackboneRecord | None:
@@ -54,7 +60,7 @@ class Features:
         return self.count
 
     def __getitem__(self, index: int) -> np.ndarray:
-        """[C, H, W]"""
+        """[C, H, W]. A network's are as it takes them, and a tuple if it takes several."""
         return self.read(index)
 
     def check_channels(self, wanted: int) -> None:
@@ -74,13 +80,18 @@ class Features:
 
 def fingerprint(image: np.ndarray, precision: type = np.float32) -> str:
     """Tells images apart, whichever float type their features came in. Empty for a constant, which is no image."""
+    image = image[0] if isinstance(image, tuple) else image
     with np.errstate(over="ignore"):
         sample: np.ndarray = image.ravel()[:: max(1, image.size // 4096) | 1].astype(precision)
     return hashlib.sha256(sample.tobytes()).hexdigest()[:16] if sample.min() < sample.max() else ""
 
 
-def is_image_folder(source: FeaturesLike) -> bool:
-    return isinstance(source, str | PathLike) and Path(source).is_dir() and not (Path(source) / INDEX).exists()
+def is_folder(source: object) -> bool:
+    return isinstance(source, str | PathLike) and Path(source).is_dir()
+
+
+def is_image_folder(source: object) -> bool:
+    return is_folder(source) and not Path(str(source), INDEX).exists()
 
 
 def open_features(source: FeaturesLike, grid: ir.Grid | None, default_grid: ir.Grid | None = None) -> Features:
@@ -90,12 +101,12 @@ def open_features(source: FeaturesLike, grid: ir.Grid | None, default_grid: ir.G
         features = _from_array("the features", lambda: array, grid, default_grid)
     elif (path := Path(source)).is_dir():
         features = _from_cache(path)
-    elif path.suffix.lower() in (".pt", ".pth", ".npz", ".safetensors"):
+    elif path.suffix.lower() in ARCHIVES:
         tensor = _load_tensor(path)
         features = _from_array(str(path), lambda: tensor, grid, default_grid)
     else:
         # Mapped anew for each image, so that pages already read do not count as this process's memory.
-        features = _from_array(str(path), lambda: _map_array(path), grid, default_grid)
+        features = _from_array(str(path), lambda: map_array(path), grid, default_grid)
     if not features.count:
         raise InputError(f"{features.label} holds no images")
     own = "{}x{}".format(*features.grid)
@@ -110,16 +121,10 @@ def open_features(source: FeaturesLike, grid: ir.Grid | None, default_grid: ir.G
     return features
 
 
-def from_images(
-    folder: Path,
-    open_backbone: Callable[[], Backbone],
-    grid: ir.Grid,
-    letterbox: str,
-    sizes: Mapping[str, Size | None],
-    limit: int | None,
-    lenient: bool,
-) -> Features:
-    """The images named in `sizes`, else all; `folder` may be one image. Reading one runs the backbone."""
+def find_images(
+    folder: Path, sizes: Mapping[str, Size | None], limit: int | None, lenient: bool
+) -> Callable[[Preprocessing], Features]:
+    """The images named in `sizes`, else all; `folder` may be one image. The result prepares them for a model."""
     if not folder.exists():
         raise InputError(f"there is no folder or image {folder}")
     if folder.is_file():
@@ -129,24 +134,32 @@ def from_images(
     missing = [name for name in names if not os.path.isfile(folder / name)]  # noqa: PTH113, a name may be too long
     if missing and (not lenient or missing == names):
         raise InputError(f"the image {missing[0]} is not in {folder}")
-    backbone = open_backbone()
-
-    @lru_cache(maxsize=64)
-    def read(index: int, view: View | None = None) -> np.ndarray:
-        image = open_image(folder / names[index], sizes.get(names[index]))
-        with prefixed(names[index]):
-            return backbone.features(view.render(image) if view else image, grid, letterbox)
 
     def size(index: int) -> Size:
         return sizes.get(names[index]) or image_size(folder / names[index])
 
-    def file_hash(index: int) -> str:
-        return sha256(folder / names[index])
+    def prepared(steps: Preprocessing) -> Features:
+        def read(index: int, view: View | None = None) -> np.ndarray:
+            image = open_image(folder / names[index], sizes.get(names[index]))
+            return preprocess(view.render(image) if view else image, asdict(steps))
 
-    describe = cache(lambda: backbone.record(grid, letterbox))
-    return Features(
-        str(folder), len(names), read, grid, names, size, folder, describe, file_hash, backbone, read_view=read
-    )
+        found = Features(str(folder), len(names), read, steps.size[::-1], names, size, folder, read_view=read)
+        return replace(found, file_hash=lambda index: sha256(folder / names[index]), is_stored=False)
+
+    return prepared
+
+
+def from_pixels(pixels: Features, run: Callable[[np.ndarray], np.ndarray]) -> Features:
+    """Reading an image runs a backbone."""
+
+    @lru_cache(maxsize=64)
+    def read(index: int, view: View | None = None) -> np.ndarray:
+        assert pixels.names and pixels.read_view
+        image = pixels.read_view(index, view) if view else pixels[index]
+        with prefixed(pixels.names[index]):
+            return as_stored(run(image))
+
+    return replace(pixels, read=read, read_view=read, pixels=pixels)
 
 
 def _from_cache(folder: Path) -> Features:
@@ -156,7 +169,7 @@ def _from_cache(folder: Path) -> Features:
             f"the cache {folder} lacks {missing} of its images; run `hcompile features` again to finish it"
         )
 
-    channels = cache(lambda: _map_array(row_path(folder, index.images[0])).shape[:1])
+    channels = cache(lambda: map_array(row_path(folder, index.images[0])).shape[:1])
 
     def views(position: int) -> list[View]:
         row = index.images[position]
@@ -164,7 +177,7 @@ def _from_cache(folder: Path) -> Features:
 
     def read(position: int, view: View | None = None) -> np.ndarray:
         path = row_path(folder, index.images[position], view)
-        image = _map_array(path)
+        image = map_array(path)
         if image.shape != (*channels(), *index.grid) or image.dtype != np.float16:
             raise InputError(f"{path} does not fit its cache; delete it and run `hcompile features` again")
         return np.array(image)
@@ -207,7 +220,7 @@ def _from_array(label: str, array: Callable[[], Any], grid: ir.Grid | None, defa
     return replace(features, read=lambda index: features[index].T.reshape(-1, rows, columns), grid=(rows, columns))
 
 
-def _map_array(path: Path) -> np.ndarray:
+def map_array(path: Path) -> np.ndarray:
     with reading(f"the features {path}", SyntaxError, OverflowError, TypeError, TokenError):
         return np.lib.format.open_memmap(path, "r")
 

@@ -37,7 +37,7 @@ def record_images(images: Sequence[Hashes], earlier: TrainingImages | None) -> T
 
 
 def refuse_training_images(features: Features, rows: Rows, trained: TrainingImages | None) -> Features:
-    """Features that a backbone has yet to compute are checked when they are read from the result."""
+    """Features that are yet to be computed are checked when they are read from the result."""
     if trained is None:
         return features
     known, names = {*trained.fingerprints.split(), *trained.files.split()}, {row: x.name for x, row in rows}
@@ -54,7 +54,7 @@ def refuse_training_images(features: Features, rows: Rows, trained: TrainingImag
         refuse([row] if _fingerprint(image := features[row]) in known else [])
         return image
 
-    if features.backbone:
+    if not features.is_stored:
         refuse([row for row in names if features.file_hash(row)[:DIGITS] in known])
         return replace(features, read=read)
     refuse([row for row in names if known.intersection(hashes_of(features, row))])

@@ -2,13 +2,15 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 from hcompile.data.dataset import SLACK, UNKNOWN_SIZE, Box, Dataset, Sample, with_size
 from hcompile.data.features import Features
-from hcompile.data.images import Size, image_size, images_among, same_shape
+from hcompile.data.images import Size, image_size, images_among
 from hcompile.data.paths import first_existing, list_files, match_names
 from hcompile.errors import InputError
+from hcompile.runtime.decode import image_ids
+from hcompile.runtime.preprocess import same_shape
 from hcompile.terminal import complain
 
 FAR = 0.1  # of an image's side: more than an object that the edge cuts off explains
@@ -104,13 +106,9 @@ def _check_boxes(dataset: Dataset, samples: list[Sample], folder: Path) -> None:
 
 
 def unlabelled_rows(features: Features, frame: Size) -> Rows:
-    """Ids are the files' names where those are distinct numbers, as in COCO; else their positions.
-
-    Images of unknown size fill the `frame`.
-    """
+    """Images of unknown size fill the `frame`."""
     names = features.names or [str(row) for row in range(len(features))]
-    numbers = [int(stem) for name in names if (stem := PurePosixPath(name).stem).isdecimal() and len(stem) < 19]
-    ids = numbers if len(set(numbers)) == len(names) else range(len(names))
+    ids = image_ids(names)
     size, rows = features.size or (lambda _: frame), {name: row for row, name in enumerate(names)}
     samples = (with_size(Sample(ids[rows[name]], name, UNKNOWN_SIZE, []), lambda x: size(rows[x])) for name in names)
     return list(zip(samples, range(len(names)), strict=True))

@@ -1,24 +1,37 @@
 """The one place where the features that a user names are opened, and checked against the head and the images."""
 
 import os
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, cached_property, partial
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, TypeAlias, TypeVar
 
 import msgspec
 
 from hcompile.compiler import ir
+from hcompile.compiler.ir.host import TensorSpec
 from hcompile.data.backbone import Backbone, BackboneLike, open_backbone
 from hcompile.data.dataset import Dataset
-from hcompile.data.features import Features, FeaturesLike, from_images, is_image_folder, open_features
+from hcompile.data.features import (
+    Features,
+    FeaturesLike,
+    find_images,
+    from_pixels,
+    is_folder,
+    is_image_folder,
+    open_features,
+)
 from hcompile.data.images import Size
+from hcompile.data.inputs import open_arrays, open_inputs
 from hcompile.data.labels import read_dataset
 from hcompile.data.rows import Rows, rows_in, sizes_in, unlabelled_rows
 from hcompile.errors import InputError, prefixed, refuse_unused
 from hcompile.files import StrPath, sha256
 from hcompile.provenance import LAST, BackboneRecord, Provenance, format_blocks
+from hcompile.runtime.artifact import Program
 from hcompile.runtime.decode import frame_of
+from hcompile.runtime.descriptions import Preprocessing
 from hcompile.settings import DEFAULT_GRID, Settings
 from hcompile.terminal import complain
 
@@ -36,6 +49,8 @@ class Requirements:
     default_grid: ir.Grid | None = None  # for images and tokens, which have none of their own
     frame: Size = (1, 1)  # the size of an image whose own is unknown
     blocks: list[int] | None = None  # of the backbone, where no head's record says
+    inputs: Sequence[TensorSpec] = ()  # of a model that takes something other than a backbone's features
+    preprocessing: Preprocessing | None = None  # if that is images
 
     @classmethod
     def of_head(cls, settings: Settings, provenance: Provenance) -> "Requirements":
@@ -46,6 +61,15 @@ class Requirements:
     def of_compiled(cls, settings: Settings, provenance: Provenance) -> "Requirements":
         frame = frame_of(msgspec.structs.asdict(settings))
         return cls(settings.letterbox, settings.grid, provenance.backbone, frame=frame)
+
+    @classmethod
+    def of_program(cls, program: Program) -> "Requirements":
+        manifest = program.manifest
+        if manifest.settings.grid and not manifest.preprocessing:
+            return cls.of_compiled(manifest.settings, manifest.provenance)
+        steps, decoding = manifest.preprocessing, manifest.decoding
+        frame = steps.size if steps else decoding.frame if decoding else (1, 1)
+        return cls(backbone=manifest.provenance.backbone, frame=frame, inputs=program.inputs, preprocessing=steps)
 
 
 class FeatureReader:
@@ -66,16 +90,20 @@ class FeatureReader:
         """Stored `features`, or else those of the images. If `lenient`, a bad image is left to the caller."""
         if limit is not None and limit < 1:
             raise InputError(f"--limit must be at least 1, not {limit}")
+        folder = Path(images) if images else dataset and dataset.image_folder
+        if needs.inputs and is_folder(features):
+            if not (needs.preprocessing and folder):
+                wanted = "images" if needs.preprocessing else "its own input as an array"
+                raise InputError(f"{features} is a folder of features, but this model takes {wanted}")
+            refuse_unused("features", "this model takes images, and not their features")
+            features = None
         if features is not None:
             source = self._stored(needs, features, images)
-        elif folder := Path(images) if images else dataset and dataset.image_folder:
-            grid, sizes = needs.grid or needs.default_grid or DEFAULT_GRID, sizes_in(dataset, folder) if dataset else {}
-            backbone = partial(self._backbone_for, folder, needs)
-            source = from_images(folder, backbone, grid, needs.letterbox or "top-left", sizes, limit, lenient)
+        elif folder:
+            source = self._from_images(needs, folder, sizes_in(dataset, folder) if dataset else {}, limit, lenient)
         else:
-            raise InputError(
-                "give --features, or --images" + " and --backbone" * (not self.backbone and not needs.backbone)
-            )
+            needs_backbone = not (self.backbone or needs.backbone or needs.inputs)
+            raise InputError("give --features, or --images" + " and --backbone" * needs_backbone)
         rows = (rows_in(dataset, source) if dataset else unlabelled_rows(source, needs.frame))[:limit]
         if not lenient and (fault := next((sample.fault for sample, _ in rows if sample.fault), None)):
             raise InputError(fault)
@@ -83,7 +111,7 @@ class FeatureReader:
             complain(
                 f"{source.label} has only {len(rows)} of the {count} images of {dataset.path}; the rest are left out"
             )
-        return (source if source.backbone else _with_images(source, rows, dataset, bool(images))), rows
+        return (_with_images(source, rows, dataset, bool(images)) if source.is_stored else source), rows
 
     def open_data(self, needs: Requirements, source: FeaturesLike, limit: int | None = None) -> Features:
         """For an option that takes stored features or a folder of images."""
@@ -109,7 +137,23 @@ class FeatureReader:
         if self.backbone != record.name:
             self.given.check_gives(record, whose)
 
-    def _backbone_for(self, folder: Path, needs: Requirements) -> Backbone:
+    def _from_images(
+        self, needs: Requirements, folder: Path, sizes: Mapping[str, Size | None], limit: int | None, lenient: bool
+    ) -> Features:
+        if needs.inputs and not needs.preprocessing:
+            raise InputError(
+                "this model was compiled without preprocessing, so it cannot read images; give its own input as "
+                "--features, or compile it with a --decoder or with --resize and the other preprocessing settings"
+            )
+        prepared = find_images(folder, sizes, limit, lenient)
+        if needs.preprocessing:
+            return prepared(needs.preprocessing)
+        backbone, letterbox = self.backbone_for(needs, f"the images in {folder}"), needs.letterbox or "top-left"
+        grid = needs.grid or backbone.own_grid or needs.default_grid or DEFAULT_GRID
+        features = from_pixels(prepared(backbone.preprocessing(grid, letterbox)), backbone)
+        return replace(features, grid=grid, backbone=backbone, describe=cache(lambda: backbone.record(grid, letterbox)))
+
+    def backbone_for(self, needs: Requirements, purpose: str) -> Backbone:
         record = needs.backbone
         if self.backbone is not None:
             backbone, self._is_used = self.given, True
@@ -118,13 +162,16 @@ class FeatureReader:
                 backbone = self._load(record.name)
         else:
             advice = f"pass the head's own backbone, {record.name}, from Python" if record else "name a --backbone"
-            raise InputError(f"to use the images in {folder}, {advice}; or give stored features")
+            raise InputError(f"to use {purpose}, {advice}" + "; or give stored features" * (not needs.inputs))
         if record:
             backbone.check_gives(record, "the head is for")
         return backbone.with_blocks(needs.blocks or (record.blocks if record else [LAST]))
 
     def _stored(self, needs: Requirements, features: FeaturesLike, images: StrPath | None) -> Features:
-        source = open_features(features, needs.grid, needs.default_grid)
+        if needs.inputs:
+            source = open_inputs(open_arrays(features), needs.inputs)
+        else:
+            source = open_features(features, needs.grid, needs.default_grid)
         if record := source.record:
             if needs.letterbox not in (None, record.letterbox):
                 raise InputError(

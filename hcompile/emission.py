@@ -9,7 +9,7 @@ from hcompile.errors import InputError
 from hcompile.files import sha256, write_json
 from hcompile.outputs import files_in, replacing_folder
 from hcompile.runtime import decode
-from hcompile.runtime.artifact import CLASSES, GRAPH, KIND, MANIFEST, Program
+from hcompile.runtime.artifact import CLASSES, GRAPH, KIND, MANIFEST, OWN_DECODER, Program
 from hcompile.targets import get_target, is_exact, options_of
 from hcompile.targets.support import supported_graph
 
@@ -25,9 +25,22 @@ def emit(program: Program, target: str, folder: Path) -> Program:
         options = options_of(target, program.manifest.settings)
         get_target(target).emit(graph, program.detector, options, draft)
         (draft / GRAPH).write_bytes(storage.to_bytes(program.graph))
-        shutil.copyfile(decode.__file__, draft / "decode.py")
+        _write_scripts(program, draft)
         write_json(draft / CLASSES, program.class_names)
         files = {name: sha256(draft / name) for name in files_in(draft)}
         program = program.with_manifest(hcompile_version=__version__, target=target, files=files)
         write_json(draft / MANIFEST, program.manifest)
     return program
+
+
+def _write_scripts(program: Program, folder: Path) -> None:
+    """Copies of hcompile's own modules, which find each other in the folder."""
+    manifest, modules = program.manifest, ["decode"]
+    if program.function_file:
+        shutil.copyfile(program.function_file, folder / OWN_DECODER)
+    is_decoded = manifest.bands or (manifest.decoding and (manifest.decoding.fields or program.function_file))
+    if manifest.preprocessing:
+        modules += ["preprocess", "detect"] if is_decoded else ["preprocess"]
+    for name in (f"{module}.py" for module in modules):
+        source = Path(decode.__file__).with_name(name).read_bytes()
+        (folder / name).write_bytes(source.replace(b"from hcompile.runtime.", b"from "))

@@ -34,8 +34,12 @@ def read_json(path: Path, most_bytes: int = MAX_JSON_BYTES, **options: Any) -> A
 
 
 def read_versioned(path: Path, kind: type[T], version: int) -> T:
+    """An earlier version lacks only fields whose defaults say what it meant, so it is read as the present one."""
     fields = read_json(path)
-    check_version(path, fields.get("format_version") if isinstance(fields, dict) else None, version)
+    found = fields.get("format_version") if isinstance(fields, dict) else None
+    if found in range(1, version):
+        fields["format_version"] = found = version
+    check_version(path, found, version)
     with reading(path, msgspec.ValidationError):
         return msgspec.convert(fields, kind)
 

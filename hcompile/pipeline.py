@@ -1,31 +1,38 @@
 """The compiler from end to end."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from msgspec import structs
+
 from hcompile.compiler.frontend.output_activation import sample_outputs
-from hcompile.compiler.ir.floatgraph import FloatGraph
-from hcompile.compiler.passes.decisions import with_decisions, with_fewest_layers
+from hcompile.compiler.ir import interpreter
+from hcompile.compiler.ir.floatgraph import rms_errors
+from hcompile.compiler.passes.decisions import with_fewest_layers
 from hcompile.compiler.passes.fold import fold
 from hcompile.emission import emit
 from hcompile.errors import prefixed
 from hcompile.job import CompileJob, ModelLike, prepare
+from hcompile.job.base import BackboneJob, FloatModel, Maps
 from hcompile.quantize.check import checked_errors
 from hcompile.quantize.fake import fake_quantized
 from hcompile.quantize.lowering import lower
+from hcompile.quantize.network import QuantizedNetwork, join, quantize_network
 from hcompile.quantize.objective import DetectionObjective
 from hcompile.quantize.plan import Plan, describe_plan
 from hcompile.quantize.planner import Planner
 from hcompile.quantize.sensitivity import rounding_costs
 from hcompile.runtime.artifact import Program
+from hcompile.settings import Settings
 from hcompile.targets import is_exact
+from hcompile.targets.support import UnsupportedOp, refuse_unsupported
 
 
 class Compiled(NamedTuple):
     program: Program
-    float_head: FloatGraph  # what it is measured against
+    float_head: FloatModel  # what it is measured against
 
 
 def compile_model(
@@ -34,17 +41,36 @@ def compile_model(
     destination: tuple[str, Path] | None = None,
     *,
     progress: bool = False,
+    targets: Sequence[str] = (),
     **sources: Any,
 ) -> Compiled:
-    """`destination` is a target and its folder. `sources` are `prepare`'s."""
+    """`destination` is a target and its folder; `targets` are any others that it is for. `sources` are `prepare`'s."""
+    target, targets = destination and destination[0], [*targets, *(destination or ())[:1]]
     job = prepare(model, given, **sources)  # a front end makes the float graph
+    for each in targets:
+        check_target(job, each)  # before the work
     with prefixed(job.label):
-        planner = make_planner(job)  # passes rewrite it, and calibration runs it
-        plan = planner.plan(progress)  # Brevitas rounds its weights
-        program = lower_and_check(job, planner, plan, destination and destination[0])  # the threshold graph
+        if job.network:
+            program = compile_network(job, targets, progress)  # the same steps, keeping bytes between layers
+        else:
+            planner = make_planner(job)  # passes rewrite it, and calibration runs it
+            plan = planner.plan(progress)  # Brevitas rounds its weights
+            program = lower_and_check(job, planner, plan, target)  # the threshold graph
+    if job.backbone:
+        program = join_backbone(job, job.backbone, program, targets, progress)  # a network too, put before it
     if destination:
         program = emit(program, *destination)  # a target writes its files
-    return Compiled(program, with_decisions(job.graph, job.settings))
+    return Compiled(program, job.float_model)
+
+
+def check_target(job: CompileJob, target: str) -> None:
+    refuse_unsupported(target, job.graph.ops, job.graph.labels)
+    if job.backbone:
+        try:
+            refuse_unsupported(target, job.backbone.graph.ops, job.backbone.graph.labels)
+        except UnsupportedOp as error:
+            advice = f"The head alone compiles for {target}: leave out --with-backbone"
+            raise UnsupportedOp(f"the backbone {job.backbone.name}: {error}. {advice}") from error
 
 
 def make_planner(job: CompileJob) -> Planner:
@@ -57,8 +83,42 @@ def make_planner(job: CompileJob) -> Planner:
 
 def lower_and_check(job: CompileJob, planner: Planner, plan: Plan, target: str | None = None) -> Program:
     graph, fake = lower(planner.graph, plan), fake_quantized(planner, plan)
-    return replace(job.program(graph), fake_quantized=fake).with_manifest(
-        plan=describe_plan(planner.graph, plan),
-        errors=checked_errors(planner, plan, fake if target and not is_exact(target) else graph),
-        rounding_costs=rounding_costs(planner.tile, plan.input, planner.matrices, planner.roundings, planner.probe),
+    provenance = structs.replace(job.provenance, notes=job.provenance.notes + planner.weighted.describe())
+    return (
+        replace(job, provenance=provenance)
+        .program(graph, fake)
+        .with_manifest(
+            plan=describe_plan(planner.graph, plan),
+            errors=checked_errors(planner, plan, fake if target and not is_exact(target) else graph),
+            rounding_costs=rounding_costs(planner.tile, plan.input, planner.matrices, planner.roundings, planner.probe),
+        )
+    )
+
+
+def compile_network(job: CompileJob, targets: Sequence[str], progress: bool) -> Program:
+    assert job.images
+    network = quantize_network(job.graph, Maps(job.images, job.graph, job.specs), job.settings, progress)
+    program = job.program(network.graph, None if all(map(is_exact, targets)) else network.fake_quantized())
+    errors = {job.specs[name].name: error for name, error in network.errors.items()}
+    return program.with_manifest(plan=network.plan, errors=errors)
+
+
+def quantize_backbone(backbone: BackboneJob, accumulator_bits: int | None, progress: bool) -> QuantizedNetwork:
+    with prefixed(f"the backbone {backbone.name} on {backbone.pixels.label}"):
+        return quantize_network(backbone.graph, backbone.images, Settings(accumulator_bits=accumulator_bits), progress)
+
+
+def join_backbone(
+    job: CompileJob, backbone: BackboneJob, head: Program, targets: Sequence[str], progress: bool
+) -> Program:
+    network, specs = quantize_backbone(backbone, job.settings.accumulator_bits, progress), head.graph.specs
+    graph, fake = replace(join(network.graph, replace(head.graph, specs={})), specs=specs), None
+    if head.fake_quantized and not all(map(is_exact, targets)):
+        fake = replace(join(network.fake_quantized(), head.fake_quantized), specs=specs)
+    image = backbone.pixels[0][None]
+    errors = rms_errors(job.float_model(image), interpreter.run(graph, image))
+    return replace(head, graph=graph, fake_quantized=fake).with_manifest(
+        plan=[*network.plan, *head.manifest.plan],
+        errors={spec.name: float(f"{error:.3g}") for spec, error in zip(head.manifest.outputs, errors, strict=True)},
+        rounding_costs=[],  # the head's own are a small part of the error
     )

@@ -28,6 +28,7 @@ class BackboneRecord(msgspec.Struct, frozen=True, kw_only=True):
     deviation: list[Number] | None = None
     # Whose outputs, counted from 0, are stacked along the channels.
     blocks: Annotated[list[Block], Meta(min_length=1, max_length=1000)] = msgspec.field(default_factory=lambda: [LAST])
+    compiled: bool = False  # it ran in integers. The probes are the float backbone's all the same
 
     def matches(self, other: "BackboneRecord") -> bool:
         """Whether they make the same features of one image on one grid. Names decide only if no probes compare."""
@@ -45,6 +46,7 @@ class BackboneRecord(msgspec.Struct, frozen=True, kw_only=True):
             "mean": _numbers(self.mean),
             "deviation": _numbers(self.deviation),
             "blocks": format_blocks(self.blocks),
+            "compiled": self.compiled and "to C",
         }
         return f"{self.name} ({', '.join(f'{name} {fact}' for name, fact in facts.items() if fact)})"
 
@@ -61,7 +63,9 @@ class TrainingImages(msgspec.Struct, frozen=True, kw_only=True):
 class Provenance(msgspec.Struct, frozen=True, kw_only=True):
     given: list[str] = []  # the settings that the user stated
     recorded: list[str] = []  # those that the checkpoint did
-    from_data: list[str] = []  # those that the features did; all others are assumed
+    from_data: list[str] = []  # those that the features did
+    from_preset: list[str] = []  # those that a network's decoder brought; all others are assumed
+    unused: list[str] = []  # those that do not apply to a network
     notes: list[str] = []  # choices made in reading the checkpoint, in words
     backbone: BackboneRecord | None = None
     training_images: TrainingImages | None = None

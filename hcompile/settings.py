@@ -15,9 +15,16 @@ MAX_GRID_SIDE = 512
 DEFAULT_GRID = (40, 40)
 ASSUMED = ("grid", "activation", "bands", "stride", "letterbox", "box_form", "box_units", "norm_eps")
 DECODING = ("score_threshold", "max_candidates", "nms_iou", "max_detections")
+HEAD_ONLY = ("activation", "bands", "norm_eps", "matrices", "decisions", "decision_threshold")
+PREPROCESSING = ("image_size", "resize", "fill", "channel_order", "pixel_scale", "mean", "deviation")
+NETWORK_ONLY = ("decoder", "anchors", "box_bins", *PREPROCESSING)
 
 T = TypeVar("T", bound=msgspec.Struct)
 Side = Annotated[int, Meta(ge=1, le=MAX_GRID_SIDE)]
+ImageSide = Annotated[int, Meta(ge=1, le=4096)]
+Letterbox = Literal["top-left", "center"]
+Resize = Literal["letterbox", "stretch"]
+ChannelOrder = Literal["rgb", "bgr"]
 
 
 class _HeadSettings(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
@@ -39,13 +46,11 @@ class _HeadSettings(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_
     ] = None
     outputs: Annotated[
         str | None,
-        Meta(description="for a .pt2: the keys or positions of its classes, boxes and centerness, as cls,reg,ctr"),
+        Meta(description="a head's classes, boxes and centerness, as cls,reg,ctr; or the tensors that a network keeps"),
     ] = None
     norm_eps: Annotated[float, Meta(gt=0, le=1, description="LayerNorm's epsilon")] = 1e-5
     stride: Annotated[int, Meta(ge=1, le=1024, description="frame pixels between locations of the first band")] = 16
-    letterbox: Annotated[Literal["top-left", "center"], Meta(description="where the image lies in the frame")] = (
-        "top-left"
-    )
+    letterbox: Annotated[Letterbox, Meta(description="where the image lies in the frame")] = "top-left"
     box_form: Annotated[
         Literal["logs", "distances"] | None,
         Meta(description="what the box outputs are (default: the checkpoint's, or what their last layer shows)"),
@@ -87,6 +92,47 @@ class _HeadSettings(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_
         Meta(description="emit a 0 or 1 for each class and location, from its logit alone or from its score"),
     ] = None
     decision_threshold: Annotated[float, Meta(ge=0.001, le=0.999, description="where --decisions fire")] = 0.3
+    with_backbone: Annotated[
+        bool, Meta(description="compile the backbone too, so that the model takes pixels; --calib must be images")
+    ] = False
+    decoder: Annotated[
+        str | None,
+        Meta(
+            description="how a network's outputs become boxes: fcos, torchvision-fcos, retinanet, centernet, "
+            "fastestdet, yolov5, yolov5-raw, yolov8, yolov8-raw, yolox, corners, or your own FILE.py:FUNCTION"
+        ),
+    ] = None
+    anchors: Annotated[
+        str | None,
+        Meta(description="widths x heights for each level, finest first, as 10x13,16x30/30x61,62x45"),
+    ] = None
+    box_bins: Annotated[
+        Annotated[int, Meta(ge=2, le=256)] | None,
+        Meta(description="the bins of a box's side, for the decoder yolov8-raw (default: 16)"),
+    ] = None
+    image_size: Annotated[
+        tuple[ImageSide, ImageSide] | None,
+        Meta(description="rows x columns of a network's input, where the model leaves them open"),
+    ] = None
+    resize: Annotated[
+        Resize | None, Meta(description="how an image is fitted to a network's input (default: stretch)")
+    ] = None
+    fill: Annotated[
+        Annotated[int, Meta(ge=0, le=255)] | None, Meta(description="the grey of the letterbox's padding (default: 0)")
+    ] = None
+    channel_order: Annotated[ChannelOrder | None, Meta(description="of a network's input (default: rgb)")] = None
+    pixel_scale: Annotated[
+        Annotated[float, Meta(ge=1e-3, le=1e6)] | None,
+        Meta(description="what pixels of 0 to 255 are divided by (default: 255)"),
+    ] = None
+    mean: Annotated[
+        Annotated[list[Annotated[float, Meta(ge=-1e6, le=1e6)]], Meta(min_length=1, max_length=3)] | None,
+        Meta(description="subtracted next: one number, or one for each channel of the input (default: 0)"),
+    ] = None
+    deviation: Annotated[
+        Annotated[list[Annotated[float, Meta(ge=1e-6, le=1e6)]], Meta(min_length=1, max_length=3)] | None,
+        Meta(description="divided by last, given as the mean is (default: 1)"),
+    ] = None
 
 
 _TARGET_FIELDS = [field for kind in option_types().values() for field in msgspec.structs.fields(kind)]
@@ -102,6 +148,9 @@ class Given(dict[str, Any]):
     """The settings that a user stated, checked and converted. `settings` has the defaults for the rest."""
 
     def __init__(self, values: Mapping[str, Any]) -> None:
+        self.function = values["decoder"] if callable(values.get("decoder")) else None
+        if self.function:
+            values = {**values, "decoder": getattr(self.function, "__qualname__", type(self.function).__name__)}
         self.settings = parse_settings(values)
         super().__init__({name: getattr(self.settings, name) for name in values if values[name] is not None})
 
@@ -150,12 +199,14 @@ def parse_share(value: float | str, name: str) -> float:
 def parse_settings(given: Mapping[str, Any], source: str = "") -> Settings:
     """Check and convert settings that may be typed as text. None stands for a setting left out."""
     values = {name: value for name, value in given.items() if value is not None}
-    grid = values.get("grid")
-    if isinstance(grid, int | str):
-        sides = re.fullmatch(r"\s*(\d+)\s*(?:[xX]\s*(\d+)\s*)?", str(grid))
-        if not sides:
-            raise InputError(f"{source and source + ': '}--grid must look like 32 or 32x48, not {grid!r}")
-        values["grid"] = (sides[1], sides[2] or sides[1])
+    for name, example in (("grid", "32 or 32x48"), ("image_size", "640 or 480x640")):
+        if isinstance(size := values.get(name), int | str):
+            if not (sides := re.fullmatch(r"\s*(\d+)\s*(?:[xX]\s*(\d+)\s*)?", str(size))):
+                flag = f"{source and source + ': '}--{name.replace('_', '-')}"
+                raise InputError(f"{flag} must look like {example}, not {size!r}")
+            values[name] = (sides[1], sides[2] or sides[1])
+    for name in values.keys() & {"mean", "deviation"}:
+        values[name] = re.findall(r"[^\s,()\[\]]+", str(values[name]))
     return convert_options(values, Settings, source)
 
 
@@ -186,12 +237,13 @@ def describe_settings(settings: Settings, provenance: Provenance | None) -> list
     """Lines that say where each setting came from, what made the features, and what the head was trained on."""
     provenance, defaults = provenance or Provenance(), Settings()
     values = {name: value for name, value in msgspec.structs.asdict(settings).items() if value is not None}
-    values |= {"grid": "{}x{}".format(*settings.grid)} if settings.grid else {}
+    values = {name: _as_typed(value) for name, value in values.items() if name not in provenance.unused}
     groups: dict[str, Sequence[str]] = {
         "given": provenance.given,
         "from the features": provenance.from_data,
         "recorded": provenance.recorded,
-        "assumed": ASSUMED,
+        "from the decoder": provenance.from_preset,
+        "assumed": (*ASSUMED, *PREPROCESSING),
         "decoding": DECODING,
         "options": [x for x in values if getattr(settings, x) != getattr(defaults, x) and x != "channels"],
     }
@@ -199,7 +251,16 @@ def describe_settings(settings: Settings, provenance: Provenance | None) -> list
     for title, names in groups.items():  # a setting goes in the first group that has it
         if parts := [f"{name.replace('_', '-')} {values.pop(name)}" for name in names if name in values]:
             lines.append(f"{title}: {', '.join(parts)}")
-    lines.append(f"backbone: {provenance.backbone or 'not recorded, so no features can be checked against it'}")
+    if "backbone" not in provenance.unused:
+        lines.append(f"backbone: {provenance.backbone or 'not recorded, so no features can be checked against it'}")
     if images := provenance.training_images:
         lines.append(f"trained on: {images.count:,} images (digest {images.digest})")
     return [*lines, *(f"note: {note}" for note in provenance.notes)]
+
+
+def _as_typed(value: object) -> object:
+    if isinstance(value, tuple):
+        return "{}x{}".format(*value)
+    if isinstance(value, list):
+        return " ".join(map(str, map(_as_typed, value)))
+    return f"{value:g}" if isinstance(value, float) else "yes" if value is True else value

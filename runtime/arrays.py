@@ -1,10 +1,12 @@
-"""Users' arrays as the float32 that heads take."""
+"""Users' arrays as heads and networks take them."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from hcompile.errors import reading
+from hcompile.compiler.ir.host import TensorSpec
+from hcompile.errors import InputError, SetupError, reading
 
 BLOCK = 1 << 16  # values, which stay in the processor's cache between the passes
 SIGN_AND_MAGNITUDE = np.int32(-0x70000001)  # clears the three copies of the sign that widening leaves
@@ -19,6 +21,34 @@ def as_array(features: Any) -> np.ndarray:
         features = features.float() if str(features.dtype) == "torch.bfloat16" else features
     with reading("the features", TypeError):
         return np.asarray(features)
+
+
+def as_input(values: Any, spec: TensorSpec) -> np.ndarray:
+    """Any number of images, in the input's own type."""
+    array, sides = as_array(values), spec.shape[1:]
+    if array.shape[1:] != sides or not array.ndim:
+        advice = "; add an axis for the batch, with x[None]" * (array.shape == sides)
+        if len(sides) == 3 and array.shape[1:] in ((*sides[1:], sides[0]), (sides[2], *sides[:2])):
+            advice = f"; put the channels {'before' if spec.channels_first else 'after'} the rows and columns"
+        wanted = ", ".join(map(str, sides))
+        raise SetupError(f"the input {spec.name} has the shape [N, {wanted}], not {list(array.shape)}{advice}")
+    if array.dtype.kind not in ("iu" if spec.dtype == "uint8" else "fiu"):
+        advice = "; give the pixels from 0 to 255, without normalising them" * (spec.dtype == "uint8")
+        raise SetupError(f"the input {spec.name} is {spec.dtype}, not {array.dtype}{advice}")
+    if spec.dtype == "uint8" != array.dtype.name and array.size and not 0 <= array.min() <= array.max() <= 255:
+        raise InputError(f"the input {spec.name} is uint8, but these values span {array.min()} to {array.max()}")
+    with np.errstate(over="ignore"):
+        return as_float32(array) if spec.dtype == "float32" else np.ascontiguousarray(array, spec.dtype)
+
+
+def as_batch(images: Sequence[Any]) -> list[np.ndarray]:
+    """An array for each input. An image of a model with several is a tuple."""
+    return [np.stack(each) for each in zip(*(x if isinstance(x, tuple) else (x,) for x in images), strict=True)]
+
+
+def of_image(outputs: Sequence[np.ndarray], index: int, count: int) -> tuple[np.ndarray, ...]:
+    """One of `count` images' share of each output, without the batch axis if there is one."""
+    return tuple(y[index] if len(y) == count else np.split(y, count)[index] for y in outputs)
 
 
 def as_float32(values: np.ndarray) -> np.ndarray:

@@ -7,8 +7,8 @@ from PIL import Image
 from reference import features_like_a_backbone
 
 import hcompile
-from hcompile.data.images import letterboxed
 from hcompile.runtime.decode import Decoder
+from hcompile.runtime.preprocess import letterboxed
 
 DEFAULTS = {
     "stride": 16,
@@ -122,7 +122,7 @@ def test_a_centred_box_survives_the_round_trip_through_the_backbones_pixels(size
     box = np.array([size[0] // 7, size[1] // 9, size[0] * 3 // 4, size[1] * 7 // 8])
     image = Image.new("RGB", size)
     image.paste("white", tuple(box.tolist()))
-    pixels, edges = letterboxed(image, (448, 448), "center")[0], []
+    pixels, edges = np.asarray(letterboxed(image, (448, 448), "center"))[..., 0] / 255, []
     for line in (pixels[224], pixels[:, 224]):  # the brightness on each side of the middle adds up to a length
         edges.append([224 - line[:224].sum(), 224 + line[224:].sum()])
     in_frame = np.transpose(edges).ravel() * 512 / 448
@@ -134,7 +134,7 @@ def test_a_centred_box_survives_the_round_trip_through_the_backbones_pixels(size
 
 @pytest.mark.parametrize("size", [(5000, 1), (1, 5000), (1, 1)])
 def test_a_centred_sliver_is_not_lost(size):
-    assert letterboxed(Image.new("RGB", size, "white"), (42, 28), "center").max() == 1
+    assert np.max(letterboxed(Image.new("RGB", size, "white"), (42, 28), "center")) == 255
 
 
 def test_the_copy_beside_a_model_finds_its_own_manifest(tiny):

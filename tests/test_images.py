@@ -10,7 +10,8 @@ from test_decode import decoder_for
 
 from hcompile import InputError
 from hcompile.data.drawing import draw_boxes
-from hcompile.data.images import image_size, letterboxed, list_images, open_image
+from hcompile.data.images import image_size, list_images, open_image
+from hcompile.runtime.preprocess import letterboxed
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -40,7 +41,7 @@ def assert_round_trip(path, size, letterbox="top-left"):
     """Finds the box in a backbone's input of 14-pixel patches, and decodes it as a perfect head's output."""
     image = open_image(path)
     assert image.size == image_size(path) == size
-    red = letterboxed(image, (14 * 48, 14 * 32), letterbox)[0] * 255
+    red = np.asarray(letterboxed(image, (14 * 48, 14 * 32), letterbox), float)[..., 0]
     rows, columns = np.nonzero(red > 100)
     assert abs(np.median(red[rows, columns]) - 200) < 3
     corners = np.array([columns.min(), rows.min(), columns.max() + 1, rows.max() + 1]) * 16 / 14

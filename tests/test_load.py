@@ -94,7 +94,7 @@ def test_wrong_shapes_and_sizes_are_named(head, features):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"format_version": 2}, "format version 2"),
+        ({"format_version": 3}, "format version 3"),
         ({"target": "tpu"}, "no target 'tpu'"),
         ({"bands": [[1, 10**6, 10**6]]}, "does not describe the graph"),
         ({"class_names": ["one"]}, "does not describe the graph"),

@@ -27,6 +27,7 @@ from hcompile.quantize.planner import Planner
 from hcompile.settings import Settings
 from hcompile.targets import get_target, options_of
 from hcompile.targets.base import RunOptions
+from hcompile.targets.support import supported_graph
 
 CALIBRATION, FEATURES = features_like_a_backbone(8, seed=1), features_like_a_backbone(2, seed=2)
 PLAIN = {"activation": "gelu", "grid": GRID}
@@ -139,8 +140,8 @@ def test_a_graph_may_have_several_inputs(tmp_path):
     (tmp_path / "graph").write_bytes(storage.to_bytes(difference))
     found = interpreter.run(storage.load_graph(tmp_path / "graph"), *np.float32([[5, 7], [1, 9]])[:, None, None, None])
     assert found[0].tolist() == [[[4], [-2]]]
-    with pytest.raises(hcompile.InputError, match="a second input, b, is not supported"):
-        get_target("onnx-int8").emit(difference, None, None, tmp_path)
+    with pytest.raises(hcompile.InputError, match=r"verilog does not support several inputs \(a, b\)"):
+        supported_graph("verilog", difference)
 
 
 def test_the_options_that_compiled_a_folder_can_be_repeated_for_it(tmp_path):

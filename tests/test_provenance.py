@@ -67,6 +67,7 @@ def test_the_recipe_goes_from_the_cache_to_the_checkpoint_the_manifest_and_the_r
     status, output, _ = project("verify head --features val_cache")
     recipe = json.loads(Path("train_cache/cache.json").read_text())["recipe"]
     assert {name: recipe[name] for name in recipe if name not in ("probes", "loadable")} == {
+        "compiled": False,
         "name": "ours",
         "input_size": [96, 64],
         "resize_filter": "bilinear",

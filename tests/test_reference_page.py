@@ -73,7 +73,7 @@ def test_every_command_option_and_function_is_listed_as_it_is():
 
 
 def test_every_method_of_a_loaded_head_is_named():
-    assert [n for n in vars(CompiledHead) if n[0] != "_" and f"head.{n}(" not in PAGE.read_text()] == []
+    assert [n for n in vars(CompiledHead) if n[0] != "_" and not re.search(rf"head\.{n}[(.]", PAGE.read_text())] == []
 
 
 @pytest.mark.parametrize("line", [line for block in examples("sh") for line in block.splitlines()])

@@ -25,7 +25,7 @@ import hcompile
 from hcompile.files import sha256
 from hcompile.outputs import files_in
 from hcompile.targets.onnx_int8 import backend as onnx_int8
-from hcompile.verify.measurement import BATCH
+from hcompile.verify.schedule import BATCH
 
 
 @pytest.fixture(scope="module")

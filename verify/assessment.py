@@ -23,6 +23,10 @@ class Assessment(NamedTuple):
     passing: float | None  # and with which all pass
 
 
+def suspects(model: ModelUnderTest) -> str:
+    return verdict.HEAD_SUSPECTS if model.program.manifest.bands else verdict.NETWORK_SUSPECTS
+
+
 def assess(
     model: ModelUnderTest,
     names: Sequence[str],
@@ -32,8 +36,8 @@ def assess(
     max_drop: float,
 ) -> Assessment:
     """`samples` is None where there are no labels."""
-    spread = agreement(measured.by_head[FLOAT], model.band_sizes)
-    gates = gives_gates(model.program.decoder())
+    specs, gates = model.program.manifest.outputs, gives_gates(model.decoder())
+    spread = agreement(measured.by_head[FLOAT], model.band_sizes, specs=specs)
     heads: dict[str, HeadResult] = {}
     compared: dict[str, HeadResult] = {}
     checks: dict[str, list[Check]] = {FLOAT: []}
@@ -45,7 +49,7 @@ def assess(
         result = heads[name] = HeadResult()
         if name != FLOAT:
             compared[name] = result
-            result.agreement = agreement(own, model.band_sizes, verdict.widening(spread.class_logit_error))
+            result.agreement = agreement(own, model.band_sizes, verdict.widening(spread.class_logit_error), specs)
             result.limits = verdict.agreement_limits(result.agreement, spread, max_drop, gates)
             checks[name] = [verdict.agreement_check(name, result.limits)]
         if not samples:
@@ -58,7 +62,7 @@ def assess(
         result.class_AP = [None if np.isnan(ap) else float(ap) for ap in by_class.mean(axis=1)]
         if name == FLOAT:
             float_matches, float_maps, float_ap = matches, scoring.resampled_maps(matches), result.class_AP
-            checks[name] = chance_check(result.mAP, matches, samples, category_ids, detections)
+            checks[name] = chance_check(result.mAP, matches, samples, category_ids, detections, suspects(model))
         elif not checks[FLOAT]:
             result.interval = scoring.paired_interval(float_maps, scoring.resampled_maps(matches), float_matches)
     accepting, passing = (verdict.least_max_drop([*compared.values()], spread, gates, x) for x in (False, True))

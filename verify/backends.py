@@ -6,11 +6,9 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-
-import numpy as np
+from typing import Any
 
 from hcompile.compiler.ir import interpreter
-from hcompile.compiler.ir.floatgraph import FloatGraph
 from hcompile.compiler.ir.interpreter import Outputs
 from hcompile.emission import emit
 from hcompile.errors import InputError
@@ -22,7 +20,6 @@ from hcompile.verify.comparison import FLOAT, INTEGER
 
 TARGET_OF = {backend: target for target, backend in TARGETS.items()}
 BACKENDS = (FLOAT, INTEGER, *TARGET_OF)
-DEFAULT_BACKENDS = (FLOAT, INTEGER, "onnx", "spiking")
 
 
 @dataclass(frozen=True)
@@ -30,7 +27,7 @@ class ModelUnderTest:
     """What is being verified. `folder` is the artifact that ships, if there is one."""
 
     program: Program
-    float_head: FloatGraph
+    float_head: Callable[..., Outputs]
     folder: Path | None = None
     faults: Sequence[str] = ()  # known before anything runs
     checkpoint_hash: str = ""  # the hash of the float head's checkpoint, if it may not be the manifest's
@@ -38,6 +35,10 @@ class ModelUnderTest:
     @property
     def band_sizes(self) -> list[int]:
         return [rows * columns for _, rows, columns in self.program.manifest.bands]
+
+    def decoder(self) -> Any:
+        """None if it was compiled without one."""
+        return self.program.decoder() if self.program.class_count else None
 
 
 def is_inexact(name: str) -> bool:
@@ -53,19 +54,12 @@ def parse_backends(wanted: str | Sequence[str] | None) -> list[str] | None:
     return names or None
 
 
-def choose_backends(model: ModelUnderTest, wanted: Sequence[str] | None) -> list[str]:
-    """The float head is the measure of all others, so it always runs."""
-    shipped = TARGETS.get(model.program.manifest.target)
-    wanted = wanted or ([INTEGER, shipped] if shipped else DEFAULT_BACKENDS)
-    return [name for name in BACKENDS if name == FLOAT or name in wanted]
-
-
 class Backends(ExitStack):
     def __init__(self, model: ModelUnderTest, options: RunOptions) -> None:
         super().__init__()
         self.model, self.options = model, options
         self._folders: dict[str, Path] = {}
-        self._heads: dict[str, Callable[[np.ndarray], Outputs]] = {
+        self._heads: dict[str, Callable[..., Outputs]] = {
             FLOAT: model.float_head,
             INTEGER: partial(interpreter.run, model.program.graph),
         }
@@ -80,7 +74,7 @@ class Backends(ExitStack):
             emit(model.program, target, self._folders[name])
         return self._folders[name]
 
-    def head(self, name: str) -> Callable[[np.ndarray], Outputs]:
+    def head(self, name: str) -> Callable[..., Outputs]:
         if name not in self._heads:
             runner = start(TARGET_OF[name], self.folder(name), self.model.program.graph, self.options)
             self._heads[name] = self.enter_context(closing(runner))

@@ -9,14 +9,15 @@ from hcompile.data.dataset import Sample
 from hcompile.verify.matching import Matches, match
 from hcompile.verify.report import Check
 from hcompile.verify.tables import percentage
+from hcompile.verify.verdict import HEAD_SUSPECTS
 
 PAIRINGS = 500  # of an image's labels with another's detections
 FEW_IMAGES = 10  # a working head may miss on all of them
 # Above the first, the images may just be alike, as from a fixed camera. Below the second there is nothing to keep.
 TRUSTED_MAP, LEAST_MAP = 0.1, 0.0005
 CAUSES = (
-    "Check that the features are these images', in the labels' order, and from the backbone that the head was trained "
-    "on; that --classes lists the head's classes in its order; and --activation, --stride, --letterbox and --box-units"
+    "Check that the features are these images', in the labels' order; that --classes lists the head's classes in its "
+    "order; and {}"
 )
 
 
@@ -45,7 +46,12 @@ def _worth(matches: Matches) -> np.ndarray:
 
 
 def chance_check(
-    found: float, matches: Matches, samples: Sequence[Sample], category_ids: Sequence[int], detections: list[np.ndarray]
+    found: float,
+    matches: Matches,
+    samples: Sequence[Sample],
+    category_ids: Sequence[int],
+    detections: list[np.ndarray],
+    suspects: str = HEAD_SUSPECTS,
 ) -> list[Check]:
     """A failure, or nothing. `found` is the float head's mAP, and `matches` are those of its `detections`."""
     if found >= TRUSTED_MAP or (found >= LEAST_MAP and beats_chance(matches, samples, category_ids, detections)):
@@ -53,9 +59,9 @@ def chance_check(
     if not matches.labels[0].any():
         detail = f"none of these {len(samples)} images has a label of one of the head's classes; give images that do"
     elif not len(matches.score):
-        detail = f"it detects nothing above --score-threshold. {CAUSES}"
+        detail = f"it detects nothing above --score-threshold. {CAUSES.format(suspects)}"
     else:
-        detail = f"that is little better than chance, or no better. {CAUSES}"
+        detail = f"that is little better than chance, or no better. {CAUSES.format(suspects)}"
     detail += ". Or score more images" * (len(samples) < FEW_IMAGES)
     detail = f"the float head's mAP is {percentage(found, 3)}%, so parity shows nothing: {detail}"
     return [Check("float head finds the labels", "fail", detail)]

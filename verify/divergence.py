@@ -12,10 +12,10 @@ from hcompile.targets import get_target
 from hcompile.targets.support import supported_graph
 
 
-def first_divergence(graph: ir.Graph, target: str, folder: Path, features: np.ndarray, outputs: Outputs) -> str:
-    """For one image [1, C, H, W] on which the target gave `outputs`, which are wrong."""
+def first_divergence(graph: ir.Graph, target: str, folder: Path, given: list[np.ndarray], outputs: Outputs) -> str:
+    """For the inputs of one image, on which the target gave `outputs`, which are wrong."""
     emitted = supported_graph(target, graph)
-    inputs = [features] if emitted.specs else graph.as_maps([features])
+    inputs = given if emitted.specs else graph.as_maps(given)
     expected = interpreter.evaluate(emitted, *inputs)
     try:
         traced: dict[ir.Value, np.ndarray] = getattr(get_target(target), "trace", lambda *_: {})(
@@ -30,9 +30,12 @@ def first_divergence(graph: ir.Graph, target: str, folder: Path, features: np.nd
                 f"layer {emitted.labels[value]} ({type(emitted.ops[value]).__name__}), row {at[1]}, column {at[2]}, "
                 f"channel {at[3]}: {found[at]:.0f} instead of {expected[value][at]}"
             )
-    for name, found, wanted in zip(graph.outputs, outputs, interpreter.run(graph, features), strict=True):
+    for name, found, wanted in zip(graph.outputs, outputs, interpreter.run(graph, *given), strict=True):
         if len(differing := np.argwhere(found != wanted)):
             at = tuple(differing[0])
-            channel = at[2] if len(at) > 2 else 0
-            return f"{name}, location {at[1]}, channel {channel}: {found[at]:.7g} instead of {wanted[at]:.7g}"
+            if spec := graph.specs.get(name):
+                place = f"{spec.name}, index {[*map(int, at)]}"
+            else:
+                place = f"{name}, location {at[1]}, channel {at[2] if len(at) > 2 else 0}"
+            return f"{place}: {found[at]:.7g} instead of {wanted[at]:.7g}"
     return "no fixed place: a second run agrees with the interpreter"

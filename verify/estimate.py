@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hcompile.runtime.decode import LARGEST_LOG, Decoder
+from hcompile.runtime.decode import LARGEST_LOG, BaseDecoder, Decoder
 
 LEAST_ODDS = 1e-4
 LEAST_DISTANCE = 0.5  # pixels; a box with no area has no overlap to measure
@@ -26,7 +26,7 @@ class Estimate(NamedTuple):
 
 
 def error_sums(
-    scores: np.ndarray, boxes: np.ndarray, reference: tuple[np.ndarray, ...], decoder: Decoder
+    scores: np.ndarray, boxes: np.ndarray, reference: tuple[np.ndarray, ...], decoder: BaseDecoder
 ) -> np.ndarray:
     """One image's weights, squared score errors, squared box shifts and box growths, summed by class: [4, K].
 
@@ -34,7 +34,9 @@ def error_sums(
     """
     float_scores, float_boxes = reference
     # A head of gates has no box where it does not fire, and a gate that flips has its own limit.
-    score = (np.minimum if decoder.settings.get("decisions") else np.maximum)(scores, float_scores)
+    score = (np.minimum if decoder.settings.get("decisions") else np.maximum)(
+        *map(decoder.eligible, (scores, float_scores))
+    )
     at = locations, classes = np.divmod(np.flatnonzero(score > decoder.settings["score_threshold"]), score.shape[1])
     ours, theirs = (_distances(each[locations], locations, decoder) for each in (boxes, float_boxes))
     own, other, shared = map(_area, (ours, theirs, np.minimum(ours, theirs)))
@@ -60,19 +62,24 @@ def estimate(sums: np.ndarray, widening: float) -> Estimate:
     return Estimate(score**0.5, shift**0.5, growth, float(drop), by_class.tolist())
 
 
-def gives_distances(decoder: Decoder) -> bool:
+def gives_distances(decoder: BaseDecoder) -> bool:
     return bool(decoder.settings.get("box_form") == "distances")
 
 
-def _distances(boxes: np.ndarray, locations: np.ndarray, decoder: Decoder) -> np.ndarray:
+def _distances(boxes: np.ndarray, locations: np.ndarray, decoder: BaseDecoder) -> np.ndarray:
+    """To each side, from a point that both heads share."""
+    if not isinstance(decoder, Decoder):
+        corners = decoder.corners(boxes, locations).astype(float)
+        return np.hstack([-corners[:, :2], np.maximum(corners[:, 2:], corners[:, :2] + 2 * LEAST_DISTANCE)])
     distances = boxes.astype(float) if gives_distances(decoder) else np.exp(boxes.clip(max=LARGEST_LOG), dtype=float)
     unit = decoder.strides[locations] if decoder.settings["box_units"] == "strides" else 1
     return np.maximum(distances * unit, LEAST_DISTANCE)
 
 
 def _area(distances: np.ndarray) -> np.ndarray:
-    return (distances[:, 0] + distances[:, 2]) * (distances[:, 1] + distances[:, 3])
+    return (distances[:, :2] + distances[:, 2:]).clip(0).prod(axis=1)
 
 
 def _log_odds(scores: np.ndarray) -> np.ndarray:
+    scores = scores.clip(0, 1)  # a decoder of the user's own may give any
     return np.log((scores + LEAST_ODDS) / (1 - scores + LEAST_ODDS), dtype=float)

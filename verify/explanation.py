@@ -21,6 +21,8 @@ def explain_cause(name: str, result: HeadResult, manifest: Manifest, accepting: 
             f"The {name} target rounds in its own way; --target onnx-int8 gives the integer head's outputs.",
             *accept,
         ]
+    if manifest.outputs and manifest.settings.weight_bits < USUAL_BITS:
+        return [f"Compile it again, and raise --weight-bits from {manifest.settings.weight_bits} to 8.", *accept]
     return [_blame(result, manifest), *accept] if manifest.rounding_costs else accept
 
 
@@ -28,7 +30,8 @@ def _blame(result: HeadResult, manifest: Manifest) -> str:
     found, costs, settings = result.agreement, manifest.rounding_costs, manifest.settings
     assert found
     # Gates that flip make class errors that say nothing of their cause.
-    error = max(0 if settings.decisions else found.class_logit_error, found.box_log_error, found.centerness_error)
+    errors = 0 if settings.decisions else found.class_logit_error, found.box_log_error, found.centerness_error
+    error = max(each or 0 for each in errors)
     compiled, rounded = max(manifest.errors.values(), default=math.inf), math.hypot(*(cost.error for cost in costs))
     notable = {cost.option: cost.bits for cost in costs[::-1] if cost.error >= NOTABLE * costs[0].error}
     narrow = {option: bits for option, bits in notable.items() if bits < USUAL_BITS} or notable

@@ -1,7 +1,6 @@
 """Streams features through every head, a batch at a time."""
 
-import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -15,16 +14,15 @@ from hcompile.data.features import Features, fingerprint
 from hcompile.errors import InputError, RangeError
 from hcompile.files import sha256
 from hcompile.runtime import shards
-from hcompile.runtime.arrays import as_float32
+from hcompile.runtime.arrays import as_batch, as_float32, of_image
 from hcompile.runtime.artifact import Program
-from hcompile.runtime.loader import checked_features
+from hcompile.runtime.loader import checked_inputs
 from hcompile.terminal import progress_bar
-from hcompile.verify.backends import TARGET_OF, Backends
-from hcompile.verify.comparison import FLOAT, INTEGER, Observation, observe
+from hcompile.verify.backends import BACKENDS, TARGET_OF, Backends
+from hcompile.verify.comparison import FLOAT, Observation, observe
 from hcompile.verify.resume import Batch, BatchCheckpoint
+from hcompile.verify.schedule import Schedule
 
-BATCH = 16
-BATCH_VALUES = 20_000_000
 MOST_WORKERS = 8
 
 Observations = dict[str, Observation]  # of one image, by head
@@ -42,6 +40,11 @@ class ImageSet:
     def __getitem__(self, position: int) -> np.ndarray:
         return self.features[self.rows[position][1]]
 
+    def batch(self, program: Program, positions: Iterable[int]) -> list[np.ndarray]:
+        """An array for each input, as the runtimes take them."""
+        inputs = zip(as_batch([self[k] for k in positions]), program.inputs, strict=True)
+        return [x.astype(spec.dtype, copy=False) for x, spec in inputs]
+
     def file_hash(self, position: int) -> str:
         assert self.features.folder and self.features.names
         return sha256(self.features.folder / self.features.names[self.rows[position][1]])
@@ -49,15 +52,14 @@ class ImageSet:
 
 @dataclass(frozen=True)
 class Measured:
-    by_head: dict[str, list[Observation]]  # the integer head, if not asked for, has only the first batch
+    by_head: dict[str, list[Observation]]  # those that the schedule samples have only the first batch
     out_of_range: list[str]
 
 
 def measure(
-    backends: Backends, names: Sequence[str], images: ImageSet, resume: BatchCheckpoint, progress: bool
+    backends: Backends, schedule: Schedule, images: ImageSet, resume: BatchCheckpoint, progress: bool
 ) -> Measured:
-    size = max(1, min(BATCH, BATCH_VALUES // math.prod(backends.model.program.feature_shape)))
-    positions = range(len(images.rows))
+    positions, size = range(len(images.rows)), schedule.batch
     mine = shards.mine([positions[start : start + size] for start in positions[::size]])
     batches: dict[int, Batch] = {}
 
@@ -68,13 +70,13 @@ def measure(
     with progress_bar("verify", sum(map(len, mine)), progress and shards.is_first()) as bar, _workers() as workers:
         under_way: list[Future[None]] = []
         for own in mine:
-            # Features that a backbone has yet to compute go by their images' files, so that resuming spares it.
-            stored = [] if images.features.backbone else [images[k] for k in own]
+            # Features that are yet to be computed go by their images' files, so that resuming spares that.
+            stored = [images[k] for k in own] if images.features.is_stored else []
             hashes = [*map(fingerprint, stored)] or [*map(images.file_hash, own)]
             if done := resume.read(own.start, hashes):
                 batches[own.start] = done
             else:
-                heads = names if own.start else list(dict.fromkeys([FLOAT, INTEGER, *names]))
+                heads = [x for x in BACKENDS if x in schedule.names or (x in schedule.sampled and not own.start)]
                 samples = [images.rows[k][0] for k in own]
                 features, out_of_range = _admit(backends.model.program, samples, stored or [images[k] for k in own])
                 observations = workers.map(_run_targets(backends, heads, samples, features), range(len(own)))
@@ -109,34 +111,37 @@ def _workers() -> Iterator[Executor]:
         torch.set_num_threads(threads)
 
 
-def _admit(program: Program, samples: list[Sample], images: list[np.ndarray]) -> tuple[np.ndarray, list[str]]:
-    """The batch in float32, and what is wrong with each image that is out of range."""
-    features, out_of_range = np.empty((len(images), *program.feature_shape), np.float32), []
+def _admit(program: Program, samples: list[Sample], images: list[np.ndarray]) -> tuple[list[np.ndarray], list[str]]:
+    """The batch of each input, and what is wrong with each image that is out of range."""
+    batch, out_of_range = as_batch([*map(as_float32, images)] if program.is_head else images), []
     calibration = set(program.manifest.calibration) - {""}
-    for sample, image, row in zip(samples, images, features, strict=True):
-        row[...] = as_float32(image)
-        if fingerprint(row) in calibration:
+    for k, sample in enumerate(samples):
+        if fingerprint(batch[0][k]) in calibration:
             raise InputError(f"image {sample.name} is in the calibration data too; score only images that are not")
         try:
-            checked_features(program, row[None], [sample.name])
+            checked_inputs(program, [x[k, None] for x in batch], [sample.name])
         except RangeError as error:
             out_of_range.append(str(error))
-    return features, out_of_range
+    return batch, out_of_range
 
 
 def _run_targets(
-    backends: Backends, names: Sequence[str], samples: list[Sample], features: np.ndarray
+    backends: Backends, names: Sequence[str], samples: list[Sample], batch: list[np.ndarray]
 ) -> Callable[[int], Observations]:
     """Returns the rest of the work on an image, which any thread may do."""
-    decoder, band_sizes = backends.model.program.decoder(), backends.model.band_sizes
-    emitted = {name: backends.head(name)(features) for name in names if name in TARGET_OF}
+    model, decoder = backends.model, backends.model.decoder()
+    # A backbone need not be safe in threads, and ONNX Runtime has its own.
+    eager = [*TARGET_OF, *[FLOAT] * (not model.program.is_head)]
+    emitted = {name: backends.head(name)(*batch) for name in names if name in eager}
 
     def compare(k: int) -> Observations:
-        outputs = {}
-        for name in names:
-            (a, b, c), row = (emitted[name], k) if name in emitted else (backends.head(name)(features[k, None]), 0)
-            outputs[name] = a[row], b[row], c[row]
+        outputs = {
+            name: of_image(emitted[name], k, len(samples))
+            if name in emitted
+            else of_image(backends.head(name)(*(x[k, None] for x in batch)), 0, 1)
+            for name in names
+        }
         with np.errstate(all="ignore"):  # a damaged head may give anything, and the report says so
-            return observe(outputs, samples[k].size, decoder, band_sizes)
+            return observe(outputs, samples[k].size, decoder, model.band_sizes, model.program.manifest.outputs)
 
     return compare

@@ -65,6 +65,8 @@ def _distinct_heads(report: SetReport) -> list[tuple[str, HeadResult]]:
 
 def _worst_images(evidence: Evidence) -> list[dict[str, Any]]:
     """Those whose detections differ most from the float head's."""
+    if not evidence.report.class_names:
+        return []
     heads = {name: evidence.measured.by_head[name] for name in evidence.report.heads}
     class_of = {category: index for index, category in enumerate(evidence.category_ids)}
 

@@ -12,6 +12,7 @@ import msgspec
 import torch
 
 from hcompile import __version__
+from hcompile.compiler.frontend.network import is_onnx
 from hcompile.compiler.ir import storage
 from hcompile.data.dataset import Dataset, Sample
 from hcompile.data.features import fingerprint
@@ -22,8 +23,8 @@ from hcompile.runtime.loader import check_shape
 from hcompile.targets import get_target
 from hcompile.targets.base import RunOptions
 from hcompile.verify import verdict
-from hcompile.verify.assessment import assess
-from hcompile.verify.backends import TARGET_OF, Backends, ModelUnderTest, choose_backends, is_inexact
+from hcompile.verify.assessment import assess, suspects
+from hcompile.verify.backends import TARGET_OF, Backends, ModelUnderTest, is_inexact
 from hcompile.verify.comparison import FLOAT
 from hcompile.verify.exactness import check_exactness
 from hcompile.verify.explanation import explain_cause, name_classes
@@ -31,6 +32,7 @@ from hcompile.verify.matching import PROTOCOL
 from hcompile.verify.measurement import ImageSet, Measured, measure
 from hcompile.verify.report import Check, SetReport, worst
 from hcompile.verify.resume import BatchCheckpoint
+from hcompile.verify.schedule import Schedule, plan_schedule
 
 
 @dataclass(frozen=True)
@@ -59,7 +61,15 @@ class SetRun:
     def __init__(self, name: str, model: ModelUnderTest, images: ImageSet, dataset: Dataset | None, gate: Gate) -> None:
         self.name, self.model, self.images, self.dataset, self.gate = name, model, images, dataset, gate
         program = model.program
-        self.category_ids, self.class_names = dataset.classes_for(program) if dataset else ([], program.class_names)
+        self.schedule, self.is_scored = (
+            plan_schedule(model, gate.heads, len(images.rows)),
+            bool(model.decoder() and dataset),
+        )
+        self.category_ids, self.class_names = [], program.class_names
+        if dataset and self.is_scored:
+            self.category_ids, self.class_names = dataset.classes_for(program)
+        elif gate.expected_map is not None:
+            raise InputError("--expect-map needs a model with a --decoder")
         self.data_hash = _digest([(sample.name, sample.size, sample.boxes) for sample in images.samples])
         if gate.baseline and gate.baseline.fingerprint != self.data_hash:
             raise InputError(f"the baseline scored other images or labels than {name} has")
@@ -67,31 +77,35 @@ class SetRun:
     def run(self, output: Path | None, progress: bool) -> Evidence:
         model, images, dataset, gate = self.model, self.images, self.dataset, self.gate
         manifest, samples = model.program.manifest, images.samples
-        with prefixed(images.features.label):
-            check_shape(model.program, images[0].shape)
+        if model.program.is_head:
+            with prefixed(images.features.label):
+                check_shape(model.program, images[0].shape)
 
         checks = [verdict.files_check(model.folder, model.faults)] if model.folder else []
         mismatches = {}
         with Backends(model, gate.options) as backends:
-            names = self._runnable(backends, checks)
-            measured = measure(backends, names, images, BatchCheckpoint(output, self._key(names)), progress)
-            for target in (each for each in names if each in TARGET_OF and not is_inexact(each)):
-                mismatches[target], check = check_exactness(backends, target, measured.by_head[target], images)
+            schedule = self._runnable(backends, checks)
+            measured = measure(backends, schedule, images, BatchCheckpoint(output, self._key(schedule)), progress)
+            for target in (each for each in measured.by_head if each in TARGET_OF and not is_inexact(each)):
+                seen = measured.by_head[target]
+                mismatches[target], check = check_exactness(backends, target, seen, images, schedule.is_small)
                 checks.append(check)
         if measured.out_of_range:
             checks.append(verdict.range_check(measured.out_of_range, len(samples)))
 
         heads, accuracy, accepting, passing = assess(
-            model, names, measured, samples if dataset else None, self.category_ids, gate.max_drop
+            model, schedule.names, measured, samples if self.is_scored else None, self.category_ids, gate.max_drop
         )
         for name, result in heads.items():
             result.runtime = _runtime(name, gate.options)
+        if is_onnx(manifest.checkpoint.path):
+            heads[FLOAT].runtime = _runtime("onnx", gate.options)
         unmatched = accuracy.pop(FLOAT)
         checks += [check for own in accuracy.values() for check in own]
-        if not (dataset and accuracy):
-            checks.append(verdict.unscored_check(labelled=bool(dataset)))
+        if not (self.is_scored and accuracy):
+            checks.append(verdict.unscored_check(bool(dataset), decoded=bool(self.class_names)))
         if gate.expected_map is not None:
-            checks.append(verdict.expected_map_check(heads[FLOAT].mAP, gate.expected_map))
+            checks.append(verdict.expected_map_check(heads[FLOAT].mAP, gate.expected_map, suspects(model)))
         if gate.baseline:
             checks.append(verdict.baseline_check(heads, gate.baseline, gate.max_drop))
         checks += unmatched
@@ -110,6 +124,7 @@ class SetRun:
             heads=heads,
             mismatches=mismatches,
             checks=checks,
+            max_drop=gate.max_drop,
             least_max_drop=passing,
             notes=notes,
             class_names=self.class_names,
@@ -121,16 +136,16 @@ class SetRun:
         pictures = images.features.folder or (dataset.image_folder if dataset else None)
         return Evidence(_in_unicode(report), samples, measured, self.category_ids, pictures)
 
-    def _runnable(self, backends: Backends, checks: list[Check]) -> list[str]:
+    def _runnable(self, backends: Backends, checks: list[Check]) -> Schedule:
         """An artifact that is already known to be altered may not run at all, which is one more failure."""
-        names = choose_backends(self.model, self.gate.heads)
-        for name in [each for each in names if each in TARGET_OF] if self.model.faults else ():
+        names, sampled = list(self.schedule.names), list(self.schedule.sampled)
+        for name in [each for each in names + sampled if each in TARGET_OF] if self.model.faults else ():
             try:
-                backends.head(name)(self.images[0][None].astype("float32"))
+                backends.head(name)(*self.images.batch(self.model.program, [0]))
             except HcompileError as error:
                 checks.append(Check(f"{name} runs", "fail", f"{name} head: {error}"))
-                names.remove(name)
-        return names
+                (names if name in names else sampled).remove(name)
+        return self.schedule._replace(names=names, sampled=sampled)
 
     def _notes(self, measured: Measured) -> list[str]:
         settings = self.model.program.manifest.settings
@@ -138,7 +153,7 @@ class SetRun:
         if self.dataset and scored < len(self.dataset.samples):
             notes.append(f"Scored {scored} of {len(self.dataset.samples)} annotated images.")
         labelled = {box.category for sample in self.images.samples for box in sample.boxes}
-        if unknown := labelled - set(self.category_ids):
+        if self.is_scored and (unknown := labelled - set(self.category_ids)):
             count = len(labelled - unknown)
             notes.append(
                 f"mAP is over the {count} of {len(labelled)} labelled categories that the head has a class for."
@@ -147,10 +162,15 @@ class SetRun:
             notes.append("With --decisions the float head is gated too, so its mAP is lower than without them.")
         if capped := sum(len(each.detections) == cap for each in measured.by_head[FLOAT]):
             notes.append(f"The float head reached the cap of {cap} detections in {capped} of {scored} images.")
-        if self.dataset and (crowded := self._beyond_protocol(measured)):
+        if self.is_scored and (crowded := self._beyond_protocol(measured)):
             notes.append(
                 f"COCO's cap: mAP counts only the best {PROTOCOL.maxDets[-1]} detections of a class in an image, "
                 f"whatever --max-detections is. {crowded} of {scored} images have more labels or detections of a class."
+            )
+        if slow := [] if self.schedule.is_small else self.schedule.sampled:
+            count = len(measured.by_head.get(slow[0], ()))
+            notes.append(
+                f"The {slow[0]} head is slow on a model this large, so it ran on {count} images, for exactness."
             )
         notes += [
             f"The {name} target is not bit-exact, so it is held to the float head by agreement and mAP alone."
@@ -168,13 +188,13 @@ class SetRun:
             count += any(max(Counter(each).values(), default=0) > PROTOCOL.maxDets[-1] for each in lists)
         return count
 
-    def _key(self, names: list[str]) -> str:
+    def _key(self, schedule: Schedule) -> str:
         """The first image's features stand for the backbone."""
         model, folder = self.model, self.model.folder
         shipped = [sha256(folder / name) for name in files_in(folder)] if folder else []
         head = [storage.to_bytes(model.program.graph), model.program.manifest, model.checkpoint_hash, shipped]
-        runtimes = [(name, _runtime(name, self.gate.options)) for name in names]
-        return _digest([__version__, head, runtimes, self.data_hash, fingerprint(self.images[0])])
+        runtimes = [(name, _runtime(name, self.gate.options)) for name in schedule.names]
+        return _digest([__version__, head, schedule, runtimes, self.data_hash, fingerprint(self.images[0])])
 
 
 def _digest(value: object) -> str:

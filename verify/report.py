@@ -7,7 +7,7 @@ from msgspec import Struct
 from hcompile.provenance import Provenance
 from hcompile.settings import Origin, RoundingCost, Settings
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 Verdict = Literal["pass", "unproven", "fail"]
 
@@ -30,19 +30,30 @@ class OperatingPoint(Struct):
     true_positives: int
 
 
-class Agreement(Struct):
+class OutputError(Struct):
+    """Of one of a network's outputs."""
+
+    name: str
+    error: float  # in its own units
+    relative: float  # over its channels, each as a share of its spread
+    worst_channel: float
+
+
+class Agreement(Struct, kw_only=True):
     """With the float head; needs no labels. Errors are root mean squares."""
 
-    class_logit_error: float
-    box_log_error: float
-    centerness_error: float
+    # A head's three outputs have these, and a network's have `outputs`.
+    class_logit_error: float | None = None
+    box_log_error: float | None = None
+    centerness_error: float | None = None
+    error_by_band: list[float] = []
+    error_by_class: list[float] = []
+    outputs: list[OutputError] = []
     detections: float | None  # the share of both heads' detection scores that has a counterpart in the other
     detection_count: float  # how many pairs of equal score would carry as much evidence
-    decisions: float  # the share of (location, class) pairs on the same side of score 0.3, or with the same gate
+    decisions: float | None  # the share of (location, class) pairs on the same side of score 0.3, or with the same gate
     positive_decisions: float | None  # intersection over union of the positive ones
     positive_count: int  # the size of that union
-    error_by_band: list[float]
-    error_by_class: list[float]
     # At the detections, as `estimate` defines them. A report of 0.1.0 has none of these.
     score_error: float | None = None
     box_shift: float | None = None
@@ -87,6 +98,7 @@ class SetReport(Struct, kw_only=True):
     heads: dict[str, HeadResult]
     mismatches: dict[str, int]
     checks: list[Check]
+    max_drop: float | None = None  # in version 1, the whole report's
     least_max_drop: float | None = None  # with which the checks on accuracy would all pass
     notes: list[str]
     class_names: list[str]
@@ -97,7 +109,7 @@ class SetReport(Struct, kw_only=True):
 
 
 class Report(Struct, kw_only=True):
-    """With several sets, `images` and `mismatches` are sums and each head's mAP is a mean."""
+    """With several sets, `images` and `mismatches` are sums, each head's mAP a mean, and `max_drop` the largest."""
 
     format_version: int = FORMAT_VERSION
     verdict: Verdict
@@ -120,7 +132,7 @@ def worst(judged: list[Check] | list[SetReport]) -> Verdict:
     return "fail" if "fail" in verdicts else "unproven" if "unproven" in verdicts or not verdicts else "pass"
 
 
-def combine(sets: list[SetReport], max_drop: float) -> Report:
+def combine(sets: list[SetReport]) -> Report:
     heads, mismatches = dict(sets[0].heads), dict(sets[0].mismatches)
     if len(sets) > 1:
         for name in dict.fromkeys(name for each in sets for name in each.heads):
@@ -133,6 +145,6 @@ def combine(sets: list[SetReport], max_drop: float) -> Report:
         images=sum(each.images for each in sets),
         heads=heads,
         mismatches=mismatches,
-        max_drop=max_drop,
+        max_drop=max(each.max_drop or 0 for each in sets),
         sets=sets,
     )

@@ -8,7 +8,7 @@ import msgspec
 from hcompile.outputs import replacing_file
 from hcompile.verify.comparison import Observation
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 
 class Batch(msgspec.Struct):

@@ -33,11 +33,20 @@ def agreement_table(report: SetReport) -> Table:
     """A head of gates has no class logits to compare."""
     rows = [["against float", "class error", "box error", "detections %", "decisions %", "positives % (of)"]]
     for name, result in report.heads.items():
-        if found := result.agreement:
-            errors = ["-" if has_gates(report) else f"{found.class_logit_error:.4f}", f"{found.box_log_error:.4f}"]
+        if (found := result.agreement) and found.decisions is not None:
+            errors = [None if has_gates(report) else found.class_logit_error, found.box_log_error]
+            shown = ["-" if error is None else f"{error:.4f}" for error in errors]
             decisions = percentage(math.floor(found.decisions * 1e6) / 1e6, 4)  # 100 only if all agree
             positives = f"{percentage(found.positive_decisions, 1)} ({found.positive_count})"
-            rows.append([name, *errors, percentage(found.detections, 1), decisions, positives])
+            rows.append([name, *shown, percentage(found.detections, 1), decisions, positives])
+    return rows
+
+
+def output_table(report: SetReport) -> Table:
+    rows = [["by output", "output", "error", "relative error", "worst channel"]]
+    for name, result in report.heads.items():
+        for each in result.agreement.outputs if result.agreement else ():
+            rows.append([name, each.name, f"{each.error:.4g}", f"{each.relative:.4f}", f"{each.worst_channel:.4f}"])
     return rows
 
 
@@ -72,7 +81,7 @@ def has_gates(report: SetReport) -> bool:
 
 
 def set_tables(report: SetReport) -> list[Table]:
-    tables = accuracy_table(report), agreement_table(report), detection_table(report)
+    tables = accuracy_table(report), output_table(report), agreement_table(report), detection_table(report)
     return [table for table in tables if len(table) > 1]
 
 

@@ -3,6 +3,7 @@
 import bisect
 import math
 from collections.abc import Sequence
+from operator import attrgetter
 from pathlib import Path
 
 from hcompile.errors import InputError
@@ -12,6 +13,8 @@ from hcompile.verify.comparison import FLOAT, INTEGER
 from hcompile.verify.report import Agreement, Check, HeadResult, Interval, Limit, SetReport
 from hcompile.verify.tables import percentage
 
+# The default --max-drop. Bytes in every layer of a whole detector cost more than they do in a head.
+HEAD_DROP, NETWORK_DROP = 0.01, 0.05
 MAP_TOLERANCE = 0.03  # features differ slightly between machines
 MAP_ROUNDING = 0.00005  # of the figure that the table prints
 BASELINE_ERROR_GROWTH = 1.5
@@ -20,7 +23,11 @@ USUAL_SPREAD = 2  # of logits; error limits grow with a head whose own are wider
 CHANCE_DEVIATIONS = 3
 LEAST_ALLOWANCE = 0.01
 CLASS_ALLOWANCE = 20  # one class can hold a twentieth of the mAP and more
+CHANNEL_ALLOWANCE = 3  # of a network's worst channel over the rest
 DROP_STEPS = 1000  # a drop is advised in tenths of a percent
+# What harms the float head and its compiled forms alike.
+HEAD_SUSPECTS = "--activation, --stride, --letterbox, --box-units and the backbone"
+NETWORK_SUSPECTS = "--decoder and the preprocessing: --resize, --channel-order, --pixel-scale, --mean and --deviation"
 
 
 def estimated_drop_limit(max_drop: float) -> float:
@@ -28,8 +35,8 @@ def estimated_drop_limit(max_drop: float) -> float:
     return max_drop + max(max_drop / 2, LEAST_ALLOWANCE)
 
 
-def widening(spread: float) -> float:
-    return max(1, spread / USUAL_SPREAD)
+def widening(spread: float | None) -> float:
+    return max(1, (spread or 0) / USUAL_SPREAD)
 
 
 def logit_error_limit(max_drop: float) -> float:
@@ -46,7 +53,8 @@ def agreement_limits(found: Agreement, spread: Agreement, max_drop: float, gates
     """`spread` is the float head's agreement with its own mean."""
     limit, floor = logit_error_limit(max_drop), agreement_floor(max_drop, gates)
 
-    def ceiling(measure: str, error: float, width: float, base: float) -> Limit:
+    def ceiling(measure: str, error: float | None, width: float | None, base: float) -> Limit:
+        assert error is not None
         bound = base * widening(width)
         return Limit(measure, "ceiling", error, bound, error <= bound)
 
@@ -57,14 +65,25 @@ def agreement_limits(found: Agreement, spread: Agreement, max_drop: float, gates
         bound = min(allowance * estimated_drop_limit(max_drop), 1)
         return Limit(measure, "ceiling", value, bound, value <= bound)
 
+    estimated = []
+    if found.drop_by_class:
+        estimated.append(drop("estimated drop in mAP", found.estimated_drop or 0, 1))
+        estimated.append(drop("worst class's estimated drop", max(found.drop_by_class), CLASS_ALLOWANCE))
+    if found.outputs:
+        relative, channel = (max(found.outputs, key=attrgetter(name)) for name in ("relative", "worst_channel"))
+        return [
+            *estimated,
+            ceiling(f"{relative.name}'s relative error", relative.relative, None, limit),
+            ceiling(f"{channel.name}'s worst channel's error", channel.worst_channel, None, CHANNEL_ALLOWANCE * limit),
+            *share("detection agreement", found.detections, found.detection_count),
+        ]
     of_logits = [
         ceiling("class-logit error", found.class_logit_error, spread.class_logit_error, limit),
         ceiling("worst class's error", max(found.error_by_class), max(spread.error_by_class), 2 * limit),
         ceiling("worst band's error", max(found.error_by_band), max(spread.error_by_band), 2 * limit),
     ]
     return [
-        drop("estimated drop in mAP", found.estimated_drop or 0, 1),
-        drop("worst class's estimated drop", max(found.drop_by_class), CLASS_ALLOWANCE),
+        *estimated,
         *(share("agreement of positive gates", found.positive_decisions, found.positive_count) if gates else of_logits),
         ceiling("box-log error", found.box_log_error, spread.box_log_error, limit / 2),
         ceiling("centerness error", found.centerness_error, spread.centerness_error, limit),
@@ -150,7 +169,9 @@ def _rounded_up(count: float) -> str:
     return f"{math.ceil(count / unit) * unit:,}"
 
 
-def unscored_check(labelled: bool) -> Check:
+def unscored_check(labelled: bool, decoded: bool = True) -> Check:
+    if not decoded:
+        return Check("mAP is kept", "unproven", "there is no decoder, so mAP is not measured; compile with --decoder")
     if labelled:
         return Check("mAP is kept", "unproven", f"only the float head ran; add {INTEGER} or a target to --heads")
     return Check("mAP is kept", "unproven", "there are no labels, so mAP is not measured; give --annotations for that")
@@ -165,14 +186,14 @@ def parse_expected_map(value: float | str) -> float:
         raise InputError(f"--expect-map must be an mAP such as 57.51, 57.51% or 0.5751, not {text!r}") from None
 
 
-def expected_map_check(found: float | None, expected: float) -> Check:
+def expected_map_check(found: float | None, expected: float, suspects: str = HEAD_SUSPECTS) -> Check:
     def near(value: float) -> bool:
         return found is not None and abs(found - value) <= max(MAP_TOLERANCE * value, MAP_ROUNDING)
 
     title, detail = "float mAP is as expected", f"the float head's mAP is {percentage(found or 0)}%"
     if near(expected):
         return Check(title, "pass", f"{detail}, as expected")
-    advice = "check --activation, --stride, --letterbox, --box-units and the backbone"
+    advice = f"check {suspects}"
     if meant := [each for each in (expected / 100, expected * 100) if found and near(each)]:
         advice = (
             f"a bare number is a fraction below 1 and a percentage from 1, so write --expect-map {percent(meant[0])}"
@@ -192,11 +213,11 @@ def baseline_check(now: dict[str, HeadResult], before: SetReport, max_drop: floa
             if name == FLOAT and new.mAP < old.mAP * (1 - max(max_drop, MAP_TOLERANCE)):
                 faults.append(changes[-1])
         if new.agreement and old.agreement:
-            for field in ("class_logit_error", "box_log_error", "score_error", "box_shift"):
-                was, is_now = getattr(old.agreement, field), getattr(new.agreement, field)
-                if was is None:
+            earlier = _errors(old.agreement)
+            for measure, is_now in _errors(new.agreement).items():
+                if is_now is None or (was := earlier.get(measure)) is None:
                     continue
-                changes.append(f"{name} {field.replace('_', ' ')} {was:.3g} -> {is_now:.3g}")
+                changes.append(f"{name} {measure} {was:.3g} -> {is_now:.3g}")
                 if not is_now <= BASELINE_ERROR_GROWTH * was + 0.001:
                     faults.append(changes[-1])
     if not changes:
@@ -204,6 +225,12 @@ def baseline_check(now: dict[str, HeadResult], before: SetReport, max_drop: floa
     if faults:
         return Check("baseline", "fail", f"worse than the baseline: {'; '.join(faults)}")
     return Check("baseline", "pass", f"no worse than the baseline: {'; '.join(changes)}")
+
+
+def _errors(found: Agreement) -> dict[str, float | None]:
+    fields = ("class_logit_error", "box_log_error", "score_error", "box_shift")
+    by_output = {f"{each.name}'s relative error": each.relative for each in found.outputs}
+    return {field.replace("_", " "): getattr(found, field) for field in fields} | by_output
 
 
 def percent(share: float) -> str:

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from hcompile.compiler.frontend.exported.archive import is_archive, read_archive
-from hcompile.compiler.frontend.exported.calls import Exported, Listing
+from hcompile.compiler.frontend.exported.calls import Exported, read_listing
 from hcompile.compiler.frontend.tensorfile import load_safely
 from hcompile.compiler.frontend.weights import find_weights
 from hcompile.errors import InputError, prefixed, reading
@@ -49,7 +49,7 @@ class _Record(msgspec.Struct):
 
 def read_checkpoint(path: Path) -> Checkpoint:
     if path.suffix.lower() == ".onnx":
-        raise InputError(f"{path} is an ONNX model; name a checkpoint, or the whole folder that hcompile wrote")
+        raise InputError(f"{path} is an ONNX model, and this command takes only the checkpoint of a head")
     if path.suffix.lower() == ".pt2" or is_archive(path):
         program = read_archive(path, path)
         return Checkpoint(path, sha256(path), _to_arrays(program.tensors, path), program=program)
@@ -61,7 +61,7 @@ def read_checkpoint(path: Path) -> Checkpoint:
         raise InputError(f"{path}: its {RECORD_KEY!r} entry is not a dict of settings in format {FORMAT_VERSION}")
     with reading(f"the {RECORD_KEY!r} entry of {path}", msgspec.MsgspecError):
         record = msgspec.convert(fields, _Record)
-        listing = record.program and msgspec.json.decode(record.program[0], type=Listing)
+        listing = record.program and read_listing(record.program[0])
         if record.program and not all(isinstance(each, torch.Tensor) for each in record.program[1].values()):
             raise ValueError("its program's constants are not tensors")
     if record.program:

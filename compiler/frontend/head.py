@@ -26,7 +26,7 @@ from hcompile.compiler.ir.floatgraph import FloatGraph, Normalize
 from hcompile.errors import InputError, prefixed
 from hcompile.heads.cofiber import Layers
 from hcompile.provenance import Provenance
-from hcompile.settings import DEFAULT_GRID, Given, Origin, Settings, parse_settings
+from hcompile.settings import DEFAULT_GRID, NETWORK_ONLY, Given, Origin, Settings, parse_settings
 
 
 class FloatHead(NamedTuple):
@@ -75,6 +75,7 @@ class TrainedHead:
 
 def read_head(model: str | PathLike[str] | torch.nn.Module, given: Mapping[str, Any]) -> TrainedHead:
     stated = given if isinstance(given, Given) else Given(given)
+    stated.refuse(NETWORK_ONLY, "it is for a network, and this is a head with its own decoding")
     if isinstance(model, torch.nn.Module):
         return _from_module(model, stated.settings, list(stated))
     if not isinstance(model, str | PathLike):
@@ -82,7 +83,9 @@ def read_head(model: str | PathLike[str] | torch.nn.Module, given: Mapping[str, 
     path = Path(model)
     checkpoint = read_checkpoint(path)
     recorded, program, notes = checkpoint.settings, checkpoint.program, list(checkpoint.provenance.notes)
-    if program and all(program.listing.shape[2:]):
+    if foreign := recorded.keys() & {*NETWORK_ONLY, "with_backbone"}:
+        raise InputError(f"{path} records the setting {min(foreign)}, which a checkpoint may not choose")
+    if program and len(program.listing.shape) == 4 and all(program.listing.shape[2:]):
         recorded = {"grid": program.listing.shape[2:]} | recorded
     if is_ours := bool(checkpoint.training):  # training makes logarithms, and returns them second
         recorded = recorded | {"box_form": recorded.get("box_form", "logs")}
@@ -98,7 +101,7 @@ def read_head(model: str | PathLike[str] | torch.nn.Module, given: Mapping[str, 
                 settings = replace(settings, bands=count_bands(layers, settings))
             settings, choices = resolve_settings(layers, settings)
         build, notes = partial(_from_layers, layers), notes + choices
-    origin = _origin(str(path), checkpoint.sha256, [torch.from_numpy(each) for each in checkpoint.tensors.values()])
+    origin = origin_of(str(path), checkpoint.sha256, [torch.from_numpy(each) for each in checkpoint.tensors.values()])
     unchanged = [name for name in recorded if name not in stated]
     provenance = replace(checkpoint.provenance, given=list(stated), recorded=unchanged, from_data=[], notes=notes)
     return TrainedHead(origin, settings, build, provenance, checkpoint.class_names, checkpoint.category_ids)
@@ -126,18 +129,21 @@ def _from_program(
 
 
 def _from_module(module: torch.nn.Module, settings: Settings, given: list[str]) -> TrainedHead:
-    state = {name: x.detach().cpu() for name, x in module.state_dict().items() if isinstance(x, torch.Tensor)}
-    digest = hashlib.sha256(b"".join(name.encode() + x.double().numpy().tobytes() for name, x in state.items()))
-
     def trace(settings: Settings) -> Exported:
         assert settings.grid
         if not (channels := settings.channels or tracing.guess_channels(module)):
             raise InputError("give `channels`, the number of feature channels that it takes")
         return tracing.trace(module, (channels, *settings.grid))
 
-    origin = _origin(type(module).__name__, digest.hexdigest(), list(state.values()))
-    return TrainedHead(origin, settings, partial(_from_program, trace, given, None), Provenance(given=given, notes=[]))
+    build = partial(_from_program, trace, given, None)
+    return TrainedHead(module_origin(module), settings, build, Provenance(given=given, notes=[]))
 
 
-def _origin(name: str, sha256: str, tensors: list[torch.Tensor]) -> Origin:
+def module_origin(module: torch.nn.Module) -> Origin:
+    state = {name: x.detach().cpu() for name, x in module.state_dict().items() if isinstance(x, torch.Tensor)}
+    digest = hashlib.sha256(b"".join(name.encode() + x.double().numpy().tobytes() for name, x in state.items()))
+    return origin_of(type(module).__name__, digest.hexdigest(), list(state.values()))
+
+
+def origin_of(name: str, sha256: str, tensors: list[torch.Tensor]) -> Origin:
     return Origin(name, sha256, sum(x.numel() for x in tensors), sum(int(x.count_nonzero()) for x in tensors))

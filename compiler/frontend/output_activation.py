@@ -6,8 +6,8 @@ import numpy as np
 import torch
 
 from hcompile.compiler import ir
-from hcompile.compiler.detector import BOXES, CENTERNESS, CLASSES
-from hcompile.compiler.ir.floatgraph import Activation, FloatGraph, Maximum, Quantize, noise
+from hcompile.compiler.detector import BOXES, CENTERNESS, CLASSES, NotAHead
+from hcompile.compiler.ir.floatgraph import Activation, FloatGraph, Maximum, Quantize, Softmax, noise
 from hcompile.compiler.ir.interpreter import Outputs
 from hcompile.compiler.passes.tiling import Tiling
 from hcompile.errors import InputError
@@ -31,7 +31,7 @@ def sample_outputs(head: FloatGraph, sample: np.ndarray | None = None) -> Output
 def refuse_scores(head: FloatGraph) -> None:
     for name in (CLASSES, CENTERNESS):
         if any(0 <= low < high <= 1 for low, high in _output_bounds(head, name)):
-            raise InputError(
+            raise NotAHead(
                 f"its {name} end in a sigmoid or the like, which is unsupported since the decoder applies its own; "
                 "return the logits that go into it"
             )
@@ -75,8 +75,14 @@ def _bounds(op: ir.Op, inputs: list[Bounds]) -> Bounds:
             reached = terms.sum(axis=0) + op.bias
         case ir.Product():
             reached = np.array([a and b and a * b for a, b in itertools.product(*inputs)])
-        case ir.Select() | ir.Concat() | ir.Resample() | Maximum() | Quantize():
+        case ir.Select() | ir.Concat() | ir.Gather() | ir.Resample() | Quantize():
             reached = np.array(inputs)
+        case ir.MaxPool() | ir.ReduceMax() | Maximum():
+            reached = np.array(inputs)
+        case ir.Constant():
+            reached = op.values
+        case Softmax():
+            return 0, 1
         case _:
             return -np.inf, np.inf
     return (-np.inf, np.inf) if np.isnan(reached).any() else (reached.min(), reached.max())

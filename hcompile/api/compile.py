@@ -47,7 +47,7 @@ def compile_head(
     progress: bool = False,
     **settings: Any,
 ) -> Artifact:
-    """Compile a checkpoint, a .pt2 file or an nn.Module, or emit another target from a compiled folder.
+    """Compile a checkpoint, a .pt2 or .onnx file or an nn.Module, or emit another target from a compiled folder.
 
     `settings` are the fields of `Settings`.
     """

@@ -12,10 +12,11 @@ from hcompile.data.sources import FeatureReader, Requirements
 from hcompile.errors import InputError, refuse_unused
 from hcompile.job import ModelLike, stored_grid
 from hcompile.runtime.artifact import read_artifact
-from hcompile.runtime.loader import checked_features
+from hcompile.runtime.loader import checked_inputs
 from hcompile.settings import DECODING, Given
 from hcompile.targets import options_of
 from hcompile.targets.lava.cost import Cost, count_cost
+from hcompile.targets.support import supported_graph
 from hcompile.terminal import complain, progress_bar
 
 IMAGES = 16
@@ -41,12 +42,15 @@ def cost_head(
     if features is None and limit is not None:
         refuse_unused("limit", "it needs --features")
     if features is not None and not compiled_folder(model):
-        from hcompile.compiler.frontend.head import read_head
-
-        grid = stored_grid(read_head(model, given), features)
-    program = open_program(model, given, calib=calib, reader=reader, grid=grid, progress=progress)
-    graph, chosen, provenance = program.graph, program.manifest.settings, program.manifest.provenance
-    needs, limit = Requirements.of_compiled(chosen, provenance), IMAGES if limit is None else limit
+        grid = stored_grid(model, given, calib, features)
+    sources: dict[str, Any] = {"calib": calib, "reader": reader, "grid": grid}
+    program = open_program(model, given, progress=progress, targets=["lava"], **sources)
+    graph, chosen, provenance = (
+        supported_graph("lava", program.graph),
+        program.manifest.settings,
+        program.manifest.provenance,
+    )
+    needs, limit = Requirements.of_program(program), IMAGES if limit is None else limit
     images = None if features is None else reader.open_data(needs, features, limit)
     reader.check_backbone(provenance.backbone)
     complain(*provenance.notes)
@@ -60,6 +64,7 @@ def cost_head(
 
         def checked(index: int) -> np.ndarray:
             bar.update()
-            return checked_features(program, images[index][None], [images.names[index] if images.names else index])[0]
+            name = images.names[index] if images.names else index
+            return checked_inputs(program, [images[index][None]], [name])[0][0]
 
         return count_cost(graph, options, replace(images, count=count, read=checked), chips, folder)

@@ -13,6 +13,7 @@ from hcompile.emission import emit
 from hcompile.errors import InputError
 from hcompile.job import ModelLike
 from hcompile.runtime.artifact import Program, check_unaltered, read_artifact
+from hcompile.runtime.loader import with_function
 from hcompile.settings import TARGET_OPTIONS, Given
 
 
@@ -43,10 +44,14 @@ def open_program(
 def reopen(folder: Path, given: Given, **fixed: object) -> Program:
     """A compiled folder, whose settings can be repeated but not changed, bar those that only concern emitting."""
     program = read_artifact(folder)
+    if "decoder" in given:
+        program = with_function(program, given.function or given["decoder"])
     emitting = {name: value for name, value in given.items() if name in TARGET_OPTIONS}
     settings, provenance = msgspec.structs.replace(program.manifest.settings, **emitting), program.manifest.provenance
     changed = [name for name, value in fixed.items() if value is not None]
-    unused = ["activation"] * (settings.activation is None)
+    unused = ["decoder", *["activation"] * (settings.activation is None and bool(program.manifest.bands))]
+    given.refuse(provenance.unused, f"it does not apply to {folder}")
+    unused += provenance.unused
     if changed := changed + [name for name in given if name not in unused and given[name] != getattr(settings, name)]:
         raise InputError(
             f"{folder} is already compiled, so --{changed[0].replace('_', '-')} cannot change it; name the checkpoint"

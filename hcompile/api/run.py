@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 from hcompile.data.backbone import BackboneLike
-from hcompile.data.dataset import coco_results
 from hcompile.data.drawing import draw_boxes
 from hcompile.data.features import FeaturesLike
 from hcompile.data.images import open_image
@@ -14,6 +13,8 @@ from hcompile.data.sources import FeatureReader, Requirements, open_labels
 from hcompile.errors import InputError, SetupError, SkippedImagesError, prefixed, refuse_unused
 from hcompile.files import StrPath, write_json
 from hcompile.outputs import check_replaceable, replacing_folder
+from hcompile.runtime.arrays import as_batch
+from hcompile.runtime.decode import DecodingFunction, coco_results
 from hcompile.runtime.loader import load
 from hcompile.terminal import counted
 
@@ -28,6 +29,7 @@ def run_head(
     features: FeaturesLike | None = None,
     images: StrPath | None = None,
     backbone: BackboneLike | None = None,
+    decoder: str | DecodingFunction | None = None,
     annotations: StrPath | None = None,
     limit: int | None = None,
     draw_threshold: float | None = None,
@@ -47,9 +49,10 @@ def run_head(
     dataset, reader, faults = open_labels(annotations), FeatureReader(backbone), []
     results: list[dict[str, Any]] = []
     with ExitStack() as stack:
-        head = stack.enter_context(load(folder))
+        head = stack.enter_context(load(folder, decoder=decoder))
         program, manifest = head.program, head.program.manifest
-        needs = Requirements.of_compiled(manifest.settings, manifest.provenance)
+        program.decoder()  # refuses a model that has none
+        needs = Requirements.of_program(program)
         source, rows = reader.open(needs, features, images, dataset, limit, lenient=True)
         reader.check_backbone(needs.backbone)
         within = source.folder if output else None
@@ -67,7 +70,7 @@ def run_head(
                     raise InputError(sample.fault)
                 image, picture = source[row], file and open_image(file, sample.size).resize(sample.size)
                 with prefixed(source.label):
-                    (detections,) = head.detect(image[None], [sample.size], [sample.name])
+                    (detections,) = head.detect(as_batch([image]), [sample.size], [sample.name])
             except SetupError:
                 raise
             except InputError as error:

@@ -22,11 +22,11 @@ from hcompile.settings import Given, parse_share
 from hcompile.targets import column_of
 from hcompile.targets.base import RunOptions
 from hcompile.verify import render, resume
-from hcompile.verify.backends import TARGET_OF, ModelUnderTest, choose_backends, parse_backends
+from hcompile.verify.backends import TARGET_OF, parse_backends
 from hcompile.verify.measurement import ImageSet
 from hcompile.verify.parity import Gate, SetRun
 from hcompile.verify.report import FORMAT_VERSION, Report, SetReport, combine
-from hcompile.verify.verdict import parse_expected_map
+from hcompile.verify.verdict import HEAD_DROP, NETWORK_DROP, parse_expected_map
 
 
 def verify_head(
@@ -44,7 +44,7 @@ def verify_head(
     heads: str | Sequence[str] | None = None,
     target: str | None = None,
     limit: int | None = None,
-    max_drop: float | str = "1%",
+    max_drop: float | str | None = None,
     baseline: StrPath | None = None,
     strict: bool = False,
     stock_models: bool = False,
@@ -67,21 +67,22 @@ def verify_head(
     )
     options = RunOptions(max(1, torch.get_num_threads() // 2), stock_models)  # the float head runs beside a target
     backends = [*(parse_backends(heads) or ()), *(["integer", column_of(target)] if target else ())]
-    gate = Gate(backends or None, parse_share(max_drop, "--max-drop"), options)
+    gate = Gate(backends or None, HEAD_DROP if max_drop is None else parse_share(max_drop, "--max-drop"), options)
     folder = Path(output) if output else None
     if folder:
         _check_output(folder, [files["model"] for files in sets])
-    models = ModelsUnderTest(FeatureReader(backbone), Given(settings), progress and shards.is_first())
+    targets = [TARGET_OF[name] for name in backends if name in TARGET_OF]
+    models = ModelsUnderTest(FeatureReader(backbone), Given(settings), targets, progress and shards.is_first())
     waiting = [
-        _prepare(files, models, limit, replace(gate, baseline=before))
+        _prepare(files, models, limit, replace(gate, baseline=before), max_drop is None)
         for files, before in zip(sets, _read_baseline(baseline, len(sets)), strict=True)
     ]
-    _check_options_are_used(models, [each.model for each in waiting], gate)
+    _check_options_are_used(models, waiting, gate)
     names = [each.name for each in waiting]
     for number, each in enumerate(waiting, 1):
         each.name += f" (set {number})" * (names.count(each.name) > 1)
     evidence = [waiting.pop(0).run(folder, progress) for _ in sets]  # a finished set lets go of its features
-    report = combine([each.report for each in evidence], gate.max_drop)
+    report = combine([each.report for each in evidence])
     if folder:
         if shards.is_first():
             render.write_reports(report, evidence, strict, folder)
@@ -115,7 +116,9 @@ def _read_baseline(path: StrPath | None, count: int) -> Sequence[SetReport | Non
     return earlier
 
 
-def _prepare(files: Mapping[str, Any], models: ModelsUnderTest, limit: int | None, gate: Gate) -> SetRun:
+def _prepare(
+    files: Mapping[str, Any], models: ModelsUnderTest, limit: int | None, gate: Gate, is_default: bool
+) -> SetRun:
     dataset = open_labels(files["annotations"])
     if files["expect_map"] is not None:
         if dataset is None:
@@ -124,7 +127,9 @@ def _prepare(files: Mapping[str, Any], models: ModelsUnderTest, limit: int | Non
     if files["features"] is None and not (files["images"] or dataset):
         raise InputError("give --features, or --images")
     model, trained_on = models.get(files)
-    needs = Requirements.of_compiled(model.program.manifest.settings, model.program.manifest.provenance)
+    if is_default and not model.program.is_head:
+        gate = replace(gate, max_drop=NETWORK_DROP)
+    needs = Requirements.of_program(model.program)
     features, rows = models.reader.open(needs, files["features"], files["images"], dataset, limit)
     name = features.label
     if dataset:
@@ -132,10 +137,10 @@ def _prepare(files: Mapping[str, Any], models: ModelsUnderTest, limit: int | Non
     return SetRun(name, model, ImageSet(refuse_training_images(features, rows, trained_on), rows), dataset, gate)
 
 
-def _check_options_are_used(models: ModelsUnderTest, opened: list[ModelUnderTest], gate: Gate) -> None:
-    targets = {TARGET_OF.get(name, "") for model in opened for name in choose_backends(model, gate.heads)}
+def _check_options_are_used(models: ModelsUnderTest, runs: list[SetRun], gate: Gate) -> None:
+    targets = {TARGET_OF.get(name, "") for run in runs for name in (*run.schedule.names, *run.schedule.sampled)}
     models.given.check_targets(*targets)
     if gate.options.stock_models and "lava" not in targets:
         refuse_unused("stock_models", "no Lava network is run")
-    records = (model.program.manifest.provenance.backbone for model in opened)
+    records = (run.model.program.manifest.provenance.backbone for run in runs)
     models.reader.check_backbone(next(filter(None, records), None))

@@ -16,7 +16,9 @@ MAX_DOTS = 1000  # in one line
 
 Text = Annotated[str, msgspec.Meta(pattern=r"^[^\x00]*$")]
 # Text on the command line, but more naturally lists in a file.
-LISTS: dict[str, Any] = {"grid": Text | int | tuple[int, int], "heads": Text | list[Text]}
+LISTS: dict[str, Any] = {"heads": Text | list[Text]}
+LISTS |= dict.fromkeys(("grid", "image_size"), Text | int | tuple[int, int])
+LISTS |= dict.fromkeys(("mean", "deviation"), Text | float | list[float])
 
 
 def with_configured(command: str, typed: dict[str, Any]) -> dict[str, Any]:

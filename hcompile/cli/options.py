@@ -13,12 +13,16 @@ from hcompile.errors import InputError
 from hcompile.settings import Settings, choices_of
 
 DEFAULT_MODEL = "model.pt"
-BACKBONE_HELP = "a Hugging Face model or a folder that holds one (default: the recorded one)"
+BACKBONE_HELP = "a model of Hugging Face or timm, its folder, or a .pt2 file (default: the recorded one)"
 CLASSES_HELP = "class names: an annotation file, or one name a line"
-MODEL_HELP = "a checkpoint or a compiled folder (default: the one in hcompile.toml, else model.pt)"
-DATA_HELP = "a feature cache, or a .npy file [N, C, H, W]"
+MODEL_HELP = (
+    "a checkpoint, a .pt2 or .onnx file, or a compiled folder (default: the one in hcompile.toml, else model.pt)"
+)
+DATA_HELP = "a feature cache, or a .npy file of the model's input (.npz for several)"
 LABELS_HELP = "COCO JSON, YOLO or Pascal VOC labels, or an export's folder"
 METAVARS = {"grid": "HxW", "outputs": "LIST", "weight_decay": "X", "memory": "MB", "device": "NAME", "prefix": "NAME"}
+METAVARS |= {"image_size": "HxW", "decoder": "NAME", "extra_bits": "X", "pixel_scale": "X"}
+METAVARS |= dict.fromkeys(("anchors", "mean", "deviation"), "LIST")
 
 
 class Parser(argparse.ArgumentParser):
@@ -50,10 +54,13 @@ class Parser(argparse.ArgumentParser):
         """An option for each field, from its type, description and default."""
         chosen = [field for field in msgspec.structs.fields(kind) if field.name in only or not only]
         for field in chosen:
-            hint, *_, meta = get_args(field.type)
+            flag, (hint, *_, meta) = f"--{field.name.replace('_', '-')}", get_args(field.type)
+            if hint is bool:
+                self.option(flag, None, meta.description, action="store_true")
+                continue
             metavar = "|".join(choices_of(hint)) or METAVARS.get(field.name, "X" if hint is float else "N")
             default = "" if field.default is None or "default:" in meta.description else f" (default: {field.default})"
-            self.option(f"--{field.name.replace('_', '-')}", metavar, meta.description + default)
+            self.option(flag, metavar, meta.description + default)
         return [field.name for field in chosen]
 
     def settings(self, *only: str) -> None:
@@ -67,7 +74,9 @@ class Parser(argparse.ArgumentParser):
     def data(self, **each: Any) -> None:
         self.option("--annotations", "FILE", LABELS_HELP, **each)
         self.option("--features", "DATA", DATA_HELP, **each)
-        self.option("--images", "FOLDER", "images for the backbone, or beside --features for pictures", **each)
+        self.option(
+            "--images", "FOLDER", "images for the model or its backbone, or beside --features for pictures", **each
+        )
         self.option("--limit", "N", "use only the first N images", type=int)
 
     def error(self, message: str) -> NoReturn:

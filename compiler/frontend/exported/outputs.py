@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hcompile.compiler import ir
-from hcompile.compiler.detector import OUTPUT_NAMES, Detector, finish_head
+from hcompile.compiler.detector import OUTPUT_NAMES, Detector, NotAHead, finish_head
 from hcompile.compiler.frontend.exported.calls import Unsupported
 from hcompile.compiler.frontend.exported.index_tensor import ROW, SIDE_MASK, IndexTensor, Tracker, collapsed, varies
 from hcompile.compiler.frontend.output_activation import sample_outputs
@@ -61,8 +61,8 @@ def _read(graph: Tracker, returned: Returned, keys: Sequence[str]) -> Reading:
     if len(keys) != 3 or len(set(keys)) != 3 or not all(roles):
         listed = ", ".join(dict.fromkeys(".".join(path) or "one tensor" for path in paths[:12]))
         if len(paths) < 3:
-            raise InputError(f"it returns {listed}, which is unsupported; return classes, boxes and centerness apart")
-        raise InputError(
+            raise NotAHead(f"it returns {listed}, which is unsupported; return classes, boxes and centerness apart")
+        raise NotAHead(
             f"it returns {listed}; --outputs must name three of these, by key or position: the classes, the boxes and "
             f"the centerness, as in --outputs cls,reg,ctr{'' if keys == OUTPUT_NAMES else ', not ' + ','.join(keys)}"
         )
@@ -71,17 +71,17 @@ def _read(graph: Tracker, returned: Returned, keys: Sequence[str]) -> Reading:
         try:
             parts = [_as_locations(graph, returned[leaf][1], width) for leaf in leaves]
         except Unsupported as error:
-            raise InputError(f"cannot use its {name}: {error}") from error
+            raise NotAHead(f"cannot use its {name}: {error}") from error
         by_role.append([value for values, _ in parts for value in values])
         sources.append([(leaf, axis) for leaf, (_, axis) in zip(leaves, parts, strict=True)])
     grids = [[graph.shapes[value].grid for value in values] for values in by_role]
     if any(each != grids[0] for each in grids) or len({graph.shapes[value].channels for value in by_role[0]}) > 1:
-        raise InputError(f"its three outputs must cover the same grids with the same classes, but cover {grids}")
+        raise NotAHead(f"its three outputs must cover the same grids with the same classes, but cover {grids}")
     places, spread = [paths[leaf] for leaf in roles[0]], [each for each in grids[0] if each != (1, 1)]
     # Levels in a list under one key are taken as they come. Sets of keys that share a grid are rivals.
     if len(set(spread)) < len(spread) and len({tuple(path[:-1]) for path in places}) > 1:
         listed = ", ".join(".".join(path) for path in places[:6])
-        raise InputError(f"it returns {listed}, some for the same grid; return the main outputs alone")
+        raise NotAHead(f"it returns {listed}, some for the same grid; return the main outputs alone")
     return Reading(*finish_head(graph, _reductions(graph, grids[0]), by_role), sources, keys)
 
 
@@ -138,7 +138,7 @@ def _reductions(graph: Tracker, bands: list[ir.Grid]) -> list[float]:
             and all(abs(side / each - own) < 1 for side, own in zip(grid, band, strict=True))
         )
         if (reduction := next(fitting, None)) is None:
-            raise InputError(f"its {band[0]}x{band[1]} output is no whole stride of the {grid[0]}x{grid[1]} grid")
+            raise NotAHead(f"its {band[0]}x{band[1]} output is no whole stride of the {grid[0]}x{grid[1]} grid")
         found[band] = reduction
     return [found[band] for band in bands]
 
@@ -150,6 +150,13 @@ def _step_to(graph: Tracker, rows: int) -> int:
         for op in graph.ops
         if isinstance(op, ir.Resample)
         and len(op.row_index) == rows > 2
+        and graph.shapes[op.inputs[0]].grid[0] == graph.shapes[0].grid[0]
+    ]
+    steps += [
+        op.window.stride[0]
+        for op, shape in zip(graph.ops, graph.shapes, strict=True)
+        if isinstance(op, ir.Conv | ir.MaxPool)
+        and shape.grid[0] == rows
         and graph.shapes[op.inputs[0]].grid[0] == graph.shapes[0].grid[0]
     ]
     return max(steps, default=0)

@@ -1,3 +1,4 @@
+import shlex
 from typing import Any
 
 import hcompile
@@ -26,9 +27,14 @@ def run(target: str | None = None, model: str | None = None, **options: Any) -> 
     from hcompile.runtime.artifact import describe_errors
 
     program, manifest = artifact.program, artifact.program.manifest
-    say(f"Compiled {manifest.checkpoint.path} into {artifact.folder} ({target}, {program.class_count} classes)")
+    classes = f", {program.class_count} classes" * bool(program.class_count)
+    say(f"Compiled {manifest.checkpoint.path} into {artifact.folder} ({target}{classes})")
     say(f"input: {describe_input(program.graph)}")
+    if manifest.outputs:
+        say(f"outputs: {'; '.join(f'{spec.name} {list(spec.shape)}' for spec in manifest.outputs)}")
     say(*describe_settings(manifest.settings, manifest.provenance), *describe_errors(manifest), *artifact.notes)
     if not manifest.calibration:
         say("Without --calib the head takes features of any scale; with it, it runs faster.")
+    if "detect.py" in manifest.files:
+        say(f"To detect: python {shlex.quote(str(artifact.folder / 'detect.py'))} IMAGE...")
     return 0

@@ -12,6 +12,7 @@ def add_options(parser: Parser) -> None:
     parser.option("--output", "OUT", "the folder for results.json and pictures (default: detections)")
     parser.data()
     parser.option("--backbone", "NAME", BACKBONE_HELP)
+    parser.option("--decoder", "FILE.py:FUNCTION", "for a model that was compiled with your own, which this runs")
     parser.option("--draw-threshold", "X", "draw boxes that score this much (default: 0.2)", type=float)
 
 

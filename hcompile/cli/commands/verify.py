@@ -20,7 +20,9 @@ def add_options(parser: Parser) -> None:
     parser.data(**each)
     parser.option("--heads", "LIST", f"which of float,integer,{','.join(TARGETS.values())} to run")
     parser.option("--target", "|".join(TARGETS), "short for --heads float,integer and this target's")
-    parser.option("--max-drop", "SHARE", "of the float head's mAP (default: 1%%)")
+    parser.option(
+        "--max-drop", "SHARE", "of the float head's mAP (default: 1%% for a head, 5%% for a whole detector or network)"
+    )
     parser.option("--expect-map", "X", "fail unless the float head's mAP is about this, as 57.51 or 0.5751", **each)
     parser.option("--checkpoint", "MODEL", "a compiled folder's checkpoint, if it has moved", **each)
     parser.option("--baseline", "FILE", "an earlier report.json to compare with")
