@@ -30,7 +30,7 @@ def start(manifest: dict[str, Any], stack: ExitStack) -> Model:
         session = onnxruntime.InferenceSession(FOLDER / "model.onnx", providers=["CPUExecutionProvider"])
         return lambda x: session.run(None, {session.get_inputs()[0].name: x})
     if manifest["target"] == "c":
-        library = importlib.import_module("head_library").Library(FOLDER, threads=os.cpu_count())
+        library = importlib.import_module("head").Library(FOLDER, threads=os.cpu_count())
         return stack.enter_context(closing(library))
     if manifest["target"] == "lava":
         return stack.enter_context(importlib.import_module("run").load("simulator").Simulator(FOLDER))
