@@ -8,7 +8,7 @@ from hcompile.compiler import ir
 from hcompile.targets.c.isa import PORTABLE
 from hcompile.targets.c.layout import Layout, fits, fitting_offset, round_up
 from hcompile.targets.c.loops import Ends, Lanes, Nest, Run
-from hcompile.targets.c.ops import BLOCK, Butterflies, Deliver, only_adds
+from hcompile.targets.c.ops import BLOCK, Butterflies, Deliver, Magnitude, only_adds
 from hcompile.targets.c.windows import Window
 
 LONGEST_LOOKUP = 8192  # inputs between a Threshold's first step and its last; beyond that it is searched
@@ -103,6 +103,9 @@ class Expression(Run):
                 return Lanes(
                     bits, self.apply(f"mul{bits}", *(self.exact(x, first, bits) for x in op.inputs)), self.zero
                 )
+            case Magnitude():
+                bits = 16 if bits == 16 and self.layout.ranges[value].bits <= 16 else 32
+                return Lanes(bits, self.apply(f"abs{bits}", self.exact(op.inputs[0], first, bits)), self.zero)
             case ir.Select() if self.layout.is_shuffle(value):
                 x = self.layout.buffers[op.inputs[0]]
                 where = f"{self.kernel.reads(x)} + i * {x.stride} + {self.kernel.table(op.channels, 32)}[c]"

@@ -108,6 +108,7 @@ def _x86(width: int) -> dict[str, str]:
     for bits in (16, 32):
         binary = {"add": "add", "sub": "sub", "mul": "mullo", "min": "min", "max": "max", "shift": "srai"}
         templates |= {f"{ours}{bits}": f"{mm}_{name}_epi{bits}({{0}}, {{1}})" for ours, name in binary.items()}
+        templates[f"abs{bits}"] = f"{mm}_abs_epi{bits}({{0}})"
         templates[f"splat{bits}"] = f"{mm}_set1_epi{bits}((int{bits}_t)({{0}}))"
         templates |= {f"load{bits}_{bits}": load[width], f"store{bits}_{bits}": store}
     for bits in (8, 16, 32):
@@ -196,6 +197,7 @@ def _arm() -> dict[str, str]:
             lanes = f"({'uint' if sign == 'u' else 'int'}{bits}x{128 // bits}_t)"
             templates[f"{name}{bits}"] = f"(int32x4_t)v{name}q_{sign}{bits}({lanes}{{0}}, {lanes}{{1}})"
         templates[f"shift{bits}"] = f"(int32x4_t)((int{bits}x{128 // bits}_t){{0}} >> ({{1}}))"
+        templates[f"abs{bits}"] = f"(int32x4_t)vabsq_s{bits}((int{bits}x{128 // bits}_t){{0}})"
         templates[f"splat{bits}"] = f"(int32x4_t)vdupq_n_s{bits}((int{bits}_t)({{0}}))"
         templates[f"load{bits}_{bits}"] = whole
     for bits in (8, 16, 32):
@@ -209,7 +211,7 @@ def _portable() -> dict[str, str]:
     """One lane. An operand of a product is a pointer to its four bytes."""
     templates = {f"{name}32": f"{name}32({{0}}, {{1}})" for name in ("add", "sub", "mul", "min", "max")}
     templates |= {"shift32": "({0} >> {1})", "splat32": "{0}", "and": "({0} & {1})", "total": "{0}"}
-    templates["largest"] = "{0}"
+    templates |= {"largest": "{0}", "abs32": "max32({0}, -{0})"}
     templates |= {"lookup": "{0}[{1}]", "float_mul": "{0} * {1}", "float_div": "{0} / {1}", "float_from": "(float){0}"}
     templates |= {"float_load": "*({0})", "float_store": "*({0}) = {1}", "float_splat": "{0}"}
     templates |= {"float_bits": "float_bits({0})", "float_round": "float_round({0})"}

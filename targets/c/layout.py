@@ -16,21 +16,28 @@ import numpy as np
 from hcompile.compiler import ir
 from hcompile.compiler.passes.patterns import squared_operand
 from hcompile.targets.c.interface import takes_bytes
-from hcompile.targets.c.ops import BLOCK, Butterflies, Deliver, Patches, only_adds, rewritten
+from hcompile.targets.c.ops import BLOCK, Attend, Butterflies, Deliver, PackKeys, Patches, only_adds, rewritten
 
 LINE = 64  # bytes in a cache line, and in the widest vector
 FEATURE_TILE, MATRIX_TILE, PLAIN_TILE = 48, 24, 8  # locations; each divides the first
 # A network's tile should fit the first cache, unless its weights come from so far that they must serve a long one.
 TILE_BYTES, LONG_TILE, FAR_WEIGHTS = 24 * 1024, 192, 2**17
 RING_BYTES, DEEPEST_PHASE = 2**18, 4  # smaller values stay in the second cache whole, and deep rings repeat much work
+QUERY_TILE = 64
 MOST_SQUARE_ROWS = 4
 TOTAL_COST = 4  # of adding up a vector's lanes, in products
 # Counted in vector operations: what is worth computing again for each reader, and the longest loop body.
 CHEAP, CHEAP_IN_SLICES, LONGEST = 3, 8, 40
 
 WINDOWS = (ir.Conv, ir.MaxPool, Patches)  # these read whole rows
-READ_ELSEWHERE = (*WINDOWS, ir.Resample, ir.Gather, ir.MatMul)  # their last input, at other locations than their own
-OWN_KERNELS = (ir.Dense, ir.MatMul, Patches)  # these read and write stored values
+READ_ELSEWHERE = (
+    *WINDOWS,
+    ir.Resample,
+    ir.Gather,
+    ir.MatMul,
+    Attend,
+)  # their last input, at other locations than their own
+OWN_KERNELS = (ir.Dense, ir.MatMul, Patches, PackKeys, Attend)  # these read and write stored values
 
 Part = tuple[ir.Value, int]  # what one loop stores: a value, or that input of a Concat
 
@@ -221,11 +228,13 @@ class Layout:
             x = self.buffers[op.inputs[0]]
             stride = _stride(proven.channels, x.bits)
             return Buffer(x.bits, x.offset[op.channels(len(x.offset))], stride)
+        if isinstance(op, PackKeys):
+            return Buffer(8, np.zeros(1, int), -(-op.attention.packed_bytes // proven.locations))
         products = [self.ops[self.readers[x][0]] for x in self.readers[value] if isinstance(self.ops[x], Patches)]
         widths = [_operand_bits(each.weight) for each in readers + products if isinstance(each, ir.Dense)]
         # Bytes cost a widening at each read, which pays where they save much memory, and for byte products.
         least = max(widths, default=8 if self.is_deep or isinstance(op, ir.Input) else 16)
-        if isinstance(op, ir.Dense | ir.MatMul | ir.ReduceMax | Deliver):
+        if isinstance(op, ir.Dense | ir.MatMul | ir.ReduceMax | Attend | Deliver) or self._is_attentions_scale(value):
             least = 32
         for padding in (each.padding if isinstance(each, Patches) else 0 for each in readers if _reads_padding(each)):
             proven = replace(proven, low=np.minimum(proven.low, padding), high=np.maximum(proven.high, padding))
@@ -240,6 +249,14 @@ class Layout:
         sizes = [self.ranges[x].channels for x in op.inputs] if isinstance(op, ir.Concat) else [proven.channels]
         written = max(at + round_up(size, BLOCK) for at, size in zip(accumulate([0, *sizes]), sizes, strict=False))
         return Buffer(bits, offset, _stride(written, bits))
+
+    def _is_attentions_scale(self, value: ir.Value) -> bool:
+        readers = (self.ops[each] for each in self.readers[value])
+        return any(
+            value in op.inputs[2 if isinstance(op, PackKeys) else 1 :]
+            for op in readers
+            if isinstance(op, PackKeys | Attend)
+        )
 
     def _free_offset(self, value: ir.Value, bits: int) -> np.ndarray:
         """The offset at which storing the value takes no addition."""
@@ -291,6 +308,10 @@ class Layout:
         wanted = min(max(TILE_BYTES // sum(pitches[-2:]), MATRIX_TILE), LONG_TILE)
         wanted = LONG_TILE if weights >= FAR_WEIGHTS and pitches[-1] <= TILE_BYTES // 2 else wanted
         even = -(-stage.locations // round_up(-(-stage.locations // wanted), 2))  # so that two threads get as many
+        if any(isinstance(op, PackKeys | Attend) for op in ops):
+            return QUERY_TILE * max(
+                range(1, LONG_TILE // QUERY_TILE + 1), key=lambda k: (-_larger_half(stage.locations, k * QUERY_TILE), k)
+            )
         by_rows = any(isinstance(op, ir.Conv | ir.MaxPool) for op in ops)
         if by_rows or (columns <= 4 * wanted and self.reads_ring(stage)):
             return round_up(even, columns)
@@ -321,6 +342,11 @@ def fitting_offset(low: np.ndarray, high: np.ndarray, bits: int, wanted: np.ndar
     least = 0 if bits == 8 else -(2 ** (bits - 1))
     choices = (wanted, np.zeros_like(low), np.full_like(low, low.min() - least))
     return next((each for each in choices if each is not None and fits(low - each, high - each, bits)), low - least)
+
+
+def _larger_half(locations: int, tile: int) -> int:
+    """The most locations that one of two threads gets."""
+    return min(max(cut, locations - cut) for cut in range(0, locations + tile, tile))
 
 
 def _stride(channels: int, bits: int) -> int:

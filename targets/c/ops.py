@@ -2,11 +2,17 @@
 
 import math
 from dataclasses import dataclass, replace
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any
 
 import numpy as np
 
 from hcompile.compiler import ir
 from hcompile.compiler.ir.ranges import Range, prove
+
+attention: Any = find_spec("hcompile.targets.c.attention") and import_module("hcompile.targets.c.attention")
+Fused = Any
 
 BLOCK = 16  # channels; every vector path computes and stores whole blocks
 BUTTERFLY_SIZES = (16, 32, 64)
@@ -44,6 +50,25 @@ class Butterflies(ir.Op):
 
 
 @dataclass(frozen=True, eq=False)
+class Magnitude(ir.Op):
+    """y = |x|"""
+
+
+@dataclass(frozen=True, eq=False)
+class PackKeys(ir.Op):
+    """An attention's `by_key` values, in the form that its kernel reads."""
+
+    attention: "Fused"
+
+
+@dataclass(frozen=True, eq=False)
+class Attend(ir.Op):
+    """An attention's result, from its `by_query` values and its PackKeys."""
+
+    attention: "Fused"
+
+
+@dataclass(frozen=True, eq=False)
 class Deliver(ir.Op):
     """Hands x to the caller, as that part of that output, which begins at the location `first`."""
 
@@ -74,9 +99,16 @@ def rewritten(graph: ir.Graph) -> tuple[list[ir.Op], list[Range]]:
             (add(patches, Range(proven.grid, x.low[taken], x.high[taken], x.reach)),), weight, bias, groups
         )
 
-    for old, proven in zip(graph.ops, prove(graph), strict=True):
+    known = prove(graph)
+    for value, (old, proven) in enumerate(zip(graph.ops, known, strict=True)):
         op = replace(old, inputs=tuple(moved[source] for source in old.inputs))
-        if isinstance(op, ir.Conv) and not op.groups == proven.channels == ranges[op.inputs[0]].channels:
+        if fused := attention and attention.match(graph.ops, known, value):
+            keys = add(PackKeys(tuple(moved[x] for x in fused.by_key), fused), known[fused.by_key[0]])
+            op = Attend((*(moved[x] for x in fused.by_query), keys), fused)
+        elif (signed := _largest_magnitude_of(ops, op)) is not None:
+            x = ranges[signed]
+            op = ir.ReduceMax((add(Magnitude((signed,)), replace(x, low=0 * x.low, high=x.magnitudes)),), 1)
+        elif isinstance(op, ir.Conv) and not op.groups == proven.channels == ranges[op.inputs[0]].channels:
             op = Butterflies(op.inputs, op.weight.shape[1]) if _is_hadamard(op) else product(op, proven)
         moved.append(add(op, proven))
     for number, output in enumerate(graph.outputs.values()):
@@ -89,6 +121,17 @@ def rewritten(graph: ir.Graph) -> tuple[list[ir.Op], list[Range]]:
 
 def only_adds(op: ir.Sum) -> bool:
     return len(op.inputs) == 1 and bool((op.gains == 1).all())
+
+
+def _largest_magnitude_of(ops: list[ir.Op], op: ir.Op) -> ir.Value | None:
+    """x, for max(max(x), max(-x))."""
+    if not (isinstance(op, ir.ReduceMax) and op.groups == 1 and isinstance(both := ops[op.inputs[0]], ir.Concat)):
+        return None
+    maxima = [each for x in both.inputs if isinstance(each := ops[x], ir.ReduceMax) and each.groups == 1]
+    if not len(both.inputs) == len(maxima) == 2 or not isinstance(negated := ops[maxima[1].inputs[0]], ir.Sum):
+        return None
+    is_negation = negated.inputs == maxima[0].inputs and (negated.gains == -1).all() and not negated.bias.any()
+    return negated.inputs[0] if is_negation else None
 
 
 def _is_hadamard(op: ir.Conv) -> bool:

@@ -9,11 +9,9 @@ from hcompile.targets.c.elementwise import Expression
 from hcompile.targets.c.isa import PORTABLE
 from hcompile.targets.c.layout import MATRIX_TILE, Layout, Part, Stage
 from hcompile.targets.c.loops import Nest
-from hcompile.targets.c.ops import Butterflies, Deliver, Patches
+from hcompile.targets.c.ops import Attend, Butterflies, Deliver, PackKeys, Patches, attention
 from hcompile.targets.c.source import Functions, Kernel, Lines, address
 from hcompile.targets.c.windows import channels_a_turn, interleaves
-
-KERNELS = {Patches: moves.patches, ir.ReduceMax: reductions.reduce_max, ir.MatMul: reductions.matmul}
 
 
 def stage_function(layout: Layout, functions: Functions, stage: Stage) -> str:
@@ -37,12 +35,29 @@ def _calls(layout: Layout, functions: Functions, value: ir.Value) -> Iterator[st
         yield kernel.call("sums")
     elif type(op) in KERNELS:
         KERNELS[type(op)](layout, kernel, value)
-        yield kernel.call(KERNELS[type(op)].__name__)
+        yield kernel.call(type(op).__name__.lower())
     else:
         for k in range(len(op.inputs) if isinstance(op, ir.Concat) else 1):
             yield _part(layout, Kernel(functions), (value, k))
     if isinstance(op, Deliver):
         yield f"deliver(pass, {op.output}, {op.part}, {address(y)}, {y.stride}, start + {op.first}, count);"
+
+
+def _attention(layout: Layout, kernel: Kernel, value: ir.Value) -> None:
+    op, y = layout.ops[value], layout.buffers[value]
+    assert isinstance(op, PackKeys | Attend)
+    names = ("k", "v", "key_scales", "key_biases", "value_units") if isinstance(op, PackKeys) else ("q", "query_gains")
+    buffers = [layout.buffers[x] for x in op.inputs]
+    for name, buffer in zip(names, buffers, strict=False):
+        kernel.reads(buffer, name=name)
+    if isinstance(op, PackKeys):
+        kernel.writes(y, "0", "packed")
+        attention.emit_pack(kernel, op.attention, *buffers)
+    else:
+        kernel.reads(buffers[-1], "0", "packed")
+        kernel.scratch("u8", op.attention.scratch_bytes, "scratch")
+        kernel.writes(y, name="y")
+        attention.emit_attend(kernel, op.attention, *buffers[:-1], y)
 
 
 def _part(layout: Layout, kernel: Kernel, part: Part) -> str:
@@ -78,3 +93,7 @@ def _channels_a_turn(layout: Layout, nest: Nest, computed: set[ir.Value]) -> int
         return max(*sizes, 4 * nest.isa.lanes)
     fast = [op for op in ops if isinstance(op, ir.Conv) and interleaves(op, layout.buffers[op.inputs[0]], nest.isa)]
     return min((channels_a_turn(op, nest.isa) for op in fast), default=0)
+
+
+KERNELS = {Patches: moves.patches, ir.ReduceMax: reductions.reduce_max, ir.MatMul: reductions.matmul}
+KERNELS |= {PackKeys: _attention, Attend: _attention}
