@@ -131,7 +131,7 @@ class Tracker(FloatBuilder):
         height, width = grid = self.shapes[x].grid
         if np.array_equal(rows, np.arange(height)) and np.array_equal(columns, np.arange(width)):
             return x
-        if self.has_tokens and height == 1 < width:
+        if self.has_tokens and height == 1 and (width > 1 or len(rows) == 1):
             return self._gathered(x, _crossed(rows, columns, grid))
         (row, row_kept), (column, column_kept) = ir.copying_taps(rows, height), ir.copying_taps(columns, width)
         return self.add(ir.Resample((x,), row, row_kept.astype(float), column, column_kept.astype(float)))
