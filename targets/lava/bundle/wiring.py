@@ -71,11 +71,14 @@ def blocks_into(layer: Layer) -> Iterator[Block]:
 
 def connections_into(group: Group, homes: dict[Layer, Group]) -> dict[Route, list[Block]]:
     connections: dict[Route, list[Block]] = {}
-    for block in (block for layer in group.starts for block in blocks_into(layer)):
-        route = Route(homes[block.source], group, block.dendrite, block.exponent, block.sign, 0)
-        while any(_overlap(block, other) for other in connections.get(route, ())):
-            route = route._replace(copy=route.copy + 1)
-        connections.setdefault(route, []).append(block)
+    for layer in group.starts:
+        placed: list[tuple[Route, Block]] = []
+        for block in blocks_into(layer):
+            route = Route(homes[block.source], group, block.dendrite, block.exponent, block.sign, 0)
+            while any(_overlap(block, other) for taken, other in placed if taken == route):
+                route = route._replace(copy=route.copy + 1)
+            placed.append((route, block))
+            connections.setdefault(route, []).append(block)
     return connections
 
 
@@ -114,8 +117,8 @@ def _column(weights: np.ndarray) -> sparse.csr_array:
 
 
 def _overlap(first: Block, second: Block) -> bool:
-    same_ends = first.source is second.source and first.target is second.target
-    return same_ends and all(a.multiply(b).nnz for a, b in zip(first.factors, second.factors, strict=True))
+    pairs = zip(first.factors, second.factors, strict=True)
+    return first.source is second.source and all(a.multiply(b).nnz for a, b in pairs)
 
 
 def _could_wrap(drive: Drive) -> bool:
