@@ -9,9 +9,9 @@ from hcompile.compiler import ir
 from hcompile.compiler.ir.builder import Builder, integers
 from hcompile.compiler.ir.fixed_point import Fixed, rescale, shift, shift_to_fit, spread
 from hcompile.compiler.ir.floatgraph import FloatGraph, Softmax
+from hcompile.compiler.ir.ranges import InvalidGraph
 from hcompile.compiler.passes import attention
 from hcompile.compiler.passes.attention import INT16, LEAST_UNIT, MOST_UNIT, OCTAVE, UNIT_BITS, Keys
-from hcompile.errors import InputError
 from hcompile.quantize.lowering.tokens import TokenScaled, token_scaled
 from hcompile.quantize.lowering.values import Values
 
@@ -30,7 +30,7 @@ def is_attention(source: FloatGraph, value: ir.Value) -> bool:
 def matmul(values: Values, op: ir.MatMul, value: ir.Value) -> Fixed:
     graph, source = values.graph, values.source
     if graph.sum_limit < ir.SUM_LIMIT:
-        raise InputError(
+        raise InvalidGraph(
             f"{source.labels[value]} multiplies two values, which is not supported with --accumulator-bits"
         )
     b = values.operand(op.inputs[1], 1, dynamic=False)

@@ -148,7 +148,7 @@ def whole_scales(least: np.ndarray) -> np.ndarray:
 def rounded_rows(weight: np.ndarray, bits: int, samples: Tensor | None) -> tuple[np.ndarray, np.ndarray]:
     """The integers, and each row's scale."""
     peaks = row_peaks(weight)
-    layer, top = quant_layer(weight / peaks[:, None], bits, reads_bytes=True), 2 ** (bits - 1) - 1
+    layer, top = quant_layer(weight / peaks[:, None], bits, reads_bytes=False), 2 ** (bits - 1) - 1
     scales = whole_scales(layer.quant_weight().scale.detach().double().numpy().ravel() * peaks)
     steps, bounds = (
         torch.tensor(weight / scales[:, None]).float(),
