@@ -84,6 +84,12 @@ def packed_range(packing: Packing, grid: ir.Grid | None) -> Range:
     return Range(grid, np.zeros(size, np.int64), np.full(size, 255), 255)
 
 
+def helpers(ops: Sequence[ir.Op]) -> dict[str, str]:
+    """The file that the kernels need, by name, if there are any."""
+    text = renderer(__file__)("attention.inc", {"recipe": attention})
+    return {"head_attention.inc": text} if any(isinstance(op, Attend) for op in ops) else {}
+
+
 def pack(layout: "Layout", kernel: "Kernel", value: ir.Value) -> None:
     op = layout.ops[value]
     assert isinstance(op, PackKeys)
