@@ -3,7 +3,6 @@
 Queries lie in the lanes, so that a softmax needs no sum or maximum across a vector. Only a tile's scores are stored.
 """
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -52,6 +51,10 @@ class Packing:
     def head_bytes(self) -> int:
         return self.values_at + self.keys.padded * self.rows
 
+    @property
+    def size(self) -> int:
+        return self.heads * self.head_bytes
+
 
 @dataclass(frozen=True, eq=False)
 class PackKeys(ir.Op):
@@ -76,18 +79,6 @@ def fusable(ops: Sequence[ir.Op], ranges: Sequence[Range], value: ir.Value) -> t
     widths = [ranges[x].channels // found.heads for x in (found.keys, found.values)]
     packing = Packing(Keys(ranges[found.keys].locations), found.heads, *widths)
     return None if any(width % WORD for width in widths) else (found, packing)
-
-
-def packed_range(packing: Packing, grid: ir.Grid | None) -> Range:
-    """Of a PackKeys: enough bytes for each key."""
-    size = math.ceil(packing.heads * packing.head_bytes / packing.keys.count)
-    return Range(grid, np.zeros(size, np.int64), np.full(size, 255), 255)
-
-
-def helpers(ops: Sequence[ir.Op]) -> dict[str, str]:
-    """The file that the kernels need, by name, if there are any."""
-    text = renderer(__file__)("attention.inc", {"recipe": attention})
-    return {"head_attention.inc": text} if any(isinstance(op, Attend) for op in ops) else {}
 
 
 def pack(layout: "Layout", kernel: "Kernel", value: ir.Value) -> None:
