@@ -57,7 +57,9 @@ def random_features(graph, count=2):
 def test_it_is_the_softmax_at_any_number_of_keys(keys, late):
     graph, found, result = attention_graph(keys, 2, 16, 8, late=late)
     assert max(each.reach for each in prove(graph)) < ir.SUM_LIMIT
-    values = [x[0].reshape(-1, x.shape[-1]).astype(float) for x in interpreter.evaluate(graph, random_features(graph, 1))]
+    values = [
+        x[0].reshape(-1, x.shape[-1]).astype(float) for x in interpreter.evaluate(graph, random_features(graph, 1))
+    ]
     q, k, v = (values[x].reshape(len(values[x]), 2, -1) for x in (found.queries, found.keys, found.values))
     scores = np.einsum("ihd,jhd->ihj", q, k * values[found.key_scales][..., None]) / 2**12
     scores = (scores * values[found.query_gains][..., None] + values[found.key_biases].T) / 2**late

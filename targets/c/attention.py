@@ -7,8 +7,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
 from hcompile.compiler import ir
 from hcompile.compiler.ir.ranges import Range
 from hcompile.compiler.passes import attention
