@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
+from hcompile.heads.base import BuiltInHead
 from hcompile.heads.models import CofiberHead
 from hcompile.quantize.weights import quant_layer
 
@@ -28,18 +29,19 @@ def one_gain_a_band(head: CofiberHead) -> AbstractContextManager[None]:
     return _changing(head, [(name, lambda gain: gain.mean().repeat(len(gain))) for name in names])
 
 
-def rounded_weights(head: CofiberHead, bits: int) -> AbstractContextManager[None]:
+def rounded_weights(head: BuiltInHead, bits: int) -> AbstractContextManager[None]:
     """Each row keeps the scale that the compiler's own Brevitas quantizer fits to it now."""
     return _changing(head, [(name, _rounding(weight, bits)) for name, weight in head.matrices().items()])
 
 
 def _rounding(weight: Tensor, bits: int) -> Change:
-    layer = quant_layer(weight.detach().cpu().numpy(), bits, reads_bytes=False).to(weight.device).requires_grad_(False)
-    return lambda latent: layer.weight_quant(latent).value
+    rows = weight.detach().flatten(1).cpu().numpy()
+    layer = quant_layer(rows, bits, reads_bytes=False).to(weight.device).requires_grad_(False)
+    return lambda latent: layer.weight_quant(latent.flatten(1)).value.view_as(latent)
 
 
 @contextmanager
-def _changing(head: CofiberHead, changes: Iterable[tuple[str, Change]]) -> Iterator[None]:
+def _changing(head: BuiltInHead, changes: Iterable[tuple[str, Change]]) -> Iterator[None]:
     """Afterwards the tensors hold their changed values."""
     places = []
     for name, change in changes:

@@ -66,6 +66,7 @@ def compile_within(
             raise InputError(f"the report {report} and the output {folder} must be separate folders")
         check_replaceable(Path(report), KIND)
     job, dataset = prepare(model, given, calib=calib, reader=reader, classes=classes), open_labels(annotations)
+    job.require_head("a budget")
     job = replace(job, settings=msgspec.structs.replace(job.settings, extra_bits=0))
     if not given.keys() & {"accumulator_bits", "matrices"}:  # sharing needs a norm on its own, and that is wide
         job = replace(job, settings=msgspec.structs.replace(job.settings, matrices="shared"))
