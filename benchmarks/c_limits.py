@@ -42,10 +42,24 @@ def limit_loops(folder, isa, work):
     """)
     built = work / f"{folder.name}.so"
     subprocess.run(
-        [*standalone.compiler(), *standalone.FLAGS, "-I", folder, work / "limits.c", "-o", built], check=True
+        [
+            *standalone.compiler(),
+            *standalone.FLAGS,
+            f"-DHEAD_ONLY_PATH={ISAS.index(isa)}",
+            "-I",
+            folder,
+            work / "limits.c",
+            "-o",
+            built,
+        ],
+        check=True,
     )
     loops, seeds = ctypes.CDLL(str(built)), (ctypes.c_int32 * SUMS)(*range(1, SUMS + 1))
     return {"multiply": lambda _: loops.multiply(seeds), "scan": lambda x: loops.scan(ctypes.c_void_p(x.ctypes.data))}
+
+
+def products_in_loop(isa):
+    return TURNS * SUMS * isa.lanes * 4
 
 
 def median_times(runners, features):
@@ -72,7 +86,7 @@ def measure(folder, graph, features, work):
     times = median_times(runners | {"load": hcompile.load(folder)} | limit_loops(folder, best, work), features)
     pairs = zip(graph.ops, prove(graph), strict=True)
     products = sum(op.weight.size * proven.locations for op, proven in pairs if isinstance(op, ir.Dense))
-    peak_rate, own = TURNS * SUMS * best.lanes * 4 / times["multiply"], times[best.name]
+    peak_rate, own = products_in_loop(best) / times["multiply"], times[best.name]
     return {
         **{name: f"{times[name] * 1e3:.2f}" for name in (*runners, "load")},
         "int8 limit, GMAC/s": f"{peak_rate / 1e9:.0f}",

@@ -8,6 +8,7 @@ import importlib.util
 import warnings
 
 import numpy as np
+import onnx
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -71,13 +72,16 @@ def start(peer, checkpoint, calibration, folder, threads=1, batch=1):
     if peer == "torch":
         return _start_torch(read_head(checkpoint), threads)
     model = build(peer, checkpoint, calibration, folder)
-    if peer in ORT_PEERS:
-        return _start_onnx_runtime(model, threads)
-    return _start_openvino(model, threads, (batch, *calibration.shape[1:]))
+    return start_model(peer, model, threads, (batch, *calibration.shape[1:]))
+
+
+def start_model(peer, model, threads, shape):
+    """`model` is what `build` gave."""
+    return _start_onnx_runtime(model, threads) if peer in ORT_PEERS else _start_openvino(model, threads, shape)
 
 
 def build(peer, checkpoint, calibration, folder):
-    """The peer's model file, which is made only if `folder` lacks it."""
+    """The peer's model file, which is made only if `folder` lacks it. `checkpoint` may be an ONNX file."""
     peer = "ORT float" if peer == "OpenVINO float" else peer
     path = folder / f"{peer.lower().replace(' ', '_')}.{'onnx' if peer in ORT_PEERS else 'xml'}"
     if not path.exists():
@@ -85,7 +89,7 @@ def build(peer, checkpoint, calibration, folder):
         draft.parent.mkdir(parents=True, exist_ok=True)
         images = (np.asarray(image, np.float32)[None] for image in calibration)
         if peer == "ORT float":
-            _export(read_head(checkpoint), next(images), draft)
+            _float_model(checkpoint, next(images), draft)
         else:
             quantize = {"ORT static": _quantize_static, "ORT dynamic": _quantize_dynamic, "OpenVINO int8": _nncf}[peer]
             quantize(build("ORT float", checkpoint, calibration, folder), images, draft)
@@ -94,36 +98,52 @@ def build(peer, checkpoint, calibration, folder):
     return path
 
 
+def has_attention(path):
+    kinds = [node.op_type for node in onnx.load(path).graph.node]
+    return "MatMul" in kinds and "Softmax" in kinds
+
+
 def refuse_telemetry():
     if importlib.util.find_spec("openvino_telemetry"):
         raise SystemExit("OpenVINO and NNCF would send telemetry. First run: pip uninstall openvino-telemetry")
 
 
-def _export(head, example, path):
-    """With the shape inference and graph optimisation that ONNX Runtime advises before quantizing."""
-    from onnxruntime.quantization.shape_inference import quant_pre_process
-
+def export(module, example, path, outputs, dynamic_axes=None):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # the tracer's, about the grid, which is fixed on purpose
         torch.onnx.export(
-            head,
+            module,
             (torch.from_numpy(example),),
             path,
             input_names=["features"],
-            output_names=OUTPUTS,
-            dynamic_axes={name: {0: "N"} for name in ("features", *OUTPUTS)},
+            output_names=outputs,
+            dynamic_axes=dynamic_axes,
             opset_version=20,
             dynamo=False,
         )
+
+
+def _float_model(checkpoint, example, path):
+    """With the shape inference and graph optimisation that ONNX Runtime advises before quantizing."""
+    from onnxruntime.quantization.shape_inference import quant_pre_process
+
+    if checkpoint.suffix == ".onnx":
+        model = onnx.load(checkpoint)
+        is_old = model.opset_import[0].version < 13  # which has no scales by channel
+        onnx.save(onnx.version_converter.convert_version(model, 13) if is_old else model, path)
+    else:
+        export(read_head(checkpoint), example, path, OUTPUTS, {name: {0: "N"} for name in ("features", *OUTPUTS)})
     quant_pre_process(path, path)
 
 
 def _quantize_static(source, images, path):
     from onnxruntime.quantization import CalibrationDataReader, QuantType, quantize_static
 
+    name = onnx.load(source).graph.input[0].name
+
     class Reader(CalibrationDataReader):
         def get_next(self):
-            return next(({"features": image} for image in images), None)
+            return next(({name: image} for image in images), None)
 
     quantize_static(source, path, Reader(), per_channel=True, activation_type=QuantType.QUInt8)
 
@@ -140,7 +160,9 @@ def _nncf(source, images, path):
     import openvino
 
     images = list(images)
-    model = nncf.quantize(openvino.Core().read_model(source), nncf.Dataset(images), subset_size=len(images))
+    kind = nncf.ModelType.TRANSFORMER if has_attention(source) else None
+    model = openvino.Core().read_model(source)
+    model = nncf.quantize(model, nncf.Dataset(images), subset_size=len(images), model_type=kind)
     openvino.save_model(model, path, compress_to_fp16=False)
 
 
@@ -161,7 +183,8 @@ def _start_onnx_runtime(path, threads):
     # Its threads spin within a run, but not into the time of whatever runs next.
     options.add_session_config_entry("session.force_spinning_stop", "1")
     session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
-    return lambda features: tuple(session.run(OUTPUTS, {"features": features}))
+    name = session.get_inputs()[0].name
+    return lambda features: tuple(session.run(None, {name: features}))
 
 
 def _start_openvino(path, threads, shape):

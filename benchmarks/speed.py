@@ -59,7 +59,8 @@ def on_grid(features, side):
 @functools.cache
 def compiler_digest():
     root = Path(__file__).resolve().parents[1]
-    sources = sorted(path for part in ("compiler", "quantize", "targets") for path in (root / part).rglob("*.py"))
+    sources = sorted(path for part in ("compiler", "quantize", "targets") for path in (root / part).rglob("*"))
+    sources = [path for path in sources if path.suffix in (".py", ".jinja")]
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:12]
 
 
