@@ -6,11 +6,12 @@ import numpy as np
 
 from hcompile.compiler import ir
 from hcompile.compiler.ir.ranges import output_shapes
+from hcompile.compiler.passes import attention
 from hcompile.targets.base import Description
 from hcompile.targets.c import floats
+from hcompile.targets.c.attention import Attend
 from hcompile.targets.c.isa import ISAS
 from hcompile.targets.c.layout import FEATURE_TILE, LINE, Layout, round_up
-from hcompile.targets.c.ops import Attend
 from hcompile.targets.c.schedule import SHARES, schedule
 from hcompile.targets.c.source import ELEMENTS, Functions, Lines, Tables, address, listed
 from hcompile.targets.c.stages import stage_function
@@ -66,7 +67,7 @@ def files(graph: ir.Graph, description: Description, prefix: str) -> dict[str, b
         "memory": shared_at + plan.shared_bytes,
         "planes_bytes": max(4 * FEATURE_TILE * each.channels * (not each.channels_first) for each in inputs),
         "shares": SHARES,
-        "has_attention": any(isinstance(op, Attend) for op in layout.ops),
+        "recipe": attention if any(isinstance(op, Attend) for op in layout.ops) else None,
         "feature_tile": FEATURE_TILE,
         "weights": len(weights),
         "weights_file": WEIGHTS,

@@ -15,15 +15,15 @@ import numpy as np
 
 from hcompile.compiler import ir
 from hcompile.compiler.passes.patterns import squared_operand
+from hcompile.targets.c.attention import QUERY_TILE, Attend, PackKeys
 from hcompile.targets.c.interface import takes_bytes
-from hcompile.targets.c.ops import BLOCK, Attend, Butterflies, Deliver, PackKeys, Patches, only_adds, rewritten
+from hcompile.targets.c.ops import BLOCK, Butterflies, Deliver, Patches, only_adds, rewritten
 
 LINE = 64  # bytes in a cache line, and in the widest vector
 FEATURE_TILE, MATRIX_TILE, PLAIN_TILE = 48, 24, 8  # locations; each divides the first
 # A network's tile should fit the first cache, unless its weights come from so far that they must serve a long one.
 TILE_BYTES, LONG_TILE, FAR_WEIGHTS = 24 * 1024, 192, 2**17
 RING_BYTES, DEEPEST_PHASE = 2**18, 4  # smaller values stay in the second cache whole, and deep rings repeat much work
-QUERY_TILE = 64
 MOST_SQUARE_ROWS = 4
 TOTAL_COST = 4  # of adding up a vector's lanes, in products
 # Counted in vector operations: what is worth computing again for each reader, and the longest loop body.
@@ -229,12 +229,12 @@ class Layout:
             stride = _stride(proven.channels, x.bits)
             return Buffer(x.bits, x.offset[op.channels(len(x.offset))], stride)
         if isinstance(op, PackKeys):
-            return Buffer(8, np.zeros(1, int), -(-op.attention.packed_bytes // proven.locations))
+            return Buffer(8, np.zeros(1, int), -(-op.packing.size // proven.locations))
         products = [self.ops[self.readers[x][0]] for x in self.readers[value] if isinstance(self.ops[x], Patches)]
         widths = [_operand_bits(each.weight) for each in readers + products if isinstance(each, ir.Dense)]
         # Bytes cost a widening at each read, which pays where they save much memory, and for byte products.
         least = max(widths, default=8 if self.is_deep or isinstance(op, ir.Input) else 16)
-        if isinstance(op, ir.Dense | ir.MatMul | ir.ReduceMax | Attend | Deliver) or self._is_attentions_scale(value):
+        if isinstance(op, ir.Dense | ir.MatMul | ir.ReduceMax | Attend | Deliver):
             least = 32
         for padding in (each.padding if isinstance(each, Patches) else 0 for each in readers if _reads_padding(each)):
             proven = replace(proven, low=np.minimum(proven.low, padding), high=np.maximum(proven.high, padding))
@@ -249,14 +249,6 @@ class Layout:
         sizes = [self.ranges[x].channels for x in op.inputs] if isinstance(op, ir.Concat) else [proven.channels]
         written = max(at + round_up(size, BLOCK) for at, size in zip(accumulate([0, *sizes]), sizes, strict=False))
         return Buffer(bits, offset, _stride(written, bits))
-
-    def _is_attentions_scale(self, value: ir.Value) -> bool:
-        readers = (self.ops[each] for each in self.readers[value])
-        return any(
-            value in op.inputs[2 if isinstance(op, PackKeys) else 1 :]
-            for op in readers
-            if isinstance(op, PackKeys | Attend)
-        )
 
     def _free_offset(self, value: ir.Value, bits: int) -> np.ndarray:
         """The offset at which storing the value takes no addition."""

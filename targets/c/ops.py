@@ -2,17 +2,12 @@
 
 import math
 from dataclasses import dataclass, replace
-from importlib import import_module
-from importlib.util import find_spec
-from typing import Any
 
 import numpy as np
 
 from hcompile.compiler import ir
 from hcompile.compiler.ir.ranges import Range, prove
-
-attention: Any = find_spec("hcompile.targets.c.attention") and import_module("hcompile.targets.c.attention")
-Fused = Any
+from hcompile.targets.c.attention import Attend, PackKeys, fusable
 
 BLOCK = 16  # channels; every vector path computes and stores whole blocks
 BUTTERFLY_SIZES = (16, 32, 64)
@@ -55,20 +50,6 @@ class Magnitude(ir.Op):
 
 
 @dataclass(frozen=True, eq=False)
-class PackKeys(ir.Op):
-    """An attention's `by_key` values, in the form that its kernel reads."""
-
-    attention: "Fused"
-
-
-@dataclass(frozen=True, eq=False)
-class Attend(ir.Op):
-    """An attention's result, from its `by_query` values and its PackKeys."""
-
-    attention: "Fused"
-
-
-@dataclass(frozen=True, eq=False)
 class Deliver(ir.Op):
     """Hands x to the caller, as that part of that output, which begins at the location `first`."""
 
@@ -102,9 +83,10 @@ def rewritten(graph: ir.Graph) -> tuple[list[ir.Op], list[Range]]:
     known = prove(graph)
     for value, (old, proven) in enumerate(zip(graph.ops, known, strict=True)):
         op = replace(old, inputs=tuple(moved[source] for source in old.inputs))
-        if fused := attention and attention.match(graph.ops, known, value):
-            keys = add(PackKeys(tuple(moved[x] for x in fused.by_key), fused), known[fused.by_key[0]])
-            op = Attend((*(moved[x] for x in fused.by_query), keys), fused)
+        if fused := fusable(graph.ops, known, value):
+            found, packing = fused
+            keys = add(PackKeys(tuple(moved[x] for x in found.by_key), packing, found.late), known[found.keys])
+            op = Attend((*(moved[x] for x in found.by_query), keys), packing, found.early, found.late)
         elif (signed := _largest_magnitude_of(ops, op)) is not None:
             x = ranges[signed]
             op = ir.ReduceMax((add(Magnitude((signed,)), replace(x, low=0 * x.low, high=x.magnitudes)),), 1)

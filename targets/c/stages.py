@@ -3,13 +3,13 @@
 from collections.abc import Iterator
 
 from hcompile.compiler import ir
-from hcompile.targets.c import moves, reductions
+from hcompile.targets.c import attention, moves, reductions
 from hcompile.targets.c.dense import MatrixProduct
 from hcompile.targets.c.elementwise import Expression
 from hcompile.targets.c.isa import PORTABLE
 from hcompile.targets.c.layout import MATRIX_TILE, Layout, Part, Stage
 from hcompile.targets.c.loops import Nest
-from hcompile.targets.c.ops import Attend, Butterflies, Deliver, PackKeys, Patches, attention
+from hcompile.targets.c.ops import Butterflies, Deliver, Patches
 from hcompile.targets.c.source import Functions, Kernel, Lines, address
 from hcompile.targets.c.windows import channels_a_turn, interleaves
 
@@ -41,23 +41,6 @@ def _calls(layout: Layout, functions: Functions, value: ir.Value) -> Iterator[st
             yield _part(layout, Kernel(functions), (value, k))
     if isinstance(op, Deliver):
         yield f"deliver(pass, {op.output}, {op.part}, {address(y)}, {y.stride}, start + {op.first}, count);"
-
-
-def _attention(layout: Layout, kernel: Kernel, value: ir.Value) -> None:
-    op, y = layout.ops[value], layout.buffers[value]
-    assert isinstance(op, PackKeys | Attend)
-    names = ("k", "v", "key_scales", "key_biases", "value_units") if isinstance(op, PackKeys) else ("q", "query_gains")
-    buffers = [layout.buffers[x] for x in op.inputs]
-    for name, buffer in zip(names, buffers, strict=False):
-        kernel.reads(buffer, name=name)
-    if isinstance(op, PackKeys):
-        kernel.writes(y, "0", "packed")
-        attention.emit_pack(kernel, op.attention, *buffers)
-    else:
-        kernel.reads(buffers[-1], "0", "packed")
-        kernel.scratch("u8", op.attention.scratch_bytes, "scratch")
-        kernel.writes(y, name="y")
-        attention.emit_attend(kernel, op.attention, *buffers[:-1], y)
 
 
 def _part(layout: Layout, kernel: Kernel, part: Part) -> str:
@@ -96,4 +79,4 @@ def _channels_a_turn(layout: Layout, nest: Nest, computed: set[ir.Value]) -> int
 
 
 KERNELS = {Patches: moves.patches, ir.ReduceMax: reductions.reduce_max, ir.MatMul: reductions.matmul}
-KERNELS |= {PackKeys: _attention, Attend: _attention}
+KERNELS |= {attention.PackKeys: attention.pack, attention.Attend: attention.attend}
