@@ -11,9 +11,9 @@ from hcompile.compiler.ir.floatgraph import FloatGraph, apply
 from hcompile.compiler.ir.interpreter import Images
 from hcompile.quantize.matrices import Matrices
 from hcompile.quantize.objective import Objective, named_outputs, squared_error
-from hcompile.quantize.plan import InputPlan
-from hcompile.quantize.simulation import Rounding, input_roundings
-from hcompile.quantize.tuning.curvature import batch_of, fit_objective
+from hcompile.quantize.plan import InputPlan, Rounding
+from hcompile.quantize.simulation import input_roundings
+from hcompile.quantize.tuning.curvature import fit_objective, tensors_of
 from hcompile.terminal import counted
 
 FINE_TUNED_BITS = 3  # at this width and below, fine-tuning is the default
@@ -58,9 +58,9 @@ def distil(
     order = np.resize(np.random.default_rng(0).permutation(len(images)), steps).tolist()
 
     for index in counted("fine-tune", order, progress, "step"):
-        image = batch_of(images, index)
+        image = tensors_of(images, index)
         exact = head.evaluate(image)
-        roundings = (input_roundings(head, plan, image.numpy()) if plan.bits < NARROW_BITS else {}) | narrow
+        roundings = (input_roundings(head, plan, image[0].numpy()) if plan.bits < NARROW_BITS else {}) | narrow
         weights = {member: each for owner in matrices.bits for member, each in matrices.in_float_graph(owner).items()}
         values = list(exact)
         for value, op in enumerate(head.ops):

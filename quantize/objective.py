@@ -8,10 +8,13 @@ import torch
 from torch import Tensor
 
 from hcompile.compiler.detector import BOXES, CENTERNESS, CLASSES
+from hcompile.compiler.frontend.output_activation import sample_outputs
 from hcompile.compiler.ir.floatgraph import FloatGraph
+from hcompile.compiler.ir.interpreter import Images
+from hcompile.settings import Settings
 
-BOX_HARM = 2  # of a squared error in one side's logarithm, against one in the score's: about what each costs in mAP
-RARE_SHARE = 0.3  # of the mean class's detections is added to each, lest a class that never shows count the most
+BOX_HARM = 1.5  # of a squared error in one side's logarithm, against one in the score's: about what each costs in mAP
+RARE_SHARE = 0.1  # of the mean class's detections is added to each, lest a class that never shows count the most
 TINY = 1e-30
 
 Named = Mapping[str, Tensor]  # each output, as [N, locations, channels]
@@ -59,6 +62,12 @@ class DetectionObjective:
         squares = _squared_scores(wanted) * self.gains
         harm = squares.norm(dim=-1, keepdim=True) * (BOX_HARM**0.5 / self.box_size)
         return [(_squared_scores(found) * self.gains - squares) / 2, (found[BOXES] - wanted[BOXES]) * harm]
+
+
+def detection_objective(graph: FloatGraph, images: Images | None, settings: Settings) -> DetectionObjective:
+    if settings.box_form != "distances" or images is None:
+        return DetectionObjective()
+    return DetectionObjective(float(sample_outputs(graph, images[0])[1].mean()) or 1)
 
 
 def named_outputs(graph: FloatGraph, values: Sequence[Tensor]) -> dict[str, Tensor]:

@@ -11,11 +11,12 @@ from synthetic import CHANNELS, NAMES, coco_map, compiled, write_labelled
 import hcompile
 from hcompile.api import prune
 from hcompile.compiler.frontend.checkpoint import read_checkpoint
+from hcompile.heads.base import Layout
 from hcompile.heads.loading import load_head
+from hcompile.heads.models import make_head
 from hcompile.settings import Settings
 from hcompile.train import sparsity
 from hcompile.train.bisection import CONFIRMATION, SEARCH, bisect
-from hcompile.train.objectives import Imitation
 
 
 @pytest.fixture(scope="module")
@@ -30,11 +31,6 @@ def trained(tmp_path_factory):
 @pytest.fixture(scope="module")
 def unseen(tmp_path_factory):
     return write_labelled(tmp_path_factory.mktemp("unseen"), 40, seed=1)
-
-
-@pytest.fixture(autouse=True)
-def short_levels(monkeypatch):
-    monkeypatch.setattr(sparsity, "STEPS_A_LEVEL", 15)
 
 
 def weights(path):
@@ -94,7 +90,7 @@ def test_tuning_keeps_the_map_with_fewer_weights_than_magnitudes_need(trained, u
 def test_the_confirmation_images_are_never_tuned_on(trained, unseen, tmp_path, monkeypatch):
     seen = {}
 
-    def spy(head, method, evaluator, tuning, recipe):
+    def spy(head, method, evaluator, tuning):
         seen.update(
             {name: {row for _, row in each.rows} for name, each in (evaluator.sets | {"tuned": tuning}).items()}
         )
@@ -134,6 +130,22 @@ def test_a_variant_is_pruned_as_itself(name, unseen, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("name", ["dilated", "dim5", "adaptive"])
+def test_tuning_refits_the_large_matrices_of_every_kind_of_head(name, unseen, tmp_path):
+    path = hcompile.train_head(
+        name, tmp_path / "model.pt", **write_labelled(tmp_path), steps=60, learning_rate=0.03
+    ).path
+    pruned = hcompile.prune_head(path, **unseen, keep=0.7)
+    before, after = weights(path), weights(pruned.path)
+    for key in (key for key, x in before.items() if x.ndim > 1 and x.numel() > 70 and "depthwise" not in key):
+        kept = after[key] != 0
+        assert not kept.all() and not (kept.any() and torch.equal(after[key][kept], before[key][kept])), key
+    calib = np.load(unseen["features"])[:8]
+    sparse, dense = (coco_map(compiled(each, calib=calib), unseen) for each in (pruned.path, path))
+    assert sparse > 0.6 * dense > 0
+
+
+@pytest.mark.slow
 def test_a_head_whose_boxes_are_distances_is_scored_and_saved_as_one(command, labelled, unseen, tmp_path):
     state = weights(hcompile.fit_head(tmp_path / "fitted.pt", **labelled).path)
     torch.save(state | {"reg_weight": 0 * state["reg_weight"], "reg_bias": torch.full((4,), 48.0)}, "model.pt")
@@ -170,12 +182,11 @@ def test_bad_options_are_refused(options, words, command, trained, unseen):
     assert "would replace" in refusal(command("prune", trained, *flags(unseen), "-o", trained))
 
 
-def test_tuning_charges_a_box_error_alike_in_logs_and_in_distances_of_any_unit():
-    def loss(form, found, wanted):
-        teacher = SimpleNamespace(settings=Settings(box_form=form))
-        targets = torch.tensor([[1, *[wanted] * 4, 0, 0.5]], dtype=torch.float32)
-        outputs = torch.zeros(1, 1), torch.full((1, 4), found), torch.zeros(1)
-        return float(Imitation(teacher).losses(outputs, targets, torch.ones(1))[1])
-
-    for size in (2, 60):
-        assert loss("distances", 1.02 * size, size) == pytest.approx(loss("logs", 3 + np.log(1.02), 3), rel=0.03)
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "layout", [Layout(bottleneck=5, hidden=6), Layout(variant="centernet"), Layout(neighbours=("mean",))], ids=str
+)
+def test_tuning_sees_every_band_that_a_matrix_serves(layout):
+    head = make_head(layout, CHANNELS, 4, Settings(activation="gelu")).eval()
+    graph = sparsity._graph_of(head, SimpleNamespace(channels=CHANNELS, features=SimpleNamespace(grid=(8, 8))))
+    assert {len(sparsity._uses(graph, each.data)) for each in head.matrices().values()} == {3}

@@ -6,10 +6,9 @@ from typing import NamedTuple
 from tqdm import tqdm
 
 from hcompile.errors import InputError
-from hcompile.heads.models import CofiberHead
+from hcompile.heads.base import BuiltInHead
 from hcompile.train.evaluation import evaluate, mean_precision
 from hcompile.train.examples import Examples, make_decoder
-from hcompile.train.recipe import Recipe
 from hcompile.train.sparsity import Schedule, by_magnitude, by_tuning, count_nonzero
 from hcompile.verify.matching import Matches
 
@@ -35,7 +34,7 @@ class Evaluator:
     originals: dict[str, Matches] = field(default_factory=dict)
     accepted: dict[str, Matches] = field(default_factory=dict)  # of the last head that passed
 
-    def passes(self, head: CofiberHead, images: str) -> bool:
+    def passes(self, head: BuiltInHead, images: str) -> bool:
         matches = evaluate(head, self.sets[images], make_decoder(head.settings, head.layout.bands))
         found, original = mean_precision(matches), mean_precision(self.originals.setdefault(images, matches))
         if not original:
@@ -47,11 +46,11 @@ class Evaluator:
         return passed
 
 
-def prune(head: CofiberHead, method: str, evaluator: Evaluator, tuning: Examples, recipe: Recipe) -> CofiberHead:
+def prune(head: BuiltInHead, method: str, evaluator: Evaluator, tuning: Examples) -> BuiltInHead:
     for images in evaluator.sets:
         evaluator.passes(head, images)
     if method == "tuned":
-        return bisect(by_tuning(head, tuning, recipe), evaluator)
+        return bisect(by_tuning(head, tuning), evaluator)
     sizes = {name: weight.numel() for name, weight in head.matrices().items()}
     largest_first = sorted(sizes, key=lambda name: -sizes[name])
     for names in [largest_first] if method == "joint" else [[name] for name in largest_first]:
@@ -59,7 +58,7 @@ def prune(head: CofiberHead, method: str, evaluator: Evaluator, tuning: Examples
     return head
 
 
-def bisect(schedule: Schedule, evaluator: Evaluator) -> CofiberHead:
+def bisect(schedule: Schedule, evaluator: Evaluator) -> BuiltInHead:
     """A level that fails confirmation is rolled back, by twice as many levels each time, at worst to level 0."""
     low, high = 0, schedule.top + 1
     while high - low > 1:

@@ -21,7 +21,7 @@ from hcompile.train.bisection import CONFIRMATION, METHODS, SEARCH, Evaluator, T
 from hcompile.train.examples import Examples, open_examples
 from hcompile.train.plots import plot_sparsity
 from hcompile.train.recipe import parse_recipe
-from hcompile.train.sparsity import TUNING, count_nonzero
+from hcompile.train.sparsity import count_nonzero
 from hcompile.verify import tables
 from hcompile.verify.report import Interval
 from hcompile.verify.scoring import paired_interval, resampled_maps
@@ -63,7 +63,7 @@ def prune_head(
     source = Path(model)
     path = Path(output or source.with_name(f"{source.stem}_pruned.pt"))
     plot, share = path.with_suffix(".sparsity.png"), parse_share(keep, "--keep")
-    recipe = parse_recipe("sampled", TUNING | {"seed": seed, "device": "cpu"})
+    recipe = parse_recipe("sampled", {"seed": seed, "device": "cpu"})
     if method not in METHODS:
         raise InputError(f"there is no method {method!r}; choose from {', '.join(METHODS)}")
     if method != "tuned" and tune_features is not None:
@@ -89,7 +89,7 @@ def prune_head(
     complain(*stated.provenance.notes)
     with progress_bar("prune", None, progress) as bar:
         evaluator = Evaluator(halves, share, bar)
-        head = prune(head, method, evaluator, tuning, recipe)
+        head = prune(head, method, evaluator, tuning)
     nonzero, before, after = count_nonzero(head), evaluator.originals[CONFIRMATION], evaluator.accepted[CONFIRMATION]
     curves = {f"{name} images": [trial[1:3] for trial in evaluator.trials if trial.images == name] for name in halves}
     picture = plot_sparsity(curves, share, nonzero)

@@ -9,15 +9,14 @@ from hcompile.quantize.tuning.curvature import Curvature
 
 MOST_BITS = 7  # two weights of this width cannot overflow a sum of two products of bytes
 ERROR_A_BIT = 0.27  # what one more bit leaves of a squared error
-UNSEEN_SHARE = 0.5  # of a busy row's harm is added to each, for a class that these images happen not to show
 
 
 def row_costs(curvature: Curvature, weight: np.ndarray) -> np.ndarray:
     """Each row's loss from random errors as large as its weights."""
-    squares = curvature.slopes.square()
-    harm, shares = squares.sum(0).double().numpy(), squares.sum(1) / (squares.sum() + TINY)
+    squares = curvature.slopes.square().sum(1)
+    shares = squares / (squares.sum() + TINY)
     variance = float((shares @ (curvature.inputs - shares @ curvature.inputs).square_()).mean())
-    return (harm + UNSEEN_SHARE * np.quantile(harm, 0.75)) * variance * np.square(weight).sum(axis=1)
+    return curvature.harm().double().numpy() * variance * np.square(weight).sum(axis=1)
 
 
 def allocate(costs: Sequence[np.ndarray], columns: Sequence[int], bits: int, room: float) -> list[np.ndarray]:

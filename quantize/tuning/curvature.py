@@ -1,7 +1,7 @@
 """How sharply the objective's loss grows with an error in each row of a matrix, location by location."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -11,11 +11,13 @@ from torch import Tensor
 from hcompile.compiler import ir
 from hcompile.compiler.ir.floatgraph import FloatGraph
 from hcompile.compiler.ir.interpreter import Images
-from hcompile.quantize.calibration import _patches
+from hcompile.quantize.calibration import _patches, arrays_of, batch_of
 from hcompile.quantize.objective import TINY, Objective, named_outputs
 
 KEPT_LOCATIONS = 24_000  # of each matrix's input
 KEPT_FLOATS = 2**26
+UNSEEN_SHARE = 0.5  # of a busy row's harm is added to each, for a class that these images happen not to show
+ROW_DAMPING = 0.3
 
 
 class Curvature(NamedTuple):
@@ -25,13 +27,28 @@ class Curvature(NamedTuple):
     slopes: Tensor  # [locations, rows]
     counts: Tensor  # how many locations each one stands for
 
+    def harm(self) -> Tensor:
+        """Of a unit squared error in each row's output."""
+        seen = self.slopes.square().sum(0)
+        return seen + UNSEEN_SHARE * seen.quantile(0.75)
 
-def batch_of(images: Images, index: int) -> Tensor:
-    return torch.tensor(np.asarray(images[index], np.float32))[None]
+    def coupling(self) -> Tensor:
+        """[rows, rows]: how far errors in two rows add up or cancel."""
+        products = self.slopes.double().T @ self.slopes.double()
+        return products + torch.diag(ROW_DAMPING * products.diagonal() + TINY)
+
+
+def pooled(curvatures: Iterable[Curvature]) -> Curvature:
+    """Of a matrix that is used in several places."""
+    return Curvature(*map(torch.cat, zip(*curvatures, strict=True)))
+
+
+def tensors_of(images: Images, index: int) -> list[Tensor]:
+    return [torch.from_numpy(each) for each in arrays_of(batch_of(images, [index]))]
 
 
 def fit_objective(objective: Objective, graph: FloatGraph, images: Images) -> Objective:
-    batches = (batch_of(images, index) for index in range(len(images)))
+    batches = (tensors_of(images, index) for index in range(len(images)))
     return objective.fitted(named_outputs(graph, graph.evaluate(x, outputs_only=True)) for x in batches)
 
 
@@ -51,7 +68,7 @@ def measure_curvatures(
     watched = dict.fromkeys(matrices, lambda y, _: y.requires_grad_())
     for index in range(len(images)):
         with torch.enable_grad():
-            values = graph.evaluate(batch_of(images, index), watched)
+            values = graph.evaluate(tensors_of(images, index), watched)
             found = named_outputs(graph, values)
             wanted = {name: x.detach() for name, x in found.items()}
             errors = objective.errors(found, wanted)

@@ -1,5 +1,7 @@
 """The loss as a quadratic in the error of a row's weights, given that its bias makes up for the mean."""
 
+from collections.abc import Iterable, Sequence
+
 import torch
 from torch import Tensor
 
@@ -11,6 +13,12 @@ PLAIN_SHARE = 0.3  # of the shared Hessian is from all locations alike, where an
 FLATTENING = 0.75
 OWN_LOCATIONS = 1000
 PRIOR_LOCATIONS = 10  # a row with as few as these has half of its Hessian from the other rows
+MOST_FLOATS = 2**28  # of all rows' Hessians
+
+
+def affords_by_row(shapes: Iterable[Sequence[int]]) -> bool:
+    """Whether a model with these matrices is small enough for each row to have a Hessian."""
+    return sum(rows * columns**2 for rows, columns in shapes) <= MOST_FLOATS
 
 
 class Hessians:

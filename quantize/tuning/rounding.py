@@ -13,10 +13,10 @@ from hcompile.compiler.ir.floatgraph import FloatGraph, Trained
 from hcompile.compiler.ir.interpreter import Images
 from hcompile.errors import refuse_unused
 from hcompile.quantize.calibration import is_depthwise
-from hcompile.quantize.objective import TINY, Objective
+from hcompile.quantize.objective import Objective
 from hcompile.quantize.tuning.allocation import allocate, row_costs
-from hcompile.quantize.tuning.curvature import Curvature, fit_objective, measure_curvatures
-from hcompile.quantize.tuning.hessians import Hessians
+from hcompile.quantize.tuning.curvature import Curvature, fit_objective, measure_curvatures, pooled
+from hcompile.quantize.tuning.hessians import Hessians, affords_by_row
 from hcompile.quantize.tuning.search import Search
 from hcompile.quantize.weights import DEPTHWISE_BITS, BoundedLinear, Int8WeightPerChannelFloat
 from hcompile.settings import Settings
@@ -24,8 +24,8 @@ from hcompile.settings import Settings
 WEIGHTED_BITS = 6  # at this width and below
 EXTRA_BITS = {2: 1, 3: 0.5, 4: 0.25}  # the default, by width
 OWN_SHARE = 0.1  # rows with less of a Hessian of their own share one
-HELD_FLOATS, MOST_FLOATS = 2**24, 2**29  # of rows' own Hessians: at once, and in a model that gets any
-ROW_GROUPS, ROW_DAMPING = 8, 0.3
+HELD_FLOATS = 2**24  # of rows' own Hessians at once
+ROW_GROUPS = 8
 
 
 class WeightedRounding:
@@ -94,16 +94,11 @@ class WeightedRounding:
         """The layer, and each row's mean input. The arguments are as in `Matrix`; the owner is the first member."""
         owner = next(iter(factors))
         parts = [(self.curvatures[member], torch.tensor(factor).float()) for member, factor in factors.items()]
-        curvature = Curvature(
-            torch.cat([each.inputs for each, _ in parts]).div_(
-                torch.tensor(by_weight(self.ops[owner], input_scale)).float()
-            ),
-            torch.cat([each.slopes * factor for each, factor in parts]),
-            torch.cat([each.counts for each, _ in parts]),
-        )
+        curvature = pooled(each._replace(slopes=each.slopes * factor) for each, factor in parts)
+        curvature.inputs.div_(torch.tensor(by_weight(self.ops[owner], input_scale)).float())
         widths = torch.tensor(self.widths.get(owner, np.full(len(weight), bits)))
         exact = torch.tensor(weight).float()
-        by_row = sum(op.weight.size * op.weight.shape[1] for op in self.stored.values()) <= MOST_FLOATS
+        by_row = affords_by_row(op.weight.shape for op in self.stored.values())
         integers, steps, means = _search(exact, widths, curvature, by_row)
         return _layer(integers, steps, widths, exact != 0), means
 
@@ -138,8 +133,7 @@ def _search(weight: Tensor, widths: Tensor, curvature: Curvature, by_row: bool) 
 
     Rows that feed the same outputs make up for each other's errors, as a row's columns do. The finest go last.
     """
-    hessians, coupling = Hessians(curvature), curvature.slopes.double().T @ curvature.slopes.double()
-    coupling += torch.diag(ROW_DAMPING * coupling.diagonal() + TINY)
+    hessians, coupling = Hessians(curvature), curvature.coupling()
     shared, order = Search(hessians.shared[None]), (coupling.diagonal() * 4.0**-widths).argsort(descending=True)
     aim, integers, steps = weight.clone(), torch.zeros_like(weight), torch.zeros(len(weight))
     means = hessians.mean.repeat(len(weight), 1)

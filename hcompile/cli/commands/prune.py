@@ -14,8 +14,8 @@ def add_options(parser: Parser) -> None:
     add_examples(parser)
     parser.fields(Recipe, "seed")
     parser.option("--keep", "SHARE", "of the head's mAP (default: 95%%)")
-    parser.option("--method", "tuned|joint|per-tensor", "fine-tune while pruning (the default), or go by magnitude")
-    parser.option("--tune-features", "DATA", f"to fine-tune on, with no labels: {DATA_HELP} (default: the search's)")
+    parser.option("--method", "tuned|joint|per-tensor", "refit the weights that stay (the default), or go by magnitude")
+    parser.option("--tune-features", "DATA", f"to refit on, with no labels: {DATA_HELP} (default: the search's)")
     parser.settings("grid", "activation", "bands", "norm_eps", "stride", "letterbox", "box_form", "box_units")
 
 
