@@ -24,7 +24,7 @@ def shaken(make):
     module = make().eval()
     with torch.no_grad():
         for name, each in (*module.named_parameters(), *module.named_buffers()):
-            if each.is_floating_point() and each.min() == each.max():
+            if each.is_floating_point() and each.numel() and each.min() == each.max():
                 each.copy_(
                     torch.rand_like(each) + 0.5 if "var" in name or each.max() > 0 else torch.randn_like(each) / 4
                 )
@@ -133,6 +133,9 @@ LAYERS = {
     "global pools": lambda: Step(lambda x: F.adaptive_max_pool2d(x, 1).flatten(1) + x.amin((2, 3)) * x.mean((2, 3))),
     "strip pools": lambda: Step(lambda x: x.mean(3, keepdim=True) * x.amax(2, keepdim=True).sigmoid()),
     "spatial gate": lambda: Step(lambda x: x * (x.max(1, keepdim=True).values + x.mean(1, keepdim=True)).sigmoid()),
+    "channel attention": lambda: Step(
+        lambda x, conv: x * conv(x.mean((2, 3))[:, None]).sigmoid().view(-1, 8, 1, 1), nn.Conv1d(1, 1, 3, padding=1)
+    ),
     "mean of everything": lambda: Step(lambda x: x - x.mean((1, 2, 3), keepdim=True)),
     "pyramid pooling": lambda: Step(lambda x: torch.cat([F.max_pool2d(x, k, 1, k // 2) for k in (5, 9, 13)], 1)),
     "pool with a ceiling": lambda: nn.MaxPool2d(3, 2, dilation=(1, 2), ceil_mode=True),

@@ -137,7 +137,7 @@ def _apply(graph: Tracker, op: Operator, given: Sequence[Operand]) -> ir.Value:
         return _product(graph, a.value, inverse) if isinstance(a, Tracked) else graph.sum([(a, inverse)])
     if op.name == "mul":
         return _product(graph, *values)
-    raise Unsupported("it is elementwise, but not a function of one value that is the same for every channel")
+    raise Unsupported("it is unsupported between two tensors, or with constants that differ by channel or location")
 
 
 def square(graph: Tracker, x: ir.Value) -> ir.Value:

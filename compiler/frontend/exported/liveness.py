@@ -24,7 +24,7 @@ def live_calls(listing: Listing) -> Listing:
 
 def written_through_views(listing: Listing) -> set[str]:
     """The tensors whose memory an in-place op may change after a view of it was made."""
-    owner, viewed, written = _owners(listing), set(), set()
+    owner, viewed, written = _owners(listing), set[str](), set[str]()
     for call in listing.calls:
         if _is_in_place(call):
             written |= viewed & {owner.get(call.reads[0], call.reads[0])}

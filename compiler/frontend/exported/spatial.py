@@ -1,7 +1,7 @@
 """Rules for ops that read a neighbourhood: convolution, pooling, resizing and padding."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,7 +19,7 @@ from hcompile.compiler.ir.ranges import MAX_SIDE
 
 # With these, a pooling or a resizing leaves an axis of length 2 as it is. Antialiasing goes wrong on a length of 1.
 NEUTRAL = {"kernel_size": 1, "stride": 1, "padding": 0, "output_size": 2, "scale_factors": 1.0}
-LONGEST_RESAMPLED = 4096
+LONGEST_PROBED = 4096  # elements of an axis whose weights are read off an identity matrix
 
 
 def pair(given: int | Sequence[int]) -> ir.Grid:
@@ -29,9 +29,9 @@ def pair(given: int | Sequence[int]) -> ir.Grid:
 
 def resample(graph: Tracker, op: Operator, x: IndexTensor, *arguments: Any) -> IndexTensor:
     """A pooling or a resizing. Its taps are read off torch's own op, one axis at a time."""
-    value, taps = graph.from_maps(x), []
-    if max(x.shape[2:]) > LONGEST_RESAMPLED:
-        raise Unsupported(f"it reads a side of {max(x.shape[2:]):,}, and the limit is {LONGEST_RESAMPLED:,}")
+    value, taps = graph.from_maps(x), list[np.ndarray]()
+    if max(x.shape[2:]) > LONGEST_PROBED:
+        raise Unsupported(f"it reads a side of {max(x.shape[2:]):,}, and the limit is {LONGEST_PROBED:,}")
     names = [each.name for each in op.overload._schema.arguments[1:]]
     for axis, size in enumerate(x.shape[2:]):
         given = dict(zip(names, arguments, strict=True))
@@ -65,13 +65,13 @@ def pad(
         for axis, own in ends.items():
             x = _pad_axis(graph, x, axis, own, mode, fill)
         return x
-    source, own = graph.from_maps(x), [ends.get(axis, (0, 0)) for axis in (2, 3)]
-    rows, columns = (_padded_index(size, each, mode) for size, each in zip(x.shape[2:], own, strict=True))
+    source, sides = graph.from_maps(x), [ends.get(axis, (0, 0)) for axis in (2, 3)]
+    rows, columns = (_padded_index(size, each, mode) for size, each in zip(x.shape[2:], sides, strict=True))
     value = graph.pick(source, rows, columns)
     if fill and (border := ~np.outer(rows >= 0, columns >= 0)).any():
         value = graph.sum([(1, value), (1, graph.constant(fill * border[..., None]))])
     if ends and mode == "constant" and min(sizes) >= 0:
-        graph.padded[value] = Padded(source, (own[0][0], own[1][0]), (own[0][1], own[1][1]), fill)
+        graph.padded[value] = Padded(source, (sides[0][0], sides[1][0]), (sides[0][1], sides[1][1]), fill)
     return graph.as_maps(value)
 
 
@@ -107,8 +107,19 @@ def conv2d(
     is_pointwise = window.size == groups == max(window.stride) == 1 and not any(before)
     if is_pointwise and (1 in x.shape[2:] or {2, 3} & {*x.channel_axes}):
         return matrices.linear(graph, x, weight.flatten(1), bias, axis=1)
+    if not x.place_axes and {2, 3} & {*x.channel_axes} and x.shape[1:].numel() <= LONGEST_PROBED:
+        return _along_channels(graph, x, lambda y: F.conv2d(y, weight, bias, stride, padding, dilation, groups))
     offsets = np.zeros(len(weight)) if bias is None else bias.numpy()
     return graph.as_maps(_convolve(graph, graph.from_maps(x), weight.numpy(), offsets, window, groups))
+
+
+def _along_channels(graph: Tracker, x: IndexTensor, convolve: Callable[[torch.Tensor], torch.Tensor]) -> IndexTensor:
+    """A window that slides over pooled channels, as in efficient channel attention, is a matrix."""
+    units = torch.eye(x.shape[1:].numel(), dtype=torch.float64).view(-1, *x.shape[1:])
+    bias = convolve(0 * units[:1])
+    weight = (convolve(units) - bias).flatten(1).T
+    result = matrices.linear(graph, x.map(lambda part: part.flatten(1)), weight, bias.flatten())
+    return result.map(lambda part: part.unflatten(1, bias.shape[1:]))
 
 
 def _convolve(
