@@ -111,7 +111,7 @@ def attend(layout: "Layout", kernel: "Kernel", value: ir.Value) -> None:
         kernel.scratch(element, int(element[1:]) // 8 * count * tile, name)
     facts = {
         "y": y,
-        "early": kernel.scalar(op.early),
+        "early": op.early,
         "late": kernel.scalar(op.late),
         "query_offsets": kernel.table(operands["queries"].offset, 8),
         "gain_offsets": kernel.table(operands["gains"].offset, 32),
