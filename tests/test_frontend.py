@@ -113,6 +113,25 @@ def test_each_composite_follows_torch(composite):
     assert_follows(head)
 
 
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: nn.GroupNorm(3, 12),
+        lambda: nn.ConvTranspose2d(12, 12, 4, 2, 1),
+        lambda: Step(lambda x: x.unflatten(1, (3, 4)).softmax(2).flatten(1, 2) * 4),
+        lambda: Step(lambda x: x.log_softmax(1)),
+        lambda: Step(lambda x: x * x.amax(1, keepdim=True).sigmoid() + torch.arange(GRID[1]) / 6),
+        lambda: Step(lambda x: torch.cat([x[:, 1:], torch.ones(1, 1, *GRID).cumsum(3).expand(len(x), -1, -1, -1)], 1)),
+    ],
+    ids=["group norm", "transposed", "softmax", "log softmax", "maximum and constant", "coordinates"],
+)
+@slow
+def test_the_ops_of_other_peoples_heads_follow_torch(make):
+    head = ready(Chain, [])
+    head.blocks = ready(make)
+    assert_follows(head)
+
+
 def test_a_mean_of_more_tokens_than_a_vector_may_have_runs():
     head, features = (
         Step(lambda x, predict: predict([COMPOSITES["mean of tokens"](x)]), ready(Predict, 4)),
