@@ -1,6 +1,5 @@
-import json
+from pathlib import Path
 
-import msgspec
 import numpy as np
 import pytest
 import torch
@@ -13,8 +12,8 @@ from hcompile import InputError
 from hcompile.compiler import ir
 from hcompile.compiler.frontend.exported import spatial
 from hcompile.compiler.frontend.exported.archive import read_archive
-from hcompile.compiler.frontend.exported.calls import read_listing
 from hcompile.compiler.frontend.exported.convert import convert_network
+from hcompile.compiler.frontend.head import read_head
 from hcompile.compiler.frontend.tracing import trace
 from hcompile.compiler.passes import tiling
 from hcompile.compiler.passes.fold import as_integers
@@ -167,11 +166,11 @@ def test_the_check_finds_a_fault(monkeypatch):
         convert_network(trace(nn.Conv2d(8, 2, 3), MAPS[1:]))
 
 
-def test_a_listing_with_one_input_as_checkpoints_stored_it_still_opens():
-    listing = trace(nn.ReLU(), MAPS[1:]).listing
-    stored = msgspec.to_builtins(listing) | {"input": listing.inputs[0].name, "shape": MAPS}
-    del stored["inputs"]
-    assert read_listing(json.dumps(stored)) == listing == read_listing(msgspec.json.encode(listing).decode())
+def test_a_checkpoint_whose_program_has_one_input_and_its_shape_still_opens():
+    path, x = Path(__file__).parent / "formats/v1/program.pt", torch.randn(1, 4, 5, 6)
+    wanted = tokens([F.conv2d(x, *torch.load(path)["state_dict"].values(), padding=1)])
+    found = read_head(path, {}).on_grid(None).graph(x.numpy())
+    assert_equal_outputs(found, [wanted[..., :3], wanted[..., 3:7], wanted[..., 7]])
 
 
 @pytest.mark.parametrize("seed", range(4))
