@@ -46,7 +46,7 @@ def random_cnn(seed):
     for _ in range(7):
         width, outputs = net.ranges[x].channels, pick(6, 24, 32)
         zero = pick(0, 0, 77, net.random.integers(0, 256, outputs))
-        match pick("full", "depthwise", "grouped", "shuffle", "shuffle", "pool", "table", "residual"):
+        match pick("full", "depthwise", "grouped", "shuffle", "shuffle", "pool", "mean", "table", "residual"):
             case "full":
                 x = net.layer(x, outputs, pick(1, 3), zero=zero, top=pick(255, 190), shift=pick(14, 14, 12, 15))
             case "depthwise":
@@ -58,6 +58,10 @@ def random_cnn(seed):
                 x = net.concat([net.select(x, kept), net.layer(net.select(x, changed), outputs, zero=zero)])
             case "pool":
                 x = net.add(ir.MaxPool((x,), ir.Window((3, 3), (1, 1), (1, 1), (1, 1), (1, 1))))
+            case "mean" if min(grid := net.ranges[x].grid) > 2:
+                window = pick(ir.Window((3, 3), (2, 2)), ir.Window(grid), ir.Window((2, 3)))
+                taps = [each for index in window.taps(grid) for each in (index.T, np.ones_like(index.T))]
+                x = net.requantize(net.sum([(2**14 // window.size, net.add(ir.Resample((x,), *taps)))]), 14, 0, 255)
             case "table":
                 x = net.staircase(x, np.arange(-128, 128), net.random.integers(-40, 216, 256))
             case "residual":

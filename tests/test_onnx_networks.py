@@ -51,7 +51,7 @@ def test_random_cnns_are_exact(seed):
 def test_a_shufflenet_stays_in_bytes():
     graph = shuffle_net()
     kinds = assert_exact(graph, random_inputs(graph, 0))
-    assert (kinds.count("QLinearConv"), kinds.count("Mul")) == (8 + 2, 0)  # a layer each, and two that pick channels
+    assert (kinds.count("QLinearConv"), kinds.count("Mul")) == (8, 0)  # one for each layer
     assert not {"QuantizeLinear", "MatMulInteger", "Gather"} & set(kinds)
 
 

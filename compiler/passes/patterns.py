@@ -10,6 +10,8 @@ from hcompile.compiler.ir.dataflow import live_graph, users
 from hcompile.compiler.ir.ranges import output_grids, prove
 from hcompile.errors import InputError
 
+LAYERS = (ir.Dense, ir.Conv, ir.Resample)
+
 
 def squared_operand(ops: Sequence[ir.Op], op: ir.Op) -> ir.Value | None:
     """x, where `op` is a weighted sum of the squares of x."""
@@ -102,13 +104,13 @@ class Matcher:
         return (digits[0], upper.weight, digits[2]) if np.array_equal(upper.weight, lower.weight) else None
 
     def layer(self, value: ir.Value) -> list[ir.Value] | None:
-        """The values from a Dense or Conv to this rounding of it. Between them may be a clip, and then a gain."""
+        """The values from a Dense, Conv or Resample to this rounding of it. Between them may be a clip, and then a gain."""
         chain = [value] if isinstance(self.ops[value], ir.Requantize) else []
-        for kind in (ir.Sum, ir.Requantize, (ir.Dense, ir.Conv)) if chain else ():
+        for kind in (ir.Sum, ir.Requantize, LAYERS) if chain else ():
             op = self.ops[source := self.ops[chain[0]].inputs[0]]
             if isinstance(op, kind) and len(op.inputs) == 1 and not getattr(op, "shift", 0):
                 chain.insert(0, source)
-        return chain if chain and isinstance(self.ops[chain[0]], ir.Dense | ir.Conv) else None
+        return chain if chain and isinstance(self.ops[chain[0]], LAYERS) else None
 
     def saturating_sum(self, value: ir.Value) -> dict[ir.Value, ir.Op] | None:
         """c - relu(relu(c - A x) - B x) = min((A + B) x, c), where nothing is negative"""

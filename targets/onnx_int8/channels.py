@@ -11,6 +11,7 @@ from hcompile.targets.onnx_int8.encoding import Encoded
 from hcompile.targets.onnx_int8.nodes import ONE, ZERO, Nodes, Selection
 
 LANES = 16  # the runtime's fastest convolutions make a multiple of this many channels
+PASS = 4096  # a convolution spends as long at each location as on this many products
 MOST_PICKED = 1024  # up to here, a matrix of ones and zeros picks channels sooner than Gather does
 
 
@@ -25,7 +26,7 @@ def origin(nodes: Nodes, x: Encoded) -> Selection:
 def packed(nodes: Nodes, source: Selection) -> Selection:
     """The same channels, each in a place of its own, in a tensor that is not much wider."""
     count = len(source.channels)
-    if source.width <= max(whole_lanes(count), count * 4 // 3) and len(np.unique(source.channels)) == count:
+    if source.width <= max(whole_lanes(count), count * 4 // 3) and source.is_distinct:
         return source
     if source.is_slice or source.width > MOST_PICKED:
         return Selection(_copied(nodes, source), count, np.arange(count))
@@ -47,10 +48,13 @@ def alone(nodes: Nodes, source: Selection) -> str:
 
 
 def concat(nodes: Nodes, parts: list[Encoded], result: Range) -> Encoded:
-    sources = [packed(nodes, origin(nodes, x)) for x in parts]
-    starts = np.cumsum([0, *(each.width for each in sources)])
-    channels = np.concatenate([each.channels + start for each, start in zip(sources, starts[:-1], strict=True)])
-    joined = Selection(nodes("Concat", *(each.name for each in sources), axis=3), int(starts[-1]), channels)
+    """Channels that are not wanted come along, where a matrix would skip them sooner than another picks the rest."""
+    sources = [origin(nodes, x) for x in parts]
+    sources = [x if (x.width - len(x.channels)) * result.channels < PASS else packed(nodes, x) for x in sources]
+    widths = {x.name: x.width for x in sources}
+    starts = dict(zip(widths, np.cumsum([0, *widths.values()]), strict=False))
+    channels = np.concatenate([x.channels + starts[x.name] for x in sources])
+    joined = Selection(nodes("Concat", *widths, axis=3), sum(widths.values()), channels)
     return replace(parts[0], name=alone(nodes, joined), range=result, offset=np.concatenate([x.offset for x in parts]))
 
 

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import reduce
+from typing import cast
 
 import numpy as np
 
@@ -17,16 +18,13 @@ QUAD = 4  # the runtime's fastest convolution reads this many channels at once
 MOST_BLOCK_WEIGHTS = 48  # for a larger kernel, the zeros in a kernel over blocks cost more than it saves
 
 
-def layer(
-    nodes: Nodes, op: ir.Dense | ir.Conv, chain: list[ir.Op], x: Encoded, sums: Range, result: Range
-) -> Encoded | None:
-    """`op` and the ops after it: perhaps a clip and a gain, then a rounding."""
-    if isinstance(op, ir.Dense):
-        op = ir.Conv(op.inputs, op.weight, op.bias, ir.Window((1, 1)), 1)
+def layer(nodes: Nodes, chain: list[ir.Op], x: Encoded, sums: Range, result: Range) -> Encoded | None:
+    """A weighted sum of x and the ops after it: perhaps a clip and a gain, then a rounding."""
+    op = _as_convolution(chain[0], x.range)
     base = 0 if result.low.min() >= 0 and result.high.max() <= 255 else int(result.low.min())
-    if result.high.max() - base > 255 or op.weight.min() < -128 or op.weight.max() > 127:
+    if not op or result.high.max() - base > 255 or op.weight.min() < -128 or op.weight.max() > 127:
         return None
-    if not (rounding := _float_rounding(chain, sums, base)) or not (given := as_bytes(nodes, x)):
+    if not (rounding := _float_rounding(chain[1:], sums, base)) or not (given := as_bytes(nodes, x)):
         return None
     (bias, scale, limits), source, zero = rounding, channels.packed(nodes, channels.origin(nodes, given)), 0
     grid, window = x.grid, op.window
@@ -44,8 +42,10 @@ def layer(
         y = _grouped(nodes, op, source, scale, zero)
     else:
         in_place = channels.origin(nodes, given)
-        is_sparse = grid == x.grid and in_place.width <= 3 * source.width and _is_safe(in_place.scattered(op.kernels))
-        y = _full(nodes, op, in_place if is_sparse else source, grid, scale, zero)
+        is_usable = grid == x.grid and in_place.is_distinct and in_place.width % QUAD == 0
+        if is_usable and _products(op, in_place) <= _products(op, source) + in_place.width * source.width:
+            source = in_place
+        y = _full(nodes, op, source, grid, scale, zero)
     if limits:
         y = y._replace(name=nodes("Clip", y.name, *map(np.uint8, limits)))
     return Encoded.of(channels.alone(nodes, y), U8, result, base)
@@ -90,9 +90,9 @@ def _grouped(nodes: Nodes, op: ir.Conv, x: Selection, scale: np.ndarray, zero: i
 
 def _full(nodes: Nodes, op: ir.Conv, x: Selection, grid: ir.Grid, scale: np.ndarray, zero: int) -> Selection:
     kernels = x.scattered(op.kernels)
-    if x.width % QUAD and (y := _in_blocks(nodes, op, x, grid, scale, zero)):
+    if x.width < QUAD and (y := _in_blocks(nodes, op, x, grid, scale, zero)):
         return y
-    if x.width % QUAD or kernels.min() < -128 or kernels.max() > 127:
+    if x.width % QUAD:
         name, kernels = channels.alone(nodes, x), (op.kernels + 128).astype(U8)
     elif _is_safe(kernels):
         name, kernels = x.name, kernels.astype(np.int8)
@@ -127,5 +127,26 @@ def _in_blocks(
 
 
 def _is_safe(kernels: np.ndarray) -> bool:
-    """Whether they are int8, and no two neighbouring products can saturate."""
-    return kernels.max() < 128 and ir.largest_pair(kernels.reshape(-1, kernels.shape[3])) <= ir.BYTE_PAIR_LIMIT
+    """Whether no two neighbouring products can saturate."""
+    return ir.largest_pair(kernels.reshape(-1, kernels.shape[3])) <= ir.BYTE_PAIR_LIMIT
+
+
+def _products(op: ir.Conv, x: Selection) -> int:
+    """At each location."""
+    kernels = x.scattered(op.kernels)
+    return kernels.size * (1 if _is_safe(kernels) else 2)
+
+
+def _as_convolution(op: ir.Op, x: Range) -> ir.Conv | None:
+    if isinstance(op, ir.Dense):
+        return ir.Conv(op.inputs, op.weight, op.bias, ir.Window((1, 1)), 1)
+    if not isinstance(op, ir.Resample) or not x.grid:
+        return cast(ir.Conv, op)
+    indices, grid = (op.row_index, op.column_index), x.grid
+    rows, columns = (max(int(index[:2, 0].max()), 1) for index in indices)
+    window = ir.Window((op.row_index.shape[1], op.column_index.shape[1]), (rows, columns))
+    is_sliding = all(np.array_equal(index.T, taps) for index, taps in zip(indices, window.taps(grid), strict=True))
+    if not is_sliding or np.ptp(op.row_weight, axis=0).any() or np.ptp(op.column_weight, axis=0).any():
+        return None
+    kernel = np.outer(op.row_weight[0], op.column_weight[0]).ravel()
+    return ir.Conv(op.inputs, np.tile(kernel, (x.channels, 1)), np.zeros(x.channels, np.int64), window, x.channels)

@@ -50,7 +50,7 @@ class Emitter:
             self.nodes.scope, wanted = f"v{origins[value]}", Wanted()
             if len(readers) == 1 and isinstance(readers[0], ir.Requantize):
                 wanted = rounding.wanted_by(readers[0])
-            self.tensors.append(self.fused(value, wanted) or self.emit(value, wanted))
+            self.tensors.append(self.fused(value, wanted) or self.layer(value) or self.emit(value, wanted))
             if known.magnitude <= wanted.window and origins[value] not in replaced:
                 self.exact[origins[value]] = self.tensors[-1]
         for name, output in graph.outputs.items():
@@ -112,10 +112,6 @@ class Emitter:
             return rounding.low_byte(self.nodes, self.tensors[digits[0]], result)
         if (wide := self.matcher.product_by_digits(value)) and wide[0] in self.graph.inputs:
             return inputs.product(self.nodes, *self.input(wide[0]), *wide[1:], result)
-        if chain := self.matcher.layer(value):
-            first, *rest = (self.graph.ops[x] for x in chain)
-            x, sums = self.tensors[first.inputs[0]], self.ranges[chain[0]]
-            return layers.layer(self.nodes, cast(ir.Dense | ir.Conv, first), rest, x, sums, result)
         nodes, feeders = self.nodes, [self.graph.ops[x] for x in op.inputs]
         given = [self.tensors[x] for feeder in feeders for x in feeder.inputs]
         one_source = len({x for feeder in feeders for x in feeder.inputs}) == 1
@@ -136,6 +132,12 @@ class Emitter:
             case ir.Concat(), _ if one_source and all(isinstance(x, ir.Resample) and x.is_copy for x in feeders):
                 return spatial.copies(nodes, cast(list[ir.Resample], feeders), given[0], result)
         return None
+
+    def layer(self, value: ir.Value) -> Encoded | None:
+        if not (chain := self.matcher.layer(value)):
+            return None
+        ops = [self.graph.ops[x] for x in chain]
+        return layers.layer(self.nodes, ops, self.tensors[ops[0].inputs[0]], self.ranges[chain[0]], self.ranges[value])
 
     def input(self, value: ir.Value) -> tuple[str, InputFormat]:
         return self.interface.read(self.nodes, self.graph.inputs[value].name), self.graph.format_of(value)

@@ -26,6 +26,10 @@ class Selection(NamedTuple):
     def is_slice(self) -> bool:
         return bool((np.diff(self.channels) == 1).all())
 
+    @property
+    def is_distinct(self) -> bool:
+        return len(np.unique(self.channels)) == len(self.channels)
+
     def scattered(self, values: np.ndarray) -> np.ndarray:
         """Each of the last axis added in at its channel's place."""
         spread = np.zeros((self.width, *values.T.shape[1:]), values.dtype)
