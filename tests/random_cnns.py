@@ -19,9 +19,12 @@ class Cnn(Builder):
 
     def layer(self, x, outputs, side=1, stride=1, dilation=1, groups=1, zero=0, shift=14, top=255, residual=None):
         known, reach = self.ranges[x], dilation * (side // 2)
-        weight = self.random.integers(-127, 128, (outputs, side * side * known.channels // groups))
+        size = self.random.choice([30, 73])
+        weight = (
+            self.random.normal(0, size, (outputs, side * side * known.channels // groups)).clip(-127, 127).astype(int)
+        )
         window = ir.Window(*((each, each) for each in (side, stride, dilation, reach, reach)))
-        spread = np.sqrt(weight.shape[1]) * 73 * 80
+        spread = np.sqrt(weight.shape[1]) * size * 80
         gain = np.ceil(2**shift * 64 / spread * self.random.uniform(0.5, 2, outputs))
         middle = ((known.low + known.high) // 2)[ir.Conv((), weight, weight[:, 0], window, groups).read_channels]
         bias = (100 * 2**shift / gain).astype(int) - (weight * middle.repeat(outputs // groups, axis=0)).sum(axis=1)

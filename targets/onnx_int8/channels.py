@@ -33,10 +33,12 @@ def packed(nodes: Nodes, source: Selection) -> Selection:
     return picked(nodes, source)
 
 
-def picked(nodes: Nodes, source: Selection) -> Selection:
-    """The channels in their order, at the start of a new tensor."""
-    ones = source.scattered(np.eye(len(source.channels)))[:, None, None]
-    return linear_convolution(nodes, source.name, ones.astype(np.int8))
+def picked(nodes: Nodes, source: Selection, places: np.ndarray | None = None) -> Selection:
+    """The channels in a new tensor: at these places, or else in their order."""
+    places = np.arange(len(source.channels)) if places is None else places
+    ones = np.zeros((places.max() + 1, 1, 1, source.width), np.int8)
+    ones[places, 0, 0, source.channels] = 1
+    return linear_convolution(nodes, source.name, ones)._replace(channels=places)
 
 
 def alone(nodes: Nodes, source: Selection) -> str:

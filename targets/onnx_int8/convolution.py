@@ -1,5 +1,6 @@
 """A Conv op whose sums stay wide, and the maxima."""
 
+import math
 from dataclasses import replace
 
 import numpy as np
@@ -7,7 +8,7 @@ import numpy as np
 from hcompile.compiler import ir
 from hcompile.compiler.ir.ranges import Range, exact_type
 from hcompile.targets.onnx_builder import ints, window_attributes
-from hcompile.targets.onnx_int8 import arithmetic, channels, spatial
+from hcompile.targets.onnx_int8 import arithmetic, channels, pairs, spatial
 from hcompile.targets.onnx_int8.encoding import Encoded, Wanted, with_offset
 from hcompile.targets.onnx_int8.nodes import F32, F64, U8, Nodes
 
@@ -25,10 +26,11 @@ def convolve(nodes: Nodes, op: ir.Conv, x: Encoded, result: Range, wanted: Wante
         # The optimiser would move a gain into the weights, where the sums need not be exact. It stops at a Reshape.
         sums = nodes("Reshape", sums, ints(-1, *op.window.output_grid(x.grid), outputs))
         return Encoded.of(sums, F32, result, op.bias, wanted.step)
-    taps = spatial.windows(nodes, op.window, x)
     if groups == 1:
-        return arithmetic.dense(nodes, ir.Dense((), op.weight, op.bias), taps, result, wanted)
-    taps = with_offset(nodes, taps, F64)
+        x, kernels = _laid_out(nodes, op, x)
+        matrix = ir.Dense((), kernels.reshape(outputs, -1), op.bias)
+        return arithmetic.dense(nodes, matrix, spatial.windows(nodes, op.window, x), result, wanted)
+    taps = with_offset(nodes, spatial.windows(nodes, op.window, x), F64)
     rows = nodes("Reshape", taps.name, ints(-1, op.window.size, groups, x.range.channels // groups))
     rows = nodes("Reshape", nodes("Transpose", rows, perm=[2, 0, 1, 3]), ints(groups, -1, by_group.shape[2]))
     sums = nodes("Transpose", nodes("MatMul", rows, by_group.swapaxes(1, 2).astype(F64)), perm=[1, 0, 2])
@@ -50,6 +52,17 @@ def reduce_max(nodes: Nodes, op: ir.ReduceMax, x: Encoded, result: Range) -> Enc
         x = with_offset(nodes, x, exact_type(x.range.magnitude))
     runs = nodes("Reshape", x.name, ints(-1, *x.grid, op.groups, run := x.range.channels // op.groups))
     return replace(x, name=nodes("ReduceMax", runs, axes=[4], keepdims=0), range=result, offset=x.offset[::run])
+
+
+def _laid_out(nodes: Nodes, op: ir.Conv, x: Encoded) -> tuple[Encoded, np.ndarray]:
+    """Bytes in the tensor where the kernels meet them soonest, and the kernels for that."""
+    if x.dtype != U8 or np.abs(op.weight).max() > 127:
+        return x, op.kernels
+    source = pairs.cheapest(nodes, op.kernels, channels.origin(nodes, x), math.prod(op.window.stride))
+    offset = source.scattered(x.offset)
+    return Encoded.of(source.name, U8, replace(x.range, low=offset, high=offset + 255), offset), source.scattered(
+        op.kernels
+    )
 
 
 def _by_runs(nodes: Nodes, op: ir.Conv, x: Encoded, result: Range, wanted: Wanted) -> Encoded:

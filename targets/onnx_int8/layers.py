@@ -1,5 +1,6 @@
 """A layer from bytes to bytes as one QLinearConv, where its float rounding provably equals the integer one."""
 
+import math
 from dataclasses import replace
 from functools import reduce
 from typing import cast
@@ -10,11 +11,11 @@ from hcompile.compiler import ir
 from hcompile.compiler.ir import interpreter
 from hcompile.compiler.ir.ranges import Range
 from hcompile.targets.onnx_builder import ints, window_attributes
-from hcompile.targets.onnx_int8 import channels, spatial
+from hcompile.targets.onnx_int8 import channels, pairs, spatial
 from hcompile.targets.onnx_int8.encoding import Encoded, as_bytes
 from hcompile.targets.onnx_int8.nodes import U8, Nodes, Selection
+from hcompile.targets.onnx_int8.pairs import QUAD
 
-QUAD = 4  # the runtime's fastest convolution reads this many channels at once
 MOST_BLOCK_WEIGHTS = 48  # for a larger kernel, the zeros in a kernel over blocks cost more than it saves
 
 
@@ -26,8 +27,12 @@ def layer(nodes: Nodes, chain: list[ir.Op], x: Encoded, sums: Range, result: Ran
         return None
     if not (rounding := _float_rounding(chain[1:], sums, base)) or not (given := as_bytes(nodes, x)):
         return None
-    (bias, scale, limits), source, zero = rounding, channels.packed(nodes, channels.origin(nodes, given)), 0
-    grid, window = x.grid, op.window
+    (bias, scale, limits), grid, window, zero = rounding, x.grid, op.window, 0
+    source = channels.origin(nodes, given)
+    if op.groups > 1:
+        source = channels.packed(nodes, source)
+    else:
+        source = pairs.cheapest(nodes, op.kernels, source, math.prod(window.stride))
     if any(window.before + window.after):
         if given.offset.min() < -255 or given.offset.max() > 0:
             return None
@@ -41,10 +46,6 @@ def layer(nodes: Nodes, chain: list[ir.Op], x: Encoded, sums: Range, result: Ran
     if op.groups > 1:
         y = _grouped(nodes, op, source, scale, zero)
     else:
-        in_place = channels.origin(nodes, given)
-        is_usable = grid == x.grid and in_place.is_distinct and in_place.width % QUAD == 0
-        if is_usable and _products(op, in_place) <= _products(op, source) + in_place.width * source.width:
-            source = in_place
         y = _full(nodes, op, source, grid, scale, zero)
     if limits:
         y = y._replace(name=nodes("Clip", y.name, *map(np.uint8, limits)))
@@ -94,11 +95,11 @@ def _full(nodes: Nodes, op: ir.Conv, x: Selection, grid: ir.Grid, scale: np.ndar
         return y
     if x.width % QUAD:
         name, kernels = channels.alone(nodes, x), (op.kernels + 128).astype(U8)
-    elif _is_safe(kernels):
+    elif pairs.is_safe(kernels):
         name, kernels = x.name, kernels.astype(np.int8)
-    else:  # twice the products, with half the weights: sooner than uint8 weights, which cannot saturate either
+    else:
         name = nodes("Concat", x.name, x.name, axis=3)
-        kernels = np.concatenate([kernels // 2, kernels - kernels // 2], axis=3).astype(np.int8)
+        kernels = np.concatenate(pairs.halves(kernels), axis=3).astype(np.int8)
     return channels.linear_convolution(nodes, name, kernels, op.bias, scale, zero, **window_attributes(op.window))
 
 
@@ -124,17 +125,6 @@ def _in_blocks(
     return Selection(
         nodes("Reshape", channels.alone(nodes, y), ints(-1, rows, columns, outputs)), outputs, np.arange(outputs)
     )
-
-
-def _is_safe(kernels: np.ndarray) -> bool:
-    """Whether no two neighbouring products can saturate."""
-    return ir.largest_pair(kernels.reshape(-1, kernels.shape[3])) <= ir.BYTE_PAIR_LIMIT
-
-
-def _products(op: ir.Conv, x: Selection) -> int:
-    """At each location."""
-    kernels = x.scattered(op.kernels)
-    return kernels.size * (1 if _is_safe(kernels) else 2)
 
 
 def _as_convolution(op: ir.Op, x: Range) -> ir.Conv | None:

@@ -96,16 +96,18 @@ def _product(nodes: OnnxBuilder, op: ir.Conv, integers: np.ndarray | None, x: Te
     weight: Any = laid_out(op.weight.astype(np.float32))
     inner, bias = [], op.bias
     if (
-        integers is not None
-        and np.abs(integers).max() <= 127
-        and (scales := _row_scales(op.weight, integers)) is not None
+        (scales := _row_scales(op.weight, integers)) is not None
+        and integers is not None
+        and np.abs(integers).max() < 128
     ):
-        stored = laid_out(integers * np.sign(scales)[:, None]).astype(np.int8)
-        scales = np.where(scales, np.abs(scales), np.abs(scales).max() or 1).astype(np.float32)
+        is_whole = x.zero is not None and not x.is_rows  # then the bias is added in int32, and has to fit
+        scales = np.maximum(np.abs(scales), is_whole * np.abs(bias) / ir.SUM_LIMIT).astype(np.float32)
+        scales[scales == 0] = scales.max() or 1
+        stored = laid_out(np.rint(op.weight / scales[:, None])).astype(np.int8)
         weight = nodes("DequantizeLinear", stored, scales, np.zeros(len(scales), np.int8), axis=int(x.is_rows))
-        if x.zero is not None and not x.is_rows and np.abs(whole := np.rint(bias / scales)).max() < ir.SUM_LIMIT:
-            zeros = np.zeros(len(scales), np.int32)
-            inner, bias = [nodes("DequantizeLinear", whole.astype(np.int32), scales, zeros, axis=0)], 0 * bias
+        if is_whole:
+            whole, bias = np.rint(bias / scales).astype(np.int32), 0 * bias
+            inner = [nodes("DequantizeLinear", whole, scales, 0 * whole, axis=0)]
     if x.is_rows:
         sums = nodes("MatMul", x.name, weight)
     else:
