@@ -20,7 +20,7 @@ def whole_lanes(channels: int) -> int:
 
 
 def origin(nodes: Nodes, x: Encoded) -> Selection:
-    return nodes.selections.get(x.name) or Selection(x.name, x.range.channels, np.arange(x.range.channels))
+    return nodes.selections.get(x.name) or Selection.of(x.name, x.range.channels)
 
 
 def packed(nodes: Nodes, source: Selection) -> Selection:
@@ -29,7 +29,7 @@ def packed(nodes: Nodes, source: Selection) -> Selection:
     if source.width <= max(whole_lanes(count), count * 4 // 3) and source.is_distinct:
         return source
     if source.is_slice or source.width > MOST_PICKED:
-        return Selection(_copied(nodes, source), count, np.arange(count))
+        return Selection.of(_copied(nodes, source), count)
     return picked(nodes, source)
 
 
@@ -52,7 +52,9 @@ def alone(nodes: Nodes, source: Selection) -> str:
 def concat(nodes: Nodes, parts: list[Encoded], result: Range) -> Encoded:
     """Channels that are not wanted come along, where a matrix would skip them sooner than another picks the rest."""
     sources = [origin(nodes, x) for x in parts]
-    sources = [x if (x.width - len(x.channels)) * result.channels < PASS else packed(nodes, x) for x in sources]
+    sources = [
+        packed(nodes, x) if x.is_slice or (x.width - len(x.channels)) * result.channels > PASS else x for x in sources
+    ]
     widths = {x.name: x.width for x in sources}
     starts = dict(zip(widths, np.cumsum([0, *widths.values()]), strict=False))
     channels = np.concatenate([x.channels + starts[x.name] for x in sources])

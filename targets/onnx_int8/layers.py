@@ -70,6 +70,8 @@ def _float_rounding(chain: list[ir.Op], sums: Range, base: int) -> tuple[np.ndar
     points = np.vstack([sums.low, sums.high, steps - 1, steps]).clip(sums.low, sums.high)
     wanted = reduce(lambda x, op: interpreter.apply(op, [x]), chain, points) - base
     scale = np.float32(gain / 2**rounding.shift * (1 + 2.0**-23))  # a hair too large, so that ties go up
+    if not gain.all():  # such a channel is a constant: a bias so large that the sums do not count
+        bias, scale = np.where(gain, bias, wanted[0] << 22), np.where(gain, scale, np.float32(2.0**-22))
     found = np.rint(np.float32(points + bias) * scale).clip(0, 255)
     limits = [int(wanted.min()), int(wanted.max())]
     return (bias, scale, limits * bool((found != wanted).any())) if (found.clip(*limits) == wanted).all() else None
@@ -121,10 +123,8 @@ def _in_blocks(
     wider = ir.Window(*((by_rows, by_columns) for (by_rows, _), by_columns in zip(window, own, strict=True)))
     blocks = ir.Conv((), kernels.reshape(made * outputs, -1), np.tile(op.bias, made), wider, 1)
     name = nodes("Reshape", x.name, ints(-1, grid[0], grid[1] // block, width := block * x.width))
-    y = _full(nodes, blocks, Selection(name, width, np.arange(width)), grid, np.tile(scale, made), zero)
-    return Selection(
-        nodes("Reshape", channels.alone(nodes, y), ints(-1, rows, columns, outputs)), outputs, np.arange(outputs)
-    )
+    y = _full(nodes, blocks, Selection.of(name, width), grid, np.tile(scale, made), zero)
+    return Selection.of(nodes("Reshape", channels.alone(nodes, y), ints(-1, rows, columns, outputs)), outputs)
 
 
 def _as_convolution(op: ir.Op, x: Range) -> ir.Conv | None:

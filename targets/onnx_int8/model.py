@@ -22,9 +22,9 @@ from hcompile.targets.onnx_int8 import (
     rounding,
     spatial,
 )
-from hcompile.targets.onnx_int8.encoding import Encoded, Wanted, fits_float32, real, with_offset, with_step
+from hcompile.targets.onnx_int8.encoding import Encoded, Wanted, as_bytes, fits_float32, real, with_offset, with_step
 from hcompile.targets.onnx_int8.nodes import F32, U8, Nodes
-from hcompile.targets.onnx_int8.staircase import look_up, look_up_bytes, sum_of_staircases
+from hcompile.targets.onnx_int8.staircase import Tables, look_up
 from hcompile.targets.onnx_interface import Interface
 
 REFUSAL = "this model is for ONNX Runtime; for other runtimes compile with --target onnx-qdq"  # errors quote it
@@ -45,12 +45,18 @@ class Emitter:
         self.graph, self.matcher, self.nodes = graph, Matcher(graph), Nodes(self.interface.names)
         self.ranges, self.readers = self.matcher.ranges, self.matcher.readers
         self.tensors: list[Encoded] = []
+        tables = Tables(self.matcher)
         self.exact: dict[ir.Value, Encoded] = {}  # the given graph's values that a tensor holds whole
         for value, (readers, known) in enumerate(zip(self.readers, self.ranges, strict=True)):
             self.nodes.scope, wanted = f"v{origins[value]}", Wanted()
             if len(readers) == 1 and isinstance(readers[0], ir.Requantize):
                 wanted = rounding.wanted_by(readers[0])
-            self.tensors.append(self.fused(value, wanted) or self.layer(value) or self.emit(value, wanted))
+            self.tensors.append(
+                tables.emit(self.nodes, value, self.tensors)
+                or self.fused(value, wanted)
+                or self.layer(value)
+                or self.emit(value, wanted)
+            )
             if known.magnitude <= wanted.window and origins[value] not in replaced:
                 self.exact[origins[value]] = self.tensors[-1]
         for name, output in graph.outputs.items():
@@ -91,7 +97,7 @@ class Emitter:
             case ir.Requantize():
                 return rounding.requantize(nodes, op, given[0], result)
             case ir.Threshold():
-                return look_up_bytes(nodes, op, given[0], result) or look_up(nodes, op, given[0], result)
+                return look_up(nodes, op, given[0], result)
             case ir.Select():
                 return self.select(op, given[0], result)
             case ir.Concat():
@@ -127,8 +133,6 @@ class Emitter:
                 if self.tensors[0].dtype != U8:  # tensors of floats have filled the cache already
                     return None
                 return arithmetic.sum_of_squares(nodes, matrix, given[0], result, wanted)
-            case ir.Sum() as total, _ if one_source:
-                return sum_of_staircases(nodes, total, feeders, given, result)
             case ir.Concat(), _ if one_source and all(isinstance(x, ir.Resample) and x.is_copy for x in feeders):
                 return spatial.copies(nodes, cast(list[ir.Resample], feeders), given[0], result)
         return None
@@ -159,8 +163,9 @@ class Emitter:
         return replace(x, name=name, range=result, offset=x.offset[taken])
 
     def concat(self, parts: list[Encoded], result: Range) -> Encoded:
-        if all(x.dtype == U8 for x in parts):
-            return channels.concat(self.nodes, parts, result)
+        narrow = [y for x in parts if (y := as_bytes(self.nodes, x))]
+        if len(narrow) == len(parts) and any(x.dtype == U8 for x in parts):
+            return channels.concat(self.nodes, narrow, result)
         if len({(x.dtype, x.step) for x in parts}) > 1:
             parts = [with_step(self.nodes, with_offset(self.nodes, x, exact_type(result.magnitude))) for x in parts]
         name = self.nodes("Concat", *(x.name for x in parts), axis=3)

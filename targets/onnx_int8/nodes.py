@@ -22,6 +22,10 @@ class Selection(NamedTuple):
     width: int
     channels: np.ndarray
 
+    @classmethod
+    def of(cls, name: str, width: int) -> "Selection":
+        return cls(name, width, np.arange(width))
+
     @property
     def is_slice(self) -> bool:
         return bool((np.diff(self.channels) == 1).all())

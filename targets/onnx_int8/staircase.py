@@ -1,4 +1,4 @@
-"""A Threshold op as table look-ups."""
+"""A Threshold op as table look-ups, together with what only depends on the same value."""
 
 from dataclasses import replace
 
@@ -7,59 +7,100 @@ import numpy as np
 from hcompile.compiler import ir
 from hcompile.compiler.ir import interpreter
 from hcompile.compiler.ir.ranges import Range, exact_type
+from hcompile.compiler.passes.patterns import Matcher
 from hcompile.targets.onnx_builder import ints
 from hcompile.targets.onnx_int8 import channels
-from hcompile.targets.onnx_int8.encoding import Encoded, byte_offset, real
-from hcompile.targets.onnx_int8.nodes import F32, I32, U8, Nodes
+from hcompile.targets.onnx_int8.encoding import Encoded, real, with_offset, with_step
+from hcompile.targets.onnx_int8.nodes import F32, I32, U8, Nodes, Selection
+from hcompile.targets.onnx_int8.rounding import FEWEST_BYTE_CHANNELS
 
 LARGEST_TABLE = 2**14
+LONGEST_TABLE = 2**16  # for a value that has as many elements
+ELEMENTWISE = (ir.Sum, ir.Product, ir.Requantize, ir.Threshold)
 BUCKETS = 2**11
 
 
 def look_up(nodes: Nodes, op: ir.Threshold, x: Encoded, result: Range) -> Encoded:
-    source = x.range
-    low, high = int(source.low.min()), int(source.high.max())
-    dtype = exact_type(source.magnitude + LARGEST_TABLE * (source.span < LARGEST_TABLE))
-    flat = nodes("Reshape", real(nodes, x, dtype), ints(1, -1))
-    if high - low >= LARGEST_TABLE:
-        low, high = (int(np.clip(end, low, high)) for end in (op.thresholds[0] - 1, op.thresholds[-1]))
-        flat = nodes("Clip", flat, dtype.type(low), dtype.type(high))
-    levels = op.levels.clip(result.low.min(), result.high.max()).astype(exact_type(result.magnitude))
-    if high - low < LARGEST_TABLE:
-        table = levels[op.reached(np.arange(low, high + 1))]
-        start = 0 if low <= 0 <= high else low  # a negative index counts from the end, which saves a subtraction
-        found = _take(nodes, np.roll(table, low - start), nodes.cast(nodes.affine(flat, dtype, bias=-start), I32))
-    else:
-        found = _take(nodes, levels, _count_reached(nodes, op.thresholds, flat, dtype, low, high))
-    return Encoded.of(nodes("Reshape", found, ints(-1, *x.grid, source.channels)), levels.dtype, result)
-
-
-def look_up_bytes(nodes: Nodes, op: ir.Threshold, x: Encoded, result: Range) -> Encoded | None:
-    """From bytes to bytes."""
-    offset = byte_offset(result)
-    if x.dtype != U8 or np.ptp(x.offset) or offset is None or np.ptp(offset):
-        return None
-    table = op.levels[op.reached(np.arange(256) + x.offset[0])] - offset.min()
-    source = channels.packed(nodes, channels.origin(nodes, x))
-    found = _take(nodes, table.clip(0, 255).astype(U8), nodes.cast(nodes("Reshape", source.name, ints(1, -1)), I32))
-    name = channels.alone(nodes, source._replace(name=nodes("Reshape", found, ints(-1, *x.grid, source.width))))
-    return Encoded.of(name, U8, result, offset)
-
-
-def sum_of_staircases(
-    nodes: Nodes, op: ir.Sum, terms: list[ir.Op], sources: list[Encoded], result: Range
-) -> Encoded | None:
-    """Steps and clips of one value, such as the two parts of GELU, as one table."""
-    x, kinds = sources[0], {type(term) for term in terms}
     low, high = int(x.range.low.min()), int(x.range.high.max())
-    is_uniform = not np.ptp(op.gains, axis=1).any() and x.range.channels == result.channels
-    if kinds != {ir.Threshold, ir.Requantize} or not is_uniform or not 0 < high - low < LARGEST_TABLE:
-        return None
-    points = np.arange(low, high + 1)
-    levels = op.gains[:, 0] @ np.stack([interpreter.apply(term, [points]) for term in terms])
-    unbiased = replace(result, low=result.low - op.bias, high=result.high - op.bias)
-    table = look_up(nodes, ir.Threshold((), int(levels[0]), points[1:], np.diff(levels)), x, unbiased)
-    return replace(table, range=result, offset=op.bias)
+    if high - low < LARGEST_TABLE:
+        return tabulated(nodes, op.levels[op.reached(np.arange(low, high + 1))], x, result)
+    dtype = exact_type(x.range.magnitude + LARGEST_TABLE * (x.range.span < LARGEST_TABLE))
+    low, high = (int(np.clip(end, low, high)) for end in (op.thresholds[0] - 1, op.thresholds[-1]))
+    clipped = nodes("Clip", real(nodes, x, dtype), dtype.type(low), dtype.type(high))
+    if high - low < LARGEST_TABLE:
+        known = replace(x.range, low=x.range.low.clip(low, high), high=x.range.high.clip(low, high))
+        return look_up(nodes, op, Encoded.of(clipped, dtype, known), result)
+    levels = op.levels.clip(result.low.min(), result.high.max()).astype(exact_type(result.magnitude))
+    found = _take(
+        nodes, levels, _count_reached(nodes, op.thresholds, nodes("Reshape", clipped, ints(1, -1)), dtype, low, high)
+    )
+    return Encoded.of(nodes("Reshape", found, ints(-1, *x.grid, result.channels)), levels.dtype, result)
+
+
+def tabulated(nodes: Nodes, table: np.ndarray, x: Encoded, result: Range) -> Encoded:
+    """`table` has an entry for each integer from the least of x's range to the greatest."""
+    low, table = int(x.range.low.min()), table.clip(result.low.min(), result.high.max())
+    offset, dtype = int(min(table.min(), 0)), U8
+    if table.max() - offset > 255 or result.channels < FEWEST_BYTE_CHANNELS:
+        offset, dtype = 0, exact_type(result.magnitude)
+    if x.dtype == U8 and not np.ptp(x.offset):
+        table = table.take(np.arange(256) + x.offset[0] - low, mode="clip")
+        source = channels.origin(nodes, x)
+        source = channels.packed(nodes, source) if dtype == U8 else Selection.of(x.name, result.channels)
+    else:
+        start = 0 if low <= 0 < low + len(table) else low  # a negative index counts from the end: no subtraction
+        index = with_step(nodes, with_offset(nodes, x, F32, start))
+        table, source = np.roll(table, low - start), Selection.of(index.name, result.channels)
+    found = _take(nodes, (table - offset).astype(dtype), nodes.cast(nodes("Reshape", source.name, ints(1, -1)), I32))
+    found = channels.alone(nodes, source._replace(name=nodes("Reshape", found, ints(-1, *x.grid, source.width))))
+    return Encoded.of(found, dtype, result, offset)
+
+
+class Tables:
+    """Finds the values that are one function of one narrow value in all channels, such as the parts of a GELU."""
+
+    def __init__(self, matcher: Matcher) -> None:
+        self.ops, self.ranges, self.readers = matcher.ops, matcher.ranges, matcher.readers
+        self.arguments: list[set[ir.Value]] = []  # all that each value is such a function of, itself included
+        self.looked_up: dict[ir.Value, ir.Value | None] = {}
+        for value, op in enumerate(self.ops):
+            shared = set.intersection(*(self.arguments[x] for x in op.inputs)) if self._is_uniform(value) else set()
+            # A look-up takes as long as five other passes, so it has to take the place of another.
+            if shared and any(x in self.looked_up and len(self.readers[x]) == 1 for x in op.inputs):
+                self.looked_up[value] = min(shared)
+            elif isinstance(op, ir.Threshold):
+                self.looked_up[value] = min(shared, default=None)
+            is_biased = isinstance(op, ir.Sum) and np.ptp(op.bias)
+            self.arguments.append((set() if is_biased else shared) | ({value} if self._is_narrow(value) else set()))
+
+    def emit(self, nodes: Nodes, value: ir.Value, tensors: list[Encoded]) -> Encoded | None:
+        if (source := self.looked_up.get(value)) is None:
+            return None
+        op, result, known = self.ops[value], self.ranges[value], self.ranges[source]
+        tables = {source: np.arange(known.low.min(), known.high.max() + 1)}
+        for x in (x for x in range(source + 1, value + 1) if x == value or source in self.arguments[x]):
+            each = self.ops[x]
+            if isinstance(each, ir.Sum):
+                each = replace(each, gains=each.gains[:, :1], bias=each.bias[:1])
+            tables[x] = interpreter.apply(each, [tables[given] for given in each.inputs])
+        rest = op.bias - op.bias[0] if isinstance(op, ir.Sum) else 0
+        y = tabulated(
+            nodes, tables[value], tensors[source], replace(result, low=result.low - rest, high=result.high - rest)
+        )
+        return replace(y, range=result, offset=y.offset + rest)
+
+    def _is_uniform(self, value: ir.Value) -> bool:
+        op, channels = self.ops[value], self.ranges[value].channels
+        if isinstance(op, ir.Sum) and np.ptp(op.gains, axis=1).any():
+            return False
+        return isinstance(op, ELEMENTWISE) and all(self.ranges[x].channels == channels for x in op.inputs)
+
+    def _is_narrow(self, value: ir.Value) -> bool:
+        """What only a rounding reads is left out: that makes the table shorter, and it may not be held exactly."""
+        known, (first, *others) = self.ranges[value], self.readers[value] or [None]
+        entries = known.high.max() - known.low.min()
+        is_small = entries < max(LARGEST_TABLE, min(known.locations * known.channels, LONGEST_TABLE))
+        return bool(is_small and (others or not isinstance(first, ir.Requantize)))
 
 
 def _take(nodes: Nodes, table: np.ndarray, index: str) -> str:
