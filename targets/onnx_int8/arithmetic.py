@@ -8,7 +8,7 @@ from hcompile.compiler import ir
 from hcompile.compiler.ir.ranges import Range, exact_type
 from hcompile.targets.onnx_builder import ints
 from hcompile.targets.onnx_int8 import bytewise
-from hcompile.targets.onnx_int8.encoding import Encoded, Wanted, with_offset, with_step
+from hcompile.targets.onnx_int8.encoding import Encoded, Wanted, as_bytes, with_offset, with_step
 from hcompile.targets.onnx_int8.nodes import F32, F64, I32, U8, Nodes
 from hcompile.targets.onnx_int8.rounding import byte_planes
 
@@ -104,11 +104,12 @@ def product(nodes: Nodes, factors: list[Encoded], result: Range, wanted: Wanted)
 
 def _dense_in_bytes(nodes: Nodes, op: ir.Dense, x: Encoded, result: Range, otherwise: np.dtype) -> Encoded | None:
     (rows, channels), gain = op.weight.shape, int(np.abs(op.weight).sum(axis=1).max())
-    if x.dtype == U8:
+    is_large = rows >= PLANE_ROWS[otherwise] and channels >= PLANE_CHANNELS
+    if (x := (is_large and as_bytes(nodes, x)) or x).dtype == U8:
         sums, offset = bytewise.matrix_product(nodes, x.name, op.weight), op.weight @ (x.offset + 128)
         dtype = exact_type(128 * gain)
         return Encoded.of(nodes.cast(sums, dtype), dtype, result, op.bias + offset)
-    if rows < PLANE_ROWS[otherwise] or channels < PLANE_CHANNELS or x.range.bits > 16:
+    if not is_large or x.range.bits > 16:
         return None
     if 256 * gain >= ir.SUM_LIMIT:  # the highest digit's share could leave int32
         return None

@@ -1,12 +1,36 @@
 """MatMul ops: products of two values."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from hcompile.compiler import ir
 from hcompile.compiler.ir.ranges import Range, exact_type
+from hcompile.compiler.passes.patterns import Matcher
 from hcompile.targets.onnx_builder import ints
 from hcompile.targets.onnx_int8.encoding import Encoded, with_offset
 from hcompile.targets.onnx_int8.nodes import U8, Nodes
+
+MOST_SCORES = 2**19  # of one image, in one tensor
+BY_LOCATION = (ir.Sum, ir.Product, ir.Requantize, ir.Threshold, ir.Select, ir.Concat, ir.ReduceMax, ir.Dense)
+
+
+def scores(matcher: Matcher) -> dict[ir.Value, int]:
+    """The values that come, query by query, from a product with the keys; and the most channels on the way to each."""
+    found: dict[ir.Value, int] = {}
+    for value, (op, known) in enumerate(zip(matcher.ops, matcher.ranges, strict=True)):
+        before = [found[x] for x in op.inputs if x in found and isinstance(op, BY_LOCATION)]
+        if before or (isinstance(op, ir.MatMul) and op.over == "channels"):
+            found[value] = max([known.channels, *before])
+    return found
+
+
+def some(nodes: Nodes, x: Encoded, locations: range, result: Range) -> Encoded:
+    """These locations, as one row. A value on another grid than theirs stays whole."""
+    if result.grid == x.range.grid:
+        return x
+    row = nodes("Reshape", x.name, ints(-1, 1, x.range.locations, result.channels))
+    return replace(x, name=nodes("Slice", row, ints(locations.start), ints(locations.stop), ints(2)), range=result)
 
 
 def matmul(nodes: Nodes, op: ir.MatMul, a: Encoded, b: Encoded, result: Range) -> Encoded:
@@ -17,6 +41,11 @@ def matmul(nodes: Nodes, op: ir.MatMul, a: Encoded, b: Encoded, result: Range) -
     left, right = (
         nodes("Reshape", x.name, ints(-1, x.range.locations, op.heads, x.range.channels // op.heads)) for x in (a, b)
     )
+    if op.over == "channels" and b.range.channels == op.heads and not in_bytes:  # each sum has one term
+        sums = nodes("Mul", left, nodes("Transpose", right, perm=[0, 3, 2, 1]))
+        return Encoded.of(
+            nodes("Reshape", sums, ints(-1, *a.grid, result.channels)), dtype, result, step=a.step * b.step
+        )
     left = nodes("Transpose", left, perm=[0, 2, 1, 3])
     right = nodes("Transpose", right, perm=[0, 2, 3, 1] if op.over == "channels" else [0, 2, 1, 3])
     if in_bytes:

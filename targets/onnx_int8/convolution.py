@@ -8,7 +8,7 @@ import numpy as np
 from hcompile.compiler import ir
 from hcompile.compiler.ir.ranges import Range, exact_type
 from hcompile.targets.onnx_builder import ints, window_attributes
-from hcompile.targets.onnx_int8 import arithmetic, channels, pairs, spatial
+from hcompile.targets.onnx_int8 import arithmetic, channels, pairs, runs, spatial
 from hcompile.targets.onnx_int8.encoding import Encoded, Wanted, with_offset
 from hcompile.targets.onnx_int8.nodes import F32, F64, U8, Nodes
 
@@ -17,7 +17,7 @@ def convolve(nodes: Nodes, op: ir.Conv, x: Encoded, result: Range, wanted: Wante
     outputs, groups, is_pointwise = len(op.bias), op.groups, op.window == ir.Window((1, 1))
     by_group = op.weight.reshape(groups, outputs // groups, -1)
     if is_pointwise and (by_group == by_group[0]).all():
-        return _by_runs(nodes, op, x, result, wanted)
+        return runs.convolve(nodes, op, x, result, wanted)
     if groups > 1 and result.reach <= ir.FLOAT32_LIMIT:
         x = with_offset(nodes, x, F32)
         weight = (op.kernels.transpose(0, 3, 1, 2) * (x.step / wanted.step)).astype(F32)
@@ -50,8 +50,8 @@ def max_pool(nodes: Nodes, op: ir.MaxPool, x: Encoded, result: Range) -> Encoded
 def reduce_max(nodes: Nodes, op: ir.ReduceMax, x: Encoded, result: Range) -> Encoded:
     if np.ptp(x.offset.reshape(op.groups, -1), axis=1).any():
         x = with_offset(nodes, x, exact_type(x.range.magnitude))
-    runs = nodes("Reshape", x.name, ints(-1, *x.grid, op.groups, run := x.range.channels // op.groups))
-    return replace(x, name=nodes("ReduceMax", runs, axes=[4], keepdims=0), range=result, offset=x.offset[::run])
+    cut = nodes("Reshape", x.name, ints(-1, *x.grid, op.groups, run := x.range.channels // op.groups))
+    return replace(x, name=nodes("ReduceMax", cut, axes=[4], keepdims=0), range=result, offset=x.offset[::run])
 
 
 def _laid_out(nodes: Nodes, op: ir.Conv, x: Encoded) -> tuple[Encoded, np.ndarray]:
@@ -63,25 +63,3 @@ def _laid_out(nodes: Nodes, op: ir.Conv, x: Encoded) -> tuple[Encoded, np.ndarra
     return Encoded.of(source.name, U8, replace(x.range, low=offset, high=offset + 255), offset), source.scattered(
         op.kernels
     )
-
-
-def _by_runs(nodes: Nodes, op: ir.Conv, x: Encoded, result: Range, wanted: Wanted) -> Encoded:
-    """One matrix for every run of channels: each run is taken as a location."""
-    groups, (rows, columns) = op.groups, x.grid
-
-    def cut(known: Range) -> Range:
-        low, high = known.low.reshape(groups, -1).min(axis=0), known.high.reshape(groups, -1).max(axis=0)
-        return Range((rows, columns * groups), low, high, known.reach)
-
-    if np.ptp(x.offset.reshape(groups, -1), axis=0).any():
-        x = with_offset(nodes, x, exact_type(x.range.magnitude))
-    run, outputs = op.weight.shape[1], len(op.bias) // groups
-    name = nodes("Reshape", x.name, ints(-1, rows, columns * groups, run))
-    runs = replace(x, name=name, range=cut(x.range), offset=x.offset[:run])
-    matrix = ir.Dense((), op.weight[:outputs], np.zeros(outputs, np.int64))
-    wanted = wanted._replace(window=wanted.window + np.abs(op.bias).max())
-    sums = arithmetic.dense(
-        nodes, matrix, runs, cut(replace(result, low=result.low - op.bias, high=result.high - op.bias)), wanted
-    )
-    name = nodes("Reshape", sums.name, ints(-1, rows, columns, len(op.bias)))
-    return replace(sums, name=name, range=result, offset=np.tile(sums.offset, groups) + op.bias)

@@ -1,30 +1,15 @@
 """A threshold graph as one ONNX model of standard ops."""
 
-from dataclasses import replace
-from typing import cast
-
 import numpy as np
 import onnx
 
 from hcompile.compiler import ir
-from hcompile.compiler.ir.host import InputFormat
-from hcompile.compiler.ir.ranges import Range, exact_type, output_shapes
-from hcompile.compiler.passes.patterns import Matcher, joined, squared_operand
+from hcompile.compiler.ir.ranges import output_shapes
+from hcompile.compiler.passes.patterns import joined
 from hcompile.targets.onnx_builder import ints
-from hcompile.targets.onnx_int8 import (
-    arithmetic,
-    attention,
-    bytewise,
-    channels,
-    convolution,
-    inputs,
-    layers,
-    rounding,
-    spatial,
-)
-from hcompile.targets.onnx_int8.encoding import Encoded, Wanted, as_bytes, fits_float32, real, with_offset, with_step
-from hcompile.targets.onnx_int8.nodes import F32, U8, Nodes
-from hcompile.targets.onnx_int8.staircase import Tables, look_up
+from hcompile.targets.onnx_int8.encoding import Encoded, fits_float32, real, with_offset
+from hcompile.targets.onnx_int8.nodes import F32
+from hcompile.targets.onnx_int8.rules import Rules
 from hcompile.targets.onnx_interface import Interface
 
 REFUSAL = "this model is for ONNX Runtime; for other runtimes compile with --target onnx-qdq"  # errors quote it
@@ -36,140 +21,19 @@ def build_model(graph: ir.Graph) -> onnx.ModelProto:
 
 
 class Emitter:
-    """Emits every op. Where one rule does the work of several ops, the nodes of the earlier ones go unused."""
-
     def __init__(self, graph: ir.Graph) -> None:
         shapes = {op.name: (len(op.scale), *op.grid) for op in graph.inputs.values()}
         self.interface = Interface(shapes, output_shapes(graph), graph.specs)
         graph, origins, replaced = joined(graph)
-        self.graph, self.matcher, self.nodes = graph, Matcher(graph), Nodes(self.interface.names)
-        self.ranges, self.readers = self.matcher.ranges, self.matcher.readers
-        self.tensors: list[Encoded] = []
-        tables = Tables(self.matcher)
+        self.rules = Rules(graph, self.interface, [f"v{origin}" for origin in origins])
+        self.nodes = self.rules.nodes
         self.exact: dict[ir.Value, Encoded] = {}  # the given graph's values that a tensor holds whole
-        for value, (readers, known) in enumerate(zip(self.readers, self.ranges, strict=True)):
-            self.nodes.scope, wanted = f"v{origins[value]}", Wanted()
-            if len(readers) == 1 and isinstance(readers[0], ir.Requantize):
-                wanted = rounding.wanted_by(readers[0])
-            self.tensors.append(
-                tables.emit(self.nodes, value, self.tensors)
-                or self.fused(value, wanted)
-                or self.layer(value)
-                or self.emit(value, wanted)
-            )
-            if known.magnitude <= wanted.window and origins[value] not in replaced:
-                self.exact[origins[value]] = self.tensors[-1]
-        for name, output in graph.outputs.items():
-            self.nodes.scope = name
-            self.join(output, name)
-
-    def emit(self, value: ir.Value, wanted: Wanted) -> Encoded:
-        op, result = self.graph.ops[value], self.ranges[value]
-        nodes, given = self.nodes, [self.tensors[x] for x in op.inputs]
-        match op:
-            case ir.Input():
-                if self.interface.specs[op.name].dtype == "uint8" and inputs.is_unrounded(self.graph.format_of(value)):
-                    return Encoded.of(self.interface.read(nodes, op.name, False, "uint8"), U8, result)
-                return inputs.quantize(nodes, *self.input(value), result)
-            case ir.Exponent():
-                return Encoded.of(inputs.exponent(nodes, *self.input(value - 1)), F32, result)
-            case ir.Constant():
-                dtype = exact_type(result.magnitude)
-                return Encoded.of(self.interface.for_each_image(nodes, op.values.astype(dtype)), dtype, result)
-            case ir.Conv():
-                return convolution.convolve(nodes, op, given[0], result, wanted)
-            case ir.MaxPool():
-                return convolution.max_pool(nodes, op, given[0], result)
-            case ir.ReduceMax():
-                return convolution.reduce_max(nodes, op, given[0], result)
-            case ir.MatMul():
-                return attention.matmul(nodes, op, given[0], given[1], result)
-            case ir.Gather():
-                return spatial.gather(nodes, op.index[..., None], given[0], result)
-            case ir.Dense():
-                return arithmetic.dense(nodes, op, given[0], result, wanted)
-            case ir.Resample():
-                return spatial.resample(nodes, op, given[0], result, wanted)
-            case ir.Sum():
-                return arithmetic.weighted_sum(nodes, op, given, result, wanted)
-            case ir.Product():
-                return arithmetic.product(nodes, given, result, wanted)
-            case ir.Requantize():
-                return rounding.requantize(nodes, op, given[0], result)
-            case ir.Threshold():
-                return look_up(nodes, op, given[0], result)
-            case ir.Select():
-                return self.select(op, given[0], result)
-            case ir.Concat():
-                return self.concat(given, result)
-        raise TypeError(f"there is no ONNX rule for {type(op).__name__}")
-
-    def fused(self, value: ir.Value, wanted: Wanted) -> Encoded | None:
-        """Its op together with the ops that feed it, if there is a faster form for them."""
-        op, result = self.graph.ops[value], self.ranges[value]
-        if result.channels == 1 and (source := self.matcher.peak_of(value)) is not None:
-            return arithmetic.peak(self.nodes, self.tensors[source], result)
-        if pair := self.matcher.larger(value):
-            dtype = exact_type(max(self.ranges[x].magnitude for x in pair))
-            return Encoded.of(
-                self.nodes("Max", *(real(self.nodes, self.tensors[x], dtype) for x in pair)), dtype, result
-            )
-        if (digits := self.matcher.low_digit(value)) and digits[2] == 256:
-            return rounding.low_byte(self.nodes, self.tensors[digits[0]], result)
-        if (wide := self.matcher.product_by_digits(value)) and wide[0] in self.graph.inputs:
-            return inputs.product(self.nodes, *self.input(wide[0]), *wide[1:], result)
-        nodes, feeders = self.nodes, [self.graph.ops[x] for x in op.inputs]
-        given = [self.tensors[x] for feeder in feeders for x in feeder.inputs]
-        one_source = len({x for feeder in feeders for x in feeder.inputs}) == 1
-        match op, feeders:
-            case ir.Requantize() as clip, [ir.Sum() as total]:
-                return bytewise.clipped_sum(nodes, total, given, clip, result)
-            case ir.Requantize() as shift, [ir.Resample() as taps]:
-                return bytewise.rounded_average(nodes, taps, given[0], shift, result)
-            case ir.Requantize() as shift, [ir.Product() as product]:
-                factors = [self.graph.ops[x] for x in product.inputs]
-                return rounding.rounded_product(nodes, factors, given, shift, result)
-            case ir.Dense() as matrix, _ if squared_operand(self.graph.ops, matrix) is not None:
-                if self.tensors[0].dtype != U8:  # tensors of floats have filled the cache already
-                    return None
-                return arithmetic.sum_of_squares(nodes, matrix, given[0], result, wanted)
-            case ir.Concat(), _ if one_source and all(isinstance(x, ir.Resample) and x.is_copy for x in feeders):
-                return spatial.copies(nodes, cast(list[ir.Resample], feeders), given[0], result)
-        return None
-
-    def layer(self, value: ir.Value) -> Encoded | None:
-        if not (chain := self.matcher.layer(value)):
-            return None
-        ops = [self.graph.ops[x] for x in chain]
-        return layers.layer(self.nodes, ops, self.tensors[ops[0].inputs[0]], self.ranges[chain[0]], self.ranges[value])
-
-    def input(self, value: ir.Value) -> tuple[str, InputFormat]:
-        return self.interface.read(self.nodes, self.graph.inputs[value].name), self.graph.format_of(value)
-
-    def select(self, op: ir.Select, x: Encoded, result: Range) -> Encoded:
-        if x.dtype == U8:
-            source = channels.origin(self.nodes, x)
-            name = channels.alone(self.nodes, source._replace(channels=source.channels[op.channels]))
-            return replace(x, name=name, range=result, offset=x.offset[op.channels])
-        taken = op.channels
-        parts = [each.channels for each in self.readers[op.inputs[0]] if isinstance(each, ir.Select)]
-        cuts = sorted({0, x.range.channels, *(int(end) for part in parts for end in (part[0], part[-1] + 1))})
-        if not op.is_slice:
-            name = self.nodes("Gather", x.name, taken, axis=3)
-        elif len(parts) > 1 and cuts[(place := cuts.index(taken[0])) + 1] == taken[-1] + 1:
-            name = self.nodes.add("Split", x.name, np.diff(cuts), axis=3, outputs=len(cuts) - 1)[place]
-        else:
-            name = self.nodes("Slice", x.name, taken[:1], taken[-1:] + 1, ints(3))
-        return replace(x, name=name, range=result, offset=x.offset[taken])
-
-    def concat(self, parts: list[Encoded], result: Range) -> Encoded:
-        narrow = [y for x in parts if (y := as_bytes(self.nodes, x))]
-        if len(narrow) == len(parts) and any(x.dtype == U8 for x in parts):
-            return channels.concat(self.nodes, narrow, result)
-        if len({(x.dtype, x.step) for x in parts}) > 1:
-            parts = [with_step(self.nodes, with_offset(self.nodes, x, exact_type(result.magnitude))) for x in parts]
-        name = self.nodes("Concat", *(x.name for x in parts), axis=3)
-        return replace(parts[0], name=name, range=result, offset=np.concatenate([x.offset for x in parts]))
+        for value, origin in enumerate(origins):
+            x = self.rules.tensor(value)
+            if x.range.magnitude <= self.rules.wanted(value).window and origin not in replaced:
+                self.exact[origin] = x
+        for self.nodes.scope, output in graph.outputs.items():
+            self.join(output, self.nodes.scope)
 
     def exact_runtimes_only(self) -> str:
         """A 0, read from text. Runtimes that rewrite arithmetic cannot do that, so they refuse the model."""
@@ -179,7 +43,7 @@ class Emitter:
         """One output of the model, from its parts."""
         nodes, parts = self.nodes, []
         for value, scale in output:
-            x = with_offset(nodes, self.tensors[value], F32)
+            x = with_offset(nodes, self.rules.tensor(value), F32)
             tensor, gain = x.name, scale.astype(float) * x.step
             if not fits_float32(gain):
                 tensor, gain = real(nodes, x, F32), scale

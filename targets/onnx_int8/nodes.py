@@ -45,6 +45,14 @@ class Nodes(OnnxBuilder):
     def __init__(self, reserved: Collection[str] = ()) -> None:
         super().__init__(reserved)
         self.selections: dict[str, Selection] = {}  # what the tensors that only copy channels are copies of
+        self.uncast: dict[str, str] = {}
+
+    def cast(self, x: str, dtype: np.dtype) -> str:
+        """To float64 from what a float32 was cast from, which is exact wherever that is, and saves a pass or two."""
+        y = super().cast(self.uncast.get(x, x) if dtype == F64 else x, dtype)
+        if dtype == F32:
+            self.uncast[y] = x
+        return y
 
     def channels_first(self, x: str, op: Callable[[str], str]) -> str:
         """An op that takes and gives [N, C, H, W]. The optimiser removes both Transposes where it can."""

@@ -1,6 +1,7 @@
 """A Threshold op as table look-ups, together with what only depends on the same value."""
 
 from dataclasses import replace
+from typing import cast
 
 import numpy as np
 
@@ -62,31 +63,27 @@ class Tables:
     def __init__(self, matcher: Matcher) -> None:
         self.ops, self.ranges, self.readers = matcher.ops, matcher.ranges, matcher.readers
         self.arguments: list[set[ir.Value]] = []  # all that each value is such a function of, itself included
-        self.looked_up: dict[ir.Value, ir.Value | None] = {}
+        self.sources: dict[ir.Value, ir.Value | None] = {}
         for value, op in enumerate(self.ops):
             shared = set.intersection(*(self.arguments[x] for x in op.inputs)) if self._is_uniform(value) else set()
             # A look-up takes as long as five other passes, so it has to take the place of another.
-            if shared and any(x in self.looked_up and len(self.readers[x]) == 1 for x in op.inputs):
-                self.looked_up[value] = min(shared)
+            if shared and any(x in self.sources and len(self.readers[x]) == 1 for x in op.inputs):
+                self.sources[value] = min(shared)
             elif isinstance(op, ir.Threshold):
-                self.looked_up[value] = min(shared, default=None)
+                self.sources[value] = min(shared, default=None)
             is_biased = isinstance(op, ir.Sum) and np.ptp(op.bias)
             self.arguments.append((set() if is_biased else shared) | ({value} if self._is_narrow(value) else set()))
 
-    def emit(self, nodes: Nodes, value: ir.Value, tensors: list[Encoded]) -> Encoded | None:
-        if (source := self.looked_up.get(value)) is None:
-            return None
-        op, result, known = self.ops[value], self.ranges[value], self.ranges[source]
-        tables = {source: np.arange(known.low.min(), known.high.max() + 1)}
+    def emit(self, nodes: Nodes, value: ir.Value, argument: Encoded, result: Range) -> Encoded:
+        op, source = self.ops[value], cast(ir.Value, self.sources[value])
+        tables = {source: np.arange(argument.range.low.min(), argument.range.high.max() + 1)}
         for x in (x for x in range(source + 1, value + 1) if x == value or source in self.arguments[x]):
             each = self.ops[x]
             if isinstance(each, ir.Sum):
                 each = replace(each, gains=each.gains[:, :1], bias=each.bias[:1])
             tables[x] = interpreter.apply(each, [tables[given] for given in each.inputs])
         rest = op.bias - op.bias[0] if isinstance(op, ir.Sum) else 0
-        y = tabulated(
-            nodes, tables[value], tensors[source], replace(result, low=result.low - rest, high=result.high - rest)
-        )
+        y = tabulated(nodes, tables[value], argument, replace(result, low=result.low - rest, high=result.high - rest))
         return replace(y, range=result, offset=y.offset + rest)
 
     def _is_uniform(self, value: ir.Value) -> bool:
