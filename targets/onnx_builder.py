@@ -19,11 +19,11 @@ def ints(*values: int) -> np.ndarray:
 class OnnxBuilder:
     """Calling it adds a node and returns its output's name. Equal nodes and equal constants are made once.
 
-    The names that it makes up are none of the `reserved` ones.
+    The names that it makes up start with `prefix`, and are none of the `reserved` ones.
     """
 
-    def __init__(self, reserved: Collection[str] = ()) -> None:
-        self.reserved = reserved
+    def __init__(self, reserved: Collection[str] = (), prefix: str = "") -> None:
+        self.reserved, self.prefix = reserved, prefix
         self.nodes: list[NodeProto] = []
         self.constants: dict[tuple[str, tuple[int, ...], bytes], TensorProto] = {}
         self.scope = "input"
@@ -33,7 +33,7 @@ class OnnxBuilder:
         return self.add(kind, *inputs, name=name, **attributes)[0]
 
     def add(self, kind: str, *inputs: Operand, name: str = "", outputs: int = 1, **attributes: Any) -> Sequence[str]:
-        sources = [each if isinstance(each, str) else self._constant(np.asarray(each)) for each in inputs]
+        sources = [each if isinstance(each, str) else self.constant(each) for each in inputs]
         node = helper.make_node(kind, sources, [], name, **attributes)
         key = node.SerializeToString()
         if key not in self._made:
@@ -44,7 +44,7 @@ class OnnxBuilder:
         return self._made[key]
 
     def unreserved(self, name: str) -> str:
-        return self.unreserved(name + "_") if name in self.reserved else name
+        return self.unreserved(name + "_") if self.prefix + name in self.reserved else self.prefix + name
 
     def cast(self, x: str, dtype: np.dtype) -> str:
         return self("Cast", x, to=helper.np_dtype_to_tensor_dtype(dtype))
@@ -64,8 +64,7 @@ class OnnxBuilder:
         live = {each.name for each in outputs}
         for node in reversed(self.nodes):
             if live.intersection(node.output):
-                inner = [each for attribute in node.attribute for each in attribute.g.node]
-                live.update(name for each in (node, *inner) for name in each.input)
+                live.update(inputs_of(node))
         nodes = [node for node in self.nodes if live.intersection(node.output)]
         constants = [constant for constant in self.constants.values() if constant.name in live]
         imports = [helper.make_opsetid(*each) for each in opsets.items()]
@@ -76,11 +75,17 @@ class OnnxBuilder:
             producer_name="hcompile",
         )
 
-    def _constant(self, array: np.ndarray) -> str:
+    def constant(self, values: np.ndarray | np.generic) -> str:
+        array = np.asarray(values)
         key = (array.dtype.str, array.shape, array.tobytes())
         if key not in self.constants:
             self.constants[key] = numpy_helper.from_array(array, self.unreserved(f"constant_{len(self.constants)}"))
         return self.constants[key].name
+
+
+def inputs_of(node: NodeProto) -> list[str]:
+    """With all that the graphs inside it read."""
+    return [*node.input, *(name for each in node.attribute for inner in each.g.node for name in inputs_of(inner))]
 
 
 def window_attributes(window: ir.Window) -> dict[str, Sequence[int]]:

@@ -24,7 +24,7 @@ from hcompile.compiler import ir
 from hcompile.compiler.ir import interpreter
 from hcompile.compiler.ir.builder import Builder
 from hcompile.compiler.passes.patterns import joined
-from hcompile.targets.onnx_int8 import arithmetic, rounding
+from hcompile.targets.onnx_int8 import arithmetic, rounding, saturation
 from hcompile.targets.onnx_int8 import backend as onnx_int8
 from hcompile.targets.onnx_int8.model import build_model
 
@@ -282,13 +282,14 @@ def test_large_weights_do_not_saturate():
 
 @pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("valgrind"), reason="valgrind, which hides VNNI, is not installed")
-def test_the_same_integers_on_a_cpu_without_vnni(tmp_path, eager):
+def test_the_same_integers_on_a_cpu_without_vnni(tmp_path, eager, monkeypatch):
     state, calibration = make_state("box32"), features_like_a_backbone(4)
     heads = [integer_head(state, calibration), integer_head(state), integer_head(make_state("prototype"))]
     graphs = [*heads, saturating_graph()]
     graphs += [shuffle_net(), *map(random_cnn, range(4)), *map(random_network, range(2))]
     inputs = [random_inputs(graph, 0)[0] if graph.specs else extreme_features(graph) for graph in graphs]
     for number, graph in enumerate(graphs):
+        monkeypatch.setattr(saturation, "FEWEST_WEIGHTS", number % 2 * 2**30 + 1)  # every other one has branches
         onnx.save(build_model(graph), tmp_path / f"{number}.onnx")
         np.save(tmp_path / f"{number}.npy", inputs[number])
     script = (

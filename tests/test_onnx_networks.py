@@ -13,7 +13,7 @@ from reference import mismatches
 from hcompile.compiler.ir import interpreter
 from hcompile.targets import support
 from hcompile.targets.base import RunOptions
-from hcompile.targets.onnx_int8 import backend
+from hcompile.targets.onnx_int8 import backend, saturation
 from hcompile.targets.onnx_int8.model import build_model
 
 LEVELS = onnxruntime.GraphOptimizationLevel
@@ -33,7 +33,8 @@ def assert_exact(graph, inputs):
         found = onnxruntime.InferenceSession(model.SerializeToString(), options).run(None, feed)
         assert [(y.shape, y.dtype) for y in found] == [(y.shape, y.dtype) for y in wanted]
         assert mismatches(found, wanted) == 0, level
-    return [node.op_type for node in model.graph.node]
+    onnx.checker.check_model(model, full_check=True)
+    return [node.op_type for node in saturation.without_branches(model).graph.node]
 
 
 @pytest.mark.parametrize("seed", seeds(6, 60))
@@ -43,7 +44,8 @@ def test_random_networks_are_exact(seed):
 
 
 @pytest.mark.parametrize("seed", seeds(8, 60))
-def test_random_cnns_are_exact(seed):
+def test_random_cnns_are_exact(seed, monkeypatch):
+    monkeypatch.setattr(saturation, "FEWEST_WEIGHTS", seed % 2 * 2**30 + 1)
     graph = random_cnn(seed)
     assert_exact(graph, random_inputs(graph, seed))
 

@@ -84,8 +84,9 @@ def trace(folder: Path, graph: ir.Graph, *inputs: np.ndarray) -> dict[ir.Value, 
     import onnxruntime
 
     from hcompile.targets.onnx_int8.model import Emitter
+    from hcompile.targets.onnx_int8.saturation import without_branches
 
-    model = onnx.load(folder / MODEL)
+    model = without_branches(onnx.load(folder / MODEL))
     present = {name for node in model.graph.node for name in node.output}
     tensors = {value: each for value, each in Emitter(graph).exact.items() if each.name in present}
     if not (names := list(dict.fromkeys(each.name for each in tensors.values()))):

@@ -17,10 +17,10 @@ MOST_PHASES = 2
 
 def matrix_product(nodes: Nodes, x: str, weight: np.ndarray, zero: int = 128, largest: int = 255) -> str:
     """weight @ (x - zero) in int32, for int8 weights and bytes up to `largest`."""
-    if ir.largest_pair(weight) * largest <= ir.BYTE_PAIR_LIMIT * 255:
-        return nodes("MatMulInteger", x, weight.T.astype(np.int8), np.uint8(zero))
-    # uint8 times uint8 takes twice as long, but cannot saturate.
-    return nodes("MatMulInteger", x, (weight.T + 128).astype(np.uint8), np.uint8(zero), np.uint8(128))
+    sums = nodes("MatMulInteger", x, weight.T.astype(np.int8), np.uint8(zero), np.int8(0))
+    if ir.largest_pair(weight) * largest > ir.BYTE_PAIR_LIMIT * 255:
+        nodes.saturating.add(sums)
+    return sums
 
 
 def clipped_sum(nodes: Nodes, op: ir.Sum, terms: list[Encoded], clip: ir.Requantize, known: Range) -> Encoded | None:
@@ -69,7 +69,7 @@ def rounded_average(nodes: Nodes, op: ir.Resample, x: Encoded, rounding: ir.Requ
             windows = nodes("Gather", nodes("Reshape", windows, ints(0, height * width, channels)), cells, axis=1)
             windows = nodes("Reshape", windows, ints(0, len(row_index), len(column_index), len(columns) * channels))
         # Doubled weights and a bias of 1 leave no ties, so rounding to even is rounding halves up.
-        weight = np.repeat(2 * kernel, channels, axis=0)[..., None].astype(np.int8)
+        weight = np.repeat(2 * kernel, channels, axis=0)[..., None]
         attributes: dict[str, Any] = {"group": len(weight), "strides": [row_stride, columns[0][1]]}
         mean = linear_convolution(nodes, windows, weight, 1, 0.5 ** (rounding.shift + 1), **attributes)
         parts.append(alone(nodes, mean))

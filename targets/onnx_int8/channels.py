@@ -5,12 +5,14 @@ from typing import Any
 
 import numpy as np
 
+from hcompile.compiler import ir
 from hcompile.compiler.ir.ranges import Range
 from hcompile.targets.onnx_builder import ints
 from hcompile.targets.onnx_int8.encoding import Encoded
-from hcompile.targets.onnx_int8.nodes import ONE, ZERO, Nodes, Selection
+from hcompile.targets.onnx_int8.nodes import F32, I32, ONE, ZERO, Nodes, Selection
 
 LANES = 16  # the runtime's fastest convolutions make a multiple of this many channels
+QUAD = 4  # and they read this many at once
 PASS = 4096  # a convolution spends as long at each location as on this many products
 MOST_PICKED = 1024  # up to here, a matrix of ones and zeros picks channels sooner than Gather does
 
@@ -26,19 +28,24 @@ def origin(nodes: Nodes, x: Encoded) -> Selection:
 def packed(nodes: Nodes, source: Selection) -> Selection:
     """The same channels, each in a place of its own, in a tensor that is not much wider."""
     count = len(source.channels)
-    if source.width <= max(whole_lanes(count), count * 4 // 3) and source.is_distinct:
+    is_tight = source.width == count or (source.width % LANES == 0 and source.width <= whole_lanes(count * 4 // 3))
+    if is_tight and source.is_distinct:
         return source
     if source.is_slice or source.width > MOST_PICKED:
         return Selection.of(_copied(nodes, source), count)
     return picked(nodes, source)
 
 
-def picked(nodes: Nodes, source: Selection, places: np.ndarray | None = None) -> Selection:
-    """The channels in a new tensor: at these places, or else in their order."""
-    places = np.arange(len(source.channels)) if places is None else places
-    ones = np.zeros((places.max() + 1, 1, 1, source.width), np.int8)
-    ones[places, 0, 0, source.channels] = 1
-    return linear_convolution(nodes, source.name, ones)._replace(channels=places)
+def for_matrix(nodes: Nodes, source: Selection, weights: int) -> Selection:
+    """Where they lie, or packed if that saves products. Each channel meets so many `weights` at each location."""
+    compact = packed(nodes, source)
+    saved = (source.width - compact.width) * weights - source.width * compact.width - PASS
+    return source if saved < 0 and source.is_distinct and source.width % QUAD == 0 else compact
+
+
+def picked(nodes: Nodes, source: Selection) -> Selection:
+    """The channels in their order, at the start of a new tensor."""
+    return linear_convolution(nodes, source.name, source.scattered(np.eye(len(source.channels)))[:, None, None])
 
 
 def alone(nodes: Nodes, source: Selection) -> str:
@@ -52,9 +59,7 @@ def alone(nodes: Nodes, source: Selection) -> str:
 def concat(nodes: Nodes, parts: list[Encoded], result: Range) -> Encoded:
     """Channels that are not wanted come along, where a matrix would skip them sooner than another picks the rest."""
     sources = [origin(nodes, x) for x in parts]
-    sources = [
-        packed(nodes, x) if x.is_slice or (x.width - len(x.channels)) * result.channels > PASS else x for x in sources
-    ]
+    sources = [packed(nodes, x) if (x.width - len(x.channels)) * result.channels > PASS else x for x in sources]
     widths = {x.name: x.width for x in sources}
     starts = dict(zip(widths, np.cumsum([0, *widths.values()]), strict=False))
     channels = np.concatenate([x.channels + starts[x.name] for x in sources])
@@ -65,23 +70,23 @@ def concat(nodes: Nodes, parts: list[Encoded], result: Range) -> Encoded:
 def linear_convolution(
     nodes: Nodes, x: str, kernels: np.ndarray, bias: Any = 0, scale: Any = 1, zero: int = 0, **attributes: Any
 ) -> Selection:
-    """rint((kernels . (x - zero) + bias) * scale) as bytes. `kernels` is [outputs, rows, columns, channels of a group].
-
-    Kernels of uint8 stand for 128 less.
-    """
-    count = len(kernels)
-    width = whole_lanes(count) if attributes.get("group", 1) == 1 else count
-    more = np.arange(width) % count
-    constants = (
-        *(ONE, np.uint8(zero)),
-        kernels[more].transpose(0, 3, 1, 2),
-        np.broadcast_to(np.float32(scale), count)[more],
-        np.uint8(128) if kernels.dtype == np.uint8 else np.int8(0),
-        *(ONE, ZERO),
-        np.broadcast_to(bias, count).astype(np.int32)[more],
+    """rint((kernels . (x - zero) + bias) * scale) in bytes, for kernels [outputs, rows, columns, channels]."""
+    count, groups, depth = len(kernels), attributes.get("group", 1), kernels.shape[3]
+    rows = np.arange(whole_lanes(count) if groups == 1 else count) % count
+    weight, scales = (
+        kernels[rows].transpose(0, 3, 1, 2).astype(np.int8),
+        np.broadcast_to(scale, count)[rows].astype(F32),
     )
-    y = nodes.channels_first(x, lambda maps: nodes("QLinearConv", maps, *constants, **attributes))
-    return Selection(y, width, np.arange(count))
+    biases = np.broadcast_to(bias, count)[rows].astype(I32)
+
+    def convolved(maps: str) -> str:
+        y = nodes("QLinearConv", maps, ONE, np.uint8(zero), weight, scales, np.int8(0), ONE, ZERO, biases, **attributes)
+        is_depthwise = groups == len(rows) and depth == 1  # those kernels widen their bytes first
+        if not is_depthwise and ir.largest_pair(kernels.reshape(count, -1)) > ir.BYTE_PAIR_LIMIT:
+            nodes.saturating.add(y)
+        return y
+
+    return Selection(nodes.channels_first(x, convolved), len(rows), np.arange(count))
 
 
 def _copied(nodes: Nodes, source: Selection) -> str:

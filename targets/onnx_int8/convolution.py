@@ -1,6 +1,5 @@
 """A Conv op whose sums stay wide, and the maxima."""
 
-import math
 from dataclasses import replace
 
 import numpy as np
@@ -8,7 +7,7 @@ import numpy as np
 from hcompile.compiler import ir
 from hcompile.compiler.ir.ranges import Range, exact_type
 from hcompile.targets.onnx_builder import ints, window_attributes
-from hcompile.targets.onnx_int8 import arithmetic, channels, pairs, runs, spatial
+from hcompile.targets.onnx_int8 import arithmetic, channels, runs, spatial
 from hcompile.targets.onnx_int8.encoding import Encoded, Wanted, with_offset
 from hcompile.targets.onnx_int8.nodes import F32, F64, U8, Nodes
 
@@ -27,8 +26,7 @@ def convolve(nodes: Nodes, op: ir.Conv, x: Encoded, result: Range, wanted: Wante
         sums = nodes("Reshape", sums, ints(-1, *op.window.output_grid(x.grid), outputs))
         return Encoded.of(sums, F32, result, op.bias, wanted.step)
     if groups == 1:
-        x, kernels = _laid_out(nodes, op, x)
-        matrix = ir.Dense((), kernels.reshape(outputs, -1), op.bias)
+        matrix = ir.Dense((), op.weight, op.bias)
         return arithmetic.dense(nodes, matrix, spatial.windows(nodes, op.window, x), result, wanted)
     taps = with_offset(nodes, spatial.windows(nodes, op.window, x), F64)
     rows = nodes("Reshape", taps.name, ints(-1, op.window.size, groups, x.range.channels // groups))
@@ -52,14 +50,3 @@ def reduce_max(nodes: Nodes, op: ir.ReduceMax, x: Encoded, result: Range) -> Enc
         x = with_offset(nodes, x, exact_type(x.range.magnitude))
     cut = nodes("Reshape", x.name, ints(-1, *x.grid, op.groups, run := x.range.channels // op.groups))
     return replace(x, name=nodes("ReduceMax", cut, axes=[4], keepdims=0), range=result, offset=x.offset[::run])
-
-
-def _laid_out(nodes: Nodes, op: ir.Conv, x: Encoded) -> tuple[Encoded, np.ndarray]:
-    """Bytes in the tensor where the kernels meet them soonest, and the kernels for that."""
-    if x.dtype != U8 or np.abs(op.weight).max() > 127:
-        return x, op.kernels
-    source = pairs.cheapest(nodes, op.kernels, channels.origin(nodes, x), math.prod(op.window.stride))
-    offset = source.scattered(x.offset)
-    return Encoded.of(source.name, U8, replace(x.range, low=offset, high=offset + 255), offset), source.scattered(
-        op.kernels
-    )

@@ -11,12 +11,9 @@ from hcompile.compiler import ir
 from hcompile.compiler.ir import interpreter
 from hcompile.compiler.ir.ranges import Range
 from hcompile.targets.onnx_builder import ints, window_attributes
-from hcompile.targets.onnx_int8 import channels, pairs, spatial
+from hcompile.targets.onnx_int8 import channels, spatial
 from hcompile.targets.onnx_int8.encoding import Encoded, as_bytes
 from hcompile.targets.onnx_int8.nodes import U8, Nodes, Selection
-from hcompile.targets.onnx_int8.pairs import QUAD
-
-MOST_BLOCK_WEIGHTS = 48  # for a larger kernel, the zeros in a kernel over blocks cost more than it saves
 
 
 def layer(nodes: Nodes, chain: list[ir.Op], x: Encoded, sums: Range, result: Range) -> Encoded | None:
@@ -27,26 +24,11 @@ def layer(nodes: Nodes, chain: list[ir.Op], x: Encoded, sums: Range, result: Ran
         return None
     if not (rounding := _float_rounding(chain[1:], sums, base)) or not (given := as_bytes(nodes, x)):
         return None
-    (bias, scale, limits), grid, window, zero = rounding, x.grid, op.window, 0
-    source = channels.origin(nodes, given)
-    if op.groups > 1:
-        source = channels.packed(nodes, source)
-    else:
-        source = pairs.cheapest(nodes, op.kernels, source, math.prod(window.stride))
-    if any(window.before + window.after):
-        if given.offset.min() < -255 or given.offset.max() > 0:
-            return None
-        zero = -int(given.offset[0])
-        if np.ptp(given.offset):  # the runtime pads all channels with one byte
-            source, grid = spatial.padded(nodes, source, grid, window, -given.offset)
-            window = window._replace(before=(0, 0), after=(0, 0))
-    offsets = (given.offset + zero)[op.read_channels].repeat(len(op.bias) // op.groups, axis=0)
-    op = replace(op, bias=op.bias + bias + (op.weight * offsets).sum(axis=1), window=window)
-
-    if op.groups > 1:
-        y = _grouped(nodes, op, source, scale, zero)
-    else:
-        y = _full(nodes, op, source, grid, scale, zero)
+    if any(op.window.before + op.window.after) and (given.offset.min() < -255 or given.offset.max() > 0):
+        return None
+    bias, scale, limits = rounding
+    op = replace(op, bias=op.bias + bias)
+    y = _in_blocks(nodes, op, given, scale) or _convolved(nodes, op, given, scale)
     if limits:
         y = y._replace(name=nodes("Clip", y.name, *map(np.uint8, limits)))
     return Encoded.of(channels.alone(nodes, y), U8, result, base)
@@ -77,54 +59,49 @@ def _float_rounding(chain: list[ir.Op], sums: Range, base: int) -> tuple[np.ndar
     return (bias, scale, limits * bool((found != wanted).any())) if (found.clip(*limits) == wanted).all() else None
 
 
-def _grouped(nodes: Nodes, op: ir.Conv, x: Selection, scale: np.ndarray, zero: int) -> Selection:
-    window, outputs = window_attributes(op.window), len(op.bias)
-    if op.kernels.shape[3] > 1:
-        kernels = (op.kernels + 128).astype(U8)
-        return channels.linear_convolution(
-            nodes, channels.alone(nodes, x), kernels, op.bias, scale, zero, group=op.groups, **window
-        )
-    x = channels.packed(nodes, x._replace(channels=x.channels.repeat(outputs // op.groups)))
-    rows = x.scattered(np.arange(outputs))  # the unused channels repeat the first
-    kernels = op.kernels[rows].astype(np.int8)  # depthwise kernels widen their bytes first, so they never saturate
-    y = channels.linear_convolution(nodes, x.name, kernels, op.bias[rows], scale[rows], zero, group=x.width, **window)
-    return x._replace(name=y.name)
-
-
-def _full(nodes: Nodes, op: ir.Conv, x: Selection, grid: ir.Grid, scale: np.ndarray, zero: int) -> Selection:
-    kernels = x.scattered(op.kernels)
-    if x.width < QUAD and (y := _in_blocks(nodes, op, x, grid, scale, zero)):
-        return y
-    if x.width % QUAD:
-        name, kernels = channels.alone(nodes, x), (op.kernels + 128).astype(U8)
-    elif pairs.is_safe(kernels):
-        name, kernels = x.name, kernels.astype(np.int8)
+def _convolved(nodes: Nodes, op: ir.Conv, x: Encoded, scale: np.ndarray) -> Selection:
+    window, outputs, is_depthwise = op.window, len(op.bias), op.groups > 1 and op.kernels.shape[3] == 1
+    source, offset, zero = channels.origin(nodes, x), x.offset, 0
+    if op.groups == 1:
+        source = channels.for_matrix(nodes, source, outputs * window.size // math.prod(window.stride))
+    elif is_depthwise:
+        read = np.arange(op.groups).repeat(outputs // op.groups)
+        source, offset = channels.packed(nodes, source._replace(channels=source.channels[read])), offset[read]
     else:
-        name = nodes("Concat", x.name, x.name, axis=3)
-        kernels = np.concatenate(pairs.halves(kernels), axis=3).astype(np.int8)
-    return channels.linear_convolution(nodes, name, kernels, op.bias, scale, zero, **window_attributes(op.window))
+        source = Selection.of(x.name, x.range.channels)
+    if any(window.before + window.after):
+        zero = -int(offset[0])
+        if np.ptp(offset):  # the runtime pads all channels with one byte
+            source = spatial.padded(nodes, source, x.grid, window, -offset)
+            window = window._replace(before=(0, 0), after=(0, 0))
+    bias = op.bias + (op.weight * (x.offset + zero)[op.read_channels].repeat(outputs // op.groups, axis=0)).sum(axis=1)
+    rows = source.scattered(np.arange(outputs)) if is_depthwise else np.arange(outputs)  # spare ones repeat the first
+    kernels = source.scattered(op.kernels) if op.groups == 1 else op.kernels[rows]
+    attributes = window_attributes(window) | {"group": source.width if is_depthwise else op.groups}
+    y = channels.linear_convolution(nodes, source.name, kernels, bias[rows], scale[rows], zero, **attributes)
+    return source._replace(name=y.name) if is_depthwise else y
 
 
-def _in_blocks(
-    nodes: Nodes, op: ir.Conv, x: Selection, grid: ir.Grid, scale: np.ndarray, zero: int
-) -> Selection | None:
+def _in_blocks(nodes: Nodes, op: ir.Conv, x: Encoded, scale: np.ndarray) -> Selection | None:
     """For the three channels of an image: neighbouring columns are read as the channels of one, and written so too."""
-    window, (rows, columns), outputs = op.window, op.window.output_grid(grid), len(op.bias)
-    block = int(np.lcm(QUAD, window.stride[1]))
-    made = block // window.stride[1]
-    if grid[1] % block or columns != grid[1] // block * made or op.weight.shape[1] > MOST_BLOCK_WEIGHTS:
+    window, (rows, columns), outputs = op.window, op.window.output_grid(x.grid), len(op.bias)
+    block = math.lcm(channels.QUAD, window.stride[1])
+    blocks, made = x.columns // block, block // window.stride[1]
+    if x.range.channels >= channels.QUAD or op.groups > 1 or x.columns % block or columns != blocks * made:
         return None
-    taps = window.taps(grid)[1][:, :made]
+    taps = window.taps(x.grid)[1][:, :made]
     before, after = max(-int(taps.min() // block), 0), max(int(taps.max() // block), 0)
-    kernels = np.zeros((made, outputs, window.kernel[0], (before + 1 + after) * block, x.width), np.int64)
+    kernels = np.zeros((made, outputs, window.kernel[0], (before + 1 + after) * block, x.range.channels), np.int64)
     for place in range(made):
-        kernels[place][:, :, taps[:, place] + before * block] = x.scattered(op.kernels)
+        kernels[place][:, :, taps[:, place] + before * block] = op.kernels
     own = (before + 1 + after, 1, 1, before, after)
     wider = ir.Window(*((by_rows, by_columns) for (by_rows, _), by_columns in zip(window, own, strict=True)))
-    blocks = ir.Conv((), kernels.reshape(made * outputs, -1), np.tile(op.bias, made), wider, 1)
-    name = nodes("Reshape", x.name, ints(-1, grid[0], grid[1] // block, width := block * x.width))
-    y = _full(nodes, blocks, Selection.of(name, width), grid, np.tile(scale, made), zero)
-    return Selection.of(nodes("Reshape", channels.alone(nodes, y), ints(-1, rows, columns, outputs)), outputs)
+    offset = np.tile(x.offset, block)
+    name = nodes("Reshape", x.name, ints(-1, x.grid[0], blocks, len(offset)))
+    joined = Encoded.of(name, U8, Range((x.grid[0], blocks), offset, offset + 255, x.range.reach), offset)
+    whole = ir.Conv((), kernels.reshape(made * outputs, -1), np.tile(op.bias, made), wider, 1)
+    y = channels.alone(nodes, _convolved(nodes, whole, joined, np.tile(scale, made)))
+    return Selection.of(nodes("Reshape", y, ints(-1, rows, columns, outputs)), outputs)
 
 
 def _as_convolution(op: ir.Op, x: Range) -> ir.Conv | None:

@@ -10,6 +10,7 @@ from hcompile.targets.onnx_builder import ints
 from hcompile.targets.onnx_int8.encoding import Encoded, fits_float32, real, with_offset
 from hcompile.targets.onnx_int8.nodes import F32
 from hcompile.targets.onnx_int8.rules import Rules
+from hcompile.targets.onnx_int8.saturation import made_safe
 from hcompile.targets.onnx_interface import Interface
 
 REFUSAL = "this model is for ONNX Runtime; for other runtimes compile with --target onnx-qdq"  # errors quote it
@@ -17,7 +18,7 @@ REFUSAL = "this model is for ONNX Runtime; for other runtimes compile with --tar
 
 def build_model(graph: ir.Graph) -> onnx.ModelProto:
     emitter = Emitter(graph)
-    return emitter.interface.model(emitter.nodes)
+    return made_safe(emitter.interface.model(emitter.nodes), emitter.nodes)
 
 
 class Emitter:

@@ -45,6 +45,7 @@ class Nodes(OnnxBuilder):
     def __init__(self, reserved: Collection[str] = ()) -> None:
         super().__init__(reserved)
         self.selections: dict[str, Selection] = {}  # what the tensors that only copy channels are copies of
+        self.saturating: set[str] = set()  # the products whose int8 weights are too large for some processors
         self.uncast: dict[str, str] = {}
 
     def cast(self, x: str, dtype: np.dtype) -> str:

@@ -39,13 +39,13 @@ def windows(nodes: Nodes, window: ir.Window, x: Encoded) -> Encoded:
     return gather(nodes, index, x, Range(window.output_grid(x.grid), low, high, x.range.reach))
 
 
-def padded(nodes: Nodes, x: Selection, grid: ir.Grid, window: ir.Window, fill: np.ndarray) -> tuple[Selection, ir.Grid]:
-    """With the window's padding made of each channel's own byte, and the grid that has."""
-    rows, columns = (
-        np.arange(-a, side + b)[None] for side, a, b in zip(grid, window.before, window.after, strict=True)
+def padded(nodes: Nodes, x: Selection, grid: ir.Grid, window: ir.Window, fill: np.ndarray) -> Selection:
+    """With the window's padding made of each channel's own byte."""
+    sides = zip(grid, window.before, window.after, strict=True)
+    rows, columns = (np.arange(-before, side + after)[None] for side, before, after in sides)
+    return x._replace(
+        name=_gathered(nodes, x.name, grid, _locations(rows, columns, grid), x.scattered(fill).astype(U8))
     )
-    name = _gathered(nodes, x.name, grid, _locations(rows, columns, grid), x.scattered(fill).astype(U8))
-    return x._replace(name=name), (rows.size, columns.size)
 
 
 def resample(nodes: Nodes, op: ir.Resample, x: Encoded, result: Range, wanted: Wanted) -> Encoded:

@@ -22,10 +22,11 @@ def softmax(nodes: OnnxBuilder, x: Tensor) -> Tensor:
 
 
 def _heads(nodes: OnnxBuilder, x: Tensor, count: int) -> Sequence[str]:
-    if len(x.heads) != count or np.ptp(x.gain) or np.any(x.bias):
+    gains = np.resize(x.gain, x.shape.channels).reshape(count, -1)
+    if len(x.heads) != count or np.ptp(gains, axis=1).any() or np.any(x.bias):
         return nodes.add("Split", real(nodes, x), np.full(count, x.shape.channels // count), axis=2, outputs=count)
-    gain = np.max(x.gain)  # runtimes take a plain number into the product before it
-    return x.heads if gain == 1 else [nodes("Mul", head, np.float32(gain)) for head in x.heads]
+    # Runtimes take a plain number into the product before it.
+    return [y if gain == 1 else nodes("Mul", y, np.float32(gain)) for y, gain in zip(x.heads, gains[:, 0], strict=True)]
 
 
 def _joined(nodes: OnnxBuilder, heads: list[str], shape: Shape) -> Tensor:
