@@ -68,6 +68,15 @@ def test_every_sum_of_a_layer_rounds_as_the_graph_does(shift, added, is_fused):
     assert ("QLinearConv" in assert_exact(graph, [pixels[None]])) == is_fused
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("fewest", [1, 2**30])
+def test_openvino_refuses_it_and_says_what_to_do(fewest, monkeypatch, tmp_path):
+    monkeypatch.setattr(saturation, "FEWEST_WEIGHTS", fewest)
+    onnx.save(build_model(shuffle_net()), tmp_path / "model.onnx")
+    with pytest.raises(RuntimeError, match="compile with --target onnx-qdq"):
+        pytest.importorskip("openvino").Core().compile_model(tmp_path / "model.onnx", "CPU")
+
+
 @pytest.mark.parametrize("batch", [1, 3, "any name"])
 @pytest.mark.parametrize("dtype", ["float16", "float64"])
 def test_it_keeps_the_names_shapes_and_types_of_the_specs(batch, dtype, tmp_path):

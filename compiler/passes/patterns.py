@@ -104,7 +104,7 @@ class Matcher:
         return (digits[0], upper.weight, digits[2]) if np.array_equal(upper.weight, lower.weight) else None
 
     def layer(self, value: ir.Value) -> list[ir.Value] | None:
-        """The values from a Dense, Conv or Resample to this rounding of it. Between them may be a clip, and then a gain."""
+        """The values from a Dense, Conv or Resample to this rounding of it, perhaps by way of a clip and a gain."""
         chain = [value] if isinstance(self.ops[value], ir.Requantize) else []
         for kind in (ir.Sum, ir.Requantize, LAYERS) if chain else ():
             op = self.ops[source := self.ops[chain[0]].inputs[0]]

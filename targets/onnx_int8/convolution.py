@@ -1,6 +1,7 @@
 """A Conv op whose sums stay wide, and the maxima."""
 
 from dataclasses import replace
+from functools import reduce
 
 import numpy as np
 
@@ -11,20 +12,16 @@ from hcompile.targets.onnx_int8 import arithmetic, channels, runs, spatial
 from hcompile.targets.onnx_int8.encoding import Encoded, Wanted, with_offset
 from hcompile.targets.onnx_int8.nodes import F32, F64, U8, Nodes
 
+MOST_SHARES = 8
+
 
 def convolve(nodes: Nodes, op: ir.Conv, x: Encoded, result: Range, wanted: Wanted) -> Encoded:
     outputs, groups, is_pointwise = len(op.bias), op.groups, op.window == ir.Window((1, 1))
     by_group = op.weight.reshape(groups, outputs // groups, -1)
     if is_pointwise and (by_group == by_group[0]).all():
         return runs.convolve(nodes, op, x, result, wanted)
-    if groups > 1 and result.reach <= ir.FLOAT32_LIMIT:
-        x = with_offset(nodes, x, F32)
-        weight = (op.kernels.transpose(0, 3, 1, 2) * (x.step / wanted.step)).astype(F32)
-        window = window_attributes(op.window)
-        sums = nodes.channels_first(x.name, lambda maps: nodes("Conv", maps, weight, group=groups, **window))
-        # The optimiser would move a gain into the weights, where the sums need not be exact. It stops at a Reshape.
-        sums = nodes("Reshape", sums, ints(-1, *op.window.output_grid(x.grid), outputs))
-        return Encoded.of(sums, F32, result, op.bias, wanted.step)
+    if groups > 1 and (shares := _exact_shares(op, x.range)):
+        return _in_float32(nodes, op, shares, with_offset(nodes, x, F32), result, wanted)
     if groups == 1:
         matrix = ir.Dense((), op.weight, op.bias)
         return arithmetic.dense(nodes, matrix, spatial.windows(nodes, op.window, x), result, wanted)
@@ -50,3 +47,30 @@ def reduce_max(nodes: Nodes, op: ir.ReduceMax, x: Encoded, result: Range) -> Enc
         x = with_offset(nodes, x, exact_type(x.range.magnitude))
     cut = nodes("Reshape", x.name, ints(-1, *x.grid, op.groups, run := x.range.channels // op.groups))
     return replace(x, name=nodes("ReduceMax", cut, axes=[4], keepdims=0), range=result, offset=x.offset[::run])
+
+
+def _exact_shares(op: ir.Conv, x: Range) -> list[np.ndarray] | None:
+    """A few weights that add up to the op's, each of whose sums stay within float32."""
+    sizes = x.magnitudes[op.read_channels].repeat(len(op.bias) // op.groups, axis=0)
+    for count in range(1, MOST_SHARES + 1):
+        shares = [(op.weight + number) // count for number in range(count)]
+        if max(x.magnitude, (np.abs(shares) * sizes).sum(axis=2).max()) <= ir.FLOAT32_LIMIT:
+            return shares
+    return None
+
+
+def _in_float32(
+    nodes: Nodes, op: ir.Conv, shares: list[np.ndarray], x: Encoded, result: Range, wanted: Wanted
+) -> Encoded:
+    def sums(weight: np.ndarray) -> str:
+        kernels = (replace(op, weight=weight).kernels.transpose(0, 3, 1, 2) * (x.step / wanted.step)).astype(F32)
+        y = nodes.channels_first(
+            x.name, lambda maps: nodes("Conv", maps, kernels, group=op.groups, **window_attributes(op.window))
+        )
+        # The optimiser would move a gain into the weights, where the sums need not be exact. It stops at a Reshape.
+        return nodes("Reshape", y, ints(-1, *op.window.output_grid(x.grid), len(op.bias)))
+
+    if len(shares) == 1:
+        return Encoded.of(sums(op.weight), F32, result, op.bias, wanted.step)
+    total = reduce(lambda a, b: nodes("Add", a, b), (nodes.cast(sums(each), F64) for each in shares))
+    return Encoded.of(total, F64, result, op.bias, wanted.step)

@@ -18,7 +18,11 @@ REFUSAL = "this model is for ONNX Runtime; for other runtimes compile with --tar
 
 def build_model(graph: ir.Graph) -> onnx.ModelProto:
     emitter = Emitter(graph)
-    return made_safe(emitter.interface.model(emitter.nodes), emitter.nodes)
+    model = emitter.interface.model(emitter.nodes)
+    for node in model.graph.node:
+        if node.op_type == "QLinearConv":  # OpenVINO stops at their scales already
+            node.name += f": {REFUSAL}"
+    return made_safe(model, emitter.nodes)
 
 
 class Emitter:

@@ -20,10 +20,11 @@ MOST_NODES = 2**12  # more spend their time elsewhere, and a second branch doubl
 def made_safe(model: ModelProto, nodes: Nodes) -> ModelProto:
     """`model` is made of `nodes`, which know the products that can saturate."""
     graph, extra = model.graph, OnnxBuilder(nodes.reserved, "unsigned_")
-    names = {node.input[WEIGHTS_AT[node.op_type]] for node in graph.node if node.name in nodes.saturating}
-    safe = [_with_unsigned_weights(extra, node) if node.name in nodes.saturating else node for node in graph.node]
+    names = {node.input[WEIGHTS_AT[node.op_type]] for node in graph.node if node.output[0] in nodes.saturating}
+    safe = [_with_unsigned_weights(extra, node) if node.output[0] in nodes.saturating else node for node in graph.node]
     run, constants = [*extra.nodes, *safe], list(graph.initializer)
-    if sum(len(each.raw_data) for each in constants if each.name in names) >= FEWEST_WEIGHTS and len(safe) <= MOST_NODES:
+    weights = sum(len(each.raw_data) for each in constants if each.name in names)
+    if weights >= FEWEST_WEIGHTS and len(safe) <= MOST_NODES:
         # Only weights and indices are shared: a kernel takes its zero points and biases from its own branch.
         names |= {each.name for each in constants if each.data_type == TensorProto.INT32 and len(each.dims) > 2}
         own = [each for each in (*constants, *extra.constants.values()) if each.name not in names]
