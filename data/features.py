@@ -50,6 +50,7 @@ class Features:
     read_view: Callable[[int, View], np.ndarray] | None = None
     pixels: "Features | None" = None  # what that backbone takes
     is_stored: bool = True  # else each is made from its image's file when it is read
+    start: Callable[[], object] = field(default=lambda: None)  # what the first read would otherwise wait for
 
     @property
     def record(self) -> BackboneRecord | None:

@@ -5,7 +5,8 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 FOLDERS = ["compiler", "quantize", "targets", "runtime", "data", "verify", "heads", "train"]
-ORDER = [*FOLDERS[:5], "emission", "job", "pipeline", *FOLDERS[5:], "api", "demo", "cli", "__main__"]
+ORDER = [*FOLDERS[:5], "emission", "job", "pipeline", "compiled_backbone", *FOLDERS[5:]]
+ORDER += ["api", "demo", "cli", "__main__"]
 FORWARD_PASS = "hcompile.heads.cofiber."  # training and the front end share it, so it imports nothing of ours
 
 
