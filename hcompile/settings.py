@@ -237,7 +237,7 @@ def describe_settings(settings: Settings, provenance: Provenance | None) -> list
     """Lines that say where each setting came from, what made the features, and what the head was trained on."""
     provenance, defaults = provenance or Provenance(), Settings()
     values = {name: value for name, value in msgspec.structs.asdict(settings).items() if value is not None}
-    values = {name: _as_typed(value) for name, value in values.items() if name not in provenance.unused}
+    values = {name: as_typed(value) for name, value in values.items() if name not in provenance.unused}
     groups: dict[str, Sequence[str]] = {
         "given": provenance.given,
         "from the features": provenance.from_data,
@@ -258,9 +258,9 @@ def describe_settings(settings: Settings, provenance: Provenance | None) -> list
     return [*lines, *(f"note: {note}" for note in provenance.notes)]
 
 
-def _as_typed(value: object) -> object:
+def as_typed(value: object) -> object:
     if isinstance(value, tuple):
         return "{}x{}".format(*value)
     if isinstance(value, list):
-        return " ".join(map(str, map(_as_typed, value)))
+        return " ".join(map(str, map(as_typed, value)))
     return f"{value:g}" if isinstance(value, float) else "yes" if value is True else value

@@ -133,10 +133,10 @@ def _find_fields(preset: Preset, settings: Settings, tables: list[_Table]) -> di
     """Among the outputs for one level, or for all levels at once."""
     widths = {"boxes": 4 * (settings.box_bins or 1), "objectness": 1, "sizes": 2, "offsets": 2}
     if len(tables) == 1 and preset.packed:
-        widths["classes"] = tables[0].width - sum(widths.get(name, 0) for name in preset.packed)
-        ends = itertools.pairwise(itertools.accumulate((widths[name] for name in preset.packed), initial=0))
+        classes = tables[0].width - sum(widths.get(name, 0) for name in preset.packed)
+        ends = itertools.pairwise(itertools.accumulate((widths.get(x, classes) for x in preset.packed), initial=0))
         parts = (msgspec.structs.replace(tables[0].source, start=start, stop=stop) for start, stop in ends)
-        if widths["classes"] > 0:
+        if classes > 0:
             return dict(zip(preset.packed, parts, strict=True))
     names = [name for name in preset.fields if name != preset.optional or len(tables) == len(preset.fields)]
     orders = itertools.permutations(tables) if len(tables) == len(names) else ()

@@ -14,7 +14,7 @@ from hcompile.data.features import Features, fingerprint
 from hcompile.errors import InputError, RangeError
 from hcompile.files import sha256
 from hcompile.runtime import shards
-from hcompile.runtime.arrays import as_batch, as_float32, of_image
+from hcompile.runtime.arrays import as_batch, as_input, of_image
 from hcompile.runtime.artifact import Program
 from hcompile.runtime.loader import checked_inputs
 from hcompile.terminal import progress_bar
@@ -41,9 +41,7 @@ class ImageSet:
         return self.features[self.rows[position][1]]
 
     def batch(self, program: Program, positions: Iterable[int]) -> list[np.ndarray]:
-        """An array for each input, as the runtimes take them."""
-        inputs = zip(as_batch([self[k] for k in positions]), program.inputs, strict=True)
-        return [x.astype(spec.dtype, copy=False) for x, spec in inputs]
+        return _as_inputs(program, [self[k] for k in positions])
 
     def file_hash(self, position: int) -> str:
         assert self.features.folder and self.features.names
@@ -111,9 +109,14 @@ def _workers() -> Iterator[Executor]:
         torch.set_num_threads(threads)
 
 
+def _as_inputs(program: Program, images: list[np.ndarray]) -> list[np.ndarray]:
+    """An array for each input, as the runtimes take them."""
+    return list(map(as_input, as_batch(images), program.inputs))
+
+
 def _admit(program: Program, samples: list[Sample], images: list[np.ndarray]) -> tuple[list[np.ndarray], list[str]]:
     """The batch of each input, and what is wrong with each image that is out of range."""
-    batch, out_of_range = as_batch([*map(as_float32, images)] if program.is_head else images), []
+    batch, out_of_range = _as_inputs(program, images), []
     calibration = set(program.manifest.calibration) - {""}
     for k, sample in enumerate(samples):
         if fingerprint(batch[0][k]) in calibration:

@@ -48,21 +48,26 @@ def prepare(
     """
     from hcompile.job.backbone import with_backbone
     from hcompile.job.head import prepare_head
-    from hcompile.job.network import is_network, prepare_network
+    from hcompile.job.network import is_network, may_take_tokens, prepare_network
 
     stated, own_reader = given if isinstance(given, Given) else Given(given), FeatureReader(backbone)
     if stated.settings.with_backbone and not is_image_folder(calib):
         found = "" if calib is None else f", and not {'a feature cache' if is_folder(calib) else 'a file or an array'}"
         raise InputError(f"--with-backbone needs --calib to name a folder of images{found}")
     sources = model, stated, calib, reader or own_reader, classes
+    as_network = is_network(model, stated, calib)
     try:
-        job = prepare_network(*sources) if is_network(model, stated, calib) else prepare_head(*sources, grid)
-    except NotAHead as reason:
-        if "outputs" in stated:
+        job = prepare_network(*sources) if as_network else prepare_head(*sources, grid)
+    except InputError as reason:
+        # Tokens may be a head's features, or a network's own input.
+        if as_network or "outputs" in stated or not (isinstance(reason, NotAHead) or may_take_tokens(model, calib)):
             raise
         if calib is None:
             raise InputError(f"{reason}. Or give --calib, to compile it as a network") from reason
-        job = prepare_network(*sources)
+        try:
+            job = prepare_network(*sources)
+        except InputError as error:
+            raise InputError(f"{reason}. Nor does it compile as a network: {error}") from error
         note = f"it is compiled as a network, since as a head {str(reason).removeprefix(f'{job.origin.path}: ')}"
         job.provenance.notes.insert(0, note)
     own_reader.check_backbone(job.provenance.backbone)

@@ -17,7 +17,7 @@ from hcompile.runtime.decode import DecodingFunction, FunctionDecoder
 from hcompile.runtime.descriptions import Decoding, Preprocessing
 from hcompile.runtime.fitting import Returned, fit_preset
 from hcompile.runtime.presets import PRESETS, Preset
-from hcompile.settings import DECODING, HEAD_ONLY, PREPROCESSING, Given, Settings, parse_settings
+from hcompile.settings import DECODING, HEAD_ONLY, PREPROCESSING, Given, Settings, as_typed, parse_settings
 
 NORMALISATION = ("pixel_scale", "mean", "deviation")
 USUAL = {"resize": "stretch", "fill": 0, "channel_order": "rgb", "pixel_scale": 255, "mean": 0, "deviation": 1}
@@ -58,7 +58,8 @@ def resolve_settings(
     found["channels"] = first.channels
     for name, own in found.items():
         if name not in unused and given.get(name, own) != own:
-            raise InputError(f"--{name.replace('_', '-')} is {given[name]}, but the model's input has {own}")
+            flag = name.replace("_", "-")
+            raise InputError(f"--{flag} is {as_typed(given[name])}, but the model's input has {as_typed(own)}")
     values = {name: value for name, value in (values | found).items() if name not in unused}
     provenance = Provenance(
         given=[name for name in given if name in values],

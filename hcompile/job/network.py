@@ -55,6 +55,12 @@ def is_network(model: ModelLike, given: Given, calib: FeaturesLike | None) -> bo
     return len(shape) not in (3, 4) or _is_image(shape, LEAST_IMAGE)
 
 
+def may_take_tokens(model: ModelLike, calib: FeaturesLike | None) -> bool:
+    if not isinstance(model, torch.nn.Module) or calib is None or is_folder(calib):
+        return False
+    return any(len(shape) == 3 for shape in open_arrays(calib).shapes.values())
+
+
 def _is_image(shape: Sequence[int | None], least: int = 1) -> bool:
     orders = [(shape[1], shape[2:]), (shape[3], shape[1:3])] if len(shape) == 4 else []
     return any(channels in IMAGE_CHANNELS and min(x or least for x in sides) >= least for channels, sides in orders)
