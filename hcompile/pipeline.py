@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 from msgspec import structs
 
-from hcompile.compiler.frontend.output_activation import sample_outputs
 from hcompile.compiler.ir import interpreter
 from hcompile.compiler.ir.floatgraph import rms_errors
 from hcompile.compiler.passes.decisions import with_fewest_layers
@@ -20,7 +19,7 @@ from hcompile.quantize.check import checked_errors
 from hcompile.quantize.fake import fake_quantized
 from hcompile.quantize.lowering import lower
 from hcompile.quantize.network import QuantizedNetwork, join, quantize_network
-from hcompile.quantize.objective import DetectionObjective
+from hcompile.quantize.objective import detection_objective
 from hcompile.quantize.plan import Plan, describe_plan
 from hcompile.quantize.planner import Planner
 from hcompile.quantize.sensitivity import rounding_costs
@@ -74,10 +73,9 @@ def check_target(job: CompileJob, target: str) -> None:
 
 
 def make_planner(job: CompileJob) -> Planner:
-    settings, objective = job.settings, DetectionObjective()
+    settings = job.settings
     graph = fold(job.graph, settings.weight_bits, keep_shared=settings.matrices == "shared")
-    if settings.box_form == "distances" and job.images is not None:
-        objective = DetectionObjective(float(sample_outputs(graph, job.images[0])[1].mean()) or 1)
+    objective = detection_objective(graph, job.images, settings)
     return Planner(with_fewest_layers(graph) if settings.decisions else graph, job.images, settings, objective)
 
 
