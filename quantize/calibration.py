@@ -9,7 +9,7 @@ import torch
 from brevitas.core.stats import NegativePercentileOrZero
 
 from hcompile.compiler import ir
-from hcompile.compiler.ir.floatgraph import FloatGraph, noise
+from hcompile.compiler.ir.floatgraph import FloatGraph
 from hcompile.compiler.ir.interpreter import Images
 from hcompile.errors import InputError
 from hcompile.terminal import counted
@@ -41,9 +41,11 @@ class Calibration:
     extremes: list[np.ndarray]  # [2, a few, channels]: the images' greatest values of -x and of x, largest first
     peak_energy: list[float]  # the largest sum of squares at a location
 
-    def operand(self, value: ir.Value, op: ir.Op) -> torch.Tensor:
-        """Samples of what a Dense or a Conv reads, as [locations, groups, weights of a row]."""
-        return self.patches[value] if isinstance(op, ir.Conv) else self.samples[op.inputs[0]][:, None]
+    def operand(self, value: ir.Value, op: ir.Op, scale: np.ndarray) -> torch.Tensor:
+        """Samples of what a Dense or a Conv reads, in steps of `scale`, as [locations, groups, weights of a row]."""
+        if isinstance(op, ir.Conv):
+            return self.patches[value] / torch.tensor(scale[op.read_channels]).float()
+        return self.samples[op.inputs[0]][:, None] / torch.tensor(scale).float()
 
     def span(self, value: ir.Value, bits: int) -> tuple[np.ndarray, np.ndarray]:
         """The range, for each channel, that `bits` are best spent on. It holds 0."""
@@ -95,6 +97,10 @@ def batch_of(images: Images, indices: Iterable[int]) -> Batch:
 
 def arrays_of(batch: Batch) -> tuple[np.ndarray, ...]:
     return batch if isinstance(batch, tuple) else (batch,)
+
+
+def louder(batch: Batch, gain: float) -> Batch:
+    return each_of(batch, lambda x: x * gain)
 
 
 def each_of(batch: Batch, function: Callable[[np.ndarray], np.ndarray]) -> Batch:
@@ -155,6 +161,10 @@ def _patches(op: ir.Conv, x: torch.Tensor, places: tuple[np.ndarray, np.ndarray]
     return taps.view(len(taps), op.window.size, op.groups, -1).transpose(1, 2).flatten(2)
 
 
-def probe_images(graph: FloatGraph, calibration: Calibration | None) -> np.ndarray:
-    """For measuring what a rounding does to the outputs."""
-    return calibration.images[:PROBED_IMAGES] if calibration else noise(graph)
+def probe_images(graph: FloatGraph, calibration: Calibration | None = None, count: int = PROBED_IMAGES) -> Batch:
+    """For measuring what a rounding does to the outputs. Without calibration, it is one image of noise."""
+    if calibration:
+        return each_of(calibration.images, lambda x: x[:count])
+    random = np.random.default_rng(0)
+    first, *others = (random.standard_normal((1, op.channels, *op.grid), np.float32) for op in graph.inputs.values())
+    return (first, *others) if others else first

@@ -1,7 +1,6 @@
 """Runs the integer graph against the float one, so that a broken one is never handed over."""
 
 from collections.abc import Callable
-from functools import partial
 
 import numpy as np
 
@@ -10,6 +9,7 @@ from hcompile.compiler.ir import interpreter
 from hcompile.compiler.ir.floatgraph import Changes, FloatGraph, rms_errors
 from hcompile.compiler.passes.tiling import Tiling
 from hcompile.errors import InputError
+from hcompile.quantize.calibration import Batch, arrays_of, louder
 from hcompile.quantize.plan import Plan
 from hcompile.quantize.planner import Planner
 from hcompile.quantize.simulation import input_roundings
@@ -23,14 +23,11 @@ CHOSEN_MARGIN = 1.5  # two roundings of one width fall differently, so their err
 def checked_errors(planner: Planner, plan: Plan, graph: ir.Graph | FloatGraph) -> dict[str, float]:
     """Each output's root mean square error. It is refused if large, beyond what the widths that the user chose cost."""
     worst = np.zeros(len(graph.outputs))
-    run = (
-        Tiling(graph).graph
-        if isinstance(graph, FloatGraph)
-        else partial(interpreter.run, planner.tiling.of_integers(graph))
-    )
-    for images in [planner.probe] if planner.calibration else [planner.probe * each for each in LOUDNESSES]:
+    tile = Tiling(graph).graph if isinstance(graph, FloatGraph) else planner.tiling.of_integers(graph)
+    for images in [planner.probe] if planner.calibration else [louder(planner.probe, each) for each in LOUDNESSES]:
         exact = planner.tile(images)
-        errors, changes = rms_errors(exact, run(images)), _chosen_roundings(planner, plan, images)
+        found = tile(images) if isinstance(tile, FloatGraph) else interpreter.run(tile, *arrays_of(images))
+        errors, changes = rms_errors(exact, found), _chosen_roundings(planner, plan, images)
         chosen = rms_errors(exact, planner.tile(images, changes) if changes else exact)
         for name, wanted, error, own in zip(graph.outputs, exact, errors, chosen, strict=True):
             if not error <= np.hypot(max(BROKEN_SHARE * wanted.std(), BROKEN_ERROR), CHOSEN_MARGIN * own):
@@ -40,14 +37,17 @@ def checked_errors(planner: Planner, plan: Plan, graph: ir.Graph | FloatGraph) -
     return {name: float(f"{error:.3g}") for name, error in zip(graph.outputs, worst, strict=True)}
 
 
-def _chosen_roundings(planner: Planner, plan: Plan, images: np.ndarray) -> Changes:
+def _chosen_roundings(planner: Planner, plan: Plan, images: Batch) -> Changes:
     """Those whose widths the user set."""
     matrices, changes = planner.matrices, dict[ir.Value, Callable]()
     for owner in (owner for owner, bits in matrices.bits.items() if bits < 8):
         changes |= matrices.in_float_graph(owner)
     # Without calibration a hidden value spends its bits on a range that nobody chose.
     if planner.settings.activation_bits and (planner.calibration or not planner.roundings):
-        for value, rounding in (input_roundings(planner.tile, plan.input, images) | planner.roundings).items():
+        roundings = dict(planner.roundings)
+        for first_plan, maps in zip(plan.inputs.values(), arrays_of(images), strict=True):
+            roundings = input_roundings(planner.tile, first_plan, maps) | roundings
+        for value, rounding in roundings.items():
             first = changes.get(value, lambda y, _: y)
             changes[value] = lambda y, inputs, first=first, then=rounding: then(first(y, inputs), inputs)
     return changes

@@ -4,8 +4,9 @@ import numpy as np
 import torch
 
 from hcompile.compiler import ir
-from hcompile.compiler.ir.floatgraph import Activation, FloatGraph, noise, worst_error
-from hcompile.quantize.calibration import Calibration, Overflow, calibrate
+from hcompile.compiler.ir.floatgraph import Activation, FloatGraph, worst_error
+from hcompile.quantize.calibration import Batch, Calibration, Overflow, arrays_of, calibrate, louder, probe_images
+from hcompile.quantize.lowering import final_values
 from hcompile.quantize.lowering.activations import STEP_HEIGHT
 from hcompile.quantize.lowering.values import HIDDEN_BITS
 from hcompile.quantize.plan import InputPlan, Span
@@ -14,6 +15,7 @@ HEADROOM = 1.5  # where there are bits to spare
 NOISE_HEADROOM, LEAST_RANGE, LOUDEST = 8, 64, 256  # without calibration data
 TOLERATED_ERROR, AIMED_ERROR = 0.01, 0.005  # in any output, from one staircase
 LEAST_HEIGHT = STEP_HEIGHT / 64
+SCORE_HEIGHT = 2.0**-16  # a decoder keeps scores as low as 0.001, and takes their roots
 
 
 def hidden_bits(chosen: int | None, first: InputPlan, calibration: Calibration | None) -> int | None:
@@ -26,7 +28,8 @@ def expected_spans(
     if calibration and bits:
         return {value: _calibrated_span(calibration, value, bits) for value in range(len(graph.ops))}
     try:
-        loud = calibrate(graph, noise(graph) * min(first.format.ceiling.max() / 16, LOUDEST))
+        noise = louder(probe_images(graph), min(first.format.ceiling.max() / 16, LOUDEST))
+        loud = calibrate(graph, [tuple(x[0] for x in arrays_of(noise))])
     except Overflow:
         return {}
     peaks = (max(NOISE_HEADROOM * np.abs(loud.span(x, 16)).max(), LEAST_RANGE) for x in range(len(graph.ops)))
@@ -42,12 +45,16 @@ def _calibrated_span(calibration: Calibration, value: ir.Value, bits: int) -> Sp
     return np.minimum(low, -reserve), np.maximum(high, reserve)
 
 
-def step_heights(graph: FloatGraph, probe: np.ndarray) -> dict[ir.Value, float]:
+def step_heights(graph: FloatGraph, probe: Batch) -> dict[ir.Value, float]:
     """What follows an activation may magnify its steps, which then have to be lower."""
     curves = [value for value, op in enumerate(graph.ops) if isinstance(op, Activation) and not op.is_relu]
     exact = graph(probe) if curves else ()
 
+    final = final_values(graph)
+
     def height(value: ir.Value) -> float:
+        if value in final and isinstance(op := graph.ops[value], Activation) and op.function.op == "sigmoid":
+            return SCORE_HEIGHT
         random = torch.Generator().manual_seed(0)
         rough = graph(probe, {value: lambda y, _: y + (torch.rand(y.shape, generator=random) - 0.5) * LEAST_HEIGHT})
         error = worst_error(exact, rough) * (STEP_HEIGHT / LEAST_HEIGHT)

@@ -7,7 +7,7 @@ from hcompile.compiler.ir.builder import integers
 from hcompile.compiler.ir.dataflow import users
 from hcompile.compiler.ir.floatgraph import ComposedResample, FloatGraph, Normalize, Quantize, Trained, worst_error
 from hcompile.compiler.ir.host import SLIGHT_DETAIL, InputFormat
-from hcompile.quantize.calibration import Calibration
+from hcompile.quantize.calibration import Batch, Calibration, arrays_of
 from hcompile.quantize.plan import InputPlan
 
 CALIBRATED_WIDTHS = (8, 11, 16)
@@ -25,25 +25,27 @@ LEAST_EPS = 1e-20
 MATRICES = ir.Dense, ir.Conv
 
 
-def plan_input(graph: FloatGraph, calibration: Calibration | None, bits: int | None, weight_bits: int) -> InputPlan:
-    first, *others = users(graph.ops, graph.output_values)[0]
-    if isinstance(first, Quantize) and not others and first.high - first.low <= 2**16:
-        return _as_trained(first, graph.input.channels)
+def plan_input(
+    graph: FloatGraph, source: ir.Value, calibration: Calibration | None, bits: int | None, weight_bits: int
+) -> InputPlan:
+    readers = users(graph.ops, graph.output_values)[source]
+    if len(readers) == 1 and isinstance(first := readers[0], Quantize) and first.high - first.low <= 2**16:
+        return _as_trained(first, graph.shapes[source].channels)
     if calibration is None:
-        return _scaled_by_image(graph, bits)
+        return _scaled_by_image(graph, source, bits)
     # Scales by channel fold into the weights and spread them, which costs these widths more than a wider input does.
-    one_scale = _reads_trained_integers(graph) or (weight_bits in SPREAD_SENSITIVE_BITS and not bits)
+    one_scale = _reads_trained_integers(graph, source) or (weight_bits in SPREAD_SENSITIVE_BITS and not bits)
     *narrower, widest = (bits,) if bits else CALIBRATED_WIDTHS[one_scale:]  # 8 bits need scales by channel
     for width in narrower:
-        plan = _calibrated(graph, calibration, width, one_scale)
-        if _rounding_error(graph, calibration.images, plan.format) <= TOLERATED_ERROR:
+        plan = _calibrated(graph, source, calibration, width, one_scale)
+        if _rounding_error(graph, source, calibration.images, plan.format) <= TOLERATED_ERROR:
             return plan
-    return _calibrated(graph, calibration, widest, one_scale)
+    return _calibrated(graph, source, calibration, widest, one_scale)
 
 
-def sharing_input_scale(graph: FloatGraph) -> frozenset[ir.Value]:
+def sharing_input_scale(graph: FloatGraph, source: ir.Value) -> frozenset[ir.Value]:
     """The values that keep the input's scales: its short averages, and plain differences of two of those."""
-    averages, differences = {0}, set()
+    averages, differences = {source}, set()
     for value, op in enumerate(graph.ops):
         if not averages.issuperset(op.inputs):
             continue
@@ -64,8 +66,8 @@ def _readers(graph: FloatGraph, shared: frozenset[ir.Value]) -> list[ir.Op]:
     return [op for value, op in enumerate(graph.ops) if value not in shared and not shared.isdisjoint(op.inputs)]
 
 
-def _reads_trained_integers(graph: FloatGraph) -> bool:
-    near = set(sharing_input_scale(graph))
+def _reads_trained_integers(graph: FloatGraph, source: ir.Value) -> bool:
+    near = set(sharing_input_scale(graph, source))
     for value, op in enumerate(graph.ops):
         if isinstance(op, ir.Select | ir.Concat | Normalize) and not near.isdisjoint(op.inputs):
             near.add(value)
@@ -77,7 +79,7 @@ def _as_trained(rounding: Quantize, channels: int) -> InputPlan:
     scale, low, high = (np.full(channels, x) for x in (np.float32(rounding.step), rounding.low, rounding.high))
     ceiling = scale * np.float32(2 * max(-rounding.low, rounding.high))
     bits = (rounding.high - rounding.low).bit_length()
-    return InputPlan(InputFormat(scale, low, high, -ceiling, ceiling, 0), bits, frozenset({0}))
+    return InputPlan(InputFormat(scale, low, high, -ceiling, ceiling, 0), bits, frozenset(rounding.inputs))
 
 
 def _finest_useful_scale(norms: list[Normalize]) -> float:
@@ -85,8 +87,8 @@ def _finest_useful_scale(norms: list[Normalize]) -> float:
     return max(np.sqrt(max(norm.eps, LEAST_EPS)) for norm in norms) / SLIGHT_DETAIL
 
 
-def _scaled_by_image(graph: FloatGraph, chosen: int | None) -> InputPlan:
-    shared, channels = sharing_input_scale(graph), graph.input.channels
+def _scaled_by_image(graph: FloatGraph, source: ir.Value, chosen: int | None) -> InputPlan:
+    shared, channels = sharing_input_scale(graph, source), graph.shapes[source].channels
     readers = _readers(graph, shared)
     norms = [op for op in readers if isinstance(op, Normalize)]
     is_linear = all(_is_last_step(op, shared) for value, op in enumerate(graph.ops) if value not in shared)
@@ -111,11 +113,11 @@ def _is_last_step(op: ir.Op, shared: frozenset[ir.Value]) -> bool:
     return is_gain or isinstance(op, ir.Select) or (isinstance(op, MATRICES) and op.inputs[0] in shared)
 
 
-def _calibrated(graph: FloatGraph, calibration: Calibration, bits: int, one_scale: bool) -> InputPlan:
-    shared, steps = sharing_input_scale(graph), 2**bits - 1
+def _calibrated(graph: FloatGraph, source: ir.Value, calibration: Calibration, bits: int, one_scale: bool) -> InputPlan:
+    shared, steps = sharing_input_scale(graph, source), 2**bits - 1
     norms = [op for op in _readers(graph, shared) if isinstance(op, Normalize)]
     spans = {x: calibration.span(x, bits) for x in shared if not isinstance(graph.ops[x], ir.Resample)}
-    least, most = spans.pop(0)
+    least, most = spans.pop(source)
     scale = (most - least) / steps
     usual = np.median(scale[scale > 0]) if scale.any() else 1
     if bits >= 8:
@@ -136,13 +138,14 @@ def _calibrated(graph: FloatGraph, calibration: Calibration, bits: int, one_scal
         scale = unit * np.sqrt(np.ceil((scale / unit / HEADROOM) ** 2))
     low = np.clip(integers((least + most) / scale / 2 - steps / 2), -steps, 0)
     floor, ceiling = (
-        np.minimum(calibration.least[0], low * scale),
-        np.maximum(calibration.most[0], (low + steps) * scale),
+        np.minimum(calibration.least[source], low * scale),
+        np.maximum(calibration.most[source], (low + steps) * scale),
     )
     scale, floor, ceiling = (each.astype(np.float32) for each in (scale, floor, ceiling))
     return InputPlan(InputFormat(scale, low, low + steps, floor, ceiling, 0), bits, shared, unit)
 
 
-def _rounding_error(graph: FloatGraph, images: np.ndarray, candidate: InputFormat) -> float:
-    rounded = (candidate.quantize(images)[0] * candidate.scale).transpose(0, 3, 1, 2)
-    return worst_error(graph(images), graph(rounded))
+def _rounding_error(graph: FloatGraph, source: ir.Value, images: Batch, candidate: InputFormat) -> float:
+    rounded = dict(zip(graph.inputs, arrays_of(images), strict=True))
+    rounded[source] = (candidate.quantize(rounded[source])[0] * candidate.scale).transpose(0, 3, 1, 2)
+    return worst_error(graph(images), graph(list(rounded.values())))

@@ -81,8 +81,8 @@ class Matrices:
         if isinstance(op, Trained):
             return Weights(op.integers, op.scales * operand.scale[0], np.zeros(len(op.bias)), input_scale=required)
         if is_depthwise(op):
-            weight, samples = op.weight * by_weight(op, operand.scale), self.samples(value, operand.scale)
-            integers, scale = fitted_stencils(weight, None if self.method == "nearest" else samples, operand.unit)
+            weight, samples = op.weight * by_weight(op, operand.scale), self._samples(value, operand.scale)
+            integers, scale = fitted_stencils(weight, None if self.method == "nearest" else samples)
             return Weights(integers, scale, mean_error(weight - integers * scale[:, None], samples))
         if (owner := self.owner[value]) not in self._operands:
             gains = self._equalization(owner, operand)
@@ -137,7 +137,7 @@ class Matrices:
             )
             # Brevitas has an absolute floor on scales, which rows of unit size stay clear of.
             factors[member] = row_peaks(weights[member]) * _signs(weights[member], weights[owner])
-            if (own := self.samples(member, operand.scale)) is not None:
+            if (own := self._samples(member, operand.scale)) is not None:
                 samples[member] = own
         unit_rows = weights[owner] / factors[owner][:, None]
         if self.weighted and self.weighted.covers(owner, bits):
@@ -145,8 +145,7 @@ class Matrices:
             samples = dict.fromkeys(members, means[None])
         else:
             pooled = torch.cat(list(samples.values())) if samples else None
-            unit = None if operand.unit is None else operand.unit / factors[owner]
-            layer = rounded_layer(unit_rows, bits, operand.is_bytes, pooled, self.method, unit)
+            layer = rounded_layer(unit_rows, bits, operand.is_bytes, pooled, self.method)
         integers, scale = integers_and_scales(layer)
         biases = {}
         for member in members:
@@ -154,11 +153,8 @@ class Matrices:
             biases[member] = mean_error(error, samples.get(member))
         return Matrix(layer, operand.scale, bool(centred), factors, biases)
 
-    def samples(self, value: ir.Value, scale: np.ndarray) -> torch.Tensor | None:
-        """Of what the op reads, in steps of `scale`."""
-        op = self.ops[value]
-        met = scale[op.read_channels] if isinstance(op, ir.Conv) else scale
-        return self.calibration and self.calibration.operand(value, op) / torch.tensor(met).float()
+    def _samples(self, value: ir.Value, scale: np.ndarray) -> torch.Tensor | None:
+        return self.calibration and self.calibration.operand(value, self.ops[value], scale)
 
 
 def mean_error(error: np.ndarray, samples: torch.Tensor | None) -> np.ndarray:

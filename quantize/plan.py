@@ -46,6 +46,7 @@ class Weights(NamedTuple):
     centred: bool = False  # each row's mean was taken out first
     input_scale: np.ndarray | None = None  # if set, the input's scales have to be a multiple of these
     equalization: np.ndarray | int = 1  # each input channel is multiplied by this first
+    channels: np.ndarray | None = None  # if set, those that it reads: all, then copies of some
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from hcompile.compiler.ir.interpreter import Images
 from hcompile.compiler.ir.ranges import InvalidGraph
 from hcompile.compiler.passes.tiling import Tiling
 from hcompile.errors import InputError
-from hcompile.quantize.calibration import calibrate, probe_images
+from hcompile.quantize.calibration import arrays_of, calibrate, louder, probe_images
 from hcompile.quantize.distillation import default_steps, distil
 from hcompile.quantize.hidden import expected_spans, hidden_bits, step_heights
 from hcompile.quantize.inputs import MOST_EXPONENT, plan_input
@@ -46,15 +46,19 @@ class Planner:
         self.matrices = Matrices(graph, calibration, settings)
         self.weighted = WeightedRounding(graph, self.matrices.owner, images, settings, objective)
         self.matrices.weighted = self.weighted
-        first = plan_input(graph, calibration, settings.activation_bits, settings.weight_bits)
+        inputs = {
+            x: plan_input(graph, x, calibration, settings.activation_bits, settings.weight_bits) for x in graph.inputs
+        }
+        first = inputs.pop(0)
         bits = hidden_bits(settings.activation_bits, first, calibration)
         widest = Plan(
             input=first,
+            more_inputs=inputs,
             weights={},
             calibrated=calibration is not None,
             hidden_bits=bits,
             spans=expected_spans(graph, first, calibration, bits),
-            step_heights=step_heights(graph, self.probe[:1]),
+            step_heights=step_heights(graph, probe_images(graph, calibration, 1)),
             norm_bits=WIDE_NORM_BITS if (settings.accumulator_bits or ir.NARROW_BITS) >= ir.NARROW_BITS else 8,
             accumulator_bits=settings.accumulator_bits,
         )
@@ -76,7 +80,7 @@ class Planner:
 
     def _narrowest(self, plan: Plan) -> Plan:
         """Each narrowing that the user left open is kept if it adds little error on a probe."""
-        settings, probe = self.settings, self.probe[:1]
+        settings, probe = self.settings, probe_images(self.tile, self.calibration, 1)
         is_normed = plan.input.format.max_exponent == MOST_EXPONENT
         trials: list[tuple[dict[str, Any], float]] = []
         if not settings.accumulator_bits:
@@ -87,13 +91,13 @@ class Planner:
             if is_normed:
                 trials.append(({"hidden_bits": BOUNDED_BITS}, NARROW_SUM_ERROR))
         loudnesses = (1,) if plan.calibrated or is_normed else LOUDNESSES
-        exact = [self.tile(probe * loudness) for loudness in loudnesses if trials]
+        exact = [self.tile(louder(probe, loudness)) for loudness in loudnesses if trials]
 
         def squared_errors(candidate: Plan) -> np.ndarray:
             """Of each output at each loudness. Where outputs grow with the features, their errors may too."""
             matrices = Matrices(self.graph, None, structs.replace(settings, weight_bits=8))
             graph = self.tiling.of_integers(_with_weights(self.graph, candidate, matrices).finish())
-            found = [interpreter.run(graph, probe * loudness) for loudness in loudnesses]
+            found = [interpreter.run(graph, *arrays_of(louder(probe, loudness))) for loudness in loudnesses]
             return np.array(
                 [
                     np.mean((a - b) ** 2, dtype=float) / max(a.var(dtype=float) / max(quiet.var(), 1), 1)

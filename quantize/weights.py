@@ -153,7 +153,7 @@ def _follow_path(layer: BoundedLinear, samples: torch.Tensor, method: str) -> to
 
 
 def fitted_stencils(
-    weight: np.ndarray, patches: torch.Tensor | None, unit: np.ndarray | None
+    weight: np.ndarray, patches: torch.Tensor | None, unit: np.ndarray | None = None
 ) -> tuple[np.ndarray, np.ndarray]:
     """A depthwise convolution's integers and scales. With so few weights, some scales fit a row better by chance."""
     peaks, rows = row_peaks(weight), np.arange(len(weight))

@@ -1,5 +1,7 @@
 """Each op of the float graph, through a head's planner, against the float graph."""
 
+import itertools
+
 import numpy as np
 import pytest
 
@@ -24,7 +26,7 @@ from hcompile.settings import Settings
 CHANNELS, GRID = 16, (7, 6)
 PADDED = ir.Window((3, 3), before=(1, 1), after=(1, 1))
 STRIDED = ir.Window((3, 2), (2, 1), (1, 2), (1, 0), (0, 2))
-either_way = pytest.mark.parametrize("calibrated", [True, False], ids=["calibrated", "uncalibrated"])
+QUICK = ("strided", "depthwise", "max pool", "group norm", "grouped softmax")
 
 
 def images(count, seed, channels=CHANNELS, grid=GRID):
@@ -53,6 +55,11 @@ def plus_constant(new, x):
     return new.sum([(1, x), (1, new.add(ir.Constant((), values)))])
 
 
+def attention(new, x):
+    scores = new.sum([(0.05, new.add(ir.MatMul((dense(new, x), dense(new, x)), 2, "channels")))])
+    return new.add(ir.MatMul((new.add(Softmax((scores,), 2)), x), 2, "locations"))
+
+
 LAYERS = {
     "conv": lambda new, x: conv(new, x),
     "strided": lambda new, x: conv(new, x, STRIDED),
@@ -65,6 +72,7 @@ LAYERS = {
     "instance norm": lambda new, x: new.add(GroupNormalize((x,), 1e-5, CHANNELS)),
     "softmax": lambda new, x: new.add(Softmax((x,), 1)),
     "grouped softmax": lambda new, x: new.add(Softmax((x,), 4)),
+    "attention": attention,
     "constant": plus_constant,
     "gather": lambda new, x: new.add(ir.Gather((x,), np.array([[3, -1, 40, 3]]))),
 }
@@ -86,17 +94,23 @@ def quantized(graph, calibration, **settings):
     return lower(graph, planner.plan())
 
 
-@either_way
-@pytest.mark.parametrize("hidden", [pytest.param(False, marks=pytest.mark.slow), True], ids=["alone", "hidden"])
-@pytest.mark.parametrize("layer", LAYERS)
+def cases():
+    """Attention multiplies two values that nothing bounds, so it needs calibration."""
+    for layer, hidden, calibrated in itertools.product(LAYERS, (False, True), (False, True)):
+        if calibrated or layer != "attention":
+            is_quick = hidden and layer in QUICK and calibrated == (layer != "group norm")
+            yield pytest.param(layer, hidden, calibrated, marks=() if is_quick else pytest.mark.slow)
+
+
+@pytest.mark.parametrize(("layer", "hidden", "calibrated"), list(cases()))
 def test_each_op_follows_the_float_graph(layer, hidden, calibrated):
     graph = float_graph(layer, hidden)
     integer = quantized(graph, images(24, 0) if calibrated else None)
     assert relative_error(graph, integer, images(2, 1)) < 0.03
-    assert not calibrated or max(proven.reach for proven in prove(integer)) < 2**23
+    assert not calibrated or layer == "attention" or max(proven.reach for proven in prove(integer)) < 2**23
 
 
-@pytest.mark.parametrize("layer", ["conv", "grouped"])
+@pytest.mark.parametrize("layer", [pytest.param("conv", marks=pytest.mark.slow), "grouped"])
 def test_a_convolution_is_split_to_fit_a_narrow_accumulator(layer):
     graph = float_graph(layer, hidden=True)
     integer = quantized(graph, images(24, 0), accumulator_bits=16)

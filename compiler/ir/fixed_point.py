@@ -109,9 +109,16 @@ def saturating_sum(graph: Builder, x: ir.Value, weight: np.ndarray, ceiling: int
     return graph.sum([(1, whole), (-1, left)])
 
 
+def bias_in_steps(graph: Builder, terms: Sequence[Fixed], target: np.ndarray, low: int, high: int) -> np.ndarray:
+    """The terms' offsets. A dead channel, which is clipped whatever its input, takes no more than that needs."""
+    spans = [Fixed.plain(x.value, x.scale / target).span(graph.ranges[x.value]) for x in terms]
+    least, most = np.sum(np.broadcast_arrays(*spans), axis=0)
+    return (sum(x.offset for x in terms) / target).clip(low - most - 1, high - least + 1)
+
+
 def rescale(graph: Builder, terms: Sequence[Fixed], target: np.ndarray, low: int, high: int) -> Fixed:
     """The sum of `terms` in steps of `target`, clipped to low..high."""
-    limit, bias = max(-low, high, 1), sum(term.offset for term in terms) / target
+    limit, bias = max(-low, high, 1), bias_in_steps(graph, terms, target, low, high)
     bits = round(-np.log2(max(terms[0].scale[0] / target[0], 2.0**-40)))
     if len(terms) == 1 and 0 <= bits < 30 and np.allclose(terms[0].scale * 2.0**bits, target, rtol=1e-6, atol=0):
         value, added = terms[0].value, np.abs(bias).max() * 2**bits

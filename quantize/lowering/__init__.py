@@ -19,9 +19,8 @@ from hcompile.compiler.ir.floatgraph import (
     Softmax,
     UnroundedResample,
 )
-from hcompile.quantize.lowering import arithmetic, layernorm
+from hcompile.quantize.lowering import arithmetic, attention, groupnorm, layernorm
 from hcompile.quantize.lowering.activations import activate
-from hcompile.quantize.lowering.groupnorm import group_normalized
 from hcompile.quantize.lowering.softmax import softmax
 from hcompile.quantize.lowering.values import FEWEST_BITS, Values
 from hcompile.quantize.plan import Plan, Weights
@@ -50,7 +49,6 @@ class MatrixOperand(NamedTuple):
     is_bytes: bool
     is_centred: bool = False  # it is a norm's, which has no mean, so the rows need none either
     headroom: np.ndarray | None = None  # how much each channel can be multiplied by first
-    unit: np.ndarray | None = None  # if set, each row's scale has to be a whole multiple of its entry
 
 
 class Lowering:
@@ -134,10 +132,12 @@ class Lowering:
                 parts = list(map(self.output_form, op.inputs)) if value in self.final else values.balanced(op.inputs)
                 scale, offset = np.concatenate([(x.scale, x.offset) for x in parts], axis=1)
                 return Fixed(graph.concat([x.value for x in parts]), scale, offset, parts[0].dynamic)
+            case ir.MatMul():
+                return attention.matmul(values, op, value)
             case Softmax():
                 return softmax(graph, values.operand(first, 1, dynamic=False), op.groups)
             case GroupNormalize():
-                return group_normalized(graph, values.operand(first, 1, dynamic=False), op)
+                return groupnorm.normalized(graph, values.operand(first, 1, dynamic=False), op)
             case Quantize():
                 before = self.source.ops[first]
                 clips_itself = op.low == 0 and isinstance(before, Activation) and before.is_relu

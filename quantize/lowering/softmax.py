@@ -7,7 +7,7 @@ import numpy as np
 
 from hcompile.compiler import ir
 from hcompile.compiler.ir.builder import Builder
-from hcompile.compiler.ir.fixed_point import Fixed, matrix_product, rescale
+from hcompile.compiler.ir.fixed_point import Fixed, matrix_product, rescale, shift_to_fit
 
 FRACTION_BITS = 6
 LOGIT_STEP = np.log(2) / 2**FRACTION_BITS
@@ -50,7 +50,8 @@ def group_sums(graph: Builder, x: ir.Value, groups: int) -> tuple[ir.Value, int]
     """Of each equal run of channels, and the bits dropped from them."""
     ones = np.ones((groups, graph.ranges[x].channels // groups), np.int64)
     by_group = ir.Conv((), ones, np.zeros(groups), ir.Window((1, 1)), groups)
-    return matrix_product(graph, x, ones, by_group if groups > 1 else None)
+    dropped = int(shift_to_fit((graph.ranges[x].magnitude + 1) * ones.shape[1], 0.89 * graph.sum_limit))
+    return matrix_product(graph, graph.requantize(x, dropped), ones, by_group if groups > 1 else None)[0], dropped
 
 
 def spread_groups(graph: Builder, x: ir.Value, width: int) -> ir.Value:

@@ -131,7 +131,8 @@ class Values(dict[ir.Value, Fixed]):
         needed = MOST_BITS if dynamic else np.ceil(np.log2(peak.max() / FINE_STEP + 1)) + 1
         bits = self.bits or int(np.clip(needed, FEWEST_BITS, MOST_BITS))
         low, high = (0, 2**bits - 1) if not least.any() else (-(2 ** (bits - 1)), 2 ** (bits - 1) - 1)
-        peak = np.maximum(peak, np.median(peak) / 8) if shape is None else shape * (peak / shape).max()
+        usual = np.median(peak[peak > 0]) if peak.any() else 0  # most channels may be dead
+        peak = np.maximum(peak, usual / 8) if shape is None else shape * (peak / shape).max()
         step = np.where(peak > 0, peak, 1 if shape is None else shape) / high
         if shape is None and len(terms) == 1 and (self.bits or 0) >= HIDDEN_BITS and x.scale.min() > 0:
             # With bits to spare, a shift takes the place of a gain for each channel.

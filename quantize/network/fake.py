@@ -19,7 +19,10 @@ def fake_quantized(
     for value, (old, new.label) in enumerate(zip(graph.ops, graph.labels, strict=True)):
         op = replace(old, inputs=tuple(moved[source] for source in old.inputs))
         if isinstance(op, ir.Dense | ir.Conv):
-            op = _with_integers(op, plan.weights[value], scales[value])
+            weights, scale, (x,) = plan.weights[value], scales[value], op.inputs
+            if weights.channels is not None:
+                x, scale = new.concat([x, new.select(x, weights.channels[len(scale) :])]), scale[weights.channels]
+            op = _with_integers(replace(op, inputs=(x,), weight=weights.integers), weights, scale)
         moved[value] = new.add(op) if value else 0
         if (rounding := plan.roundings.get(value, more.get(value))) and rounding.bits <= 8:
             moved[value] = new.add(Quantize((moved[value],), rounding.scale, rounding.low, rounding.high))

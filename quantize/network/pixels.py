@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from hcompile.quantize.network.epilogue import half_up
 from hcompile.quantize.plan import Rounding
 
 FEWEST_LEVELS = 32
@@ -36,7 +37,7 @@ def _levels(seen: np.ndarray) -> np.ndarray | None:
 def pixel_rounding(levels: np.ndarray, finer: int = 0) -> Rounding:
     """In steps that are so many bits finer than the levels' own. Halves go up."""
     scale = (levels[:, -1] - levels[:, 0]) / 255 / 2**finer
-    low, high = np.floor(levels[:, [0, -1]].T / scale + 0.5 + 1e-3).astype(np.int64)
+    low, high = half_up(levels[:, [0, -1]].T / scale).astype(np.int64)
     return Rounding(8 + finer, scale, low, high)
 
 

@@ -8,7 +8,7 @@ from hcompile.compiler.ir.floatgraph import FloatGraph
 from hcompile.quantize.calibration import LOSSLESS_BITS, Calibration
 from hcompile.quantize.plan import Rounding, Span
 
-CLIPPING_HARM = 8  # an image's largest value has neighbours like it, and they lie where its objects are
+CLIPPING_HARM = 16  # an image's largest value has neighbours like it, and they lie where its objects are
 LEAST_TAIL = 0.1  # of a channel's range, from one image: few images show too little of a tail
 LEAST_RANGE = 2.0**-12  # of the median channel's
 
@@ -25,7 +25,9 @@ def expected_span(graph: FloatGraph, calibration: Calibration, value: ir.Value, 
     extremes, locations = calibration.extremes[value], np.prod(graph.shapes[value].grid)
     start, beyond = extremes[:, -1], max(extremes.shape[1] - 1, 1)
     width = np.maximum(extremes[:, 0].clip(0).sum(axis=0), 1e-30)
-    tail = (extremes - start[:, None]).sum(axis=1) / beyond
+    tail, sizes = (extremes - start[:, None]).sum(axis=1) / beyond, deviations(calibration, value).clip(1e-30)
+    # One channel's tail is fitted to a handful of values, so half of it comes from the other channels'.
+    tail = (tail + np.median(tail / sizes, axis=1, keepdims=True) * sizes) / 2
     tail = np.maximum(tail, LEAST_TAIL * width / calibration.count)
     odds = 12 * 4.0**bits * CLIPPING_HARM * beyond / calibration.count * tail / width / locations
     least, most = start + tail * np.log(np.maximum(odds, 1))

@@ -5,14 +5,16 @@ import numpy as np
 from hcompile.compiler.ir.builder import Builder
 from hcompile.compiler.ir.fixed_point import Fixed
 from hcompile.quantize.lowering.activations import TALLEST, Function, heights_of, straight_parts
+from hcompile.quantize.network import epilogue
 from hcompile.quantize.network.ranges import spanning_all
-from hcompile.quantize.plan import Rounding
+from hcompile.quantize.plan import Rounding, Span
 
 TABLE_BITS = 12  # of a long table's input
-LINE_BITS = 15  # of the input of a curve that is two straight lines and a bump
+GATED_BITS = 14  # of the input of a curve that is x times a gate
+GATE_LEVELS, GATE_REACH = 4096, 64
 LEVELS = 2**20  # of a long table
 POINTS = 4097
-FLAT_BUMP = 0.01  # of its height
+FLAT_GATE = 0.0005  # of its height
 
 
 def table_input(function: Function, least: float, most: float, bits: int, channels: int) -> Rounding:
@@ -22,14 +24,15 @@ def table_input(function: Function, least: float, most: float, bits: int, channe
     return spanning_all(start, stop, bits, channels)
 
 
-def reach(function: Function, given: Rounding) -> tuple[float, float]:
-    heights = _finite(function, _levels(given) * given.scale[0])
-    return heights.min(), heights.max()
+def reach(function: Function, least: np.ndarray, most: np.ndarray) -> Span:
+    """The function's own least and greatest values between these."""
+    heights = _finite(function, np.linspace(least, most, POINTS // 8))
+    return heights.min(axis=0), heights.max(axis=0)
 
 
 def table_output(function: Function, given: Rounding) -> Rounding:
     """As wide as the input. Where it can, it keeps the input's steps, so that a straight part is not rounded twice."""
-    least, most = reach(function, given)
+    least, most = reach(function, *_levels(given)[[0, -1]] * given.scale[0])
     fitted = spanning_all(least, most, given.bits, len(given.scale))
     if 0.5 < fitted.scale[0] / given.scale[0] <= 1:
         low = np.rint(min(least, 0) / given.scale).astype(np.int64)
@@ -37,16 +40,10 @@ def table_output(function: Function, given: Rounding) -> Rounding:
     return fitted
 
 
-def line_input(function: Function, least: float, most: float, channels: int) -> Rounding | None:
-    """If the function has straight parts. The bump then spans a byte, after a shift."""
-    points = np.linspace(least, most, POINTS)
-    left, right, bump = straight_parts(function, points)
-    if not (left or right):
-        return None
-    fitted, extent = spanning_all(least, most, LINE_BITS, channels), _bump_extent(points, bump)
-    scale = extent / 127 / 2 ** np.floor(np.log2(extent / 127 / fitted.scale)) if extent else fitted.scale
-    low, high = np.floor(min(least, 0) / scale), np.ceil(max(most, 0) / scale)
-    return Rounding(LINE_BITS, scale, low.astype(np.int64), high.astype(np.int64))
+def is_gated(function: Function) -> bool:
+    """Whether it is x times a gate that levels off, as SiLU, GELU and hard-swish are."""
+    left, right, _ = straight_parts(function, np.linspace(-GATE_REACH, GATE_REACH, POINTS))
+    return bool(left or right) and heights_of(function, np.zeros(1))[0] == 0
 
 
 def short_table(graph: Builder, x: Fixed, function: Function, given: Rounding, result: Rounding) -> Fixed:
@@ -64,22 +61,21 @@ def long_table(graph: Builder, x: Fixed, function: Function, given: Rounding) ->
     return Fixed.plain(graph.staircase(x.value, levels - levels[0], heights / step), np.full_like(x.scale, step))
 
 
-def lines_and_bump(graph: Builder, x: Fixed, function: Function, given: Rounding) -> list[Fixed]:
-    """Terms that add up to the function. Only the bump needs a table, and a short one."""
-    scale = given.scale[0]
-    points = np.linspace(np.min(given.low), np.max(given.high), POINTS) * scale
-    left, right, bump = straight_parts(function, points)
-    terms = [x.times(left)] if left else []
-    if right != left:
-        terms.append(Fixed.plain(graph.requantize(x.value, 0, 0), x.scale * (right - left)))
-    if extent := _bump_extent(points, bump):
-        bits, index = max(round(np.log2(extent / 127 / scale)), 0), np.arange(-128, 128)
-        at = index * scale * 2**bits
-        heights = _finite(function, at) - at * np.where(at < 0, left, right)
-        step = np.ptp(heights) / 255 or 1
-        stairs = graph.staircase(graph.requantize(x.value, bits, -128, 127), index, (heights - heights.min()) / step)
-        terms.append(Fixed.plain(stairs, np.full_like(x.scale, step)).times(1, heights.min()))
-    return terms
+def gated(graph: Builder, x: Fixed, function: Function) -> Fixed:
+    """Only the gate needs a table, and a short one. So each channel keeps its own scale, however small its values."""
+
+    def gate(points: np.ndarray) -> np.ndarray:
+        points = np.where(points, points, 1e-9)
+        return _finite(function, points) / points
+
+    least, most = x.span(graph.ranges[x.value])
+    points = np.linspace(max(least.min(), -GATE_REACH), min(most.max(), GATE_REACH), POINTS)
+    index = spanning_all(*_changing(points, gate(points), FLAT_GATE), 8, len(x.scale))
+    levels = _levels(index)
+    heights = gate(levels * index.scale[0])
+    step = np.abs(heights).max() / min(GATE_LEVELS, graph.value_limit // (graph.ranges[x.value].magnitude + 1) - 1) or 1
+    stairs = graph.staircase(epilogue.from_lowest(graph, [x], index).value, levels - levels[0], heights / step)
+    return Fixed.plain(graph.product(x.value, stairs), x.scale * step)
 
 
 def _levels(rounding: Rounding) -> np.ndarray:
@@ -96,7 +92,3 @@ def _changing(points: np.ndarray, heights: np.ndarray, share: float) -> tuple[fl
     first, last = ((np.abs(each - each[0]) > share * np.ptp(heights)).argmax() for each in (heights, heights[::-1]))
     start, stop = points[max(first - 1, 0)], points[-max(last, 1)]
     return min(start, stop), max(start, stop)
-
-
-def _bump_extent(points: np.ndarray, bump: np.ndarray) -> float:
-    return float(np.abs(_changing(points, bump, FLAT_BUMP)).max()) if np.ptp(bump) > 1e-6 * np.ptp(points) else 0
