@@ -32,12 +32,15 @@ class OnnxBuilder:
     def __call__(self, kind: str, *inputs: Operand, name: str = "", **attributes: Any) -> str:
         return self.add(kind, *inputs, name=name, **attributes)[0]
 
-    def add(self, kind: str, *inputs: Operand, name: str = "", outputs: int = 1, **attributes: Any) -> Sequence[str]:
+    def add(
+        self, kind: str, *inputs: Operand, name: str = "", note: str = "", outputs: int = 1, **attributes: Any
+    ) -> Sequence[str]:
+        """Without a `name` it makes one up, which ends in the `note`."""
         sources = [each if isinstance(each, str) else self.constant(each) for each in inputs]
         node = helper.make_node(kind, sources, [], name, **attributes)
         key = node.SerializeToString()
         if key not in self._made:
-            node.name = name or self.unreserved(f"{self.scope}_{kind}_{len(self.nodes)}")
+            node.name = name or self.unreserved(f"{self.scope}_{kind}_{len(self.nodes)}{note}")
             self._made[key] = [node.name, *(self.unreserved(f"{node.name}_{k}") for k in range(1, outputs))]
             node.output.extend(self._made[key])
             self.nodes.append(node)

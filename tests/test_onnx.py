@@ -60,7 +60,7 @@ def eager(monkeypatch):
     """Small graphs take the forms that otherwise pay only on large ones."""
     monkeypatch.setattr(arithmetic, "CHUNK", 200)
     monkeypatch.setattr(arithmetic, "PLANE_ROWS", dict.fromkeys(arithmetic.PLANE_ROWS, 1))
-    monkeypatch.setattr(arithmetic, "PLANE_CHANNELS", 1)
+    monkeypatch.setattr(arithmetic, "PLANE_CHANNELS", dict.fromkeys(arithmetic.PLANE_CHANNELS, 1))
     monkeypatch.setattr(rounding, "FEWEST_BYTE_CHANNELS", 1)
 
 
@@ -89,7 +89,7 @@ def op_types(graph):
 
 
 @pytest.mark.parametrize("bits", [9, 11, 14, 15, 16])
-def test_wide_values_meet_a_matrix_as_bytes(bits):
+def test_wide_values_meet_a_matrix_as_bytes(bits, eager):
     weight = np.random.default_rng(bits).choice([-128, -1, 127], (64, 64))
     graph = graph_of(
         64, (3, 2), -(2 ** (bits - 1)), 2 ** (bits - 1) - 1, lambda g: g.requantize(g.dense(0, weight), bits - 7)

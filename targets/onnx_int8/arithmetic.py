@@ -16,7 +16,7 @@ MOST_RUNS = 6
 CHUNK = 160_000  # elements: two float tensors of this size stay in a core's own cache, yet threads still share the work
 # Splitting a wide value into bytes pays for a matrix of this many rows, by the float type that it would need instead.
 PLANE_ROWS = {F32: 64, F64: 16}
-PLANE_CHANNELS = 48
+PLANE_CHANNELS = {F32: 192, F64: 48}
 
 
 def dense(nodes: Nodes, op: ir.Dense, x: Encoded, result: Range, wanted: Wanted) -> Encoded:
@@ -104,7 +104,7 @@ def product(nodes: Nodes, factors: list[Encoded], result: Range, wanted: Wanted)
 
 def _dense_in_bytes(nodes: Nodes, op: ir.Dense, x: Encoded, result: Range, otherwise: np.dtype) -> Encoded | None:
     (rows, channels), gain = op.weight.shape, int(np.abs(op.weight).sum(axis=1).max())
-    is_large = rows >= PLANE_ROWS[otherwise] and channels >= PLANE_CHANNELS
+    is_large = rows >= PLANE_ROWS[otherwise] and channels >= PLANE_CHANNELS[otherwise]
     if (x := (is_large and as_bytes(nodes, x)) or x).dtype == U8:
         sums, offset = bytewise.matrix_product(nodes, x.name, op.weight), op.weight @ (x.offset + 128)
         dtype = exact_type(128 * gain)

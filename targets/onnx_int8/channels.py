@@ -9,7 +9,7 @@ from hcompile.compiler import ir
 from hcompile.compiler.ir.ranges import Range
 from hcompile.targets.onnx_builder import ints
 from hcompile.targets.onnx_int8.encoding import Encoded
-from hcompile.targets.onnx_int8.nodes import F32, I32, ONE, ZERO, Nodes, Selection
+from hcompile.targets.onnx_int8.nodes import F32, I32, ONE, REFUSAL, ZERO, Nodes, Selection
 
 LANES = 16  # the runtime's fastest convolutions make a multiple of this many channels
 QUAD = 4  # and they read this many at once
@@ -80,7 +80,8 @@ def linear_convolution(
     biases = np.broadcast_to(bias, count)[rows].astype(I32)
 
     def convolved(maps: str) -> str:
-        y = nodes("QLinearConv", maps, ONE, np.uint8(zero), weight, scales, np.int8(0), ONE, ZERO, biases, **attributes)
+        constants = ONE, np.uint8(zero), weight, scales, np.int8(0), ONE, ZERO, biases
+        y = nodes("QLinearConv", maps, *constants, note=f": {REFUSAL}", **attributes)  # OpenVINO stops at its scales
         is_depthwise = groups == len(rows) and depth == 1  # those kernels widen their bytes first
         if not is_depthwise and ir.largest_pair(kernels.reshape(count, -1)) > ir.BYTE_PAIR_LIMIT:
             nodes.saturating.add(y)

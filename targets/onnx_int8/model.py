@@ -8,21 +8,15 @@ from hcompile.compiler.ir.ranges import output_shapes
 from hcompile.compiler.passes.patterns import joined
 from hcompile.targets.onnx_builder import ints
 from hcompile.targets.onnx_int8.encoding import Encoded, fits_float32, real, with_offset
-from hcompile.targets.onnx_int8.nodes import F32
+from hcompile.targets.onnx_int8.nodes import F32, REFUSAL
 from hcompile.targets.onnx_int8.rules import Rules
 from hcompile.targets.onnx_int8.saturation import made_safe
 from hcompile.targets.onnx_interface import Interface
 
-REFUSAL = "this model is for ONNX Runtime; for other runtimes compile with --target onnx-qdq"  # errors quote it
-
 
 def build_model(graph: ir.Graph) -> onnx.ModelProto:
     emitter = Emitter(graph)
-    model = emitter.interface.model(emitter.nodes)
-    for node in model.graph.node:
-        if node.op_type == "QLinearConv":  # OpenVINO stops at their scales already
-            node.name += f": {REFUSAL}"
-    return made_safe(model, emitter.nodes)
+    return made_safe(emitter.interface.model(emitter.nodes), emitter.nodes)
 
 
 class Emitter:

@@ -12,6 +12,7 @@ from hcompile.targets.onnx_interface import CHANNELS_FIRST, CHANNELS_LAST
 U8, I32, F32, F64 = map(np.dtype, (np.uint8, np.int32, np.float32, np.float64))
 ONE, ZERO = np.float32(1), np.uint8(0)
 LIFT = {F32: 3 << 22, F64: 3 << 51}  # around these a float's neighbours lie 1 apart, so adding one rounds
+REFUSAL = "this model is for ONNX Runtime; for other runtimes compile with --target onnx-qdq"  # errors quote it
 SHORT_SPAN = 256  # the runtime pays about as much to start a broadcast's inner loop as for this many elements
 
 

@@ -74,7 +74,7 @@ def _is_exact(nodes: OnnxBuilder, x: ValueInfoProto) -> str:
     maps = nodes("Expand", top, ints(1, 4, 1, 4))
     small = nodes("QLinearConv", maps, ONE, ZERO, weights, ONE, np.int8(0), np.float32(4 * 255), ZERO)
     sums = nodes("MatMulInteger", maps, weights[..., 0, 0].T)
-    least = nodes("ReduceMin", nodes("Mul", nodes("ReduceMin", sums), nodes.cast(small, I32)))
+    least = nodes("ReduceMin", nodes("Mul", nodes("ReduceMin", sums), nodes.cast(small, I32)), keepdims=0)
     return nodes("Equal", least, np.int32(4 * 255 * 127 * 127))
 
 
