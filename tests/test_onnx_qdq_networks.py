@@ -11,7 +11,7 @@ from scipy.linalg import hadamard
 
 from hcompile.compiler import ir
 from hcompile.compiler.ir import floatgraph
-from hcompile.compiler.ir.expression import GELU, RELU
+from hcompile.compiler.ir.expression import GELU, RELU, Expression, X
 from hcompile.compiler.ir.floatgraph import Activation, FloatBuilder, FloatInput, FloatOutput, Normalize, Softmax
 from hcompile.compiler.ir.ranges import prove
 from hcompile.targets.onnx_int8.model import build_model as exact_model
@@ -56,6 +56,22 @@ def test_random_networks_follow_torch_with_the_exact_models_interface(seed, tmp_
     assert (model.graph.input, model.graph.output) == (exact.input, exact.output)
     wanted = graph.as_specified(floats(graph.as_maps(inputs)))
     assert relative_error(in_onnx_runtime(model, inputs, tmp_path)[0], wanted) < 1e-3
+
+
+SHIFTED = Expression("add", (Expression("mul", (X, 0.9), "Tensor"), 0.25), "Tensor")
+UNUSUAL = [
+    Expression("relu", (SHIFTED,)),
+    Expression("selu", (SHIFTED,)),
+    Expression("softplus", (X, 3, 20)),
+    Expression("where", (Expression("gt", (X, 0), "Scalar"), X, Expression("expm1", (X,))), "self"),
+]
+
+
+@pytest.mark.parametrize("function", UNUSUAL, ids=lambda function: function.op)
+def test_any_function_is_taken(function, tmp_path):
+    net, x = FloatBuilder(FloatInput((), "x", (1, 99), 1)), np.sinh(np.linspace(-9, 9, 99, dtype=np.float32))
+    graph, x = net.finish({"y": FloatOutput((net.add(Activation((0,), function)),))}), x.reshape(1, 1, 1, 99)
+    assert np.allclose(in_onnx_runtime(build_model(graph), [x], tmp_path)[0], graph(x), rtol=1e-3, atol=1e-3)
 
 
 class Fake(FloatBuilder):

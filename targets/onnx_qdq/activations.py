@@ -1,17 +1,18 @@
-"""An activation's expression, in the ONNX ops that it is made of."""
+"""An activation's expression, in the ONNX ops that it is made of, or else as a table."""
 
 from typing import Any
 
 import numpy as np
+import torch
 
 from hcompile.compiler.ir.expression import Expression
-from hcompile.errors import InputError
 from hcompile.targets.onnx_builder import OnnxBuilder
 
 # ATen ops whose arguments are those of the ONNX op.
 ALIKE = {name.lower(): name for name in "Abs Cos Div Erf Exp Log Mul Neg Pow Relu Sigmoid Sign Sin Sqrt Tanh".split()}  # noqa: SIM905
 ALIKE |= {"maximum": "Max", "clamp_min": "Max", "minimum": "Min", "clamp_max": "Min"}
 CLIPS = ("clamp", "clip", "hardtanh")
+HALF_TABLE, STEPS = 2**14, 1400  # entries lie 1 / STEPS apart in asinh(x), so they reach x = 60,000
 
 
 def activation(nodes: OnnxBuilder, function: Expression, source: str) -> str:
@@ -24,10 +25,10 @@ def activation(nodes: OnnxBuilder, function: Expression, source: str) -> str:
         match each.op, *map(emit, each.arguments):
             case ("x",):
                 return source
-            case name, x, *rest if name in ALIKE and len(rest) <= 1:
+            case name, x, *rest if name in ALIKE and len(rest) <= 1 and None not in rest:
                 return node(ALIKE[name], x, *rest)
-            case "add" | "sub" as name, a, b, alpha:
-                return node(name.title(), a, b if alpha == 1 else node("Mul", b, alpha))
+            case "add" | "sub" as name, a, b, *alpha:
+                return node(name.title(), a, b if alpha in ([], [1]) else node("Mul", b, *alpha))
             case name, x, low, high if name in CLIPS:
                 x = x if low is None else node("Max", x, low)
                 return x if high is None else node("Min", x, high)
@@ -58,6 +59,18 @@ def activation(nodes: OnnxBuilder, function: Expression, source: str) -> str:
                 return node("Div", 1, x)
             case "rsqrt", x:
                 return node("Div", 1, node("Sqrt", x))
-        raise InputError(f"onnx-qdq does not support the function {each.op} in this form; onnx-int8 does")
+        raise NotImplementedError
 
-    return emit(function)
+    try:
+        return emit(function)
+    except NotImplementedError:
+        return _looked_up(nodes, function, source)
+
+
+def _looked_up(nodes: OnnxBuilder, function: Expression, x: str) -> str:
+    """A negative index counts from the end, so that a runtime's rounding to bfloat16 is relative to x."""
+    points = np.sinh(np.r_[0 : HALF_TABLE + 1, -HALF_TABLE:0] / STEPS)
+    table = function(torch.from_numpy(points)).float().nan_to_num().numpy()
+    index = nodes("Round", nodes("Mul", nodes("Asinh", x), np.float32(STEPS)))
+    index = nodes("Clip", index, np.float32(-HALF_TABLE), np.float32(HALF_TABLE))
+    return nodes("Gather", table, nodes.cast(index, np.dtype(np.int32)))

@@ -12,7 +12,6 @@ from hcompile.compiler import ir
 from hcompile.compiler.ir import floatgraph
 from hcompile.compiler.ir.dataflow import users
 from hcompile.compiler.ir.floatgraph import FloatGraph, Shape
-from hcompile.errors import prefixed
 from hcompile.targets.onnx_builder import OnnxBuilder, ints
 from hcompile.targets.onnx_interface import Interface
 from hcompile.targets.onnx_qdq import attention, layers
@@ -39,8 +38,7 @@ def build_model(graph: FloatGraph) -> onnx.ModelProto:
             y = Tensor(interface.for_each_image(nodes, rows), shape, is_rows=True)
         else:
             as_rows = isinstance(op, ON_ROWS) or (not isinstance(op, ON_MAPS) and any(x.is_rows for x in given))
-            with prefixed(graph.labels[value]):
-                y = _emit(nodes, op, [arranged(nodes, x, as_rows) for x in given], shape)
+            y = _emit(nodes, op, [arranged(nodes, x, as_rows) for x in given], shape)
         tensors.append(settled(nodes, y) if y.remade and len(readers[value]) > 1 else y)
     for nodes.scope, (values, _) in graph.outputs.items():
         parts = [real(nodes, arranged(nodes, tensors[x], as_rows=True)) for x in values]
