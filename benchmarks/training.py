@@ -1,68 +1,89 @@
-"""mAP and processor time of trained, quantization-aware and closed-form heads, on the COCO validation images."""
+"""Parameters, float and integer mAP and processor time of each head on each set, with the default settings."""
 
 import tempfile
 from pathlib import Path
 
 import common
-from training_data import COCO, PAGE, compiled, float_matches, labelled, measured_on, start, timed, validation
+import torch
+from training_data import PAGE, measured_on, timed
 
 import hcompile
-from hcompile.compiler.ir.storage import weight_bytes
+from hcompile.compiler.frontend.checkpoint import read_checkpoint
+from hcompile.heads.loading import load_head
+from hcompile.settings import Given
+from hcompile.train import caching
 from hcompile.train.evaluation import evaluate, mean_precision
-from hcompile.verify.scoring import class_precisions, paired_interval, resampled_maps
+from hcompile.train.examples import open_training_set
+from hcompile.verify.scoring import class_precisions
 from hcompile.verify.tables import percentage
 
+BACKBONE, GRID, DEPTH, CALIBRATION_IMAGES = "facebook/dinov2-small", 32, 12, 48
+SETS = {
+    "aquarium": {split: (f"aquarium/{x}", f"aquarium/{x}") for split, x in (("train", "train"), ("val", "valid"))},
+    "COCO": {split: (f"coco/instances_{split}.json", f"coco/{split}") for split in ("train", "val")},
+}
+IMAGES = {"aquarium": 300, "COCO": 1000}
 RUNS = {
-    "train --head box32": (hcompile.train_head, {"head": "box32"}),
-    "fit": (hcompile.fit_head, {}),
-    "fit --neighbours mean": (hcompile.fit_head, {"neighbours": "mean"}),
-    "fit --neighbours mean,differences": (hcompile.fit_head, {"neighbours": "mean,differences"}),
-    "fit --head linear": (hcompile.fit_head, {"head": "linear"}),
+    "dilated": {},
+    "prototype": {"head": "prototype", "steps": 1000},
+    "box32": {"head": "box32", "steps": 1000},
+    "box32 --recipe sampled": {"head": "box32", "recipe": "sampled"},
 }
 
 
-def figures(matches):
-    at_half = class_precisions(matches)[:, 0]
-    return [percentage(mean_precision(matches)), percentage(at_half[at_half >= 0].mean())]
+def cached(arguments, name, split):
+    """The features that `train --backbone` would make. Making them is slow, so they are kept."""
+    labels, images = (arguments.data / "data" / each for each in SETS[name][split])
+    folder, views = arguments.features / "training" / name.lower() / split, caching.default_views(IMAGES[name])
+    if not (folder / "cache.json").exists():
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        options = {"grid": GRID, "blocks": caching.default_blocks(DEPTH), "views": views if split == "train" else 1}
+        hcompile.extract_features(images, BACKBONE, folder, annotations=labels, progress=True, **options)
+    return {"annotations": labels, "features": folder}
 
 
-def accuracy(arguments, examples, folder):
-    sample = common.checkpoint(arguments, COCO)
-    before = float_matches(sample, examples, activation="gelu")
-    draws = resampled_maps(before)
-    rows = [["made by", "parameters", "CPU seconds", "mAP %", "AP50 %", "against the sample (99% interval)"]]
-    rows.append(["the sample `box32`", "45,944", "", *figures(before), ""])
-    for number, (name, (make, options)) in enumerate(RUNS.items()):
-        with timed() as clock:
-            made = make(output=folder / f"{number}.pt", **labelled(arguments, "train"), **options)
-        matches = float_matches(made.path, examples)
-        change = paired_interval(draws, resampled_maps(matches), before)
-        against = f"{change.change:+.0%} ({change.low:+.0%}, {change.high:+.0%})"
-        rows.append([f"`{name}`", f"{made.parameters:,}", clock.seconds, *figures(matches), against])
-    common.publish(arguments, PAGE, "training", rows, measured_on())
+def measure(arguments, name, run, folder):
+    training = cached(arguments, name, "train")
+    with timed() as clock:
+        trained = hcompile.train_head(
+            output=folder / f"{name}-{run.replace(' ', '')}.pt", **training, **RUNS[run], progress=True
+        )
+    seen, scored = (
+        open_training_set(*each.values(), Given({}))[0] for each in (training, cached(arguments, name, "val"))
+    )
+    calib = seen.spread(CALIBRATION_IMAGES).images().contiguous().numpy()
+    with hcompile.load(
+        hcompile.compile_head(trained.path, "onnx-int8", trained.path.with_suffix(""), calib=calib).folder, threads=1
+    ) as head:
+        module = load_head(read_checkpoint(trained.path), head.program.manifest.settings)
+        floats, integers = (evaluate(each, scored, head.decoder) for each in (module, head))
+    at_half = class_precisions(integers)[:, 0]
+    shares = mean_precision(floats), mean_precision(integers), at_half[at_half >= 0].mean()
+    row = [
+        f"`{run}`",
+        name,
+        f"{trained.parameters:,}",
+        *map(percentage, shares),
+        f"{len(trained.losses):,}",
+        clock.seconds,
+    ]
+    print(*row, flush=True)
+    return row
 
 
-def few_bits(arguments, examples, trained):
-    aware = hcompile.train_head("box32", trained.with_stem("aware"), **labelled(arguments, "train"), weight_bits=2).path
-    rows = [["`box32`", "weight bytes", "integer mAP %", "AP50 %"]]
-    for name, path, settings in (
-        ("trained in float, compiled to 8 bits", trained, {}),
-        (
-            "trained in float, compiled with `--weight-bits 2 --fine-tune 0`",
-            trained,
-            {"weight_bits": 2, "fine_tune": 0},
-        ),
-        ("trained with `--weight-bits 2`", aware, {}),
-    ):
-        with compiled(arguments, path, **settings) as head:
-            rows.append(
-                [name, f"{weight_bytes(head.program.graph):,}", *figures(evaluate(head, examples, head.decoder))]
-            )
-    common.publish(arguments, PAGE, "bits", rows)
+def main():
+    parser = common.make_parser(__doc__)
+    parser.add_argument("--runs", nargs="+", choices=RUNS, default=list(RUNS))
+    parser.add_argument("--sets", nargs="+", choices=SETS, default=list(SETS))
+    parser.add_argument("--keep", type=Path, help="a folder to keep the heads in")
+    arguments = parser.parse_args()
+    torch.set_num_threads(1)
+    rows = [["head", "set", "parameters", "float mAP %", "integer mAP %", "integer AP50 %", "steps", "CPU seconds"]]
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = arguments.keep or Path(scratch)
+        rows += [measure(arguments, name, run, folder) for run in arguments.runs for name in arguments.sets]
+    common.publish(arguments, PAGE, "heads", rows, measured_on())
 
 
 if __name__ == "__main__":
-    arguments = start(__doc__)
-    with tempfile.TemporaryDirectory() as folder:
-        accuracy(arguments, validation(arguments), Path(folder))
-        few_bits(arguments, validation(arguments), Path(folder, "0.pt"))
+    main()

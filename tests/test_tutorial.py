@@ -24,8 +24,9 @@ def test_the_tutorial_ends_in_a_verified_lava_network(command, shared, tmp_path)
         for image in labels["images"]:
             (folder / image["file_name"]).write_bytes((source / image["file_name"]).read_bytes())
 
+    (tmp_path / "hcompile.toml").write_text("[train]\nviews = 2\nsteps = 200\n")
     lines = "".join(re.findall(r"```sh\n(.*?)```", TUTORIAL.read_text(), re.DOTALL)).splitlines()
-    assert len(lines) <= 4
+    assert len(lines) == 3
     for line in lines:
         program, *arguments = shlex.split(line.replace("--grid 32", "--grid 12"))
         status, output, complaint = command(*arguments)
@@ -35,3 +36,5 @@ def test_the_tutorial_ends_in_a_verified_lava_network(command, shared, tmp_path)
     assert report["images"] == IMAGES["valid"] and report["mismatches"] == {"spiking": 0}
     assert report["heads"]["spiking"]["mAP"] == report["heads"]["integer"]["mAP"] > 0
     assert report["verdict"] != "fail" and "jellyfish" in json.loads((tmp_path / "network/classes.json").read_text())
+    page = (tmp_path / "parity/report.html").read_text()
+    assert "data:image/jpeg" in page and "spiking" in page

@@ -1,0 +1,123 @@
+"""The default head, and the task-aligned objective that it learns by."""
+
+import math
+
+import numpy as np
+import pytest
+import reference
+import torch
+from synthetic import CHANNELS, GRID, coco_map, compiled, write_labelled
+
+import hcompile
+from hcompile.compiler.frontend.checkpoint import read_checkpoint
+from hcompile.data.dataset import Box, Sample
+from hcompile.heads.base import Layout
+from hcompile.heads.loading import load_head
+from hcompile.heads.models import LAYOUTS, count_parameters, make_head
+from hcompile.settings import Settings
+from hcompile.train.alignment import Aligned, choose
+from hcompile.train.examples import make_decoder
+
+STACKED = Layout(**vars(LAYOUTS["dilated"]) | {"blocks": 2})
+
+
+@pytest.fixture(scope="module")
+def model(labelled, tmp_path_factory):
+    return hcompile.train_head(output=tmp_path_factory.mktemp("dilated") / "model.pt", **labelled, steps=150).path
+
+
+def test_it_has_under_100k_parameters_on_one_block_or_two():
+    heads = make_head(LAYOUTS["dilated"], 384, 80, Settings()), make_head(STACKED, 768, 80, Settings())
+    assert list(map(count_parameters, heads)) == [69_973, 94_549]
+
+
+def test_its_norms_fold_away_without_changing_its_outputs():
+    torch.manual_seed(0)
+    head, features = make_head(STACKED, 8, 3, Settings()), torch.randn(4, 8, 5, 7) * torch.rand(8, 1, 1) * 9 + 3
+    features[:, 5] = 2  # a channel with no deviation
+    names = list(head.state_dict())
+    with head.training_form(features), torch.no_grad():
+        for each in head.parameters():
+            each += 0.1 * torch.randn_like(each)
+        head(features)
+        before = head.eval()(features)
+    assert list(head.state_dict()) == names
+    torch.testing.assert_close(head(features), before, atol=1e-4, rtol=1e-4)
+
+
+def iou(a, b):
+    shared = max(0, min(a[2], b[2]) - max(a[0], b[0])) * max(0, min(a[3], b[3]) - max(a[1], b[1]))
+    union = (a[2] - a[0]) * (a[3] - a[1]) + (b[2] - b[0]) * (b[3] - b[1]) - shared
+    hull = (max(a[2], b[2]) - min(a[0], b[0])) * (max(a[3], b[3]) - min(a[1], b[1]))
+    return shared / union, shared / union - (hull - union) / hull
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_the_aligned_loss_is_what_its_description_says(seed):
+    """Location by location, in plain Python."""
+    random, units = np.random.default_rng(seed), ("pixels", "strides")[seed % 2]
+    unit, centres = (1, 16)[seed % 2], [(16 * x + 8, 16 * y + 8) for y in range(6) for x in range(7)]
+    classes, quality = random.normal(-1, 1, (3, 42, 2)), random.normal(size=(3, 42))
+    logs = random.normal(3, 0.4, (3, 42, 4)) - math.log(unit)
+    boxes = [[(*random.uniform(0, 40, 2), *random.uniform(17, 55, 2), k % 2) for k in range(n)] for n in (3, 0, 2)]
+    scores = 1 / (1 + np.exp(-classes)) / (1 + np.exp(-quality))[..., None]
+    targets, chosen, spread = np.zeros_like(scores), {}, 0
+    for image, (x, y, width, height, kind) in ((k, box) for k, each in enumerate(boxes) for box in each):
+        inside = {}
+        for place, (u, v) in enumerate(centres):
+            if x <= u <= x + width and y <= v <= y + height:
+                found = np.array([u, v, u, v]) + np.exp(logs[image, place]) * unit * [-1, -1, 1, 1]
+                near = math.exp(-2 * ((2 * (u - x) / width - 1) ** 2 + (2 * (v - y) / height - 1) ** 2))
+                inside[place] = (*iou(found, (x, y, x + width, y + height)), near)
+        spread += sum((1 - giou) * near for _, giou, near in inside.values()) / sum(x[2] for x in inside.values()) / 5
+        merits = {place: scores[image, place, kind] ** 0.5 * each[0] ** 4 for place, each in inside.items()}
+        nine = sorted(merits, key=merits.get)[-9:]
+        for place in nine:
+            wanted = merits[place] / max(merits.values()) * max(inside[each][0] for each in nine)
+            chosen[image, place] = max(chosen.get((image, place), ()), (*inside[place][:2], wanted, kind))
+    for (image, place), (_, _, wanted, kind) in chosen.items():
+        targets[image, place, kind] = wanted
+    entropy = -targets * np.log(scores) - (1 - targets) * np.log(1 - scores)
+    placed = 2 * sum((1 - giou) * wanted for _, giou, wanted, _ in chosen.values())
+    wanted = [(entropy * (scores - targets) ** 2).sum() / targets.sum(), placed / targets.sum() + spread]
+
+    objective = Aligned([0, 1], make_decoder(Settings(grid=(6, 7), box_units=units), 1))
+    samples = [Sample(0, "a", (112, 96), [Box(box[4], *box[:4], 1) for box in each]) for each in boxes]
+    found = objective.image_losses([torch.tensor(each).float() for each in (classes, logs, quality)], samples)
+    np.testing.assert_allclose(found, wanted, rtol=1e-3)
+
+
+def test_a_box_that_is_labelled_twice_takes_each_location_once():
+    box, location, _ = choose(torch.full((2, 12), 0.5), torch.linspace(0.1, 0.9, 12).repeat(2, 1), torch.tensor([0, 0]))
+    assert set(box.tolist()) == {0} and sorted(location.tolist()) == list(range(3, 12))
+
+
+@pytest.mark.parametrize("boxes", [[], [Box(0, 17, 17, 3, 3, 9)]])
+def test_images_with_no_box_or_one_between_locations_are_learned(boxes):
+    outputs = [torch.zeros(1, 4, *width, requires_grad=True) for width in ([1], [4], [])]
+    objective = Aligned([0], make_decoder(Settings(grid=(2, 2)), 1))
+    objective.image_losses(outputs, [Sample(0, "a", (32, 32), boxes)]).sum().backward()
+    assert all(each.grad.isfinite().all() for each in outputs) and outputs[0].grad.any()
+    assert outputs[1].grad[0].any(1).tolist() == [False, False, False, bool(boxes)]
+
+
+@pytest.mark.slow
+def test_features_of_any_scale_are_learned_alike(model, tmp_path):
+    sets = [write_labelled(tmp_path / "train"), write_labelled(tmp_path / "val", 16, seed=1)]
+    plain = coco_map(compiled(model, calib=sets[0]["features"]), sets[1])
+    for each in sets:
+        np.save(each["features"], np.load(each["features"]).astype(np.float32) * 300 + 500)
+    scaled = hcompile.train_head(output=tmp_path / "scaled.pt", **sets[0], steps=150).path
+    assert plain > 0.4 and coco_map(compiled(scaled, calib=sets[0]["features"]), sets[1]) == pytest.approx(
+        plain, abs=0.1
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("grid", "target"), [((1, 1), "onnx-int8"), ((3, 11), "lava"), ((21, 6), "onnx-int8")])
+def test_it_compiles_for_grids_that_it_was_not_trained_on(model, grid, target, tmp_path):
+    assert grid != GRID
+    features = np.random.default_rng(0).normal(0, 0.5, (2, CHANNELS, *grid)).astype(np.float32)
+    with hcompile.load(hcompile.compile_head(model, target, tmp_path / "head", grid=grid).folder) as head:
+        wanted = load_head(read_checkpoint(model), head.program.manifest.settings).requires_grad_(False)
+        assert max(reference.errors(head(features), [each.numpy() for each in wanted(torch.tensor(features))])) < 0.1
