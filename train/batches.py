@@ -12,7 +12,7 @@ from hcompile.errors import InputError
 from hcompile.heads.base import Outputs
 from hcompile.heads.models import CofiberHead
 from hcompile.train.examples import Examples
-from hcompile.train.objectives import Criterion, Objective
+from hcompile.train.objectives import Fcos, Objective
 from hcompile.train.recipe import Recipe
 
 POSITIVE_SHARE = 0.25
@@ -46,10 +46,10 @@ class Pool:
     """Some images' inputs in float16, band by band, with their targets."""
 
     @torch.no_grad()
-    def __init__(self, head: CofiberHead, examples: Examples, objective: Criterion, device: str) -> None:
+    def __init__(self, head: CofiberHead, examples: Examples, objective: Fcos, device: str) -> None:
         for index, sample in enumerate(examples.samples):
             inputs = head.inputs(examples.image(index).to(device))
-            targets, holds = objective.targets(sample, inputs)
+            targets, holds = objective.targets(sample)
             if not index:
                 self.inputs = [rows.new_empty(len(examples), *rows.shape[1:], dtype=torch.half) for rows in inputs]
                 self.targets = inputs[0].new_empty(len(examples), *targets.shape)
@@ -86,11 +86,11 @@ class Pool:
 class SampledLocations:
     """Draws from all the images at once if they fit in memory, and else from one shuffled chunk after another."""
 
-    def __init__(self, head: CofiberHead, examples: Examples, objective: Criterion, recipe: Recipe) -> None:
+    def __init__(self, head: CofiberHead, examples: Examples, objective: Fcos, recipe: Recipe) -> None:
         self.examples, self.objective, self.recipe = examples, objective, recipe
         with torch.no_grad():
             inputs = head.inputs(examples.image(0).to(recipe.device))
-            size = 2 * sum(rows.numel() for rows in inputs) + objective.targets(examples.samples[0], inputs)[0].nbytes
+            size = 2 * sum(rows.numel() for rows in inputs) + objective.targets(examples.samples[0])[0].nbytes
         self.chunks = math.ceil(len(examples) / max(1, recipe.memory * 10**6 // size))
         self.held: dict[int, Pool] = {}
 

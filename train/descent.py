@@ -2,7 +2,7 @@
 
 import copy
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -13,8 +13,7 @@ from torch import Tensor, nn
 from hcompile.compiler.frontend.tensorfile import load_safely
 from hcompile.errors import InputError
 from hcompile.outputs import replacing_file
-from hcompile.train.batches import Minibatch, StepLosses
-from hcompile.train.objectives import Criterion
+from hcompile.train.batches import StepLosses
 from hcompile.train.recipe import GRADIENT_LIMIT, Recipe, learning_rate
 
 FORMAT_VERSION = 2
@@ -80,10 +79,6 @@ def make_optimiser(head: nn.Module, recipe: Recipe) -> torch.optim.AdamW:
     return torch.optim.AdamW(listed, recipe.learning_rate, fused=True)
 
 
-def take_step(optimiser: torch.optim.Optimizer, objective: Criterion, batch: Minibatch) -> list[float]:
-    return minimise(optimiser, objective.losses(*batch))
-
-
 def minimise(optimiser: torch.optim.Optimizer, losses: Tensor) -> list[float]:
     """One step."""
     if not losses.sum().isfinite():
@@ -94,13 +89,6 @@ def minimise(optimiser: torch.optim.Optimizer, losses: Tensor) -> list[float]:
     nn.utils.clip_grad_norm_(parameters, GRADIENT_LIMIT, foreach=True)
     optimiser.step()
     return losses.tolist()
-
-
-def scheduled(optimiser: torch.optim.Optimizer, recipe: Recipe, start: int, steps: int) -> Iterator[int]:
-    for step in range(start, steps):
-        for group in optimiser.param_groups:
-            group["lr"] = learning_rate(recipe, step, steps) * group["share"]
-        yield step
 
 
 def descend(
@@ -118,7 +106,9 @@ def descend(
     parts = {"head": head, "optimiser": optimiser, "average": average, "best": best}
     history, between = resume.restore(phase, parts), max(steps // VALIDATIONS, LEAST_STEPS_BETWEEN)
     pairs = list(zip(average.state_dict().values(), head.state_dict().values(), strict=True))
-    for step in scheduled(optimiser, recipe, len(history.losses), steps):
+    for step in range(len(history.losses), steps):
+        for group in optimiser.param_groups:
+            group["lr"] = learning_rate(recipe, step, steps) * group["share"]
         history.losses.append(minimise(optimiser, losses_at(head, step, steps)))
         for averaged, latest in pairs:
             if averaged.is_floating_point():

@@ -21,7 +21,7 @@ from hcompile.errors import InputError
 from hcompile.files import StrPath
 from hcompile.provenance import BackboneRecord
 from hcompile.runtime.decode import Decoder
-from hcompile.settings import Given, Settings
+from hcompile.settings import NETWORK_ONLY, Given, Settings
 from hcompile.terminal import complain
 
 GRID = (32, 32)  # for images, where none is given
@@ -156,6 +156,7 @@ def open_training_set(
 ) -> tuple[Examples, Settings]:
     """With a new head's settings. Those take their grid from the features, and their letterbox too from a cache."""
     given.refuse(["channels", "outputs"], "it is for reading someone else's head")
+    given.refuse([*NETWORK_ONLY, "with_backbone"], "it is for compiling")
     if given.get("box_form", "logs") != "logs":
         raise InputError("the heads that are made here give logs of distances, so box_form cannot be another")
     default_grid = GRID if features is None else None

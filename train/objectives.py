@@ -1,4 +1,4 @@
-"""What a head is trained towards: a row of targets for each location, and a loss on any set of locations."""
+"""What a head is trained towards, and the objectives whose targets are fixed for each location."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,27 +11,15 @@ from torch import Tensor
 
 from hcompile.data.dataset import Sample
 from hcompile.heads.base import Outputs
-from hcompile.heads.models import CofiberHead
 from hcompile.runtime.decode import Decoder
 from hcompile.train.assignment import Assigned, assign_fcos, assign_heat, boxes_in_frame
 
 FOCAL_ALPHA = 0.25
-NOTABLE_SCORE = 0.05
 
 
 class Objective(Protocol):
     def image_losses(self, outputs: Outputs, samples: Sequence[Sample]) -> Tensor:
         """For a batch of whole images: the losses of classes, of boxes and, if it has its own, of centerness."""
-
-
-class Criterion(Protocol):
-    """An objective whose targets are fixed, so that locations can be sampled."""
-
-    def targets(self, sample: Sample, inputs: Sequence[Tensor] | None) -> tuple[Tensor, Tensor]:
-        """[L, T] for one image, and which of its locations hold something."""
-
-    def losses(self, outputs: Outputs, targets: Tensor, weights: Tensor) -> Tensor:
-        """For classes, boxes and centerness. Each location stands for `weights` of its kind."""
 
 
 @dataclass(frozen=True)
@@ -44,11 +32,13 @@ class Fcos:
     def assign(self, sample: Sample) -> Assigned:
         return assign_fcos(*boxes_in_frame(sample, self.category_ids, self.decoder), self.decoder)
 
-    def targets(self, sample: Sample, inputs: Sequence[Tensor] | None) -> tuple[Tensor, Tensor]:
+    def targets(self, sample: Sample) -> tuple[Tensor, Tensor]:
+        """[L, T] for one image, and which of its locations hold something."""
         assigned = self.assign(sample)
         return torch.from_numpy(np.column_stack(assigned)).float(), torch.from_numpy(assigned.class_index >= 0)
 
     def losses(self, outputs: Outputs, targets: Tensor, weights: Tensor) -> Tensor:
+        """On any set of locations, each of which stands for `weights` of its kind."""
         class_logits, box_logs, centerness = outputs
         at = torch.nonzero(targets[:, 0] >= 0)[:, 0]
         own, quality = class_logits[at, targets[at, 0].long()], targets[at, 5]
@@ -60,7 +50,7 @@ class Fcos:
 
     def image_losses(self, outputs: Outputs, samples: Sequence[Sample]) -> Tensor:
         classes, boxes, centerness = (each.flatten(0, 1) for each in outputs)
-        targets = torch.cat([self.targets(sample, None)[0] for sample in samples]).to(classes.device)
+        targets = torch.cat([self.targets(sample)[0] for sample in samples]).to(classes.device)
         return self.losses((classes, boxes, centerness), targets, targets.new_ones(len(targets)))
 
     def scoring_losses(self, background: Tensor, own: Tensor, centerness: Tensor, quality: Tensor) -> Tensor:
@@ -79,32 +69,6 @@ class Heatmap(Fcos):
         peaks = (quality == 1).float()
         classes = background + (1 - quality) ** 4 @ _focal(own) + peaks @ _focal(-own)
         return F.pad(classes[None] / peaks.sum().clamp(min=1), (0, 1))
-
-
-@dataclass(frozen=True)
-class Imitation:
-    """Another head's outputs, where they matter to its detections. It needs no labels."""
-
-    teacher: CofiberHead
-
-    def targets(self, sample: Sample, inputs: Sequence[Tensor] | None) -> tuple[Tensor, Tensor]:
-        assert inputs is not None
-        class_logits, box_logs, centerness = (each[0] for each in self.teacher.predict(inputs))
-        score = class_logits.amax(1).sigmoid() * centerness.sigmoid()
-        return torch.column_stack([score, box_logs, centerness, class_logits.sigmoid()]), score > NOTABLE_SCORE
-
-    def losses(self, outputs: Outputs, targets: Tensor, weights: Tensor) -> Tensor:
-        class_logits, box_logs, centerness = outputs
-        emphasis = weights * targets[:, 0] ** 2
-        classes = (
-            weights @ F.binary_cross_entropy_with_logits(class_logits, targets[:, 6:], reduction="none").sum(1) / 4
-        )
-        errors = box_logs - targets[:, 1:5]
-        if self.teacher.settings.box_form == "distances":  # as a share of the box, which is what logarithms measure
-            errors = errors / targets[:, 1:5].abs().mean(1, keepdim=True).clamp(min=1e-3)
-        boxes = emphasis @ errors.square().mean(1)
-        centred = emphasis @ (centerness - targets[:, 5]).square() / 4
-        return torch.stack([classes, boxes, centred]) / emphasis.sum().clamp(min=1e-6)
 
 
 def giou_loss(box_logs: Tensor, wanted_logs: Tensor) -> Tensor:

@@ -16,7 +16,7 @@ GRADIENT_LIMIT = 5.0
 DRAWS_AN_IMAGE = 256  # locations, in an epoch of the sampled recipe
 LEAST_IMAGES = 500  # a smaller set is trained for as long as one of this size
 DECAY, DECAY_STEPS = 7.0, 1000  # learning rate x weight decay x steps, for runs of at least this many steps
-STEPS_A_ROOT, MOST_STEPS, LEAST_EPOCHS = 300, 10_000, 4  # of the aligned recipe; a root is that of the images
+STEPS_A_ROOT, MOST_STEPS, LEAST_EPOCHS = 300, 6000, 4  # of the aligned recipe; a root is that of the images
 EPOCHS = 8  # of the others
 
 Count = Annotated[int, Meta(ge=1, le=10**9)]

@@ -76,7 +76,7 @@ def gather(head: CofiberHead, examples: Examples, seed: int, progress: bool) -> 
     positives, background = Moments(width, 5 + head.classes), Moments(width, 0)
     for index in counted("fit", range(len(examples)), progress):
         rows = torch.cat(head.inputs(examples.image(index)), 1)[0]
-        targets, holds = objective.targets(examples.rows[index][0], None)
+        targets, holds = objective.targets(examples.rows[index][0])
         found = targets[holds]
         positives.add(
             rows[holds], torch.cat([found[:, 1:], F.one_hot(found[:, 0].long(), head.classes)], 1), found[:, 5]
