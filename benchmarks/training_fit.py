@@ -1,4 +1,4 @@
-"""mAP and processor time of trained, quantization-aware and closed-form heads, on the COCO validation images."""
+"""mAP and processor time of the quickest ways to make a head, and of quantization-aware training, on the COCO validation images."""
 
 import tempfile
 from pathlib import Path
@@ -13,7 +13,7 @@ from hcompile.verify.scoring import class_precisions, paired_interval, resampled
 from hcompile.verify.tables import percentage
 
 RUNS = {
-    "train --head box32": (hcompile.train_head, {"head": "box32"}),
+    "train --recipe sampled": (hcompile.train_head, {"recipe": "sampled"}),
     "fit": (hcompile.fit_head, {}),
     "fit --neighbours mean": (hcompile.fit_head, {"neighbours": "mean"}),
     "fit --neighbours mean,differences": (hcompile.fit_head, {"neighbours": "mean,differences"}),
@@ -43,7 +43,8 @@ def accuracy(arguments, examples, folder):
 
 
 def few_bits(arguments, examples, trained):
-    aware = hcompile.train_head("box32", trained.with_stem("aware"), **labelled(arguments, "train"), weight_bits=2).path
+    options = labelled(arguments, "train") | {"recipe": "sampled", "weight_bits": 2}
+    aware = hcompile.train_head("box32", trained.with_stem("aware"), **options).path
     rows = [["`box32`", "weight bytes", "integer mAP %", "AP50 %"]]
     for name, path, settings in (
         ("trained in float, compiled to 8 bits", trained, {}),
