@@ -16,7 +16,7 @@ from hcompile.outputs import DRAFTS, files_in
 from hcompile.provenance import BackboneRecord, Number
 from hcompile.settings import Side
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 INDEX = "cache.json"
 MOST_VIEWS = 100
 
@@ -108,3 +108,6 @@ def _check_same_features(folder: Path, found: Index, wanted: Index) -> None:
             f"the cache {folder} was made with {found.record}, which gives other features than {wanted.record}; "
             "choose another folder with -o"
         )
+    if wanted.record.compiled != found.record.compiled:
+        how = "with" if found.record.compiled else "without"
+        raise InputError(f"the cache {folder} was made {how} --compiled; choose another folder with -o")

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import statistics
 import time
 from contextlib import nullcontext
 from pathlib import Path
@@ -17,6 +18,8 @@ from hcompile.files import write_array, write_json
 from hcompile.outputs import DRAFTS, replacing_file, sole_writer
 from hcompile.runtime import shards
 from hcompile.terminal import counted, say
+
+TIMED = 5  # images
 
 Work = dict[Path, tuple[int, View | None]]  # for each file: an image's position, and the view of it
 
@@ -81,10 +84,12 @@ def index_for(images: Features, folder: Path, views: int) -> tuple[Index, list[i
 
 
 def _compute(images: Features, work: Work, folder: Path, progress: bool) -> dict[int, str]:
-    """Returns the fault of each image that has one. The first to succeed shows what the rest will take."""
+    """Returns the fault of each image that has one. The first few show what the rest will take."""
     assert images.read_view
     faults: dict[int, str] = {}
-    is_first = True
+    seconds: list[float] = []
+    if work:
+        images.start()
     for path, (position, view) in counted("features", work.items(), progress):
         started = time.monotonic()
         try:
@@ -92,23 +97,24 @@ def _compute(images: Features, work: Work, folder: Path, progress: bool) -> dict
         except InputError as error:
             faults[position] = str(error)
             continue
-        if is_first:
-            _forecast(folder, len(work), features.nbytes, time.monotonic() - started, progress)
-            is_first = False
+        seconds.append(time.monotonic() - started)
+        needed = len(work) * features.nbytes
+        if len(seconds) == 1 and needed > (free := shutil.disk_usage(folder).free):
+            raise InputError(
+                f"the cache {folder} needs {_size(needed)} more, and its disk has {_size(free)} free; "
+                "put it on another disk, or use a lower --limit"
+            )
+        if progress and len(seconds) == min(TIMED, len(work)):
+            wait = about(len(work) * statistics.median(seconds))  # the first may be in memory, or slow to start
+            with tqdm.external_write_mode():
+                say(f"Caching {len(work):,} feature grids in {folder}: {_size(needed)} of disk, and {wait}")
         with replacing_file(path) as draft:
             write_array(draft, features)
     return faults
 
 
-def _forecast(folder: Path, count: int, size: int, seconds: float, progress: bool) -> None:
-    needed, free = (tqdm.format_sizeof(each, "B") for each in (count * size, shutil.disk_usage(folder).free))
-    if count * size > shutil.disk_usage(folder).free:
-        raise InputError(
-            f"the cache {folder} needs {needed} more, and its disk has {free} free; "
-            "put it on another disk, or use a lower --limit"
-        )
-    if progress:
-        say(f"Caching {count:,} feature grids in {folder}: {needed} of disk, and {about(count * seconds)}")
+def _size(count: int) -> str:
+    return tqdm.format_sizeof(count, "B")
 
 
 def about(seconds: float) -> str:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from hcompile.data.cache import INDEX, check_cache_output, resumed
 from hcompile.data.extraction import fill_cache, index_for
-from hcompile.data.features import open_features
+from hcompile.data.features import Features, open_features
 from hcompile.errors import InputError, writing
 from hcompile.provenance import LAST
 from hcompile.terminal import say
@@ -27,10 +27,27 @@ def default_views(images: int) -> int:
     return min(math.ceil(WANTED_VIEWS / images), MOST_VIEWS)
 
 
-def cached(examples: Examples, folder: Path, name: str, views: int, progress: bool) -> Examples:
+def cache_sets(
+    training: Examples, validation: Examples | None, folder: Path, views: int | None, compiled: bool, progress: bool
+) -> tuple[Examples, Examples | None]:
+    """The same images, read from a cache where a backbone was to make their features."""
+    if not training.features.backbone and not (validation and validation.features.backbone):
+        return training, validation
+    from hcompile.compiled_backbone import CompiledBackbone  # Brevitas takes a second to import
+
+    with CompiledBackbone(training.features, progress) as in_c:
+
+        def stored(examples: Examples, name: str, count: int) -> Examples:
+            if not (images := examples.features).backbone:
+                return examples
+            return _cached(examples, in_c(images) if compiled else images, folder, name, count, progress)
+
+        training = stored(training, "train", default_views(len(training)) if views is None else views)
+        return training, validation and stored(validation, "val", 1)
+
+
+def _cached(examples: Examples, images: Features, folder: Path, name: str, views: int, progress: bool) -> Examples:
     """From the first of `name`, `name`-2 and so on that is new, or has such features of these images."""
-    if not (images := examples.features).backbone:
-        return examples
 
     def suits(place: Path) -> bool:
         wanted = index_for(images, place, views)[0]

@@ -47,6 +47,7 @@ def train_head(
     backbone: BackboneLike | None = None,
     blocks: str | Sequence[int] | None = None,
     views: int | None = None,
+    compiled: bool = False,
     cache: StrPath | None = None,
     val_annotations: StrPath | None = None,
     val_features: FeaturesLike | None = None,
@@ -74,7 +75,7 @@ def train_head(
     if not val_annotations:
         _refuse("it needs --val-annotations", val_features=val_features, val_images=val_images)
     if features is not None:
-        _refuse("the --features are made already", blocks=blocks, views=views)
+        _refuse("the --features are made already", blocks=blocks, views=views, compiled=compiled or None)
     if features is not None and (val_features is not None or not val_annotations):
         _refuse("no features are made", cache=cache)
     parent = read_checkpoint(Path(start)) if start else None
@@ -90,9 +91,9 @@ def train_head(
     examples, settings = open_training_set(
         annotations, features, given, limit, backbone=inherited.backbone, images=images, reader=reader, blocks=stacked
     )
-    named = val_annotations and open_validation_set(
-        val_annotations, val_features, examples, settings, val_images, reader
-    )
+    named = None
+    if val_annotations:
+        named = open_validation_set(val_annotations, val_features, examples, settings, val_images, reader)
     reader.check_backbone(examples.features.record)
     settings, weight_bits = settings_for(layout, settings), given.get("weight_bits")
     source = load_head(parent, settings) if parent else None
@@ -102,12 +103,8 @@ def train_head(
     saving.check_output(path, "train", plot)
     complain(*inherited.notes)
 
-    folder, views = Path(cache or caching.FOLDER), caching.default_views(len(examples)) if views is None else views
-    examples = caching.cached(examples, folder, "train", views, progress)
-    if named:
-        learned, validation = examples, caching.cached(named, folder, "val", 1, progress).apart_from(examples)
-    else:
-        learned, validation = hold_out(examples, recipe.seed)
+    examples, named = caching.cache_sets(examples, named, Path(cache or caching.FOLDER), views, compiled, progress)
+    learned, validation = (examples, named.apart_from(examples)) if named else hold_out(examples, recipe.seed)
     choices = head, settings, recipe, weight_bits, parent and parent.sha256, len(learned.with_views())
     run = learned.digest(*choices, validation.digest())
     resume = ResumeCheckpoint(path.with_name(f"{path.name}.{run}.resume"))

@@ -9,6 +9,7 @@ from hcompile.terminal import say
 def add_blocks_and_views(parser: Parser, blocks: str, views: str) -> None:
     parser.option("--blocks", "LIST", f"the backbone's blocks to stack, from 0, as in 2,last (default: {blocks})")
     parser.option("--views", "N", f"each image itself, and N - 1 augmented copies (default: {views})", type=int)
+    parser.option("--compiled", None, "compile the backbone to C first: quicker for many images", action="store_true")
 
 
 def add_options(parser: Parser) -> None:
