@@ -1,4 +1,4 @@
-"""mAP and processor time of the quickest ways to make a head, and of quantization-aware training, on the COCO validation images."""
+"""mAP and processor time of the quickest heads to make, and of quantization-aware training, on COCO."""
 
 import tempfile
 from pathlib import Path

@@ -256,8 +256,8 @@ def test_a_damaged_cache_is_refused(images, tmp_path):
         with pytest.raises(InputError, match=r"\.npy"):
             stacked(tmp_path / "cache")
     with edited_json(tmp_path / "cache/cache.json") as index:
-        index["format_version"] = 2
-    with pytest.raises(InputError, match="format version 2"):
+        index["format_version"] = 9
+    with pytest.raises(InputError, match="format version 9"):
         stacked(tmp_path / "cache")
 
 
