@@ -314,7 +314,7 @@ def looped():
         (STATE | {"neck.weight": torch.ones(48)}, "neck.weight"),
         (STATE | {"x": torch.ones(1).expand(10**6, 10**6)}, "more than"),
         (STATE | {"x": torch.sparse_coo_tensor(size=(10**6, 10**6), check_invariants=True)}, "more than"),
-        (STATE | {"hcompile": {"format_version": 2}}, "format 1"),
+        (STATE | {"hcompile": {"format_version": 3}}, "format 1 or 2"),
         (STATE | {"hcompile": {"activation": "relu"}}, "records the activation relu"),
         (STATE | {"hcompile": {"strid": 8}}, "strid"),
         (STATE | {"scale_params": torch.ones(2)}, "3 norms, 2 box scales"),

@@ -38,7 +38,7 @@ def test_every_head_of_a_checkpoint_runs_and_is_reported(command, tiny, data, tm
     options = flags(data | {"calib": tiny / "calib.npy", "activation": "gelu", "limit": 6})
     status, printed, _ = command("verify", tiny / "model.pt", *options)
     report = json.loads((tmp_path / "parity/report.json").read_text())
-    assert (status, report["verdict"], report["images"], report["format_version"]) == (0, "unproven", 6, 1)
+    assert (status, report["verdict"], report["images"], report["format_version"]) == (0, "unproven", 6, 2)
     assert list(report["heads"]) == ["float", "integer", "onnx", "spiking"]
     assert report["mismatches"] == {"onnx": 0, "spiking": 0}
     assert report["heads"]["spiking"]["mAP"] == report["heads"]["integer"]["mAP"] > 0.1

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from hcompile.compiler.frontend.exported.archive import is_archive, read_archive
-from hcompile.compiler.frontend.exported.calls import Exported, read_listing
+from hcompile.compiler.frontend.exported.calls import Exported, Listing
 from hcompile.compiler.frontend.tensorfile import load_safely
 from hcompile.compiler.frontend.weights import find_weights
 from hcompile.errors import InputError, prefixed, reading
@@ -18,7 +18,7 @@ from hcompile.files import sha256
 from hcompile.outputs import replacing_file
 from hcompile.provenance import Provenance
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 RECORD_KEY = "hcompile"
 MAX_VALUES = 2**25
 
@@ -39,7 +39,7 @@ class Checkpoint:
 class _Record(msgspec.Struct):
     """All else in the record is a setting."""
 
-    format_version: int = FORMAT_VERSION
+    format_version: int = 1
     class_names: list[str] | None = None
     category_ids: list[int] | None = None
     training: dict[str, Any] = {}
@@ -57,11 +57,11 @@ def read_checkpoint(path: Path) -> Checkpoint:
     if not isinstance(content, Mapping):
         raise InputError(f"{path} holds a {type(content).__name__}, not a state dict")
     fields = content.get(RECORD_KEY, {})
-    if not isinstance(fields, Mapping) or fields.get("format_version", FORMAT_VERSION) != FORMAT_VERSION:
-        raise InputError(f"{path}: its {RECORD_KEY!r} entry is not a dict of settings in format {FORMAT_VERSION}")
+    if not isinstance(fields, Mapping) or fields.get("format_version", 1) not in (1, FORMAT_VERSION):
+        raise InputError(f"{path}: its {RECORD_KEY!r} entry is not a dict of settings in format 1 or {FORMAT_VERSION}")
     with reading(f"the {RECORD_KEY!r} entry of {path}", msgspec.MsgspecError):
         record = msgspec.convert(fields, _Record)
-        listing = record.program and read_listing(record.program[0])
+        listing = record.program and _read_listing(record.program[0], record.format_version)
         if record.program and not all(isinstance(each, torch.Tensor) for each in record.program[1].values()):
             raise ValueError("its program's constants are not tensors")
     if record.program:
@@ -79,6 +79,13 @@ def read_checkpoint(path: Path) -> Checkpoint:
         Exported(listing, record.program[1]) if record.program and listing else None,
         msgspec.structs.replace(record.provenance, notes=[*record.provenance.notes, *notes]),
     )
+
+
+def _read_listing(text: str, version: int) -> Listing:
+    fields = msgspec.json.decode(text, type=dict)
+    if version == 1:  # it held one `input`, and that input's `shape`
+        fields.setdefault("inputs", [{"name": fields.get("input"), "shape": fields.get("shape")}])
+    return msgspec.convert(fields, Listing)
 
 
 def write_checkpoint(

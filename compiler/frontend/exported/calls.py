@@ -69,13 +69,6 @@ class Listing(msgspec.Struct):
         return tuple(self.inputs[0].shape)
 
 
-def read_listing(text: str) -> Listing:
-    """Checkpoints of release 0.1.0 hold one `input` and its `shape`."""
-    fields = msgspec.json.decode(text, type=dict)
-    single = [{"name": fields.get("input"), "shape": fields.get("shape")}]
-    return msgspec.convert({"inputs": single} | fields, Listing)
-
-
 @dataclass(frozen=True)
 class Exported:
     listing: Listing
