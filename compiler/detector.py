@@ -21,6 +21,10 @@ class NotAHead(InputError):
     """A model whose outputs are not a head's three. It may still compile as a network."""
 
 
+class UnusualHead(NotAHead):
+    """One that is all but a head, and was most likely meant as one."""
+
+
 class Band(NamedTuple):
     """One part of each output. Its locations lie `reduction` input cells apart."""
 

@@ -94,8 +94,8 @@ def lower_and_check(job: CompileJob, planner: Planner, plan: Plan, target: str |
 
 
 def compile_network(job: CompileJob, targets: Sequence[str], progress: bool) -> Program:
-    assert job.images
-    network = quantize_network(job.graph, Maps(job.images, job.graph, job.specs), job.settings, progress)
+    images = None if job.images is None else Maps(job.images, job.graph, job.specs)
+    network = quantize_network(job.graph, images, job.settings, progress)
     program = job.program(network.graph, None if all(map(is_exact, targets)) else network.fake_quantized())
     errors = {job.specs[name].name: error for name, error in network.errors.items()}
     return program.with_manifest(plan=network.plan, errors=errors)

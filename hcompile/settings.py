@@ -81,7 +81,7 @@ class _HeadSettings(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_
     ] = "gptq"
     fine_tune: Annotated[
         Annotated[int, Meta(ge=0, le=1_000_000)] | None,
-        Meta(description="steps of distillation on --calib (default: 0, or 600 for other roundings below 4 bits)"),
+        Meta(description="steps of distillation on --calib (default: 300 below 4-bit weights, else 0)"),
     ] = None
     matrices: Annotated[
         Literal["folded", "shared"],

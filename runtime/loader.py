@@ -162,6 +162,6 @@ def _check_range(
             ):
                 continue  # a dark picture
             remedy = "" if form.max_exponent else "; calibrate on features like these, or compile without --calib"
-            if not program.is_head:
+            if remedy and not program.is_head:
                 remedy = "; prepare them as the calibration data was, or calibrate on data like them"
             raise RangeError(f"{what} {violation}{remedy}")

@@ -351,8 +351,8 @@ def test_a_module_that_is_no_head_compiles_as_a_network_and_says_why(shape):
     assert "it is compiled as a network, since as a head" in artifact.program.manifest.provenance.notes[0]
     assert relative_error(hcompile.load(artifact.folder)(x)[0], model(x).detach().numpy()) < 0.05
     if len(shape) == 3:
-        with pytest.raises(InputError, match="give --calib, to compile it as a network"):
-            hcompile.compile_head(model, "onnx-int8", grid=5)
+        uncalibrated = hcompile.load(hcompile.compile_head(model, "onnx-int8", "any", grid=5).folder)
+        assert relative_error(uncalibrated(50 * x)[0], model(50 * x).detach().numpy()) < 0.05
 
 
 @pytest.mark.slow

@@ -152,7 +152,7 @@ def agreement(
         decisions=1 - (either - shared) / total("decisions") if total("decisions") else None,
         positive_decisions=shared / either if either else None,
         positive_count=int(either),
-        **(estimate(at_detections.reshape(4, -1), widening)._asdict() if at_detections.size else {}),
+        **(estimate(at_detections.reshape(4, -1), widening, not band_sizes)._asdict() if at_detections.size else {}),
     )
     if not band_sizes:
         return msgspec.structs.replace(found, outputs=output_errors([each.channel_sums for each in own], specs))

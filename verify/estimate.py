@@ -48,17 +48,20 @@ def error_sums(
     return np.array([np.bincount(classes, weights * term, score.shape[1]) for term in terms], np.float32)
 
 
-def estimate(sums: np.ndarray, widening: float) -> Estimate:
+def estimate(sums: np.ndarray, widening: float, pooled: bool = False) -> Estimate:
     """From `error_sums` over all images. Every class that is detected counts alike, as in mAP.
 
     Noise costs its square, since the float head is off the labels already. A change in all boxes' size costs in
     proportion. `widening` discounts the scores of a head whose logits spread more than usual.
+
+    If `pooled`, classes count by their weights. Other detectors keep such low scores that every class is detected.
     """
     detected = sums[0] > 0
-    means = sums[1:] / np.where(detected, sums[0], 1)
-    score, shift, growth = (means.sum(axis=1) / max(detected.sum(), 1)).tolist()
+    means, shares = sums[1:] / np.where(detected, sums[0], 1), sums[0] if pooled else detected
+    shares = shares / (shares.sum() or 1)
+    score, shift, growth = (means @ shares).tolist()
     by_class = np.minimum(means[0] / (widening * LOST_SCORE_ERROR) ** 2 + means[1] / LOST_BOX_SHIFT**2, 1)
-    drop = min(by_class.sum() / max(detected.sum(), 1) + abs(growth), 1)
+    drop = min(by_class @ shares + abs(growth), 1)
     return Estimate(score**0.5, shift**0.5, growth, float(drop), by_class.tolist())
 
 

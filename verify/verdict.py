@@ -23,6 +23,7 @@ USUAL_SPREAD = 2  # of logits; error limits grow with a head whose own are wider
 CHANCE_DEVIATIONS = 3
 LEAST_ALLOWANCE = 0.01
 CLASS_ALLOWANCE = 20  # one class can hold a twentieth of the mAP and more
+NETWORK_ALLOWANCE = 4 / 3  # the estimate runs higher on detectors that keep low scores
 CHANNEL_ALLOWANCE = 3  # of a network's worst channel over the rest
 DROP_STEPS = 1000  # a drop is advised in tenths of a percent
 # What harms the float head and its compiled forms alike.
@@ -67,7 +68,9 @@ def agreement_limits(found: Agreement, spread: Agreement, max_drop: float, gates
 
     estimated = []
     if found.drop_by_class:
-        estimated.append(drop("estimated drop in mAP", found.estimated_drop or 0, 1))
+        estimated.append(
+            drop("estimated drop in mAP", found.estimated_drop or 0, NETWORK_ALLOWANCE if found.outputs else 1)
+        )
         estimated.append(drop("worst class's estimated drop", max(found.drop_by_class), CLASS_ALLOWANCE))
     if found.outputs:
         relative, channel = (max(found.outputs, key=attrgetter(name)) for name in ("relative", "worst_channel"))

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from hcompile.compiler import ir
-from hcompile.compiler.detector import BOXES, CENTERNESS, CLASSES, NotAHead
+from hcompile.compiler.detector import BOXES, CENTERNESS, CLASSES, UnusualHead
 from hcompile.compiler.ir.floatgraph import Activation, FloatGraph, Maximum, Quantize, Softmax, noise
 from hcompile.compiler.ir.interpreter import Outputs
 from hcompile.compiler.passes.tiling import Tiling
@@ -31,7 +31,7 @@ def sample_outputs(head: FloatGraph, sample: np.ndarray | None = None) -> Output
 def refuse_scores(head: FloatGraph) -> None:
     for name in (CLASSES, CENTERNESS):
         if any(0 <= low < high <= 1 for low, high in _output_bounds(head, name)):
-            raise NotAHead(
+            raise UnusualHead(
                 f"its {name} end in a sigmoid or the like, which is unsupported since the decoder applies its own; "
                 "return the logits that go into it"
             )

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from hcompile.compiler import ir
-from hcompile.compiler.detector import NotAHead
+from hcompile.compiler.detector import NotAHead, UnusualHead
 from hcompile.data.backbone import BackboneLike
 from hcompile.data.features import FeaturesLike, is_folder, is_image_folder, open_features
 from hcompile.data.sources import FeatureReader, Requirements
@@ -62,7 +62,7 @@ def prepare(
         # Tokens may be a head's features, or a network's own input.
         if as_network or "outputs" in stated or not (isinstance(reason, NotAHead) or may_take_tokens(model, calib)):
             raise
-        if calib is None:
+        if calib is None and isinstance(reason, UnusualHead):
             raise InputError(f"{reason}. Or give --calib, to compile it as a network") from reason
         try:
             job = prepare_network(*sources)

@@ -8,19 +8,20 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Union
 
 import numpy as np
+from msgspec import structs
 
 from hcompile.compiler import ir
 from hcompile.compiler.detector import Detector
 from hcompile.compiler.ir.host import TensorSpec
 from hcompile.compiler.ir.interpreter import Outputs
 from hcompile.data.features import Features, fingerprint
-from hcompile.errors import InputError
+from hcompile.errors import InputError, refuse_unused
 from hcompile.files import StrPath
 from hcompile.provenance import Provenance
 from hcompile.runtime.artifact import Manifest, Program
 from hcompile.runtime.decode import DecodingFunction
 from hcompile.runtime.descriptions import Decoding, Preprocessing
-from hcompile.settings import Origin, Settings
+from hcompile.settings import Given, Origin, Settings
 
 if TYPE_CHECKING:
     from torch.nn import Module
@@ -132,6 +133,12 @@ class CompileJob:
 
 def after_backbone(backbone: Any, head: FloatModel) -> FloatModel:
     return lambda pixels: head(np.stack([backbone(image) for image in pixels]))
+
+
+def without_calibration(settings: Settings, given: Given) -> Settings:
+    if given.get("rounding") not in (None, "nearest"):
+        refuse_unused("rounding", f"{settings.rounding} needs --calib, the features to correct the error on")
+    return structs.replace(settings, rounding="nearest")
 
 
 def choose_classes(

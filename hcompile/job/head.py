@@ -11,7 +11,7 @@ from hcompile.data.features import FeaturesLike
 from hcompile.data.sources import FeatureReader, Requirements
 from hcompile.errors import refuse_unused
 from hcompile.files import StrPath
-from hcompile.job.base import CompileJob, ModelLike, choose_classes
+from hcompile.job.base import CompileJob, ModelLike, choose_classes, without_calibration
 from hcompile.settings import Given
 
 
@@ -31,9 +31,7 @@ def prepare_head(
     if "decision_threshold" in given and not settings.decisions:
         refuse_unused("decision_threshold", "it needs --decisions")
     if images is None:
-        if given.get("rounding") not in (None, "nearest"):
-            refuse_unused("rounding", f"{settings.rounding} needs --calib, the features to correct the error on")
-        settings = msgspec.structs.replace(settings, rounding="nearest")
+        settings = without_calibration(settings, given)
     names, ids = choose_classes(classes, detector.class_count, head.origin, head.class_names, head.category_ids)
     provenance = head.provenance
     if images:

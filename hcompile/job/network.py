@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from msgspec import structs
 
@@ -14,12 +15,13 @@ from hcompile.compiler.detector import Detector
 from hcompile.compiler.frontend.exported.convert import Network
 from hcompile.compiler.frontend.network import TrainedNetwork, is_onnx, is_program, read_network, run_float
 from hcompile.compiler.frontend.tracing import guess_channels
+from hcompile.compiler.ir.host import TensorSpec
 from hcompile.data.features import Features, FeaturesLike, is_folder, is_image_folder
 from hcompile.data.inputs import open_arrays, open_inputs
 from hcompile.data.sources import FeatureReader, Requirements
 from hcompile.errors import InputError, prefixed, refuse_unused
 from hcompile.files import StrPath
-from hcompile.job.base import CompileJob, Maps, ModelLike, choose_classes
+from hcompile.job.base import CompileJob, Maps, ModelLike, choose_classes, without_calibration
 from hcompile.job.descriptions import (
     check_preprocessing,
     describe_decoding,
@@ -30,7 +32,7 @@ from hcompile.job.descriptions import (
 from hcompile.outputs import LISTING
 from hcompile.runtime.arrays import as_batch
 from hcompile.runtime.functions import load_function
-from hcompile.settings import MAX_GRID_SIDE, NETWORK_ONLY, Given
+from hcompile.settings import DEFAULT_GRID, MAX_GRID_SIDE, NETWORK_ONLY, Given
 
 IMAGE_CHANNELS = (1, 3)
 LEAST_IMAGE = 32  # a side; a module's smaller input of so few channels is taken for features
@@ -76,8 +78,6 @@ def prepare_network(
     if is_onnx(model) and Path(str(model)).with_name(LISTING).exists():
         raise InputError(f"{model} is compiled already; name the whole folder that hcompile wrote, or the float model")
     preset, trained = find_preset(given), read_network(model, given.get("outputs"))
-    if calib is None:
-        raise InputError(f"{trained.origin.path} needs --calib: a .npy file of its input (.npz for several), or images")
     network, images = _convert(model, trained, given, calib, reader)
     graph, specs = network
     inputs, first = [specs[op.name] for op in graph.inputs.values()], graph.input
@@ -86,7 +86,9 @@ def prepare_network(
     takes_features = is_map and not takes_images and inputs[0].channels_first and max(first.grid) <= MAX_GRID_SIDE
     settings, provenance = resolve_settings(given, preset, network, takes_images, takes_features)
     preprocessing = describe_preprocessing(settings, inputs[0], first)
-    if images is None:
+    if calib is None:
+        settings = without_calibration(settings, given)
+    elif images is None:
         if not preprocessing:
             raise InputError(
                 f"to calibrate {trained.origin.path} on images, say how they are prepared: with a --decoder, or with "
@@ -99,7 +101,7 @@ def prepare_network(
     run = trained.own_runtime or partial(run_float, network)
     function = load_function(given.function or given["decoder"]) if "decoder" in given and not preset else None
     with prefixed(f"{trained.origin.path} does not fit the decoder {settings.decoder}"):
-        sample = partial(run, *as_batch([images[0]]))
+        sample = partial(run, *(as_batch([images[0]]) if images else map(_noise, inputs)))
         decoding = describe_decoding(settings, preset or (function and function[0]), network, sample, takes_images)
     if not decoding and classes is not None:
         refuse_unused("classes", "it needs a --decoder")
@@ -107,16 +109,34 @@ def prepare_network(
         provenance.notes.append("it has no decoder, so it gives its outputs but no boxes; name one with --decoder")
     count = decoding.class_count if decoding else 0
     names, ids = choose_classes(classes if decoding else None, count, trained.origin)
-    provenance = structs.replace(provenance, backbone=images.record)
+    provenance = structs.replace(provenance, backbone=images.record if images else None)
     job = CompileJob(graph, Detector(count, []), trained.origin, provenance, settings, images, names, ids, specs, run)
     return replace(job, decoding=decoding, function=function, preprocessing=preprocessing)
 
 
+def _noise(spec: TensorSpec) -> np.ndarray:
+    return np.random.default_rng(0).standard_normal(spec.shape).astype(spec.dtype)
+
+
+def _own_shapes(model: ModelLike, trained: TrainedNetwork, given: Given) -> list[list[int]]:
+    """Without data. Only a model that takes features can do without: one that takes images is too deep."""
+    shapes: list[Any] = [list(shape) for shape in trained.inputs.values()]
+    if isinstance(model, torch.nn.Module):
+        shapes = [[1, given.get("channels") or guess_channels(model), None, None]]
+    if len(shapes) == 1 and shapes[0][2:] == [None, None] and not _is_image(shapes[0]):
+        shapes[0][2:] = given.get("grid", DEFAULT_GRID)
+    if not all(shape[1:] and all(shape[1:]) and not _is_image(shape) for shape in shapes):
+        raise InputError(f"{trained.origin.path} needs --calib: a .npy file of its input (.npz for several), or images")
+    return [[1, *shape[1:]] for shape in shapes]
+
+
 def _convert(
-    model: ModelLike, trained: TrainedNetwork, given: Given, calib: FeaturesLike, reader: FeatureReader
+    model: ModelLike, trained: TrainedNetwork, given: Given, calib: FeaturesLike | None, reader: FeatureReader
 ) -> tuple[Network, Features | None]:
     """For the shapes that the data has. Images cannot be opened until the network says how it takes them."""
     name, stated = trained.origin.path, list(trained.inputs.values())
+    if calib is None:
+        return trained.convert(_own_shapes(model, trained, given)), None
     if not is_folder(calib):
         arrays, names = open_arrays(calib), list(trained.inputs)
         if isinstance(model, torch.nn.Module):

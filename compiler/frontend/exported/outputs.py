@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hcompile.compiler import ir
-from hcompile.compiler.detector import OUTPUT_NAMES, Detector, NotAHead, finish_head
+from hcompile.compiler.detector import OUTPUT_NAMES, Detector, NotAHead, UnusualHead, finish_head
 from hcompile.compiler.frontend.exported.calls import Unsupported
 from hcompile.compiler.frontend.exported.index_tensor import ROW, SIDE_MASK, IndexTensor, Tracker, collapsed, varies
 from hcompile.compiler.frontend.output_activation import sample_outputs
@@ -81,7 +81,7 @@ def _read(graph: Tracker, returned: Returned, keys: Sequence[str]) -> Reading:
     # Levels in a list under one key are taken as they come. Sets of keys that share a grid are rivals.
     if len(set(spread)) < len(spread) and len({tuple(path[:-1]) for path in places}) > 1:
         listed = ", ".join(".".join(path) for path in places[:6])
-        raise NotAHead(f"it returns {listed}, some for the same grid; return the main outputs alone")
+        raise UnusualHead(f"it returns {listed}, some for the same grid; return the main outputs alone")
     return Reading(*finish_head(graph, _reductions(graph, grids[0]), by_role), sources, keys)
 
 
