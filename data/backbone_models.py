@@ -1,6 +1,5 @@
 """The models of Hugging Face and timm, and .pt2 files, as functions from normalised images to features."""
 
-import copy
 import inspect
 import math
 from contextlib import suppress
@@ -106,23 +105,24 @@ class _Reached(Exception):
     pass
 
 
-def _stop(_: nn.Module, __: object, output: Any) -> None:
-    raise _Reached(output)
-
-
 class _EarlyStages(nn.Module):
     """A CNN up to one of its parts. No two libraries remove later stages in one way, but all can be interrupted."""
 
     def __init__(self, model: nn.Module, last: str) -> None:
         super().__init__()
-        self.model = copy.deepcopy(model)
-        self.model.get_submodule(last).register_forward_hook(_stop)
+        self.model, self.last = model, last
 
-    def forward(self, images: torch.Tensor) -> Any:
-        try:
-            return self.model(_moved(images, self.model))
-        except _Reached as reached:
-            return reached.args[0]
+    def forward(self, images: torch.Tensor) -> torch.Tensor:
+        found = []
+
+        def stop(_: nn.Module, __: object, output: torch.Tensor) -> None:
+            found.append(output.clone())
+            if not torch.compiler.is_exporting():  # it cannot follow that, and the front end drops unused calls
+                raise _Reached
+
+        with self.model.get_submodule(self.last).register_forward_hook(stop), suppress(_Reached):
+            self.model(_moved(images, self.model))
+        return found[0]
 
 
 def _shortened(model: nn.Module) -> _Adapted:

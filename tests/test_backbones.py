@@ -1,6 +1,7 @@
 """Backbones of each kind, alone and compiled together with their heads."""
 
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -18,6 +19,8 @@ import hcompile
 from hcompile import InputError
 from hcompile.compiler.ir import interpreter
 from hcompile.data.features import open_features
+from hcompile.data.sources import FeatureReader, Requirements
+from hcompile.job.backbone import prepare_backbone
 
 pytestmark = pytest.mark.slow
 
@@ -79,6 +82,9 @@ def test_a_timm_model_gives_its_own_map_of_stride_16(architecture):
         assert_close(found, wanted)
         assert record.loadable == (backbone == "saved") and record.input_size == SIZE
     assert model(images).ndim == 2  # the user's own model is left whole
+    traced = prepare_backbone(FeatureReader("saved").open_data(Requirements(grid=GRID), "val"))
+    assert_close(traced.graph(traced.images[0][None])[0][0].T.reshape(-1, *GRID), wanted[0])
+    assert not [label for label in traced.graph.labels if re.search(r"layer4|stages\.3|blocks\.5", label)]
 
 
 @pytest.mark.parametrize("family", ["ResNet", "ConvNext"])
