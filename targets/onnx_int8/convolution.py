@@ -9,7 +9,7 @@ from hcompile.compiler import ir
 from hcompile.compiler.ir.ranges import Range, exact_type
 from hcompile.targets.onnx_builder import ints, window_attributes
 from hcompile.targets.onnx_int8 import arithmetic, channels, runs, spatial
-from hcompile.targets.onnx_int8.encoding import Encoded, Wanted, with_offset
+from hcompile.targets.onnx_int8.encoding import Encoded, Wanted, as_bytes, with_offset
 from hcompile.targets.onnx_int8.nodes import F32, F64, U8, Nodes
 
 MOST_SHARES = 8
@@ -20,9 +20,11 @@ def convolve(nodes: Nodes, op: ir.Conv, x: Encoded, result: Range, wanted: Wante
     by_group = op.weight.reshape(groups, outputs // groups, -1)
     if is_pointwise and (by_group == by_group[0]).all():
         return runs.convolve(nodes, op, x, result, wanted)
-    if groups > 1 and (shares := _exact_shares(op, x.range)):
+    in_bytes = x.range.span < 256 and x.range.channels >= channels.LANES
+    if shares := _exact_shares(op, x.range, MOST_SHARES if groups > 1 else 0 if in_bytes else 2):
         return _in_float32(nodes, op, shares, with_offset(nodes, x, F32), result, wanted)
     if groups == 1:
+        x = (in_bytes and as_bytes(nodes, x)) or x
         matrix = ir.Dense((), op.weight, op.bias)
         return arithmetic.dense(nodes, matrix, spatial.windows(nodes, op.window, x), result, wanted)
     taps = with_offset(nodes, spatial.windows(nodes, op.window, x), F64)
@@ -49,10 +51,10 @@ def reduce_max(nodes: Nodes, op: ir.ReduceMax, x: Encoded, result: Range) -> Enc
     return replace(x, name=nodes("ReduceMax", cut, axes=[4], keepdims=0), range=result, offset=x.offset[::run])
 
 
-def _exact_shares(op: ir.Conv, x: Range) -> list[np.ndarray] | None:
+def _exact_shares(op: ir.Conv, x: Range, most: int) -> list[np.ndarray] | None:
     """A few weights that add up to the op's, each of whose sums stay within float32."""
     sizes = x.magnitudes[op.read_channels].repeat(len(op.bias) // op.groups, axis=0)
-    for count in range(1, MOST_SHARES + 1):
+    for count in range(1, most + 1):
         shares = [(op.weight + number) // count for number in range(count)]
         if max(x.magnitude, (np.abs(shares) * sizes).sum(axis=2).max()) <= ir.FLOAT32_LIMIT:
             return shares

@@ -8,7 +8,7 @@ import numpy as np
 from hcompile.compiler import ir
 from hcompile.compiler.ir.floatgraph import Quantize, Shape, Trained
 from hcompile.targets.onnx_builder import OnnxBuilder, ints, window_attributes
-from hcompile.targets.onnx_qdq.tensors import Tensor, arranged, real, rounded, settled
+from hcompile.targets.onnx_qdq.tensors import Tensor, arranged, moved, real, rounded, settled
 
 POINTWISE = ir.Window((1, 1))
 
@@ -21,7 +21,9 @@ def quantize(nodes: OnnxBuilder, op: Quantize, x: Tensor) -> Tensor:
         return Tensor(name, x.shape, x.is_rows)
     span = op.high - op.low
     zero_point = -int(np.min(op.low)) if not np.ptp(op.low) and -255 <= np.min(op.low) <= 0 else 0
-    name = real(nodes, x.times(1 / op.step, -op.low - zero_point))
+    x = x.times(1 / op.step, -op.low - zero_point)
+    is_whole = x.zero is not None and not x.factor and np.allclose(x.gain, 1)  # as pixels are
+    name = real(nodes, replace(x, gain=1, bias=np.rint(x.bias)) if is_whole else x)
     if np.any(span != 255):
         name = nodes("Min", nodes("Max", name, np.float32(-zero_point)), x.by_channel(span - zero_point))
     steps = Tensor(nodes("Round", name), x.shape, x.is_rows)
@@ -49,11 +51,11 @@ def matrix(nodes: OnnxBuilder, op: ir.Dense | ir.Conv, x: Tensor, shape: Shape) 
     integers = op.integers if isinstance(op, Trained) else None
     if x.remade or (x.factor and np.any(x.bias)) or _row_scales(_folded(conv, x).weight, integers) is None:
         x = settled(nodes, x)
-    if any(conv.window.before + conv.window.after) and np.abs(x.bias).max() > 1e-9 * np.abs(x.gain).min():
-        x, conv = (
-            _padded(nodes, conv.window, x),
-            replace(conv, window=conv.window._replace(before=(0, 0), after=(0, 0))),
-        )
+    if any(conv.window.before + conv.window.after) and x.is_biased:
+        if x.zero is None or not np.all(x.gain):
+            x = settled(nodes, x)
+        else:
+            x, conv = _padded(nodes, conv.window, x), replace(conv, window=ir.Window(*conv.window[:3]))
     conv = _folded(conv, x)
 
     def made(gain: Any, bias: Any) -> str:
@@ -79,14 +81,11 @@ def _row_scales(weight: np.ndarray, integers: np.ndarray | None) -> np.ndarray |
 
 
 def _padded(nodes: OnnxBuilder, window: ir.Window, x: Tensor) -> Tensor:
-    """Padding is the value 0, which is not the tensor's."""
-    if x.zero is None:
-        return replace(
-            settled(nodes, x), name=nodes("Pad", real(nodes, x), ints(0, 0, *window.before, 0, 0, *window.after))
-        )
-    shift = x.by_channel(x.bias / x.gain)
-    name = nodes("Pad", nodes("Add", x.name, shift), ints(0, 0, *window.before, 0, 0, *window.after))
-    return replace(x, name=rounded(nodes, nodes("Sub", name, shift), x.zero))
+    """Bytes with the padding that stands for 0, which differs by channel."""
+    pads = ints(0, 0, *window.before, 0, 0, *window.after)
+    border = nodes("Pad", nodes("Expand", np.float32(0), ints(1, 1, *x.shape.grid)), pads, np.float32(1))
+    name = nodes("Add", nodes("Pad", x.name, pads), nodes("Mul", border, x.by_channel(-x.bias / x.gain)))
+    return moved(nodes, x, name)
 
 
 def _product(nodes: OnnxBuilder, op: ir.Conv, integers: np.ndarray | None, x: Tensor, shape: Shape) -> str:

@@ -26,6 +26,10 @@ class Tensor:
     remade: Callable[[Any, Any], str] | None = None  # the tensor times a gain plus a bias, at no further cost
     heads: tuple[str, ...] = ()  # the equal runs of channels that it was joined from
 
+    @property
+    def is_biased(self) -> bool:
+        return bool((np.abs(self.bias) > 1e-9 * np.abs(self.gain)).any())
+
     def times(self, gain: Any, bias: Any = 0) -> "Tensor":
         return replace(self, gain=self.gain * gain, bias=self.bias * gain + bias)
 
@@ -41,7 +45,7 @@ def real(nodes: OnnxBuilder, x: Tensor) -> str:
     name = nodes("Mul", x.name, x.factor) if x.factor else x.name
     if np.size(x.gain) > x.shape.channels or not np.allclose(x.gain, 1, rtol=1e-7, atol=0):
         name = nodes("Mul", name, x.by_channel(x.gain))
-    return nodes("Add", name, x.by_channel(x.bias)) if np.abs(x.bias).max() > 1e-9 * np.abs(x.gain).min() else name
+    return nodes("Add", name, x.by_channel(x.bias)) if x.is_biased else name
 
 
 def settled(nodes: OnnxBuilder, x: Tensor) -> Tensor:
