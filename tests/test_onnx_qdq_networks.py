@@ -41,7 +41,7 @@ def in_float(graph):
         elif isinstance(op, ir.Requantize | ir.Threshold):
             groups = 2 - known.channels % 2
             shrunk = ir.Sum(op.inputs, np.full((1, known.channels), -0.01), np.linspace(0, 1, known.channels))
-            choices = [shrunk, Activation(op.inputs, RELU), shrunk, Normalize(op.inputs, 1e4)]
+            choices = [shrunk, Activation(op.inputs, RELU), shrunk, Normalize(op.inputs, 1e4, centred=False)]
             op = [*choices, floatgraph.GroupNormalize(op.inputs, 1e4, groups)][value % 5]
         new.add(op)
     outputs = {name: FloatOutput(tuple(part.value for part in parts)) for name, parts in graph.outputs.items()}
