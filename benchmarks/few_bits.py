@@ -16,15 +16,15 @@ from hcompile.data.labels import read_dataset
 from hcompile.verify.matching import match
 from hcompile.verify.scoring import resampled_maps
 
-# The most calibration images, and the settings.
+SMALL = [name for name in common.COCO_HEADS if name.startswith("small")]
+# The heads, the most calibration images, and the settings.
 FORMS = {
-    "ternary": (400, {"weight_bits": 2}),
-    "4-bit": (400, {"weight_bits": 4}),
-    "ternary, 48 images": (48, {"weight_bits": 2}),
-    "4-bit, 48 images": (48, {"weight_bits": 4}),
-    "strictly ternary": (400, {"weight_bits": 2, "extra_bits": 0}),
-    "strictly ternary, 48 images": (48, {"weight_bits": 2, "extra_bits": 0}),
-    "strictly 4-bit": (400, {"weight_bits": 4, "extra_bits": 0}),
+    "ternary": (common.HEADS, 400, {"weight_bits": 2}),
+    "4-bit": (common.HEADS, 400, {"weight_bits": 4}),
+    "ternary, 48 images": (SMALL, 48, {"weight_bits": 2}),
+    "4-bit, 48 images": (SMALL, 48, {"weight_bits": 4}),
+    "strictly ternary, 48 images": (SMALL, 48, {"weight_bits": 2, "extra_bits": 0}),
+    "strictly 4-bit, 48 images": (SMALL, 48, {"weight_bits": 4, "extra_bits": 0}),
 }
 RESAMPLINGS = 200
 
@@ -47,7 +47,7 @@ def maps(arguments, name, run, program):
 
 def measure(arguments, name, form, results):
     """Adds to `results`, which are by head and form."""
-    (most, settings), path, own = FORMS[form], common.checkpoint(arguments, name), results.setdefault(name, {})
+    (_, most, settings), path, own = FORMS[form], common.checkpoint(arguments, name), results.setdefault(name, {})
     images, start = calibration(arguments, name, most), time.process_time()
     with tempfile.TemporaryDirectory() as scratch:
         options = {"calib": images, "activation": "gelu", **settings}
@@ -70,30 +70,30 @@ def pooled(results, form):
 def publish(arguments, results):
     rows = [["form", "heads", "mAP kept, pooled (95% interval)", "most bits a weight", "median CPU seconds"]]
     for form in arguments.forms:
-        bits, seconds = ([each[form][key] for each in results.values()] for key in ("bits", "seconds"))
-        rows.append([form, len(bits), pooled(results.values(), form), f"{max(bits):.2f}", f"{np.median(seconds):.0f}"])
+        heads = [results[name] for name in FORMS[form][0]]
+        bits, seconds = ([each[form][key] for each in heads] for key in ("bits", "seconds"))
+        rows.append([form, len(heads), pooled(heads, form), f"{max(bits):.2f}", f"{np.median(seconds):.0f}"])
     common.publish(arguments, "results/few-bits.md", "pooled", rows, f"One thread of an {common.hardware()}.")
     rows = [["head", "calibration images", "float", *arguments.forms]]
     for name, own in results.items():
-        cells = (f"{100 * own[form]['maps'][0]:.2f}" for form in ("float", *arguments.forms))
-        rows.append([f"`{name}`", max(own[form]["images"] for form in arguments.forms), *cells])
+        cells = (f"{100 * own[form]['maps'][0]:.2f}" if form in own else "" for form in ("float", *arguments.forms))
+        rows.append([f"`{name}`", max(each.get("images", 0) for each in own.values()), *cells])
     common.publish(arguments, "results/few-bits.md", "heads", rows)
 
 
 def main():
     parser = common.make_parser(__doc__)
-    parser.add_argument("--heads", nargs="+", choices=common.HEADS, default=common.HEADS, metavar="SIZE/NAME")
-    parser.add_argument("--forms", nargs="+", choices=FORMS, default=list(FORMS)[:-2])
+    parser.add_argument("--forms", nargs="+", choices=FORMS, default=list(FORMS))
     parser.add_argument("--resume", type=Path, help="a JSON file that keeps the results so far")
     arguments = parser.parse_args()
     torch.set_num_threads(1)
     results = json.loads(arguments.resume.read_text()) if arguments.resume and arguments.resume.exists() else {}
     for form in arguments.forms:
-        for name in (name for name in arguments.heads if form not in results.get(name, {})):
+        for name in (name for name in FORMS[form][0] if form not in results.get(name, {})):
             measure(arguments, name, form, results)
             if arguments.resume:
                 arguments.resume.write_text(json.dumps(results))
-    publish(arguments, {name: results[name] for name in arguments.heads})
+    publish(arguments, results)
 
 
 if __name__ == "__main__":

@@ -17,18 +17,13 @@ from hcompile.quantize.tuning.curvature import fit_objective, tensors_of
 from hcompile.terminal import counted
 
 FINE_TUNED_BITS = 3  # at this width and below, fine-tuning is the default
-FINE_TUNING_STEPS = 600
+FINE_TUNING_STEPS = 300
 NARROW_BITS = 8  # wider activations are left unrounded here, as it would change nothing
 WEIGHT_RATE, TRIM_RATE = 0.02, 0.001  # the first is in steps of the integer grid
 
 
 def default_steps(matrices: Matrices) -> int:
-    narrow = [owner for owner, bits in matrices.bits.items() if bits <= FINE_TUNED_BITS]
-    return FINE_TUNING_STEPS * any(not _is_weighted(matrices, owner) for owner in narrow)
-
-
-def _is_weighted(matrices: Matrices, owner: ir.Value) -> bool:
-    return bool(matrices.weighted and matrices.weighted.covers(owner, matrices.bits[owner]))
+    return FINE_TUNING_STEPS * (min(matrices.bits.values(), default=8) <= FINE_TUNED_BITS)
 
 
 def distil(
@@ -49,7 +44,7 @@ def distil(
     groups = [{"params": list(trims.values()), "lr": TRIM_RATE}]
     for owner in matrices.bits:
         # Weighted rounding has chosen its integers together, and noisy steps only undo that.
-        if narrow or not _is_weighted(matrices, owner):
+        if narrow or not (matrices.weighted and matrices.weighted.covers(owner, matrices.bits[owner])):
             layer = matrices.matrix(owner).layer
             step = float(layer.quant_weight().scale.detach().median())
             groups.append({"params": [layer.weight], "lr": WEIGHT_RATE * step})
