@@ -29,7 +29,7 @@ class MatrixProduct:
         self.groups, self.per_word = op.groups if isinstance(op, GroupedDense) else 1, 32 // x.bits
         self.words, self.dot = -(-op.weight.shape[1] // self.per_word), self.isa.dot(x.bits, op.weight)
         self.in_blocks = layout.outputs_in_blocks(value, x.bits) if value in layout.stored else len(op.bias)
-        zero = (x.offset + (self.isa.byte_shift if x.bits == 8 else 0)).reshape(self.groups, -1, 1)
+        zero = (x.offset + self.isa.shift_of(x.bits)).reshape(self.groups, -1, 1)
         self.bias = op.bias + (op.weight.reshape(self.groups, -1, op.weight.shape[1]) @ zero).ravel()
 
     def spans(self) -> list[range]:
@@ -51,7 +51,7 @@ class MatrixProduct:
         results = code.writes(y)
         for span in self.spans():
             with code.block(f"for (size_t c = {span.start}; c < {span.stop}; c += {span.step})"):
-                code(self.call(span, "0", "count", f"{results} + c", y.stride))
+                code(self._call(span.step, "c", "0", "count", f"{results} + c", y.stride))
         length = round_up(self.words, BLOCK) * self.per_word
         most = max(self.isa.tiles) * self.isa.tiles[max(self.isa.tiles)] // 4
         for first in range(self.in_blocks, outputs, most):
@@ -63,19 +63,27 @@ class MatrixProduct:
             constants = f"{weights} + {done * length}, {biases} + {done}"
             code(f"{function}(count, {code.reads(self.x)}, {constants}, {results} + {first});")
 
-    def call(self, span: range, first: str, count: str, results: str, stride: int) -> str:
-        """The statement that sums one turn's outputs from `c`, at `count` of the tile's locations from `first`."""
+    def fused(self, turn: int, sums: str) -> str:
+        """The statement that leaves `turn` outputs from `c` in `sums`, for the locations from `at` to `end`."""
+        most = max(self.isa.tiles) * self.isa.lanes
+        if turn <= most:
+            return self._call(turn, "c", "at", "(int)(end - at)", sums, turn)
+        call = self._call(most, "(c + o)", "at", "(int)(end - at)", f"{sums} + o", turn)
+        return f"for (size_t o = 0; o < {turn}; o += {most}) {call}"
+
+    def _call(self, width: int, c: str, first: str, count: str, results: str, stride: int) -> str:
+        """Sums `width` outputs from `c`, at `count` of the tile's locations from `first`."""
         code, x, row = self.kernel, self.x, self.words * self.per_word
         packed = self._padded(self.op.weight[: self.in_blocks], round_up(self.in_blocks, BLOCK), row)
         table = code.table(packed.reshape(-1, BLOCK, self.words, self.per_word).transpose(0, 2, 1, 3), x.bits)
-        weights = f"{table} + (c / {BLOCK} * {self.words * BLOCK} + c % {BLOCK}) * {self.per_word}"
+        weights = f"{table} + ({c} / {BLOCK} * {self.words * BLOCK} + {c} % {BLOCK}) * {self.per_word}"
         operands = f"{code.reads(x)} + {first} * {x.stride}"
-        operands += f" + c / {self.in_blocks // self.groups} * {row}" if self.groups > 1 else ""
+        operands += f" + {c} / {self.in_blocks // self.groups} * {row}" if self.groups > 1 else ""
         biases = code.table(self.bias[: self.in_blocks], 32, BLOCK)
-        function, step = self._blocks(span.step // self.isa.lanes, stride)
-        passes = f"{first} / {self.isa.tiles[span.step // self.isa.lanes]}"
-        ahead = f"(uintptr_t)({weights}) + {span.step * self.words * 4} + {passes} * {step}" if step else "0"
-        return f"{function}(pass, {ahead}, {count}, {operands}, {weights}, {biases} + c, {results});"
+        function, step = self._blocks(width // self.isa.lanes, stride)
+        passes = f"{first} / {self.isa.tiles[width // self.isa.lanes]}"
+        ahead = f"(uintptr_t)({weights}) + {width * self.words * 4} + {passes} * {step}" if step else "0"
+        return f"{function}(pass, {ahead}, {count}, {operands}, {weights}, {biases} + {c}, {results});"
 
     def _padded(self, weight: np.ndarray, rows: int, columns: int) -> np.ndarray:
         return np.pad(weight.astype(f"int{self.x.bits}"), ((0, rows - len(weight)), (0, columns - weight.shape[1])))

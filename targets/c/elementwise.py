@@ -90,13 +90,15 @@ class Expression(Run):
                 return self._constant(op, part, wanted)
             case ir.Dense():
                 return Lanes(32, self.load(32, 32, self.sums), self.zero)
+            case ir.Sum() if only_adds(op) and (shift := self._shift_that_can_add(op, wanted)):
+                return self._requantize(shift, first, 32, op.bias[part])
             case ir.Sum() if only_adds(op):
                 x = self.read(op.inputs[0], first, wanted)
                 return replace(x, offset=x.offset + op.bias[part])
             case ir.Sum():
                 return self._sum(op, first, bits)
             case ir.Threshold():
-                return self._threshold(value, first)
+                return self._threshold(value, first, wanted)
             case ir.Requantize():
                 return self._requantize(op, first, wanted)
             case ir.Product():
@@ -157,13 +159,26 @@ class Expression(Run):
                 total = self.apply(f"add{bits}", total, term) if total else term
         return Lanes(bits, total or self.constant(bits, 0), offset)
 
-    def _requantize(self, op: ir.Requantize, first: int, wanted: int) -> Lanes:
+    def _shift_that_can_add(self, op: ir.Sum, wanted: int) -> ir.Requantize | None:
+        """The op before, if it never clips, and has room to add the bias along with its half."""
+        (value,), shift = op.inputs, self.layout.ops[op.inputs[0]]
+        if wanted < 32 or not isinstance(shift, ir.Requantize) or value in self.layout.stored or self.is_narrow(value):
+            return None
+        x = self.layout.ranges[shift.inputs[0]]
+        is_unclipped = shift.low <= shift.unclipped(x.low).min() and shift.unclipped(x.high).max() <= shift.high
+        return shift if is_unclipped and np.abs(op.bias).max() << shift.shift < ir.SUM_LIMIT else None
+
+    def _requantize(self, op: ir.Requantize, first: int, wanted: int, added: np.ndarray | None = None) -> Lanes:
         """Packing saturates, so a result that is wanted narrow is clipped by it, or after it in fewer vectors."""
         (source,), (low, high) = op.inputs, self.ends(op.inputs[0], first)
-        to_bytes = wanted == 8 and op.high - op.low < 256 and abs(op.low << op.shift) < ir.SUM_LIMIT
+        if added is not None:
+            lifted = self.rebased(self.read(source, first, 32), -op.half - (added << op.shift))
+            return Lanes(32, self.apply("shift32", lifted, self.kernel.scalar(op.shift)), self.zero)
+        product = self._high_product(op, first)
+        to_bytes = wanted == 8 and not product and op.high - op.low < 256 and abs(op.low << op.shift) < ir.SUM_LIMIT
         base = op.low if to_bytes else 0
         lift = op.half - (base << op.shift)
-        if not base and (product := self._high_product(op, first)):
+        if product:
             x = Lanes(16, product, self.zero)
         else:
             is_short = self.is_narrow(source) and op.shift < 16 and fits(low + lift, high + lift, 16)
@@ -183,12 +198,17 @@ class Expression(Run):
     def _high_product(self, op: ir.Requantize, first: int) -> list[str]:
         """A product of two 16-bit numbers, shifted by 15, is one operation."""
         (value,), source = op.inputs, self.layout.ops[op.inputs[0]]
-        if value in self.layout.stored or self.is_narrow(value) or not 0 < op.shift <= 15:
+        if value in self.layout.stored or self.is_narrow(value) or not 0 < op.shift <= 15 or self.isa.lanes == 1:
             return []
         if not (all(map(self._is_short, source.inputs)) and fits(np.array(op.low), np.array(op.high), 16)):
             return []
-        if isinstance(source, ir.Product) and op.shift == 15:
-            return self.apply("mul_high16", *(self.exact(x, first, 16) for x in source.inputs))
+        if isinstance(source, ir.Product):
+            larger, smaller = sorted(source.inputs, key=lambda x: -self.layout.ranges[x].bits)
+            if self.layout.ranges[smaller].magnitude >= 2**op.shift:
+                return []
+            factor = self.exact(smaller, first, 16)
+            factor = self.apply("mul16", factor, self.constant(16, 2 ** (15 - op.shift))) if op.shift < 15 else factor
+            return self.apply("mul_high16", self.exact(larger, first, 16), factor)
         if isinstance(source, ir.Sum) and len(source.inputs) == 1 and not source.bias.any():
             gains = source.gains[0, first : first + self.channels] << (15 - op.shift)
             if np.abs(gains).max() < 2**15:
@@ -212,7 +232,8 @@ class Expression(Run):
             return None
         return op.levels[op.reached(domain)] if self.layout.ranges[value].bits <= 16 else None
 
-    def _index(self, value: ir.Value, first: int, bits: int) -> list[str]:
+    def _clipped(self, value: ir.Value, first: int, bits: int) -> Lanes:
+        """A Threshold's input, clipped to its domain."""
         (source,), domain = self.layout.ops[value].inputs, self._domain(value)
         x, (low, high) = self.read(source, first, bits), self.ends(source, first)
         for operation, end, acts in (
@@ -221,9 +242,9 @@ class Expression(Run):
         ):
             if acts:
                 x = Lanes(bits, self.apply(f"{operation}{bits}", self.rebased(x), self.constant(bits, end)), self.zero)
-        return self.rebased(x, domain[0])
+        return x
 
-    def _threshold(self, value: ir.Value, first: int) -> Lanes:
+    def _threshold(self, value: ir.Value, first: int, wanted: int) -> Lanes:
         op, proven, domain = self.layout.ops[value], self.layout.ranges[value], self._domain(value)
         assert isinstance(op, ir.Threshold)
         low, high = proven.low.min(keepdims=True), proven.high.max(keepdims=True)
@@ -233,11 +254,13 @@ class Expression(Run):
             return self.apply("lookup", self.kernel.table(table, 32), index)
 
         if (levels := self._short_table(value)) is not None:
-            return Lanes(16, self._permuted(levels - base, self._index(value, first, 16)), self.zero + base)
-        if len(domain) <= (LONGEST_LOOKUP if self.kernel.isa.lanes > 1 else REGISTER_LOOKUP):
+            bits, base = (32, min(int(low[0]), 0)) if wanted == 32 and len(levels) <= PERMUTED else (16, base)
             return Lanes(
-                32, lookup(op.levels[op.reached(domain)] - base, self._index(value, first, 32)), self.zero + base
+                bits, self._permuted(levels - base, domain, self._clipped(value, first, bits)), self.zero + base
             )
+        if len(domain) <= (LONGEST_LOOKUP if self.kernel.isa.lanes > 1 else REGISTER_LOOKUP):
+            index = self.rebased(self._clipped(value, first, 32), domain[0])
+            return Lanes(32, lookup(op.levels[op.reached(domain)] - base, index), self.zero + base)
         # Bisection without branches. Level k begins above entry k, and the level sought is among `left` from `index`.
         starts, left = np.concatenate([[0], op.thresholds - 1]), len(op.levels)
         x, index = self.exact(op.inputs[0], first, 32), self.splat(32, "0")
@@ -249,11 +272,14 @@ class Expression(Run):
             index, left = self.apply("add32", index, self.apply("and", reached, probe)), left - left // 2
         return Lanes(32, lookup(op.levels, index), self.zero)
 
-    def _permuted(self, levels: np.ndarray, index: list[str]) -> list[str]:
+    def _permuted(self, levels: np.ndarray, domain: range, x: Lanes) -> list[str]:
+        """Only an index's low bits count, so the table is turned to where they begin. Wide lanes get no sign."""
         isa, size = self.isa, max(PERMUTED, 1 << (len(levels) - 1).bit_length())
-        table = self.kernel.table(levels, 16, size)
+        offset = int(x.offset[0])
+        table = self.kernel.table(np.roll(np.pad(levels, (0, size - len(levels))), domain[0] - offset), 16)
         held = [self.each_turn.let(isa.vector, isa("load16_16", f"{table} + {at}")) for at in range(0, size, 32)]
-        found, bit = [self.apply("permute16", index, *held[k : k + 2]) for k in range(0, len(held), 2)], PERMUTED
+        index, bit = self.rebased(x, offset), PERMUTED
+        found = [self.apply(f"permute{x.bits}", index, *held[k : k + 2]) for k in range(0, len(held), 2)]
         while len(found) > 1:
             found = [self.apply("choose16", index, bit, *found[k : k + 2]) for k in range(0, len(found), 2)]
             bit *= 2

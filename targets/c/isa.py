@@ -4,7 +4,7 @@ A number in an operation's name is the width of a lane. `load16_8` reads 8-bit e
 `dot8` adds four products of an unsigned byte and a signed one to each 32-bit lane, `dot16` two of 16 bits, and
 `dot32` one. `dot8` may saturate beyond `ir.BYTE_PAIR_LIMIT` where there is an `exact_dot8`. Arithmetic wraps.
 `pack32_16` saturates two vectors into one, in order, and `widen16_low` extends the first half of one. Bytes are
-unsigned. The zips interleave within each 128 bits, and two rounds of them after `spread` leave all in order.
+unsigned. The zips interleave within each 128 bits, but after `spread8` or `spread16` they make words in order.
 `narrow` and `narrow_again`, where they exist, saturate four vectors into the bytes of one's words, less a low end each.
 `evens` and `odds` take every other lane of two vectors. `pick` takes bytes from the 16 at an address, or 0 for -128.
 """
@@ -31,6 +31,10 @@ class Isa:
 
     def __call__(self, operation: str, *operands: object) -> str:
         return self.templates[operation].format(*operands)
+
+    def shift_of(self, bits: int) -> int:
+        """What is taken from an operand of that width as it enters a product."""
+        return self.byte_shift if bits == 8 else 0
 
     def dot(self, bits: int, weight: np.ndarray) -> str:
         """The fastest product that is exact for these weights, which lie in words along each row."""
@@ -98,7 +102,8 @@ def _x86(width: int) -> dict[str, str]:
     templates["pack32_16"] = permuted(f"{mm}_packs_epi32({{0}}, {{1}})", halves)
     templates["pack16_8"] = permuted(f"{mm}_packus_epi16({{0}}, {{1}})", halves)
     both = f"{mm}_packus_epi16({mm}_packs_epi32({{0}}, {{1}}), {mm}_packs_epi32({{2}}, {{3}}))"
-    templates |= {"pack32_8": permuted(both, quarters), "spread": permuted("{0}", words.reshape(4, -1).T)}
+    templates |= {"pack32_8": permuted(both, quarters), "spread8": permuted("{0}", words.reshape(4, -1).T)}
+    templates["spread16"] = permuted("{0}", words.reshape(2, -1, 2).swapaxes(0, 1))
     for half, theirs in {"low": "lo", "high": "hi"}.items():
         taken = f"{half.upper()}{width // 2}({{0}})"
         templates[f"widen8_{half}"] = f"{mm}_cvtepu8_epi16({taken})"
@@ -111,6 +116,9 @@ def _x86(width: int) -> dict[str, str]:
         templates[f"abs{bits}"] = f"{mm}_abs_epi{bits}({{0}})"
         templates[f"splat{bits}"] = f"{mm}_set1_epi{bits}((int{bits}_t)({{0}}))"
         templates |= {f"load{bits}_{bits}": load[width], f"store{bits}_{bits}": store}
+    # A count in a register of its own would make the shift compete with the products.
+    for bits in (32, 16)[: width // 256]:
+        templates[f"shift{bits}"] = f"{mm}_srav_epi{bits}({{0}}, {mm}_set1_epi{bits}((int{bits}_t)({{1}})))"
     for bits in (8, 16, 32):
         templates |= {f"weights{bits}": load[width], f"operands{bits}": load[width]}
         templates[f"repeat{bits}"] = f"{mm}_set1_epi32(word({{0}}))"
@@ -122,6 +130,7 @@ _AVX512 = _x86(512) | {
     "evens": f"_mm512_permutex2var_epi32({{0}}, _mm512_setr_epi32{tuple(range(0, 32, 2))}, {{1}})",
     "odds": f"_mm512_permutex2var_epi32({{0}}, _mm512_setr_epi32{tuple(range(1, 32, 2))}, {{1}})",
     "permute16": "_mm512_permutex2var_epi16({1}, {0}, {2})",
+    "permute32": "_mm512_maskz_permutex2var_epi16(0x55555555, {1}, {0}, {2})",
     "choose16": "_mm512_mask_blend_epi16(_mm512_test_epi16_mask({0}, _mm512_set1_epi16({1})), {2}, {3})",
     "store_part": "_mm_storeu_si128((void *)({0}), _mm512_extracti32x4_epi32({1}, {2}))",
     "lookup": "_mm512_i32gather_epi32({1}, {0}, 4)",
@@ -158,7 +167,8 @@ def _arm() -> dict[str, str]:
         "widen16_high": "vmovl_high_s16((int16x8_t){0})",
         "splat8": "(int32x4_t)vdupq_n_u8((uint8_t)({0}))",
         "operand8": "signed_bytes({0})",
-        "spread": "{0}",
+        "spread8": "{0}",
+        "spread16": "{0}",
         "mul_high16": "(int32x4_t)vqrdmulhq_s16((int16x8_t){0}, (int16x8_t){1})",
         "evens": "vuzp1q_s32({0}, {1})",
         "odds": "vuzp2q_s32({0}, {1})",

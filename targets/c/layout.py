@@ -17,7 +17,7 @@ from hcompile.compiler import ir
 from hcompile.compiler.passes.patterns import squared_operand
 from hcompile.targets.c.attention import QUERY_TILE, Attend, PackKeys
 from hcompile.targets.c.interface import takes_bytes
-from hcompile.targets.c.ops import BLOCK, Butterflies, Deliver, Patches, only_adds, rewritten
+from hcompile.targets.c.ops import BLOCK, Butterflies, Deliver, GroupedDense, Patches, only_adds, rewritten
 
 LINE = 64  # bytes in a cache line, and in the widest vector
 FEATURE_TILE, MATRIX_TILE, PLAIN_TILE = 48, 24, 8  # locations; each divides the first
@@ -38,6 +38,7 @@ READ_ELSEWHERE = (
     Attend,
 )  # their last input, at other locations than their own
 OWN_KERNELS = (ir.Dense, ir.MatMul, Patches, PackKeys, Attend)  # these read and write stored values
+FUSED = (ir.Dense, Butterflies)  # these are computed once: in the one loop that reads them, or else stored
 
 Part = tuple[ir.Value, int]  # what one loop stores: a value, or that input of a Concat
 
@@ -68,15 +69,21 @@ class Stage:
     depth: int
     members: list[ir.Value] = field(default_factory=list)  # in order
     tile: int = PLAIN_TILE
+    most_left_over: int = 0  # so few locations join the tile before them
 
     @property
     def locations(self) -> int:
         return self.grid[0] * self.grid[1]
 
     @property
+    def tiles(self) -> int:
+        return max(-(-(self.locations - self.most_left_over) // self.tile), 1)
+
+    @property
     def counts(self) -> set[int]:
         """How many locations its tiles have."""
-        return {min(self.tile, self.locations), self.locations % self.tile} - {0}
+        last = self.locations - (self.tiles - 1) * self.tile
+        return {last, self.tile} if self.tiles > 1 else {last}
 
 
 class Layout:
@@ -99,6 +106,9 @@ class Layout:
                 self.buffers[value].extent = "ring" if self.reading_stages(value) <= {*phase} else "whole"
         for stage in self.stages:
             stage.tile = self._tile(stage)
+            has_ring = any(self.buffers[x].extent == "ring" for x in stage.members if x in self.stored)
+            if not (has_ring or self.reads_ring(stage) or stage.members[0] in self.inputs):
+                stage.most_left_over = stage.tile // 8
 
     def original(self, value: ir.Value) -> ir.Value:
         """The graph's own number for an input."""
@@ -143,7 +153,8 @@ class Layout:
         assert isinstance(op, ir.Dense)
         outputs, words = len(op.bias), -(-op.weight.shape[1] * bits // 32)
         left = outputs % BLOCK
-        return outputs - left if outputs == 1 or left * (-(-words // BLOCK) + TOTAL_COST) < words else outputs
+        cost = left * (-(-words // BLOCK) + TOTAL_COST) + self.is_deep * outputs // 4  # the sums are then stored
+        return outputs - left if outputs == 1 or cost < words else outputs
 
     def _cut(self) -> list[Stage]:
         """Each op runs as late as it can. An input is a stage of its own."""
@@ -191,8 +202,10 @@ class Layout:
             op, readers = self.ops[value], [self.ops[reader] for reader in self.readers[value]]
             own = 9 if isinstance(op, WINDOWS) else 5 if isinstance(op, ir.Resample | ir.Threshold) else 1
             cost[value] = own + sum(cost[x] for x in set(self.sources(value)) - self.stored)
+            # What follows a product or a transform is worth storing in its place, being narrower.
+            cost[value] += CHEAP * any(isinstance(self.ops[x], FUSED) and x in optional for x in op.inputs)
             cheap = CHEAP_IN_SLICES if all(isinstance(reader, ir.Select) for reader in readers) else CHEAP
-            is_costly = isinstance(op, ir.Dense | Butterflies) or (len(readers) > 1 and cost[value] > cheap)
+            is_costly = isinstance(op, FUSED) or (len(readers) > 1 and cost[value] > cheap)
             if is_costly and value not in self.stored:
                 optional.add(value)
             if value in optional or cost[value] > LONGEST:
@@ -208,7 +221,10 @@ class Layout:
                     length[part] += cost[value]
                     self.stored.remove(value)
         for value, part in products:
-            if not any(isinstance(self.ops[x], ir.Dense | ir.Conv | Butterflies) for x in self.computed(part)):
+            # Each of these has a say in how many channels a turn takes.
+            is_grouped = isinstance(op := self.ops[value], GroupedDense) and op.groups > 1
+            rivals = (ir.Dense, ir.Conv, *[Butterflies] * is_grouped)
+            if not any(isinstance(self.ops[x], rivals) for x in self.computed(part)):
                 self.stored.remove(value)
         return self.stored
 
@@ -231,9 +247,11 @@ class Layout:
         if isinstance(op, PackKeys):
             return Buffer(8, np.zeros(1, int), -(-op.packing.size // proven.locations))
         products = [self.ops[self.readers[x][0]] for x in self.readers[value] if isinstance(self.ops[x], Patches)]
-        widths = [_operand_bits(each.weight) for each in readers + products if isinstance(each, ir.Dense)]
+        widths = [operand_bits(each.weight) for each in readers + products if isinstance(each, ir.Dense)]
         # Bytes cost a widening at each read, which pays where they save much memory, and for byte products.
         least = max(widths, default=8 if self.is_deep or isinstance(op, ir.Input) else 16)
+        if self.is_shuffle(value) and not widths:  # bytes are moved faster than they are converted
+            least = self.buffers[op.inputs[0]].bits
         if isinstance(op, ir.Dense | ir.MatMul | ir.ReduceMax | Attend | Deliver):
             least = 32
         for padding in (each.padding if isinstance(each, Patches) else 0 for each in readers if _reads_padding(each)):
@@ -348,7 +366,7 @@ def _stride(channels: int, bits: int) -> int:
     return size * 8 // bits
 
 
-def _operand_bits(weight: np.ndarray) -> int:
+def operand_bits(weight: np.ndarray) -> int:
     return next(bits for bits in (8, 16, 32) if bits == 32 or np.abs(weight + 0.5).max() < 2 ** (bits - 1))
 
 

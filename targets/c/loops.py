@@ -1,8 +1,10 @@
 """Loops over a tile's locations and channels, and the vectors that hold a run of one location's channels."""
 
+import re
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from itertools import chain
 
 import numpy as np
 
@@ -10,6 +12,8 @@ from hcompile.targets.c.isa import PORTABLE, Isa
 from hcompile.targets.c.layout import LINE, MATRIX_TILE, Buffer, fitting_offset
 from hcompile.targets.c.ops import BLOCK
 from hcompile.targets.c.source import Kernel, Lines
+
+LONG_BODY = 32  # operations; a processor does not see past so many, and would wait for each result in turn
 
 Ends = tuple[np.ndarray, np.ndarray]  # each channel's least and greatest value
 
@@ -32,6 +36,7 @@ class Nest:
         self.runs: list[Run] = []
         self.each_row, self.first, self.last = Lines(kernel.names), Lines(kernel.names), Lines(kernel.names)
         self.uses_grid = self.channels_outside = False
+        self.abreast = 1  # locations in one turn; more where they lie end to end, and one would not fill it
         self.shared: dict[object, str] = {}  # between the runs
 
     def spans(self, most: int = 0) -> list[range]:
@@ -66,27 +71,37 @@ class Nest:
                 chunks.enter_context(code.block(f"for (size_t at = 0; at < (size_t)count; at += {MATRIX_TILE})"))
                 code(f"const size_t end = (size_t)min32(count, (int32_t)at + {MATRIX_TILE});", run.product)
                 ends = "at", "end"
-            with code.block(f"for (size_t i = {ends[0]}; i < {ends[1]}; i++)"):
-                if self.uses_grid and run.product:
-                    code(f"const size_t row = (start + i) / {self.columns};", *self.each_row.lines)
-                self._place(bool(run.product))
-                code(*run.each_location.lines, *run.body.lines)
+            lines = [*self._place(bool(run.product)), *run.each_location.lines, *run.body.lines]
+            if self.uses_grid and run.product:
+                lines = [f"const size_t row = (start + i) / {self.columns};", *self.each_row.lines, *lines]
+            is_straight = not any(line.endswith("{") for line in lines)
+            in_pairs = is_straight and self.isa.lanes == BLOCK and len(run.body.lines) >= LONG_BODY
+            with code.block(f"for (size_t i = {ends[0]}; i < {ends[1]}; i += {self.abreast * (1 + in_pairs)})"):
+                code(*(_interleaved(lines, ends[1], self.abreast) if in_pairs else lines))
 
     def _locations_first(self, ends: tuple[str, str]) -> None:
         code = self.kernel
         with code.block(f"for (size_t i = {ends[0]}; i < {ends[1]}; i++)"):
-            self._place(False)
-            code(*self.first.lines)
+            code(*self._place(False), *self.first.lines)
             for run in self.runs:
                 code(*run.each_location.lines)
                 with code.block(run.heading):
                     code(*run.each_turn.lines, *run.body.lines)
             code(*self.last.lines)
 
-    def _place(self, is_fused: bool) -> None:
-        if self.uses_grid:
-            column = f"(start + i) % {self.columns}" if is_fused else "left + (i - at)"
-            self.kernel(f"const size_t column = {column};", "(void)row, (void)column;")
+    def _place(self, is_fused: bool) -> list[str]:
+        column = f"(start + i) % {self.columns}" if is_fused else "left + (i - at)"
+        return [f"const size_t column = {column};", "(void)row, (void)column;"] if self.uses_grid else []
+
+
+def _interleaved(lines: list[str], end: str, step: int) -> list[str]:
+    """Each line for the location `i`, and again for the next. An odd last location is computed twice."""
+    own = {"i", *(found[1] for line in lines if (found := re.match(r"[\w *]+[ *](\w+) = ", line)))}
+    again = (re.sub(r"\w+", lambda word: word[0] + "_next" * (word[0] in own), line) for line in lines)
+    return [
+        f"const size_t i_next = i + {step} < {end} ? i + {step} : i;",
+        *chain.from_iterable(zip(lines, again, strict=True)),
+    ]
 
 
 class Run:
@@ -124,6 +139,8 @@ class Run:
         wrapped = np.atleast_1d(values).astype(f"int{bits}")
         if (wrapped == wrapped[0]).all():
             return self.splat(bits, self.kernel.scalar(wrapped[0]) if wrapped[0] else "0")
+        if self.nest.abreast > 1:
+            wrapped = np.tile(np.pad(wrapped, (0, -len(wrapped) % BLOCK)), self.nest.abreast)
         return self.load(bits, bits, f"{self.kernel.table(wrapped, bits, LINE)} + c", self.each_turn)
 
     def load(self, bits: int, stored: int, pointer: str, lines: Lines | None = None) -> list[str]:

@@ -60,7 +60,7 @@ def taps(index: np.ndarray, weight: np.ndarray, size: int) -> np.ndarray:
 def _order(layout: Layout, stages: list[Stage]) -> tuple[list[Task], dict[ir.Value, int]]:
     """A phase's tasks, and how many locations each of its rings must hold."""
     windows = {stage: _windows(layout, stage) for stage in stages}
-    counts = {stage: -(-stage.locations // stage.tile) for stage in stages}
+    counts = {stage: stage.tiles for stage in stages}
     done: dict[Stage, list[Task]] = {stage: [] for stage in stages}
     tasks, held = list[Task](), dict[ir.Value, int]()
 

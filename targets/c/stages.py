@@ -1,5 +1,6 @@
 """A stage's function: one kernel for each value that it stores, or for each part of a Concat."""
 
+import math
 from collections.abc import Iterator
 
 from hcompile.compiler import ir
@@ -7,11 +8,13 @@ from hcompile.targets.c import attention, moves, reductions
 from hcompile.targets.c.dense import MatrixProduct
 from hcompile.targets.c.elementwise import Expression
 from hcompile.targets.c.isa import PORTABLE
-from hcompile.targets.c.layout import MATRIX_TILE, Layout, Part, Stage
+from hcompile.targets.c.layout import MATRIX_TILE, Layout, Part, Stage, round_up
 from hcompile.targets.c.loops import Nest
-from hcompile.targets.c.ops import Butterflies, Deliver, Patches
+from hcompile.targets.c.ops import BLOCK, Butterflies, Deliver, GroupedDense, Patches
 from hcompile.targets.c.source import Functions, Kernel, Lines, address
 from hcompile.targets.c.windows import channels_a_turn, interleaves
+
+CHANNEL_BY_CHANNEL = (ir.Dense, ir.Sum, ir.Product, ir.Requantize, ir.Threshold, Deliver)  # a Dense gives its sums so
 
 
 def stage_function(layout: Layout, functions: Functions, stage: Stage) -> str:
@@ -56,13 +59,14 @@ def _part(layout: Layout, kernel: Kernel, part: Part) -> str:
             return kernel.call("shuffle")
     nest = Nest(kernel, channels, layout.stage_of[value].grid[1], PORTABLE if is_shuffle else None)
     product = next((MatrixProduct(layout, kernel, x) for x in computed if isinstance(layout.ops[x], ir.Dense)), None)
-    spans = product.spans() if product else nest.spans(_channels_a_turn(layout, nest, computed))
+    turn = _channels_a_turn(layout, nest, computed)
+    spans = product.spans() if product and not turn else nest.spans(turn)
+    nest.abreast = _locations_a_turn(layout, nest, part)
     sums = kernel.scratch("i32", 4 * MATRIX_TILE * spans[0].step) if product else ""
     for span in spans:
-        run = Expression(layout, nest, span)
+        run = Expression(layout, nest, span if nest.abreast == 1 else range(0, *[nest.abreast * span.step] * 2))
         if product:
-            run.product = product.call(span, "at", "(int)(end - at)", sums, span.step)
-            run.sums = f"{sums} + (i - at) * {span.step}"
+            run.product, run.sums = product.fused(span.step, sums), f"{sums} + (i - at) * {span.step}"
         result = run.compute(root, 0, y.bits) if root == value else run.read(root, 0, y.bits)
         run.store(result.bits, run.rebased(result, offset), y.bits, f"{kernel.writes(y)} + i * {y.stride} + {at}")
     nest.write()
@@ -74,8 +78,21 @@ def _channels_a_turn(layout: Layout, nest: Nest, computed: set[ir.Value]) -> int
     ops = [layout.ops[x] for x in sorted(computed)]
     if sizes := [op.size for op in ops if isinstance(op, Butterflies)]:
         return max(*sizes, 4 * nest.isa.lanes)
-    fast = [op for op in ops if isinstance(op, ir.Conv) and interleaves(op, layout.buffers[op.inputs[0]], nest.isa)]
-    return min((channels_a_turn(op, nest.isa) for op in fast), default=0)
+    windows = [(op, layout.buffers[op.inputs[0]], nest.isa) for op in ops if isinstance(op, ir.Conv)]
+    return min((channels_a_turn(*each) for each in windows if interleaves(*each)), default=0)
+
+
+def _locations_a_turn(layout: Layout, nest: Nest, part: Part) -> int:
+    """Narrow values that lie alike, location after location, are taken as one wide one."""
+    value, computed, stride = part[0], layout.computed(part), round_up(nest.channels, BLOCK)
+    most = 4 * nest.isa.lanes // stride
+    if most < 2 or value not in computed or not all(isinstance(layout.ops[x], CHANNEL_BY_CHANNEL) for x in computed):
+        return 1
+    read = {x for each in computed if not isinstance(layout.ops[each], ir.Dense) for x in layout.ops[each].inputs}
+    is_alike = all(layout.buffers[x].stride == stride and layout.ranges[x].grid for x in {value, *read} & layout.stored)
+    is_whole = all(layout.ranges[x].channels == nest.channels for x in read)
+    grouped = any(isinstance(op := layout.ops[x], GroupedDense) and op.groups > 1 for x in computed)
+    return math.gcd(most, *layout.stage_of[value].counts) if is_alike and is_whole and not grouped else 1
 
 
 KERNELS = {Patches: moves.patches, ir.ReduceMax: reductions.reduce_max, ir.MatMul: reductions.matmul}

@@ -7,14 +7,15 @@ import numpy as np
 
 from hcompile.compiler import ir
 from hcompile.targets.c.isa import PORTABLE, Isa
-from hcompile.targets.c.layout import LINE, Buffer, round_up
+from hcompile.targets.c.layout import LINE, Buffer, operand_bits, round_up
 from hcompile.targets.c.loops import Lanes, Run
 from hcompile.targets.c.schedule import taps
 from hcompile.targets.c.source import ELEMENTS, Kernel, Lines, distance
 
 MOST_UNROLLED_TAPS = 9
-MOST_WORDS = 24  # of one channel's interleaved kernel
+MOST_WORDS = 28  # of one channel's interleaved kernel
 WEIGHT_REGISTERS = 20
+HALVES = ("low", "high")
 
 
 def padding(kernel: Kernel, x: Buffer, values: np.ndarray | int = 0) -> str:
@@ -24,19 +25,19 @@ def padding(kernel: Kernel, x: Buffer, values: np.ndarray | int = 0) -> str:
 
 
 def interleaves(op: ir.Op, x: Buffer, isa: Isa) -> bool:
-    """Whether it is a depthwise convolution that byte products can do."""
-    if not isinstance(op, ir.Conv) or x.bits > 8 or isa is PORTABLE:
+    """Whether it is a depthwise convolution that products of words can do."""
+    if not isinstance(op, ir.Conv) or x.bits > 16 or isa is PORTABLE:
         return False
-    return op.weight.min() >= -128 and op.weight.max() < 128 and _words(op) <= MOST_WORDS
+    return operand_bits(op.weight) <= x.bits and _words(op, x) <= MOST_WORDS
 
 
-def channels_a_turn(op: ir.Conv, isa: Isa) -> int:
+def channels_a_turn(op: ir.Conv, x: Buffer, isa: Isa) -> int:
     """As many as leave the weights in registers."""
-    return max(isa.lanes * (4 if 4 * _words(op) <= WEIGHT_REGISTERS * isa.lanes // 16 else 2), 16)
+    return max(isa.lanes * (4 if 4 * _words(op, x) <= WEIGHT_REGISTERS * isa.lanes // 16 else 2), 16)
 
 
-def _words(op: ir.Conv) -> int:
-    return -(-op.window.kernel[0] // 4) * op.window.kernel[1]
+def _words(op: ir.Conv, x: Buffer) -> int:
+    return -(-op.window.kernel[0] * x.bits // 32) * op.window.kernel[1]
 
 
 class Window:
@@ -148,22 +149,22 @@ class Window:
         return total
 
     def _interleaved(self, op: ir.Conv) -> Lanes:
-        """Four rows' bytes are interleaved into a row of words, so that one product takes four taps of a column."""
+        """Rows are interleaved into a row of words, so that one product takes several taps of a column."""
         run, isa, x, (rows, columns) = self.run, self.run.isa, self.x, op.window.kernel
         run.nest.uses_grid = run.nest.channels_outside = True
         if op not in run.nest.shared:
             run.nest.shared[op] = self._interleave_rows(op.window)
-        length = round_up(run.channels, LINE)
-        padded = np.pad(op.kernels[self.part, ..., 0], ((0, length - run.channels), (0, -rows % 4), (0, 0)))
-        words = padded.reshape(length, -1, 4, columns).transpose(1, 3, 0, 2)
-        table, dot = self.kernel.table(words, 8), isa.dot(8, words.reshape(-1, 4))
-        bias = op.bias[self.part] + op.weight[self.part].sum(axis=1) * (x.offset[self.part] + isa.byte_shift)
+        length, per_word = round_up(run.channels, LINE), 32 // x.bits
+        padded = np.pad(op.kernels[self.part, ..., 0], ((0, length - run.channels), (0, -rows % per_word), (0, 0)))
+        words = padded.reshape(length, -1, per_word, columns).transpose(1, 3, 0, 2)
+        table, dot = self.kernel.table(words, x.bits), isa.dot(x.bits, words.reshape(-1, per_word))
+        bias = op.bias[self.part] + op.weight[self.part].sum(axis=1) * (x.offset[self.part] + isa.shift_of(x.bits))
         total = run.constant(32, bias)
         where = f"{run.nest.shared[op]} + column * {op.window.stride[1] * x.stride} + {self.first}"
         corner = run.each_location.let("const i32 *", where)
         for k, (group, t) in enumerate(np.ndindex(words.shape[:2])):
-            places = (f"{table} + ({k * length + start} + c) * 4" for start in run.starts(32))
-            weights = [run.each_turn.let(isa.vector, isa("weights8", place)) for place in places]
+            places = (f"{table} + ({k * length + start} + c) * {per_word}" for start in run.starts(32))
+            weights = [run.each_turn.let(isa.vector, isa(f"weights{x.bits}", place)) for place in places]
             at = group * self._row_words(op.window) + t * op.window.dilation[1] * x.stride
             total = run.apply(dot, total, run.load(32, 32, f"{corner} + c + {at}"), weights)
         return Lanes(32, total, run.zero)
@@ -174,14 +175,25 @@ class Window:
     def _interleave_rows(self, window: ir.Window) -> str:
         """Emits what fills the padded rows of words for each row of outputs, and gives their address."""
         kernel, isa, x, code = self.kernel, self.run.isa, self.x, self.run.nest.each_row
-        (height, width), row_words, size = self.grid, self._row_words(window), isa.lanes * 4
-        groups = [range(first, min(first + 4, window.kernel[0])) for first in range(0, window.kernel[0], 4)]
-        words, blank = kernel.scratch("i32", 4 * row_words * len(groups)), kernel.scratch("u8", width * x.stride + LINE)
-        zero = np.pad(-x.offset, (0, x.stride - len(x.offset)))
+        (height, width), row_words, per_word = self.grid, self._row_words(window), 32 // x.bits
+        size, groups = (
+            isa.lanes * per_word,
+            np.split(range(window.kernel[0]), range(per_word, window.kernel[0], per_word)),
+        )
+        words = kernel.scratch("i32", 4 * row_words * len(groups))
+        blank, zero = (
+            kernel.scratch(ELEMENTS[x.bits], width * x.pitch + LINE),
+            np.pad(-x.offset, (0, x.stride - len(x.offset))),
+        )
         if window.before[0] or window.after[0]:
-            with kernel.block(f"for (size_t k = 0; k < {width}; k++)"):
-                kernel(f"memcpy({blank} + k * {x.stride}, {kernel.table(zero, 8)}, {x.stride});")
-        zero_words = kernel.table((zero - isa.byte_shift) % 256 * 0x01010101, 32)
+            below = (height + window.before[0] - window.dilation[0] * (window.kernel[0] - 1) - 1) // window.stride[0]
+            across, above = self.run.nest.columns, -(-window.before[0] // window.stride[0])
+            is_near = f"(int)start < {above * across} || (int)start + count > {(below + 1) * across}"
+            with kernel.block(f"for (size_t k = 0; ({is_near}) && k < {width}; k++)"):
+                kernel(f"memcpy({blank} + k * {x.stride}, {kernel.table(zero, x.bits)}, {x.pitch});")
+        zero_words = kernel.table(
+            (zero - isa.shift_of(x.bits)).repeat(per_word).astype(f"<i{x.bits // 8}").view("<i4"), 32
+        )
         for number, group in enumerate(groups):
             row = f"{words} + {number * row_words}"
             sources = []
@@ -190,7 +202,7 @@ class Window:
                 inside = f"{self.base} + {distance(x, f'{index} * {width}')}"
                 sources.append(code.let(self.pointer, f"{index} < {height} ? {inside} : {blank}"))
             with code.block(f"for (size_t k = 0; k < {width * x.stride}; k += {size})"):
-                for start, vector in zip(range(0, size, isa.lanes), _zipped_bytes(code, isa, sources), strict=True):
+                for start, vector in zip(range(0, size, isa.lanes), _zipped(code, isa, x.bits, sources), strict=True):
                     code(isa("store32_32", f"{row} + {window.before[1] * x.stride + start} + k", vector) + ";")
             # The last vector of a row can reach into the padding after it.
             for lines, first, count in (
@@ -211,11 +223,14 @@ def _fill(code: Lines, isa: Isa, target: str, source: str, words: int) -> None:
         code(isa("store32_32", f"{target} + j", isa("load32_32", f"{source} + j")) + ";")
 
 
-def _zipped_bytes(code: Lines, isa: Isa, rows: list[str]) -> list[str]:
-    """Four vectors of words, from a vector of bytes at `k` in each row. A missing row's bytes may be anything."""
+def _zipped(code: Lines, isa: Isa, bits: int, rows: list[str]) -> list[str]:
+    """Vectors of words, from the vector at `k` in each row. A missing row's share of a word may be anything."""
     if len(rows) == 1:
-        return [isa("operand8", isa("load32_8", f"{rows[0]} + k + {j * isa.lanes}")) for j in range(4)]
-    loaded = [code.let(isa.vector, isa("spread", isa("operands8", f"{row} + k"))) for row in rows]
-    a, b, c, d = [*loaded, *loaded][:4]
-    pairs = [[code.let(isa.vector, isa(f"zip8_{half}", *two)) for two in ((a, b), (c, d))] for half in ("low", "high")]
-    return [isa(f"zip16_{half}", *two) for two in pairs for half in ("low", "high")]
+        widened = [isa(f"load32_{bits}", f"{rows[0]} + k + {j * isa.lanes}") for j in range(32 // bits)]
+        return [isa("operand8", each) for each in widened] if bits == 8 else widened
+    loaded = [code.let(isa.vector, isa(f"spread{bits}", isa(f"operands{bits}", f"{row} + k"))) for row in rows]
+    pairs = [loaded]
+    if bits == 8:
+        a, b, c, d = [*loaded, *loaded][:4]
+        pairs = [[code.let(isa.vector, isa(f"zip8_{half}", *two)) for two in ((a, b), (c, d))] for half in HALVES]
+    return [isa(f"zip16_{half}", *two) for two in pairs for half in HALVES]
