@@ -92,9 +92,8 @@ class Layout:
         self.inputs = [value for value, op in enumerate(self.ops) if isinstance(op, ir.Input)]
         self.is_deep = any(isinstance(op, READ_ELSEWHERE) and not isinstance(op, ir.Resample) for op in self.ops)
         self.weights = sum(op.weight.size for op in self.ops if isinstance(op, ir.Dense))
-        self.readers: list[list[ir.Value]] = [[] for _ in self.ops]
-        self.stage_of: dict[ir.Value, Stage] = {}
-        self.stages = self._cut()
+        self._cut({})
+        self._cut(self._early_products())
         self.handed_on = {x for x, own in self.stage_of.items() if self.reading_stages(x) - {own}} | {*self.inputs}
         self.stored = self._stored()
         self.buffers: dict[ir.Value, Buffer] = {}
@@ -156,14 +155,26 @@ class Layout:
         cost = left * (-(-words // BLOCK) + TOTAL_COST) + self.is_deep * outputs // 4  # the sums are then stored
         return outputs - left if outputs == 1 or cost < words else outputs
 
-    def _cut(self) -> list[Stage]:
+    def _early_products(self) -> dict[ir.Value, int]:
+        """Sums that are smaller than the input they read are better kept than it is. Gives the depth for each."""
+        depths = {}
+        for value in (x for x in self.stage_of if self.is_deep and isinstance(self.ops[x], ir.Dense)):
+            (source,) = self.ops[value].inputs
+            source = self.ops[source].inputs[0] if isinstance(self.ops[source], ir.Select) else source
+            if source in self.inputs and 4 * self.ranges[value].channels < self.ranges[source].channels:
+                depths[value] = self.stage_of[source].depth - 1
+        return depths
+
+    def _cut(self, least_depths: dict[ir.Value, int]) -> None:
         """Each op runs as late as it can. An input is a stage of its own."""
+        self.readers: list[list[ir.Value]] = [[] for _ in self.ops]
+        self.stage_of: dict[ir.Value, Stage] = {}
         stages: dict[object, Stage] = {}
         for value in reversed(range(len(self.ops))):
             op, grid = self.ops[value], self.ranges[value].grid
             if not (self.readers[value] or isinstance(op, ir.Input | Deliver)):
                 continue
-            depth = int(isinstance(op, ir.Input))
+            depth = least_depths.get(value, int(isinstance(op, ir.Input)))
             for each in self.readers[value]:
                 is_elsewhere = isinstance(self.ops[each], READ_ELSEWHERE) and self.ops[each].inputs[-1] == value
                 is_apart = is_elsewhere or isinstance(op, ir.Input) or self.ranges[each].grid != grid
@@ -173,7 +184,7 @@ class Layout:
             self.stage_of[value].members.insert(0, value)
             for source in set(self.sources(value)):
                 self.readers[source].append(value)
-        return sorted(stages.values(), key=lambda stage: (-stage.depth, stage.members[0]))
+        self.stages = sorted(stages.values(), key=lambda stage: (-stage.depth, stage.members[0]))
 
     def _must_store(self, value: ir.Value) -> bool:
         op, readers = self.ops[value], self.readers[value]

@@ -215,7 +215,7 @@ class Library:
             if not self.ending.alive:
                 raise LibraryFailure("the C head is closed")
             given = (x.ctypes.data for x in arrays)
-            status = self.run(self.state, *given, images, *map(_pointer, outputs), _pointer(extremes))
+            status = self.run(self.state, *given, images, *map(_pointer, outputs), _pointer(extremes)) if images else 0
         kinds = zip(outputs, self.interface["outputs"], strict=True)
         return tuple(y.astype(kind["dtype"], copy=False) for y, kind in kinds), extremes, status
 
