@@ -44,7 +44,8 @@ def mobile():
     five, dilated = net.layer(x, 88, 5, groups=88), net.layer(x, 88, 3, dilation=4, groups=88, residual=x)
     wide = net.layer(net.concat([net.select(five, range(1, 88, 2)), dilated]), 40, shift=10, top=4095, zero=777)
     seven = net.layer(net.layer(stem, 32), 32, 7, 3, groups=32)
-    return finished(net, pixel_specs(net), net.layer(wide, 40, 5, 2, groups=40, shift=20), seven, five)
+    window, weight = ir.Window((5, 5), (2, 1), (1, 1), (2, 0), (1, 3)), net.random.integers(-300, 300, (40, 25))
+    return finished(net, pixel_specs(net), net.add(ir.Conv((wide,), weight, np.arange(40), window, 40)), seven, five)
 
 
 def residual():

@@ -1,4 +1,4 @@
-"""Whole networks on the C target: every op, any inputs and outputs, the file of weights, and the folder's own module."""
+"""Whole networks on the C target: every op, any inputs and outputs, the file of weights, and the folder's module."""
 
 import ctypes
 import os
@@ -165,7 +165,7 @@ def test_like_layers_share_their_code(tmp_path):
         emit(net.finished(x), tmp_path)
         return len(re.findall(r"APART void (?!stage)", (tmp_path / "head_avx2.inc").read_text()))
 
-    assert functions(12) == functions(4)
+    assert functions(24) <= functions(4) + 2  # a layer whose sums cannot reach a clip has a kernel without it
 
 
 def test_weights_that_are_cut_short_changed_or_missing_are_refused(tmp_path, weights_in_a_file):
@@ -173,7 +173,7 @@ def test_weights_that_are_cut_short_changed_or_missing_are_refused(tmp_path, wei
     (pixels,), whole = random_inputs(graph, 0), file.read_bytes()
     library = standalone.Library(tmp_path)
     assert mismatches(library(pixels), interpreter.run(graph, pixels)) == 0
-    for data in (whole[:-64], whole + bytes(4), whole[4:8] + whole[:4] + whole[8:], whole[:-1] + b"\1", b""):
+    for data in (whole[:-64], whole + bytes(4), whole[64:] + whole[:64], whole[:-1] + b"\1", b""):
         file.write_bytes(data)
         with pytest.raises(InputError, match=r"head_weights\.bin is damaged, or is another network's"):
             c.start(tmp_path, graph, RunOptions(threads=2))

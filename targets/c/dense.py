@@ -122,7 +122,6 @@ class MatrixProduct:
             runs = max(max(self.stage.counts) // most, 1)
             step = min(-(-vectors * isa.lanes * 4 // runs), LINE) * unrolled
         outputs = range(0, vectors * isa.lanes, isa.lanes)
-        code("(void)pass, (void)ahead;")
         for locations in self._each_run(code, most, stride):
             sums = {
                 (i, o): code.let(isa.vector, isa("load32_32", f"bias + {o}"))

@@ -76,7 +76,6 @@ class _Quantizer:
     def emit(self) -> None:
         arguments = f"const float *features, int count, float power, {self.element} *tile, i32 *extremes"
         with self.code.block(f"{self.isa.prefix} void quantize{self.intake.number}_{self.isa.name}({arguments})"):
-            self.code("(void)power;")
             if self.isa is PORTABLE:
                 self.by_channel()
             elif self.intake.is_one_word:
@@ -146,7 +145,7 @@ class _Quantizer:
             ahead = ahead if self.intake.is_one_word else f"({channel} + {PLANES_AHEAD}) * {self.plane}"
             code(f"FETCH((uintptr_t)features + {ahead} * sizeof(float), 1);")
             floats = [code.let(isa.floats, isa("float_load", f"planes + {j} * step + {start}")) for start in starts]
-            code(*(f"HOLD({x});" for x in floats), f"(void){low};")
+            code(*(f"HOLD({x});" for x in floats))
             channels.append([self.rounded(x, scale, None if saturates else low, high) for x in floats])
             seen = [isa("float_bits", x) for x in floats]
             most.append(code.let(isa.vector, reduce(partial(isa, "max32"), seen)))

@@ -91,7 +91,7 @@ class Nest:
 
     def _place(self, is_fused: bool) -> list[str]:
         column = f"(start + i) % {self.columns}" if is_fused else "left + (i - at)"
-        return [f"const size_t column = {column};", "(void)row, (void)column;"] if self.uses_grid else []
+        return [f"const size_t column = {column};"] if self.uses_grid else []
 
 
 def _interleaved(lines: list[str], end: str, step: int) -> list[str]:

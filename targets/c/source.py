@@ -117,7 +117,6 @@ class Kernel(Lines):
         """Defines the function, and gives the statement that calls it."""
         declared = ["struct pass *pass, uint32_t start, int count"]
         declared += [kind + name for name, (kind, _) in self.parameters.items()]
-        self.lines.insert(0, " ".join(f"(void){name};" for name in ("pass", "start", *self.parameters)))
         arguments = ", ".join(["pass, start, count", *(argument for _, argument in self.parameters.values())])
         return f"{self.functions.define(stem, ', '.join(declared), self)}({arguments});"
 

@@ -22,7 +22,7 @@ def stage_function(layout: Layout, functions: Functions, stage: Stage) -> str:
     if stage.members[0] in layout.inputs:
         return f"take{layout.inputs.index(stage.members[0])}"
     code = Lines()
-    code("unsigned char *const memory = pass->memory;", "(void)memory;")
+    code("unsigned char *const memory = pass->memory;")
     for value in (value for value in stage.members if value in layout.stored):
         code(*_calls(layout, functions, value))
     return functions.define("stage", "struct pass *pass, uint32_t start, int count", code)
