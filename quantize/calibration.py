@@ -15,8 +15,8 @@ from hcompile.errors import InputError
 from hcompile.terminal import counted
 
 SAMPLED_LOCATIONS = 12_000
-SAMPLED_FLOATS = 2**27  # of all values together
-SAMPLED_STENCILS = 1024  # a depthwise convolution has few weights to fit
+SAMPLED_FLOATS, NETWORK_FLOATS = 2**27, 3 * 2**25  # of all values together
+FEW_LOCATIONS = 1024  # enough for a channel's deviation, or for a depthwise convolution's few weights
 SAMPLED_IMAGES, PROBED_IMAGES = 4, 2
 LOSSLESS_BITS = 8
 KEPT_EXTREMES = 9
@@ -57,13 +57,25 @@ class Calibration:
         return tail(self.samples[value]).double().numpy(), -tail(-self.samples[value]).double().numpy()
 
 
-def calibrate(graph: FloatGraph, images: Images, progress: bool = False) -> Calibration:
-    """One image at a time, and each value is freed once it has been read."""
+def calibrate(graph: FloatGraph, images: Images, progress: bool = False, is_network: bool = False) -> Calibration:
+    """One image at a time, and each value is freed once it has been read.
+
+    A network has too many values to sample them all alike, so only what its matrices read is sampled in full.
+    """
     if not len(images):
         raise InputError("the calibration set is empty")
-    widths = sum(shape.channels for shape in graph.shapes) + sum(map(_patch_size, graph.ops))
-    locations = min(SAMPLED_LOCATIONS, SAMPLED_FLOATS // widths)
-    observers = [_Observer(op, locations, len(images)) for op in graph.ops]
+    read = {op.inputs[0] for op in graph.ops if isinstance(op, ir.Dense)} if is_network else range(len(graph.ops))
+    widths = sum(graph.shapes[value].channels for value in read) + sum(map(_patch_size, graph.ops))
+    locations = min(SAMPLED_LOCATIONS, (NETWORK_FLOATS if is_network else SAMPLED_FLOATS) // max(widths, 1))
+    observers = [
+        _Observer(
+            op,
+            locations if value in read else FEW_LOCATIONS,
+            FEW_LOCATIONS if is_depthwise(op) else locations,
+            len(images),
+        )
+        for value, op in enumerate(graph.ops)
+    ]
     for index in counted("calibrate", range(len(images)), progress):
         features = list(map(torch.from_numpy, arrays_of(batch_of(images, [index]))))
         if not all(x.isfinite().all() for x in features):
@@ -135,10 +147,10 @@ class _Samples:
 class _Observer:
     """A change to the float graph that changes nothing."""
 
-    def __init__(self, op: ir.Op, locations: int, images: int) -> None:
+    def __init__(self, op: ir.Op, locations: int, patches: int, images: int) -> None:
         self.op, self.extremes, self.energy = op, torch.empty(0), 0.0
         self.samples = _Samples(locations, images)
-        self.patches = _Samples(SAMPLED_STENCILS if is_depthwise(op) else locations, images)
+        self.patches = _Samples(patches, images)
 
     def __call__(self, y: torch.Tensor, inputs: list[torch.Tensor]) -> torch.Tensor:
         x = y.flatten(0, 2)

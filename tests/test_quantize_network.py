@@ -219,13 +219,13 @@ def test_a_value_is_widened_where_a_byte_would_blur_the_output():
 
 def amplified(new, x, gain=50):
     """The small difference of two channels, as a depthwise convolution finds an edge on a bright background."""
-    weight = np.array([[1, 0, 0], [1, 1 / gain, 0]])
-    pair = relu(new, new.add(ir.Dense((x,), weight, np.array([0, 0.1]))))
-    return relu(new, new.add(ir.Dense((pair,), np.array([[-gain, gain]], float), np.array([-0.1 * gain]))))
+    background, edge = (new.select(x, np.array([channel])) for channel in (0, 1))
+    a, b = (relu(new, new.sum([(1, background), (share / gain, edge)], 0.1)) for share in (1, 2))
+    return relu(new, new.sum([(-gain, a), (gain, b)]))
 
 
 def test_a_broken_network_is_refused_and_the_advice_works(monkeypatch):
-    graph = network(lambda new, x: dense(new, amplified(new, x)))
+    graph = network(lambda new, x: dense(new, amplified(new, x, 150)))
     monkeypatch.setattr(NetworkPlanner, "_widen", lambda self: None)
     with pytest.raises(InputError, match=r"its y would be off by \d+% of its spread; try --activation-bits 16"):
         quantized(graph, pixels(24, 0) / 255)
@@ -258,3 +258,18 @@ def test_a_backbone_and_a_head_join_into_one_graph(in_bytes):
     assert (whole.input.name, list(whole.outputs)) == ("image", ["scores"])
     assert np.allclose(join(backbone, head)(x)[0], head(features(x))[0], atol=1e-5)
     assert relative_error(join(backbone, head), whole, x) < 0.03
+
+
+def test_a_final_sigmoid_can_rise_above_all_that_calibration_saw():
+    graph = network(lambda new, x: new.add(Activation((new.sum([(1 / 16, x)], -12),), SIGMOID)), is_pixels=True)
+    integer = quantized(graph, pixels(8, 0) // 8).graph
+    assert np.abs(interpreter.run(integer, pixels(2, 1))[0] - graph(pixels(2, 1))[0]).max() < 0.005
+
+
+def test_a_focal_box_is_within_a_small_part_of_a_bin():
+    def expectation(new, x):
+        bins = new.add(Softmax((new.sum([(1 / 64, new.select(x, np.arange(32) % 3))], np.linspace(-2, 2, 32)),), 2))
+        return new.add(ir.Conv((bins,), np.tile(np.arange(16.0), (2, 1)), np.zeros(2), ir.Window((1, 1)), 2))
+
+    graph = network(expectation, is_pixels=True)
+    assert np.std(interpreter.run(quantized(graph, pixels(8, 0)).graph, x := pixels(2, 1))[0] - graph(x)[0]) < 0.04

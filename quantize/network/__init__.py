@@ -43,7 +43,7 @@ def quantize_network(
 
 
 def _in_bytes(graph: FloatGraph, images: Images, settings: Settings, progress: bool) -> QuantizedNetwork:
-    planner = NetworkPlanner(graph, calibrate(graph, images, progress), settings)
+    planner = NetworkPlanner(graph, calibrate(graph, images, progress, is_network=True), settings)
     lowering, scales = planner.lowered(progress)
     fake = partial(fake_quantized, graph, lowering.plan, scales, planner.term_roundings())
     return QuantizedNetwork(lowering.finish(), fake, describe_plan(graph, lowering.plan), {})

@@ -8,7 +8,7 @@ from hcompile.errors import InputError
 from hcompile.quantize.calibration import Batch, arrays_of
 from hcompile.quantize.check import CHOSEN_MARGIN, remedy
 from hcompile.quantize.network.result import QuantizedNetwork
-from hcompile.quantize.network.sensitivity import output_spreads
+from hcompile.quantize.network.sensitivity import error_shares
 from hcompile.settings import Settings
 
 BROKEN_SHARE = 0.25  # of an output's spread
@@ -17,15 +17,10 @@ BROKEN_SHARE = 0.25  # of an output's spread
 def checked_errors(graph: FloatGraph, network: QuantizedNetwork, batch: Batch, settings: Settings) -> dict[str, float]:
     """Each output's root mean square error. It is refused if large, beyond what the widths that the user chose cost."""
     exact, found = graph(batch), interpreter.run(network.graph, *arrays_of(batch))
-    spreads = output_spreads(graph, exact)
-
-    def shares(outputs: interpreter.Outputs) -> list[float]:
-        errors = ((a - b) / spread for a, b, spread in zip(outputs, exact, spreads, strict=True))
-        return [float(np.sqrt(np.mean(each**2))) for each in errors]
-
     is_narrowed = settings.weight_bits < 8 or (settings.activation_bits or 16) <= 8
     chosen = network.fake_quantized()(batch) if is_narrowed else exact
-    for name, share, own in zip(graph.outputs, shares(found), shares(chosen), strict=True):
+    shares = (error_shares(graph, exact, each) for each in (found, chosen))
+    for name, share, own in zip(graph.outputs, *shares, strict=True):
         if not share <= np.hypot(BROKEN_SHARE, CHOSEN_MARGIN * own):
             raise InputError(f"in integers its {name} would be off by {share:.0%} of its spread; {remedy(settings)}")
     return {name: float(f"{error:.3g}") for name, error in zip(graph.outputs, rms_errors(exact, found), strict=True)}

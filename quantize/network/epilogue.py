@@ -15,7 +15,7 @@ SCALED_BITS = 22  # of a sum before its shift: float32 then holds it, with room 
 LEAST_SHIFT, MOST_SHIFT = 8, 21
 EXACT, TOLERATED = 1 / 8, 1  # in steps: what rounding the gains may move a result by
 PRECISE_LEVELS = 2**12  # a result with more has them for its range, so that its steps count as these
-FINE_STEP = 2.0**-3  # of the result's: a term loses nothing in such steps, and can hold the bias itself
+FINE_STEP = 2.0**-3  # of the result's: a term loses nothing in such steps
 
 
 def usual_shift(bits: int) -> int:
@@ -91,8 +91,8 @@ def _scaled_sum(graph: Builder, steps: Sequence[Fixed], bias: np.ndarray, shift:
     (gain, first), *others = sorted(terms, key=lambda term: -graph.ranges[term[1]].magnitude)
     op, proven, sizes = graph.ops[first], graph.ranges[first], np.maximum(np.abs(gain), 1)
     # Runtimes add the bias before the gain, so it is a whole number of the first term's steps where those are fine.
-    before = integers(bias * 2**shift / np.where(gain, gain, np.inf)) * (sizes <= 2 * FINE_STEP * 2**shift)
-    bias = np.where((gain != 0) & (sizes <= 2 * FINE_STEP * 2**shift), 0, bias * 2**shift)
+    is_fine = (gain != 0) & (sizes <= 2**shift / 2)
+    before, bias = integers(bias * 2**shift / sizes * np.sign(gain) * is_fine), bias * 2**shift * ~is_fine
     if not isinstance(op, ir.Dense | ir.Conv) or proven.reach + np.abs(before).max() >= graph.sum_limit:
         before, bias = 0 * before, bias + before * gain
     rest = sum((np.abs(each) * graph.ranges[x].magnitudes.astype(float) for each, x in others), np.abs(bias))

@@ -16,16 +16,16 @@ from hcompile.quantize.network.epilogue import usual_shift
 from hcompile.quantize.network.layers import MATRICES, clip_top, is_curve, only_moves
 from hcompile.quantize.network.lowering import NetworkLowering
 from hcompile.quantize.network.matrices import Target, copied, rounded_matrix, with_copies, with_input_error
-from hcompile.quantize.network.roundings import BYTE, FINAL_BITS, Choice, Roundings
-from hcompile.quantize.network.sensitivity import sensitivities
+from hcompile.quantize.network.roundings import BYTE, FINAL_BITS, WIDE_BITS, Choice, Roundings
+from hcompile.quantize.network.sensitivity import error_shares, sensitivities
 from hcompile.quantize.plan import Plan, Rounding, Weights
 from hcompile.settings import Settings
 from hcompile.terminal import counted
 
-WIDE_BITS = 12
 WORTH = 8  # an exception has to take this many times as much off the squared error as it adds to the work
 LEAST_SHARE = 0.04  # and this much of the squared error, since each exception slows some target
 AIMED_ERROR = 0.12  # of the outputs' spread. Above it, values are widened whatever that costs
+MEASUREMENTS = 3
 ELEMENT_WORK = 16  # in multiply-adds: storing a value, or one more step of its epilogue
 GROUPED_WORK = 4  # of one product in a grouped convolution
 CORRECTED_SHARE = 0.5  # of the nearest weights' squared error: about what GPTQ leaves
@@ -106,7 +106,24 @@ class NetworkPlanner:
         return best
 
     def _widen(self) -> None:
-        """The values that are worth more than a byte, best first."""
+        """The estimate misses some errors, such as those at a ReLU's bend, so a measurement corrects its aim."""
+        exact, aim = self.graph(self.calibration.images), AIMED_ERROR**2
+        for _ in range(MEASUREMENTS):
+            self._widen_to(aim)
+            operands = {self.graph.ops[x].inputs[0]: each.operand for x, each in self.choices.items() if each.operand}
+            results = {
+                x: each.result for x, each in self.choices.items() if each.result and x not in self.roundings.levels
+            }
+            measured = np.mean(
+                np.square(error_shares(self.graph, exact, self.graph(self.calibration.images, operands | results)))
+            )
+            if not measured > AIMED_ERROR**2:
+                return
+            aim = self.error * max(AIMED_ERROR**2 / measured, 0.5)
+        self._widen_to(aim)
+
+    def _widen_to(self, aim: float) -> None:
+        """The values that are worth more than a byte, best first, and then any more that this squared error needs."""
         options = {
             (value, index): (choice, self._squared_error(value, choice), self._added_work(value, choice))
             for value in self.layers.body
@@ -118,7 +135,7 @@ class NetworkPlanner:
             value, index = max(options, key=lambda key: (errors[key[0]] - options[key][1]) / options[key][2])
             choice, left, added = options.pop((value, index))
             share = (errors[value] - left) / self.error
-            if share > (LEAST_SHARE**2 if self.error > AIMED_ERROR**2 else max(WORTH * added / self.work, LEAST_SHARE)):
+            if share > (LEAST_SHARE**2 if self.error > aim else max(WORTH * added / self.work, LEAST_SHARE)):
                 self.choices[value], errors[value], self.error = choice, left, self.error * (1 - share)
 
     def _wider(self, value: ir.Value) -> list[Choice]:

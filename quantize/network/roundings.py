@@ -15,7 +15,7 @@ from hcompile.quantize.network.layers import MATRICES, Layers, clip_top, is_curv
 from hcompile.quantize.network.ranges import deviations, expected_span, spanning, spanning_all
 from hcompile.quantize.plan import InputPlan, Rounding, Span
 
-BYTE, NORM_INPUT_BITS, FINAL_BITS = 8, 13, 16
+BYTE, WIDE_BITS, NORM_INPUT_BITS, FINAL_BITS = 8, 12, 13, 16
 LEAST_DERIVED_RANGE = 1 / 32  # of the median channel's
 
 
@@ -41,7 +41,9 @@ class Roundings:
         }
 
     def _span(self, value: ir.Value, bits: int) -> Span:
-        return expected_span(self.graph, self.calibration, value, bits)
+        least, most = expected_span(self.graph, self.calibration, value, bits)
+        spare = 0 if value in self.layers.body else (most - least) / 2  # an output has bits enough for twice its range
+        return least - spare, most + spare
 
     def around_zero(self, value: ir.Value) -> Span:
         least, most = self._span(value, FINAL_BITS)
@@ -76,6 +78,8 @@ class Roundings:
         op = self.graph.ops[value]
         if value in self.levels:
             return pixels.pixel_rounding(self.levels[value])
+        if isinstance(op, Softmax):  # as in a focal box, whose expectation a byte would move by a fraction of a pixel
+            return spanning_all(0, 1, max(bits, WIDE_BITS), self.graph.shapes[value].channels)
         if isinstance(op, Activation) and operand and operand.bits <= BYTE:
             return tables.table_output(op.function, operand)
         if top := clip_top(op):

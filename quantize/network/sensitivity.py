@@ -8,6 +8,7 @@ import torch
 
 from hcompile.compiler import ir
 from hcompile.compiler.ir.floatgraph import FloatGraph, Softmax
+from hcompile.compiler.ir.interpreter import Outputs
 from hcompile.quantize.calibration import Calibration, arrays_of
 from hcompile.quantize.network.layers import Layers, is_curve
 
@@ -25,6 +26,12 @@ def output_spreads(graph: FloatGraph, outputs: Iterable[np.ndarray]) -> list[np.
         is_score = has_scores & (rows.min(axis=0) >= 0) & (rows.max(axis=0) <= 1)
         spreads.append(np.maximum(own, np.where(is_score, SCORE_SPREAD, np.median(own) or np.abs(rows).max() or 1)))
     return spreads
+
+
+def error_shares(graph: FloatGraph, exact: Outputs, found: Outputs) -> list[float]:
+    """Each output's root mean square error, in spreads."""
+    errors = ((a - b) / spread for a, b, spread in zip(found, exact, output_spreads(graph, exact), strict=True))
+    return [float(np.sqrt(np.mean(each**2))) for each in errors]
 
 
 def sensitivities(graph: FloatGraph, calibration: Calibration) -> list[np.ndarray]:

@@ -19,6 +19,9 @@ FLAT_GATE = 0.0005  # of its height
 
 def table_input(function: Function, least: float, most: float, bits: int, channels: int) -> Rounding:
     """None of its levels is spent where the function changes by less than half a step of `bits` or of LEVELS."""
+    if bits > 8:  # it spans all of a curve that levels off, so that a score can rise above any seen in calibration
+        is_level = np.ptp(_finite(function, np.outer([-1, 1], [GATE_REACH / 2, GATE_REACH])), axis=1) < 1 / LEVELS
+        least, most = (min(least, -GATE_REACH), max(most, GATE_REACH)) if is_level.all() else (least, most)
     points = np.linspace(least, most, POINTS)
     start, stop = _changing(points, _finite(function, points), 0.5 / (2**bits if bits <= 8 else LEVELS))
     return spanning_all(start, stop, bits, channels)
