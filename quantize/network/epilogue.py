@@ -42,11 +42,11 @@ def from_lowest(graph: Builder, terms: Sequence[Fixed], rounding: Rounding) -> F
     scale, top, lowest = rounding.scale, int(np.max(rounding.high - rounding.low)), rounding.low * rounding.scale
     steps = [Fixed.plain(x.value, x.scale / scale) for x in terms]
     bias = fixed_point.bias_in_steps(graph, [terms[0].times(1, -lowest), *terms[1:]], scale, 0, top)
+    usual = usual_shift(rounding.bits)
+    shifts = [*range(usual, MOST_SHIFT + 1), *range(usual - 1, LEAST_SHIFT - 1, -1)]
     for narrow in (None, _shifted, _evened):  # each costs more ops, and fits more
         own = [narrow(graph, x, _window(graph, x, steps, bias, top)) if narrow else x for x in steps]
-        errors = {
-            shift: _gain_error(graph, own, shift, top) for shift in range(usual_shift(rounding.bits), MOST_SHIFT + 1)
-        }
+        errors = {shift: _gain_error(graph, own, shift, top) for shift in shifts}
         for shift in sorted(errors, key=lambda shift: max(errors[shift], EXACT)):
             if errors[shift] <= TOLERATED and (total := _scaled_sum(graph, own, bias, shift, top)) is not None:
                 return Fixed(graph.requantize(total, shift, 0, top), scale, lowest)

@@ -42,6 +42,8 @@ def _append(new: Builder | FloatBuilder, graph: ir.Graph | FloatGraph, first: ir
 
 
 def _on_grid(new: Builder | FloatBuilder, x: ir.Value, own: ir.Grid | None, grid: ir.Grid) -> ir.Value:
-    if np.prod(own or 1) != np.prod(grid):
-        raise InputError(f"the backbone gives {np.prod(own or 1)} locations, and the head takes {grid[0]}x{grid[1]}")
-    return x if own == grid else new.add(ir.Gather((x,), np.arange(np.prod(grid)).reshape(grid)))
+    if own == grid:
+        return x
+    if own != (1, grid[0] * grid[1]):
+        raise InputError("the backbone gives a grid of {}x{}, and the head takes {}x{}".format(*own or (1, 1), *grid))
+    return new.add(ir.Gather((x,), np.arange(np.prod(grid)).reshape(grid)))

@@ -37,6 +37,19 @@ def only_moves(op: ir.Op) -> bool:
     return is_copy or isinstance(op, ir.Select | ir.Concat | ir.MaxPool | ir.Gather)
 
 
+def unsigned_values(graph: FloatGraph) -> set[ir.Value]:
+    """Those that are never negative, whatever the input."""
+    found: set[ir.Value] = set()
+    for value, op in enumerate(graph.ops):
+        keeps_sign = only_moves(op) or isinstance(op, ir.Product)
+        if isinstance(op, ir.Sum | ir.Resample):
+            constants = (op.gains, op.bias) if isinstance(op, ir.Sum) else (op.row_weight, op.column_weight)
+            keeps_sign = all(each.min() >= 0 for each in constants)
+        if clip_top(op) or (keeps_sign and found.issuperset(op.inputs)):
+            found.add(value)
+    return found
+
+
 class Layers:
     def __init__(self, graph: FloatGraph) -> None:
         self.graph = graph

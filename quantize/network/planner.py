@@ -12,13 +12,12 @@ from hcompile.compiler import ir
 from hcompile.compiler.ir.fixed_point import by_weight
 from hcompile.compiler.ir.floatgraph import FloatGraph
 from hcompile.quantize.calibration import Calibration
-from hcompile.quantize.network.epilogue import usual_shift
 from hcompile.quantize.network.layers import MATRICES, clip_top, is_curve, only_moves
 from hcompile.quantize.network.lowering import NetworkLowering
 from hcompile.quantize.network.matrices import Target, copied, rounded_matrix, with_copies, with_input_error
 from hcompile.quantize.network.roundings import BYTE, FINAL_BITS, WIDE_BITS, Choice, Roundings
 from hcompile.quantize.network.sensitivity import error_shares, sensitivities
-from hcompile.quantize.plan import Plan, Rounding, Weights
+from hcompile.quantize.plan import InputPlan, Plan, Rounding, Weights
 from hcompile.settings import Settings
 from hcompile.terminal import counted
 
@@ -32,14 +31,20 @@ CORRECTED_SHARE = 0.5  # of the nearest weights' squared error: about what GPTQ 
 
 
 class NetworkPlanner:
-    def __init__(self, graph: FloatGraph, calibration: Calibration, settings: Settings) -> None:
-        self.graph, self.calibration, self.settings = graph, calibration, settings
+    def __init__(
+        self, graph: FloatGraph, calibration: Calibration, settings: Settings, head: InputPlan | None = None
+    ) -> None:
+        """A `head` keeps its own input, and the limit on pairs of weights that its fastest kernels need."""
+        self.graph, self.calibration, self.settings, self.head = graph, calibration, settings, head
         self.roundings = roundings = Roundings(graph, calibration)
         self.layers, self.sensitivities = roundings.layers, sensitivities(graph, calibration)
         self.work = sum(map(self._work, range(len(graph.ops))))
         self.choices = {
             value: roundings.choice(value, settings.activation_bits or BYTE) for value in range(len(graph.ops))
         }
+        if head:
+            form = head.format
+            self.choices[0] = Choice(None, Rounding(head.bits, form.scale.astype(float), form.low, form.high))
         self.error = sum(self._squared_error(*each) for each in self.choices.items()) or 1e-30
         if not settings.activation_bits:
             self._widen()
@@ -64,8 +69,8 @@ class NetworkPlanner:
     def _plan(self, weights: dict[ir.Value, Weights]) -> Plan:
         inputs = {value: self.roundings.input(value, self.choices[value].result) for value in self.graph.inputs}
         return Plan(
-            input=inputs.pop(0),
-            more_inputs=inputs,
+            input=self.head or inputs[0],
+            more_inputs={value: each for value, each in inputs.items() if value},
             weights=weights,
             calibrated=True,
             hidden_bits=FINAL_BITS,
@@ -87,8 +92,10 @@ class NetworkPlanner:
         end, gain = self.layers.end(value)
         rounding, target = self.choices[end].operand or self.choices[end].result, None
         if rounding and len(rounding.scale) == len(weight):
-            target = Target(rounding.scale / np.where(gain, np.abs(gain), 1), usual_shift(rounding.bits))
-        weights = rounded_matrix(op, weight, samples, target, self.settings)._replace(channels=channels)
+            target = Target(rounding.scale / np.where(gain, np.abs(gain), 1), rounding.bits)
+        weights = rounded_matrix(op, weight, samples, target, self.settings, bool(self.head))._replace(
+            channels=channels
+        )
         return with_input_error(weights, samples) if reads_input else weights
 
     def _copies(self, value: ir.Value, weight: np.ndarray, samples: torch.Tensor) -> np.ndarray | None:
@@ -124,9 +131,10 @@ class NetworkPlanner:
 
     def _widen_to(self, aim: float) -> None:
         """The values that are worth more than a byte, best first, and then any more that this squared error needs."""
+        values = [x for x in sorted(self.layers.body) if x or not self.head]
         options = {
             (value, index): (choice, self._squared_error(value, choice), self._added_work(value, choice))
-            for value in self.layers.body
+            for value in values
             if self._squared_error(value, self.choices[value])
             for index, choice in enumerate(self._wider(value))
         }

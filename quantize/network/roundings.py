@@ -11,7 +11,7 @@ from hcompile.compiler.ir.host import InputFormat
 from hcompile.quantize.calibration import Calibration, arrays_of
 from hcompile.quantize.lowering.softmax import LOGIT_STEP
 from hcompile.quantize.network import pixels, tables
-from hcompile.quantize.network.layers import MATRICES, Layers, clip_top, is_curve, needs_one_scale
+from hcompile.quantize.network.layers import MATRICES, Layers, clip_top, is_curve, needs_one_scale, unsigned_values
 from hcompile.quantize.network.ranges import deviations, expected_span, spanning, spanning_all
 from hcompile.quantize.plan import InputPlan, Rounding, Span
 
@@ -29,7 +29,7 @@ class Choice(NamedTuple):
 class Roundings:
     def __init__(self, graph: FloatGraph, calibration: Calibration) -> None:
         self.graph, self.calibration, self.layers = graph, calibration, Layers(graph)
-        self.levels = self._pixel_levels()
+        self.levels, self.unsigned = self._pixel_levels(), unsigned_values(graph)
 
     def of_terms(self) -> dict[ir.Value, Rounding]:
         """Bytes for the matrices that a sum or a curve takes unrounded. Other runtimes have no kernel for that."""
@@ -43,7 +43,7 @@ class Roundings:
     def _span(self, value: ir.Value, bits: int) -> Span:
         least, most = expected_span(self.graph, self.calibration, value, bits)
         spare = 0 if value in self.layers.body else (most - least) / 2  # an output has bits enough for twice its range
-        return least - spare, most + spare
+        return (least - spare) * (value not in self.unsigned), most + spare
 
     def around_zero(self, value: ir.Value) -> Span:
         least, most = self._span(value, FINAL_BITS)
