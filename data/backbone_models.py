@@ -18,7 +18,8 @@ from hcompile.files import read_json
 from hcompile.terminal import complain
 
 PROCESSOR = "preprocessor_config.json"
-TRIAL_SIDE = 256  # of the image that shows a CNN's strides
+TRIAL_SIZE = (256, 320)  # of the image that shows a CNN's strides
+LEAST_DEPTH = 0.1  # the share of a CNN's layers before its map; a transformer's only one is its patch embedding
 IMAGENET = ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
 # By model type, where its makers always use the same. A "vit" or a "clip" may have any, and the defaults of
 # transformers' processors are no guide: it gives DINOv2 those of CLIP.
@@ -39,7 +40,7 @@ def make_backbone(given: BackboneLike) -> Backbone:
     model = getattr(whole, "vision_model", whole) if is_hugging_face else whole
     if isinstance(model, nn.Module):
         model.eval()  # or dropout would be on, and batch norm would learn from these images
-    with blaming(InputError, f"{name} is not a backbone for images"):
+    with blaming(InputError, f"{name} cannot be used as a backbone"):
         function, patch_size, depth = _adapted(model)
     return Backbone(function, name, bool(path), patch_size, mean, deviation, depth)
 
@@ -127,22 +128,26 @@ class _EarlyStages(nn.Module):
 
 def _shortened(model: nn.Module) -> _Adapted:
     """To the last stage whose stride is nearest to 16. A stage is the outermost part that gives such a map."""
-    maps: list[tuple[float, int, int, str, int]] = []
+    ended: list[tuple[str, tuple[int, ...]]] = []  # each part, and the shape of its output
 
     def note(name: str, output: Any) -> None:
-        if isinstance(output, torch.Tensor) and output.ndim == 4 and 1 < output.shape[2] == output.shape[3]:
-            stride = TRIAL_SIDE // output.shape[2]
-            maps.append((abs(math.log2(stride / DEFAULT_PATCH)), name.count("."), -len(maps), name, stride))
+        ended.append((name, tuple(getattr(output, "shape", ()))))
 
     parts = list(model.named_modules())[1:]
     hooks = [part.register_forward_hook(lambda _, __, y, name=name: note(name, y)) for name, part in parts]
     try:
         with torch.no_grad():
-            model(_moved(torch.zeros(1, 3, TRIAL_SIDE, TRIAL_SIDE), model))
+            model(_moved(torch.zeros(1, 3, *TRIAL_SIZE), model))
     finally:
         for hook in hooks:
             hook.remove()
-    if not maps or min(maps)[0] > 1:
+    maps = [
+        (abs(math.log2(stride / DEFAULT_PATCH)), name.count("."), -position, name, stride)
+        for position, (name, shape) in enumerate(ended, 1)
+        for stride in (DEFAULT_PATCH // 2, DEFAULT_PATCH, 2 * DEFAULT_PATCH)
+        if tuple(side * stride for side in shape[2:]) == TRIAL_SIZE and position >= LEAST_DEPTH * len(ended)
+    ]
+    if not maps:
         raise ValueError("none of its stages gives a map [N, C, H, W] with a stride near 16")
     *_, last, stride = min(maps)
     return _Adapted(_EarlyStages(model, last), stride)

@@ -92,8 +92,10 @@ class FeatureReader:
             raise InputError(f"--limit must be at least 1, not {limit}")
         folder = Path(images) if images else dataset and dataset.image_folder
         if needs.inputs and is_folder(features):
+            if is_image_folder(features):
+                raise InputError(f"{features} is a folder of images, so give it as --images")
             if not (needs.preprocessing and folder):
-                wanted = "images" if needs.preprocessing else "its own input as an array"
+                wanted = "images; give --images" if needs.preprocessing else "its own input as an array"
                 raise InputError(f"{features} is a folder of features, but this model takes {wanted}")
             refuse_unused("features", "this model takes images, and not their features")
             features = None

@@ -1,6 +1,8 @@
 """The compiler's last stage: a target's files, and all that stands beside them in a compiled folder."""
 
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from hcompile import __version__
@@ -10,12 +12,14 @@ from hcompile.files import sha256, write_json
 from hcompile.outputs import files_in, replacing_folder
 from hcompile.runtime import decode
 from hcompile.runtime.artifact import CLASSES, GRAPH, KIND, MANIFEST, OWN_DECODER, Program
+from hcompile.settings import Settings
 from hcompile.targets import get_target, is_exact, options_of
-from hcompile.targets.support import supported_graph
+from hcompile.targets.support import UnsupportedOp, supported_graph
 
 
 def emit(program: Program, target: str, folder: Path) -> Program:
-    graph = supported_graph(target, program.graph) if is_exact(target) else program.fake_quantized
+    with advising_head_alone(program.manifest.settings):
+        graph = supported_graph(target, program.graph) if is_exact(target) else program.fake_quantized
     if not is_exact(target) and program.manifest.settings.decisions:
         raise InputError(f"{target} does not support --decisions; choose an exact target, such as onnx-int8")
     if graph is None:
@@ -31,6 +35,15 @@ def emit(program: Program, target: str, folder: Path) -> Program:
         program = program.with_manifest(hcompile_version=__version__, target=target, files=files)
         write_json(draft / MANIFEST, program.manifest)
     return program
+
+
+@contextmanager
+def advising_head_alone(settings: Settings) -> Iterator[None]:
+    try:
+        yield
+    except UnsupportedOp as error:
+        advice = ". The head alone compiles: name its checkpoint, and leave out --with-backbone"
+        raise UnsupportedOp(f"{error}{advice * settings.with_backbone}") from error
 
 
 def _write_scripts(program: Program, folder: Path) -> None:

@@ -11,7 +11,7 @@ from hcompile.compiler.ir import interpreter
 from hcompile.compiler.ir.floatgraph import rms_errors
 from hcompile.compiler.passes.decisions import with_fewest_layers
 from hcompile.compiler.passes.fold import fold
-from hcompile.emission import emit
+from hcompile.emission import advising_head_alone, emit
 from hcompile.errors import prefixed
 from hcompile.job import CompileJob, ModelLike, prepare
 from hcompile.job.base import BackboneJob, FloatModel, Maps
@@ -26,7 +26,7 @@ from hcompile.quantize.sensitivity import rounding_costs
 from hcompile.runtime.artifact import Program
 from hcompile.settings import Settings
 from hcompile.targets import is_exact
-from hcompile.targets.support import UnsupportedOp, refuse_unsupported
+from hcompile.targets.support import refuse_unsupported
 
 
 class Compiled(NamedTuple):
@@ -65,11 +65,8 @@ def compile_model(
 def check_target(job: CompileJob, target: str) -> None:
     refuse_unsupported(target, job.graph.ops, job.graph.labels)
     if job.backbone:
-        try:
+        with prefixed(f"the backbone {job.backbone.name}"), advising_head_alone(job.settings):
             refuse_unsupported(target, job.backbone.graph.ops, job.backbone.graph.labels)
-        except UnsupportedOp as error:
-            advice = f"The head alone compiles for {target}: leave out --with-backbone"
-            raise UnsupportedOp(f"the backbone {job.backbone.name}: {error}. {advice}") from error
 
 
 def make_planner(job: CompileJob) -> Planner:

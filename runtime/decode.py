@@ -278,9 +278,6 @@ class FunctionDecoder(BaseDecoder):
 
     def read(self, outputs: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
         boxes, scores = (np.asarray(each, np.float32) for each in self.function(*map(np.copy, outputs)))
-        if scores.ndim != 2 or not scores.shape[1] or boxes.shape != (len(scores), 4):
-            found = f"{list(boxes.shape)} and {list(scores.shape)}"
-            raise ValueError(f"a decoder must return boxes [L, 4] and scores [L, K], not {found}")
         return scores, boxes
 
 

@@ -28,7 +28,9 @@ def start(manifest: dict[str, Any], stack: ExitStack) -> Model:
         import onnxruntime
 
         session = onnxruntime.InferenceSession(FOLDER / "model.onnx", providers=["CPUExecutionProvider"])
-        return lambda x: session.run(None, {session.get_inputs()[0].name: x})
+        (port,) = session.get_inputs()
+        batch = port.shape[0] if isinstance(port.shape[0], int) else 1
+        return lambda x: [y[: len(y) // batch] for y in session.run(None, {port.name: x.repeat(batch, axis=0)})]
     if manifest["target"] == "c":
         library = importlib.import_module("head").Library(FOLDER, threads=os.cpu_count())
         return stack.enter_context(closing(library))

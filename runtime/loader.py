@@ -37,7 +37,7 @@ def with_function(program: Program, decoder: str | DecodingFunction | None) -> P
     """A folder that was compiled with a decoder of the user's own has to be given it again."""
     decoding, own = program.manifest.decoding, program.manifest.settings.decoder
     if decoder is not None and decoding and decoding.box_coding == "function":
-        return replace(program, function=load_function(decoder)[0])
+        return replace(program, function=load_function(decoder, decoding.class_count)[0])
     if decoder not in (None, own):
         refuse_unused("decoder", f"the model is already compiled, {f'with {own}' if own else 'without one'}")
     return program

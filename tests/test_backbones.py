@@ -87,6 +87,12 @@ def test_a_timm_model_gives_its_own_map_of_stride_16(architecture):
     assert not [label for label in traced.graph.labels if re.search(r"layer4|stages\.3|blocks\.5", label)]
 
 
+def test_a_model_whose_only_map_is_its_patch_embedding_is_refused():
+    mixer = pytest.importorskip("timm").models.MlpMixer(img_size=(256, 320), embed_dim=8, num_blocks=4)
+    with pytest.raises(InputError, match="none of its stages gives a map"):
+        cached(mixer)
+
+
 @pytest.mark.parametrize("family", ["ResNet", "ConvNext"])
 def test_a_cnn_of_transformers_stops_at_its_stage_of_stride_16(family):
     transformers = pytest.importorskip("transformers")
@@ -137,7 +143,7 @@ def test_a_whole_transformer_compiles_but_not_for_a_chip(command, monkeypatch):
     status, output, _ = command("verify", "whole", "--images", "val")
     assert status == 0 and "0 outputs differ from the integer head's in 12 images" in output
     assert command(*line, "--target", "lava")[0] == 0
-    assert "does not support attention" in refusal(command("whole", "--target", "lava"))
+    assert "The head alone compiles" in refusal(command("whole", "--target", "lava"))
     monkeypatch.setattr("hcompile.pipeline.make_planner", None)  # it is refused before any quantizing
     complaint = refusal(command(*line, "--target", "lava", "--with-backbone"))
     assert "does not support attention" in complaint and "leave out --with-backbone" in complaint

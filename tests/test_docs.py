@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from detectors import prepared, write_detector, write_labels
 from reference import CHANNELS, CLASSES, make_state
 from scenery import write_images
 
@@ -19,7 +20,7 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 RUN_ELSEWHERE = {"tutorial.md"}
 WITH_WHOLE_PYTHON_EXAMPLES = {"README.md", "commands.md", "heads.md", "loihi.md"}
-NEEDS = {"c.md": "cc", "verilog.md": "verilator"}
+NEEDS = {"c.md": "cc", "detectors.md": "cc", "verilog.md": "verilator"}
 BACKBONE, GRID, SIZE = "facebook/dinov2-small", 8, (96, 64)
 OWN_HEAD = """
 from torch import nn
@@ -94,6 +95,13 @@ def stand_ins(tmp_path_factory):
         for place in (folder / each for each in places.split()):
             place.parent.mkdir(parents=True, exist_ok=True)
             (shutil.copytree if (folder / source).is_dir() else shutil.copyfile)(folder / source, place)
+    write_detector(folder / "FastestDet.onnx")
+    np.save(folder / "inputs.npy", prepared(folder / "calib"))
+    hcompile.compile_head(
+        folder / "FastestDet.onnx", "onnx-int8", folder / "own", calib=folder / "calib", decoder="fastestdet"
+    )
+    write_labels(folder / "labels.json", hcompile.run_head(folder / "own", images=folder / "val"), SIZE)
+    (folder / "my_decoder.py").write_text(blocks(ROOT / "docs/detectors.md", "python")[-1])
     (folder / "my_head.py").write_text(OWN_HEAD)
     (folder / "hcompile.toml").write_text("[train]\nsteps = 20\n[arena]\nsteps = 20\n[budget]\nfine-tune = 0\n")
     return folder

@@ -85,7 +85,9 @@ class SetRun:
         mismatches = {}
         with Backends(model, gate.options) as backends:
             schedule = self._runnable(backends, checks)
-            measured = measure(backends, schedule, images, BatchCheckpoint(output, self._key(schedule)), progress)
+            # Nothing shows whether a decoder of the user's own has changed, so its results are not kept.
+            resume = BatchCheckpoint(None if model.program.function else output, self._key(schedule))
+            measured = measure(backends, schedule, images, resume, progress)
             for target in (each for each in measured.by_head if each in TARGET_OF and not is_inexact(each)):
                 seen = measured.by_head[target]
                 mismatches[target], check = check_exactness(backends, target, seen, images, schedule.is_small)

@@ -95,6 +95,7 @@ def _float_head(program: Program, source: Any) -> _Float:
     head = read_head(source, msgspec.structs.asdict(settings))
     graph, detector, _ = head.on_grid(None)
     shape = (detector.class_count, len(detector.bands)) == (program.class_count, len(program.manifest.bands))
+    shape &= graph.input.channels == (settings.channels or program.feature_shape[0])
     return _Float(with_decisions(graph, settings), head.origin, head.provenance.training_images, shape)
 
 

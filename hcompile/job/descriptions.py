@@ -10,10 +10,10 @@ from hcompile.compiler.frontend.exported.convert import Network
 from hcompile.compiler.ir.floatgraph import FloatInput
 from hcompile.compiler.ir.host import TensorSpec
 from hcompile.compiler.ir.interpreter import Images, Outputs
-from hcompile.errors import InputError, blaming, did_you_mean
+from hcompile.errors import InputError, did_you_mean
 from hcompile.provenance import Provenance
 from hcompile.runtime.arrays import of_image
-from hcompile.runtime.decode import DecodingFunction, FunctionDecoder
+from hcompile.runtime.decode import DecodingFunction
 from hcompile.runtime.descriptions import Decoding, Preprocessing
 from hcompile.runtime.fitting import Returned, fit_preset
 from hcompile.runtime.presets import PRESETS, Preset
@@ -130,9 +130,7 @@ def describe_decoding(
     grids, outputs = [op.grid for op in graph.inputs.values()], of_image(sample(), 0, 1)
     rows, columns = (side * (1 if takes_images else settings.stride) for side in max(grids))
     if not isinstance(decoder, Preset):
-        with blaming(InputError, "its result cannot be used"):
-            scores, _ = FunctionDecoder({}, (columns, rows), decoder).read(outputs)
-        return Decoding(class_count=scores.shape[1], frame=(columns, rows), box_coding="function")
+        return Decoding(class_count=decoder(*outputs)[1].shape[1], frame=(columns, rows), box_coding="function")
     returned = [
         Returned(specs[name], [graph.shapes[value].grid for value in output.values], values)
         for (name, output), values in zip(graph.outputs.items(), outputs, strict=True)
