@@ -179,7 +179,7 @@ def _from_program(path: Path) -> Backbone:
     if not sizes:
         raise InputError(f"the backbone {path} must first return features or tokens, not {list(shape)}")
     grid = (height // sizes[0], width // sizes[0]) if all(own_size) else None
-    return Backbone(function, str(path), True, sizes[0], *map(list, IMAGENET), own_grid=grid)
+    return Backbone(function, str(path), True, sizes[0], list(IMAGENET[0]), list(IMAGENET[1]), own_grid=grid)
 
 
 class PixelBackbone(nn.Module):

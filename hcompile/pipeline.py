@@ -79,14 +79,11 @@ def make_planner(job: CompileJob) -> Planner:
 def lower_and_check(job: CompileJob, planner: Planner, plan: Plan, target: str | None = None) -> Program:
     graph, fake = lower(planner.graph, plan), fake_quantized(planner, plan)
     provenance = structs.replace(job.provenance, notes=job.provenance.notes + planner.weighted.describe())
-    return (
-        replace(job, provenance=provenance)
-        .program(graph, fake)
-        .with_manifest(
-            plan=describe_plan(planner.graph, plan),
-            errors=checked_errors(planner, plan, fake if target and not is_exact(target) else graph),
-            rounding_costs=rounding_costs(planner.tile, plan.input, planner.matrices, planner.roundings, planner.probe),
-        )
+    program = replace(job, provenance=provenance).program(graph, fake)
+    return program.with_manifest(
+        plan=describe_plan(planner.graph, plan),
+        errors=checked_errors(planner, plan, fake if target and not is_exact(target) else graph),
+        rounding_costs=rounding_costs(planner.tile, plan.input, planner.matrices, planner.roundings, planner.probe),
     )
 
 

@@ -147,11 +147,8 @@ def _check_description(program: Program) -> None:
         program.detector.check(graph)
     counts = {len(each) for each in (manifest.class_names, manifest.category_ids) if each is not None}
     grid = manifest.settings.grid
-    if (
-        counts - {program.class_count}
-        or (manifest.bands and not grid)
-        or (program.is_head and grid != graph.input.grid)
-    ):
+    has_its_grid = grid == graph.input.grid if program.is_head else grid or not manifest.bands
+    if counts - {program.class_count} or not has_its_grid:
         raise InputError("the grid or the number of classes differs")
     if not program.is_head:
         shapes = [math.prod(shape) for shape in output_shapes(graph).values()]

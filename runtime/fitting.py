@@ -160,7 +160,7 @@ def _is_hinted(output: str, name: Field) -> bool:
     return bool(re.search(rf"(?i)(?<![a-z])({HINTS[name]})", output))
 
 
-def _parse_anchors(text: str) -> list[Anchors]:
+def _parse_anchors(text: str) -> Sequence[Anchors]:
     levels = [[size.strip().lower().split("x") for size in level.split(",")] for level in text.split("/")]
     try:
         anchors = msgspec.convert(levels, list[list[tuple[Length, Length]]], strict=False)
@@ -172,7 +172,7 @@ def _parse_anchors(text: str) -> list[Anchors]:
 
 
 def _levels(
-    preset: Preset, settings: Settings, grids: list[ir.Grid], frame: Frame, anchors: list[Anchors] | None
+    preset: Preset, settings: Settings, grids: list[ir.Grid], frame: Frame, anchors: Sequence[Anchors] | None
 ) -> list[Level]:
     if anchors and len(anchors) != len(grids):
         raise InputError(f"it has {len(grids)} levels, and --anchors gives {len(anchors)}; separate levels with /")

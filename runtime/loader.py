@@ -155,11 +155,8 @@ def _check_range(
             what = f"the {'features' if program.is_head else f'values of the input {spec.name}'} of image {name}"
             if not np.isfinite(image).all():
                 raise InputError(f"{what} {violation}")
-            if (
-                steps
-                and steps.could_give(image)
-                and form.floor.max() <= image.min() <= image.max() <= form.ceiling.min()
-            ):
+            is_within = form.floor.max() <= image.min() <= image.max() <= form.ceiling.min()
+            if is_within and steps and steps.could_give(image):
                 continue  # a dark picture
             remedy = "" if form.max_exponent else "; calibrate on features like these, or compile without --calib"
             if remedy and not program.is_head:

@@ -119,10 +119,9 @@ def preprocess(image: Image.Image, steps: Mapping[str, Any]) -> np.ndarray:
         image = image.resize(frame, Image.Resampling.BILINEAR)
     else:
         image = letterboxed(image, frame, steps["letterbox"], steps["fill"])
-    values = np.atleast_3d(image.convert("L") if steps["channel_order"] == "grey" else image)
+    values = np.atleast_3d(np.asarray(image.convert("L") if steps["channel_order"] == "grey" else image))
     values = values[..., ::-1] if steps["channel_order"] == "bgr" else values
     if steps["dtype"] != "uint8":
-        values = (values / np.float32(steps["pixel_scale"]) - np.float32(steps["mean"])) / np.float32(
-            steps["deviation"]
-        )
+        scale, mean, deviation = (np.asarray(steps[name], np.float32) for name in ("pixel_scale", "mean", "deviation"))
+        values = (values / scale - mean) / deviation
     return np.array(values.transpose(2, 0, 1) if steps["channels_first"] else values, steps["dtype"], order="C")

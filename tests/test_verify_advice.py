@@ -44,7 +44,7 @@ def edited_labels(data, path, edit):
 
 
 def test_a_loss_names_the_rounding_and_the_classes(tiny, data, options):
-    report = hcompile.verify_head(tiny / "model.pt", **data, **options, weight_bits=2)
+    report = hcompile.verify_head(tiny / "model.pt", **data, **options, weight_bits=2, extra_bits=0, rounding="nearest")
     assert failures(report) == ["integer agrees with float", "integer keeps mAP"]
     assert "Rounding the weights of band" in notes(report) and "raise --weight-bits from 2" in notes(report)
     losses = np.subtract(report.heads["float"].class_AP, report.heads["integer"].class_AP)
@@ -107,7 +107,8 @@ def test_what_is_not_measured_says_how_to_measure_it(tiny, data):
     assert "give --annotations" in hcompile.verify_head(tiny / "onnx", features=data["features"]).problems(True)[0]
     assert "add integer" in hcompile.verify_head(tiny / "onnx", **data, heads="float").problems(True)[0]
     alone = hcompile.verify_head(tiny / "onnx", **data, heads="onnx")
-    assert "in 16 images (add integer to --heads for all 40)" in check_named(alone, "onnx equals integer").detail
+    exactness = check_named(alone, "onnx equals integer").detail
+    assert "in 16 images (a sample; give --heads integer,onnx for all 40)" in exactness
     both = hcompile.verify_head(tiny / "onnx", **data, heads="onnx,integer", max_drop="30%")
     assert both.verdict == "pass" and check_named(both, "onnx equals integer").detail.endswith("in 40 images")
 

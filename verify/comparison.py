@@ -1,6 +1,7 @@
 """Compares heads image by image, keeping only sums and detections."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -96,7 +97,7 @@ def _add_head_errors(
     own: Observation,
     output: Outputs,
     reference: Outputs,
-    boxed: np.ndarray | slice,
+    boxed: Any,
     decoder: BaseDecoder,
     band_sizes: Sequence[int],
     is_float: bool,

@@ -61,11 +61,9 @@ class SetRun:
     def __init__(self, name: str, model: ModelUnderTest, images: ImageSet, dataset: Dataset | None, gate: Gate) -> None:
         self.name, self.model, self.images, self.dataset, self.gate = name, model, images, dataset, gate
         program = model.program
-        self.schedule, self.is_scored = (
-            plan_schedule(model, gate.heads, len(images.rows)),
-            bool(model.decoder() and dataset),
-        )
-        self.category_ids, self.class_names = [], program.class_names
+        self.schedule = plan_schedule(model, gate.heads, len(images.rows))
+        self.is_scored = bool(model.decoder() and dataset)
+        self.category_ids, self.class_names = list[int](), program.class_names
         if dataset and self.is_scored:
             self.category_ids, self.class_names = dataset.classes_for(program)
         elif gate.expected_map is not None:

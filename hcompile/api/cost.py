@@ -45,11 +45,8 @@ def cost_head(
         grid = stored_grid(model, given, calib, features)
     sources: dict[str, Any] = {"calib": calib, "reader": reader, "grid": grid}
     program = open_program(model, given, progress=progress, targets=["lava"], **sources)
-    graph, chosen, provenance = (
-        supported_graph("lava", program.graph),
-        program.manifest.settings,
-        program.manifest.provenance,
-    )
+    graph = supported_graph("lava", program.graph)
+    chosen, provenance = program.manifest.settings, program.manifest.provenance
     needs, limit = Requirements.of_program(program), IMAGES if limit is None else limit
     images = None if features is None else reader.open_data(needs, features, limit)
     reader.check_backbone(provenance.backbone)

@@ -68,9 +68,8 @@ def _shipped(folder: Path, program: Program, checkpoint: Any, reader: FeatureRea
     if options_of(manifest.target, manifest.settings) != options_of(manifest.target, emitted.settings):
         raise InputError(f"{folder} is verified as it is; to change its target's options, compile it again")
     source = _find_checkpoint(folder, program) if checkpoint is None else checkpoint
-    float_head, origin, trained_on, has_same_shape = (_float_head if manifest.bands else _float_network)(
-        program, source
-    )
+    read = _float_head if manifest.bands else _float_network
+    float_head, origin, trained_on, has_same_shape = read(program, source)
     altered = altered_files(folder, manifest)
     faults = [f"{folder / name} is missing, or has changed since it was compiled" for name in altered]
     if origin.sha256 != manifest.checkpoint.sha256:
