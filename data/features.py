@@ -30,6 +30,7 @@ from hcompile.terminal import complain
 
 CHANNELS_LAST = "if it is [N, H, W, C], save it as [N, C, H, W] by transpose(0, 3, 1, 2)"
 ARCHIVES = (".pt", ".pth", ".npz", ".safetensors")
+KEPT_IMAGES = 64  # whose features a backbone need not compute again
 
 FeaturesLike = str | PathLike[str] | np.ndarray | tuple[np.ndarray, ...] | Mapping[str, np.ndarray]
 
@@ -153,7 +154,7 @@ def find_images(
 def from_pixels(pixels: Features, run: Callable[[np.ndarray], np.ndarray]) -> Features:
     """Reading an image runs a backbone."""
 
-    @lru_cache(maxsize=64)
+    @lru_cache(maxsize=KEPT_IMAGES)
     def read(index: int, view: View | None = None) -> np.ndarray:
         assert pixels.names and pixels.read_view
         image = pixels.read_view(index, view) if view else pixels[index]

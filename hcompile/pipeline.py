@@ -11,6 +11,7 @@ from hcompile.compiler.ir import interpreter
 from hcompile.compiler.ir.floatgraph import rms_errors
 from hcompile.compiler.passes.decisions import with_fewest_layers
 from hcompile.compiler.passes.fold import fold
+from hcompile.data.features import KEPT_IMAGES
 from hcompile.emission import advising_head_alone, emit
 from hcompile.errors import prefixed
 from hcompile.job import CompileJob, ModelLike, prepare
@@ -27,6 +28,7 @@ from hcompile.runtime.artifact import Program
 from hcompile.settings import Settings
 from hcompile.targets import is_exact
 from hcompile.targets.support import refuse_unsupported
+from hcompile.terminal import counted
 
 
 class Compiled(NamedTuple):
@@ -48,6 +50,7 @@ def compile_model(
     job = prepare(model, given, **sources)  # a front end makes the float graph
     for each in targets:
         check_target(job, each)  # before the work
+    compute_features(job, progress)
     with prefixed(job.label):
         if job.network:
             program = compile_network(job, targets, progress)  # the same steps, keeping bytes between layers
@@ -67,6 +70,13 @@ def check_target(job: CompileJob, target: str) -> None:
     if job.backbone:
         with prefixed(f"the backbone {job.backbone.name}"), advising_head_alone(job.settings):
             refuse_unsupported(target, job.backbone.graph.ops, job.backbone.graph.labels)
+
+
+def compute_features(job: CompileJob, progress: bool) -> None:
+    """Calibration would do it, but with no progress to show."""
+    if job.images and job.images.backbone:
+        for index in counted("features", range(min(len(job.images), KEPT_IMAGES)), progress):
+            job.images.read(index)
 
 
 def make_planner(job: CompileJob) -> Planner:
