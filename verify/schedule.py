@@ -13,7 +13,8 @@ from hcompile.verify.comparison import FLOAT, INTEGER
 DEFAULT_BACKENDS = (FLOAT, INTEGER, "onnx", "spiking")
 NATIVE = ("onnx", "qdq", "c")  # the others are simulated
 BATCH, BATCH_VALUES = 16, 20_000_000
-# The interpreter's work counts values, and it makes about 10^8 a second. No clock decides, so runs are repeatable.
+# The interpreter's work counts values, and it makes a few times 10^8 a second.
+# No clock decides, so runs are repeatable.
 PRODUCTS_A_VALUE = 100
 SMALL_WORK, SAMPLE_WORK, FULL_WORK = 2e6, 2e9, 2e10
 LEAST_SAMPLE = 2
