@@ -1,6 +1,7 @@
-"""The error of onnx-qdq against the float head, in ONNX Runtime and in OpenVINO with its default settings."""
+"""The error of onnx-qdq against the float model, in ONNX Runtime and in OpenVINO with its default settings."""
 
 import tempfile
+import warnings
 
 import common
 import numpy as np
@@ -8,33 +9,54 @@ import openvino
 import peers
 
 import hcompile
+from hcompile.data.labels import read_dataset
+from hcompile.runtime.preprocess import letterboxed, read_image
 
-IMAGES = 8
+PAGE, IMAGES = "results/onnx-qdq.md", 8
+WHOLE, BACKBONE, GRID, SIDE = "small/box32", "facebook/dinov2-small", 32, 448
 
 
-def errors(arguments, head, calibrated, folder):
+def errors(arguments, head, folder, inputs=None):
+    """In each runtime. The inputs are the head's features, unless others are given."""
     path, calibration = common.checkpoint(arguments, head), common.features(arguments, head, "calib")
     features = common.features(arguments, head, "val")[:IMAGES].astype(np.float32)
-    data = {"calib": calibration} if calibrated else {"grid": features.shape[2]}
-    hcompile.compile_head(path, "onnx-qdq", folder, activation="gelu", **data)
-    wanted = peers.start("torch", path, calibration, None)(features)
-    in_openvino = openvino.Core().compile_model(f"{folder}/model.onnx", "CPU")(features).to_tuple()
+    wanted, inputs = peers.start("torch", path, calibration, None)(features), features if inputs is None else inputs
+    in_openvino = openvino.Core().compile_model(f"{folder}/model.onnx", "CPU")(inputs).to_tuple()
     return [
         " / ".join(f"{np.sqrt(np.mean((found[k] - np.asarray(wanted[k])) ** 2)):.3f}" for k in (0, 1))
-        for found in (hcompile.load(folder)(features), in_openvino)
+        for found in (hcompile.load(folder)(inputs), in_openvino)
     ]
 
 
+def heads(arguments, folder):
+    yield ["head", "ONNX Runtime", "OpenVINO", "ONNX Runtime, uncalibrated", "OpenVINO, uncalibrated"]
+    for head in common.HEADS:
+        row, calibration = [f"`{head}`"], common.features(arguments, head, "calib")
+        for data in ({"calib": calibration}, {"grid": calibration.shape[2]}):
+            hcompile.compile_head(common.checkpoint(arguments, head), "onnx-qdq", folder, activation="gelu", **data)
+            row += errors(arguments, head, folder)
+        yield row
+
+
+def detectors(arguments, folder):
+    coco, options = arguments.data / "data/coco", {"with_backbone": True, "backbone": BACKBONE, "grid": GRID}
+    path = common.checkpoint(arguments, WHOLE)
+    hcompile.compile_head(path, "onnx-qdq", folder, activation="gelu", calib=coco / "calib", **options)
+    samples = read_dataset(common.annotations(arguments, WHOLE, "val")).samples[:IMAGES]
+    images = [read_image(coco / "val" / sample.file_name, warnings.warn) for sample in samples]
+    pixels = np.stack([letterboxed(image, (SIDE, SIDE), "top-left") for image in images])
+    yield ["detector", "ONNX Runtime", "OpenVINO"]
+    yield [f"DINOv2-small and `{WHOLE}`", *errors(arguments, WHOLE, folder, pixels)]
+
+
 def main():
-    arguments = common.make_parser(__doc__).parse_args()
-    rows = [["head", "ONNX Runtime", "OpenVINO", "ONNX Runtime, uncalibrated", "OpenVINO, uncalibrated"]]
-    with tempfile.TemporaryDirectory() as scratch:
-        for head in common.HEADS:
-            cells = (errors(arguments, head, calibrated, f"{scratch}/head") for calibrated in (True, False))
-            rows.append([f"`{head}`", *(cell for pair in cells for cell in pair)])
-    common.publish(
-        arguments, "results/onnx-qdq.md", "errors", rows, f"{common.hardware()}; OpenVINO {openvino.__version__}."
-    )
+    parser, tables = common.make_parser(__doc__), {"errors": heads, "detectors": detectors}
+    parser.add_argument("--tables", nargs="+", choices=tables, default=list(tables))
+    arguments = parser.parse_args()
+    for name in arguments.tables:
+        with tempfile.TemporaryDirectory() as scratch:
+            rows = list(tables[name](arguments, f"{scratch}/model"))
+        common.publish(arguments, PAGE, name, rows, f"{common.hardware()}; OpenVINO {openvino.__version__}.")
 
 
 if __name__ == "__main__":

@@ -39,10 +39,8 @@ def in_float(graph):
         if isinstance(op, ir.Input):
             op = FloatInput((), op.name, op.grid, known.channels)
         elif isinstance(op, ir.Requantize | ir.Threshold):
-            groups = 2 - known.channels % 2
             shrunk = ir.Sum(op.inputs, np.full((1, known.channels), -0.01), np.linspace(0, 1, known.channels))
-            choices = [shrunk, Activation(op.inputs, RELU), shrunk, Normalize(op.inputs, 1e4, centred=False)]
-            op = [*choices, floatgraph.GroupNormalize(op.inputs, 1e4, groups)][value % 5]
+            op = [shrunk, Activation(op.inputs, RELU), shrunk, Normalize(op.inputs, 1e4, centred=False)][value % 4]
         new.add(op)
     outputs = {name: FloatOutput(tuple(part.value for part in parts)) for name, parts in graph.outputs.items()}
     return replace(new.finish(outputs), specs=graph.specs)
@@ -134,7 +132,7 @@ def transformer(width=128, grid=(3, 4), blocks=1):
         x = net.sum([(1, x), (0.5, net.matrix(net.tokens(y), width))])
         y = net.add(Activation((net.matrix(net.tokens(net.add(Normalize((x,), 1e-6))), 4 * width),), GELU))
         x = net.sum([(1, x), (0.5, net.matrix(net.tokens(y), width))])
-    return net.finished(net.add(Softmax((x,), 2)))
+    return net.finished(net.add(Softmax((net.add(floatgraph.GroupNormalize((x,), 1e-5, 4)),), 2)))
 
 
 def images(graph):
