@@ -43,7 +43,7 @@ def detectors(arguments, folder):
     path = common.checkpoint(arguments, WHOLE)
     hcompile.compile_head(path, "onnx-qdq", folder, activation="gelu", calib=coco / "calib", **options)
     samples = read_dataset(common.annotations(arguments, WHOLE, "val")).samples[:IMAGES]
-    images = [read_image(coco / "val" / sample.file_name, warnings.warn) for sample in samples]
+    images = [read_image(coco / "val" / sample.name, warnings.warn) for sample in samples]
     pixels = np.stack([letterboxed(image, (SIDE, SIDE), "top-left") for image in images])
     yield ["detector", "ONNX Runtime", "OpenVINO"]
     yield [f"DINOv2-small and `{WHOLE}`", *errors(arguments, WHOLE, folder, pixels)]

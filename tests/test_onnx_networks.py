@@ -10,10 +10,12 @@ from random_cnns import Cnn, random_cnn, shuffle_net
 from random_graphs import random_inputs, random_network
 from reference import mismatches
 
+from hcompile.compiler import ir
 from hcompile.compiler.ir import interpreter
+from hcompile.compiler.ir.ranges import prove
 from hcompile.targets import support
 from hcompile.targets.base import RunOptions
-from hcompile.targets.onnx_int8 import backend, saturation
+from hcompile.targets.onnx_int8 import attention, backend, saturation
 from hcompile.targets.onnx_int8.model import build_model
 
 LEVELS = onnxruntime.GraphOptimizationLevel
@@ -41,6 +43,17 @@ def assert_exact(graph, inputs):
 def test_random_networks_are_exact(seed):
     graph = random_network(seed, inputs=1 + seed % 2)
     assert_exact(graph, random_inputs(graph, seed))
+
+
+@pytest.mark.parametrize("seed", seeds(1, 12))
+def test_attention_is_exact_a_few_queries_at_a_time(seed, monkeypatch):
+    graph = random_network(seed, (ir.MatMul, ir.MatMul, ir.ReduceMax), ops=16)
+    whole = len(saturation.without_branches(build_model(graph)).graph.node)
+    sizes = [
+        x.locations * x.channels for op, x in zip(graph.ops, prove(graph), strict=True) if isinstance(op, ir.MatMul)
+    ]
+    monkeypatch.setattr(attention, "MOST_SCORES", max(sizes) // 4)
+    assert len(assert_exact(graph, random_inputs(graph, seed))) > whole
 
 
 @pytest.mark.parametrize("seed", seeds(8, 60))

@@ -12,6 +12,7 @@ from hcompile.targets.onnx_int8.encoding import Encoded, with_offset
 from hcompile.targets.onnx_int8.nodes import U8, Nodes
 
 MOST_SCORES = 2**19  # of one image, in one tensor
+HEADS_FIRST = [0, 2, 1, 3]  # and back
 BY_LOCATION = (ir.Sum, ir.Product, ir.Requantize, ir.Threshold, ir.Select, ir.Concat, ir.ReduceMax, ir.Dense)
 
 
@@ -38,19 +39,15 @@ def matmul(nodes: Nodes, op: ir.MatMul, a: Encoded, b: Encoded, result: Range) -
     in_bytes = all(x.dtype == U8 and not np.ptp(x.offset) and -255 <= x.offset[0] <= 0 for x in (a, b))
     if not in_bytes:
         a, b = (with_offset(nodes, x, dtype) for x in (a, b))
-    left, right = (
-        nodes("Reshape", x.name, ints(-1, x.range.locations, op.heads, x.range.channels // op.heads)) for x in (a, b)
-    )
+    left, right = (nodes("Reshape", x.name, ints(0, x.range.locations, op.heads, -1)) for x in (a, b))
     if op.over == "channels" and b.range.channels == op.heads and not in_bytes:  # each sum has one term
         sums = nodes("Mul", left, nodes("Transpose", right, perm=[0, 3, 2, 1]))
-        return Encoded.of(
-            nodes("Reshape", sums, ints(-1, *a.grid, result.channels)), dtype, result, step=a.step * b.step
-        )
-    left = nodes("Transpose", left, perm=[0, 2, 1, 3])
-    right = nodes("Transpose", right, perm=[0, 2, 3, 1] if op.over == "channels" else [0, 2, 1, 3])
-    if in_bytes:
-        sums = nodes.cast(nodes("MatMulInteger", left, right, *(np.uint8(-x.offset[0]) for x in (a, b))), dtype)
     else:
-        sums = nodes("MatMul", left, right)
-    name = nodes("Reshape", nodes("Transpose", sums, perm=[0, 2, 1, 3]), ints(-1, *a.grid, result.channels))
-    return Encoded.of(name, dtype, result, step=a.step * b.step)
+        left = nodes("Transpose", left, perm=HEADS_FIRST)
+        right = nodes("Transpose", right, perm=[0, 2, 3, 1] if op.over == "channels" else HEADS_FIRST)
+        if in_bytes:
+            sums = nodes.cast(nodes("MatMulInteger", left, right, *(np.uint8(-x.offset[0]) for x in (a, b))), dtype)
+        else:
+            sums = nodes("MatMul", left, right)
+        sums = nodes("Transpose", sums, perm=HEADS_FIRST)
+    return Encoded.of(nodes("Reshape", sums, ints(-1, *a.grid, result.channels)), dtype, result, step=a.step * b.step)

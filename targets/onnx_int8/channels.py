@@ -73,11 +73,8 @@ def linear_convolution(
     """rint((kernels . (x - zero) + bias) * scale) in bytes, for kernels [outputs, rows, columns, channels]."""
     count, groups, depth = len(kernels), attributes.get("group", 1), kernels.shape[3]
     rows = np.arange(whole_lanes(count) if groups == 1 else count) % count
-    weight, scales = (
-        kernels[rows].transpose(0, 3, 1, 2).astype(np.int8),
-        np.broadcast_to(scale, count)[rows].astype(F32),
-    )
-    biases = np.broadcast_to(bias, count)[rows].astype(I32)
+    weight = kernels[rows].transpose(0, 3, 1, 2).astype(np.int8)
+    scales, biases = np.resize(scale, count)[rows].astype(F32), np.resize(bias, count)[rows].astype(I32)
 
     def convolved(maps: str) -> str:
         constants = ONE, np.uint8(zero), weight, scales, np.int8(0), ONE, ZERO, biases

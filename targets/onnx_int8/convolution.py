@@ -12,7 +12,7 @@ from hcompile.targets.onnx_int8 import arithmetic, channels, runs, spatial
 from hcompile.targets.onnx_int8.encoding import Encoded, Wanted, as_bytes, with_offset
 from hcompile.targets.onnx_int8.nodes import F32, F64, U8, Nodes
 
-MOST_SHARES = 8
+MOST_SHARES, MOST_GROUPED_SHARES = 2, 8  # more convolutions in float32 take longer than one matrix on the taps
 
 
 def convolve(nodes: Nodes, op: ir.Conv, x: Encoded, result: Range, wanted: Wanted) -> Encoded:
@@ -21,7 +21,8 @@ def convolve(nodes: Nodes, op: ir.Conv, x: Encoded, result: Range, wanted: Wante
     if is_pointwise and (by_group == by_group[0]).all():
         return runs.convolve(nodes, op, x, result, wanted)
     in_bytes = x.range.span < 256 and x.range.channels >= channels.LANES
-    if shares := _exact_shares(op, x.range, MOST_SHARES if groups > 1 else 0 if in_bytes else 2):
+    most = MOST_GROUPED_SHARES if groups > 1 else 0 if in_bytes else MOST_SHARES
+    if shares := _exact_shares(op, x.range, most):
         return _in_float32(nodes, op, shares, with_offset(nodes, x, F32), result, wanted)
     if groups == 1:
         x = (in_bytes and as_bytes(nodes, x)) or x
@@ -47,7 +48,8 @@ def max_pool(nodes: Nodes, op: ir.MaxPool, x: Encoded, result: Range) -> Encoded
 def reduce_max(nodes: Nodes, op: ir.ReduceMax, x: Encoded, result: Range) -> Encoded:
     if np.ptp(x.offset.reshape(op.groups, -1), axis=1).any():
         x = with_offset(nodes, x, exact_type(x.range.magnitude))
-    cut = nodes("Reshape", x.name, ints(-1, *x.grid, op.groups, run := x.range.channels // op.groups))
+    run = x.range.channels // op.groups
+    cut = nodes("Reshape", x.name, ints(-1, *x.grid, op.groups, run))
     return replace(x, name=nodes("ReduceMax", cut, axes=[4], keepdims=0), range=result, offset=x.offset[::run])
 
 
@@ -64,11 +66,11 @@ def _exact_shares(op: ir.Conv, x: Range, most: int) -> list[np.ndarray] | None:
 def _in_float32(
     nodes: Nodes, op: ir.Conv, shares: list[np.ndarray], x: Encoded, result: Range, wanted: Wanted
 ) -> Encoded:
+    attributes = window_attributes(op.window) | {"group": op.groups}
+
     def sums(weight: np.ndarray) -> str:
         kernels = (replace(op, weight=weight).kernels.transpose(0, 3, 1, 2) * (x.step / wanted.step)).astype(F32)
-        y = nodes.channels_first(
-            x.name, lambda maps: nodes("Conv", maps, kernels, group=op.groups, **window_attributes(op.window))
-        )
+        y = nodes.channels_first(x.name, lambda maps: nodes("Conv", maps, kernels, **attributes))
         # The optimiser would move a gain into the weights, where the sums need not be exact. It stops at a Reshape.
         return nodes("Reshape", y, ints(-1, *op.window.output_grid(x.grid), len(op.bias)))
 

@@ -1,6 +1,7 @@
 """Chooses the nodes for each value of a threshold graph."""
 
 import copy
+import math
 from dataclasses import replace
 from typing import cast
 
@@ -41,17 +42,15 @@ class Rules:
 
     def tensor(self, value: ir.Value) -> Encoded:
         if value not in self.tensors:
-            scope, self.nodes.scope, wanted = self.nodes.scope, self.scopes[value], self.wanted(value)
-            if self.queries and value not in self.scores:
-                self.tensors[value] = attention.some(
-                    self.nodes, self.whole.tensor(value), self.queries, self.ranges[value]
-                )
-            else:
-                self.tensors[value] = (
-                    self.table(value) or self.fused(value, wanted) or self.layer(value) or self.emit(value, wanted)
-                )
-            self.nodes.scope = scope
+            scope, self.nodes.scope = self.nodes.scope, self.scopes[value]
+            self.tensors[value], self.nodes.scope = self.encode(value), scope
         return self.tensors[value]
+
+    def encode(self, value: ir.Value) -> Encoded:
+        if self.queries and value not in self.scores:
+            return attention.some(self.nodes, self.whole.tensor(value), self.queries, self.ranges[value])
+        wanted = self.wanted(value)
+        return self.table(value) or self.fused(value, wanted) or self.layer(value) or self.emit(value, wanted)
 
     def wanted(self, value: ir.Value) -> Wanted:
         first, *others = self.readers[value] or [None]
@@ -105,9 +104,8 @@ class Rules:
             return arithmetic.peak(self.nodes, self.tensor(source), result)
         if pair := self.matcher.larger(value):
             dtype = exact_type(max(self.ranges[x].magnitude for x in pair))
-            return Encoded.of(
-                self.nodes("Max", *(real(self.nodes, self.tensor(x), dtype) for x in pair)), dtype, result
-            )
+            larger = self.nodes("Max", *(real(self.nodes, self.tensor(x), dtype) for x in pair))
+            return Encoded.of(larger, dtype, result)
         if (digits := self.matcher.low_digit(value)) and digits[2] == 256:
             return rounding.low_byte(self.nodes, self.tensor(digits[0]), result)
         if (wide := self.matcher.product_by_digits(value)) and wide[0] in self.graph.inputs:
@@ -142,21 +140,18 @@ class Rules:
 
     def in_pieces(self, op: ir.MatMul, result: Range) -> Encoded | None:
         """All of attention for a few queries at a time, so that its scores never take much memory."""
-        size = max(attention.MOST_SCORES // self.scores[op.inputs[0]], 1)
-        if size >= result.locations:
+        count = min(math.ceil(result.locations * self.scores[op.inputs[0]] / attention.MOST_SCORES), result.locations)
+        if count == 1 or not result.grid:
             return None
-        parts, size = [], -(-result.locations // -(-result.locations // size))
-        for start in range(0, result.locations, size):
-            piece = copy.copy(self)
-            piece.tensors, piece.queries = {}, range(start, min(start + size, result.locations))
-            grid = (1, len(piece.queries))
+        parts = []
+        for queries in np.array_split(np.arange(result.locations), count):
+            piece, grid = copy.copy(self), (1, len(queries))
+            piece.tensors, piece.queries = {}, range(queries[0], queries[-1] + 1)
             piece.ranges = [replace(x, grid=grid) if x.grid == result.grid else x for x in self.ranges]
             left, right = piece.tensor(op.inputs[0]), self.tensor(op.inputs[1])
             parts.append(attention.matmul(self.nodes, op, left, right, replace(result, grid=grid)))
-        name = self.nodes("Concat", *(x.name for x in parts), axis=2)
-        return replace(
-            parts[0], name=self.nodes("Reshape", name, ints(-1, *result.grid or (), result.channels)), range=result
-        )
+        row = self.nodes("Concat", *(x.name for x in parts), axis=2)
+        return replace(parts[0], name=self.nodes("Reshape", row, ints(-1, *result.grid, result.channels)), range=result)
 
     def layer(self, value: ir.Value) -> Encoded | None:
         if not (chain := self.matcher.layer(value)):

@@ -22,10 +22,9 @@ def gather(nodes: Nodes, index: np.ndarray, x: Encoded, result: Range) -> Encode
 
 def copies(nodes: Nodes, ops: Sequence[ir.Resample], x: Encoded, result: Range) -> Encoded:
     """The channels of several copying ops side by side, from one Gather."""
-    index = [
-        np.where(op.row_weight * op.column_weight.T, op.row_index * x.columns + op.column_index.T, -1) for op in ops
-    ]
-    return gather(nodes, np.stack(index, axis=2), x, result)
+    index = np.stack([op.row_index * x.columns + op.column_index.T for op in ops], axis=2)
+    is_copied = np.stack([op.row_weight * op.column_weight.T for op in ops], axis=2)
+    return gather(nodes, np.where(is_copied, index, -1), x, result)
 
 
 def windows(nodes: Nodes, window: ir.Window, x: Encoded) -> Encoded:
@@ -43,9 +42,8 @@ def padded(nodes: Nodes, x: Selection, grid: ir.Grid, window: ir.Window, fill: n
     """With the window's padding made of each channel's own byte."""
     sides = zip(grid, window.before, window.after, strict=True)
     rows, columns = (np.arange(-before, side + after)[None] for side, before, after in sides)
-    return x._replace(
-        name=_gathered(nodes, x.name, grid, _locations(rows, columns, grid), x.scattered(fill).astype(U8))
-    )
+    index = _locations(rows, columns, grid)
+    return x._replace(name=_gathered(nodes, x.name, grid, index, x.scattered(fill).astype(U8)))
 
 
 def resample(nodes: Nodes, op: ir.Resample, x: Encoded, result: Range, wanted: Wanted) -> Encoded:
@@ -103,6 +101,5 @@ def _gathered(nodes: Nodes, x: str, grid: ir.Grid, index: np.ndarray, fill: np.n
     if index.min() < 0:  # that counts from the end
         one_location = nodes("Shape", nodes("Slice", table, ints(0), ints(1), ints(1)))
         table = nodes("Concat", table, nodes("Expand", fill, one_location), axis=1)
-    return nodes(
-        "Reshape", nodes("Gather", table, index.astype(np.int32), axis=1), ints(0, 0, 0, index.shape[2] * len(fill))
-    )
+    found = nodes("Gather", table, index.astype(np.int32), axis=1)
+    return nodes("Reshape", found, ints(0, 0, 0, index.shape[2] * len(fill)))

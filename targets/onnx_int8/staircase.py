@@ -32,10 +32,9 @@ def look_up(nodes: Nodes, op: ir.Threshold, x: Encoded, result: Range) -> Encode
         known = replace(x.range, low=x.range.low.clip(low, high), high=x.range.high.clip(low, high))
         return look_up(nodes, op, Encoded.of(clipped, dtype, known), result)
     levels = op.levels.clip(result.low.min(), result.high.max()).astype(exact_type(result.magnitude))
-    found = _take(
-        nodes, levels, _count_reached(nodes, op.thresholds, nodes("Reshape", clipped, ints(1, -1)), dtype, low, high)
-    )
-    return Encoded.of(nodes("Reshape", found, ints(-1, *x.grid, result.channels)), levels.dtype, result)
+    count = _count_reached(nodes, op.thresholds, nodes("Reshape", clipped, ints(1, -1)), dtype, low, high)
+    found = nodes("Reshape", _take(nodes, levels, count), ints(-1, *x.grid, result.channels))
+    return Encoded.of(found, levels.dtype, result)
 
 
 def tabulated(nodes: Nodes, table: np.ndarray, x: Encoded, result: Range) -> Encoded:

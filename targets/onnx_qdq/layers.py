@@ -94,11 +94,8 @@ def _product(nodes: OnnxBuilder, op: ir.Conv, integers: np.ndarray | None, x: Te
 
     weight: Any = laid_out(op.weight.astype(np.float32))
     inner, bias = [], op.bias
-    if (
-        (scales := _row_scales(op.weight, integers)) is not None
-        and integers is not None
-        and np.abs(integers).max() < 128
-    ):
+    scales = None if integers is None or np.abs(integers).max() > 127 else _row_scales(op.weight, integers)
+    if scales is not None:
         is_whole = x.zero is not None and not x.is_rows  # then the bias is added in int32, and has to fit
         scales = np.maximum(np.abs(scales), is_whole * np.abs(bias) / ir.SUM_LIMIT).astype(np.float32)
         scales[scales == 0] = scales.max() or 1

@@ -76,9 +76,8 @@ def _in_float(nodes: OnnxBuilder, op: ir.Op, inputs: list[str], first: Tensor) -
         case ir.Resample():
             return _resample(nodes, op, x, grid)
         case ir.Gather():  # -1 is the row of zeros
-            return nodes(
-                "Gather", nodes("Pad", x, ints(0, 0, 0, 0, 1, 0)), op.index.ravel() % (math.prod(grid) + 1), axis=1
-            )
+            index = op.index.ravel() % (math.prod(grid) + 1)
+            return nodes("Gather", nodes("Pad", x, ints(0, 0, 0, 0, 1, 0)), index, axis=1)
         case ir.ReduceMax():
             return nodes("ReduceMax", nodes("Reshape", x, ints(0, 0, op.groups, -1)), axes=[3], keepdims=0)
         case floatgraph.Softmax():
@@ -128,16 +127,15 @@ def _moving(nodes: OnnxBuilder, op: ir.Select | ir.Concat | ir.MaxPool, given: l
         given = [_without_zero_point(nodes, x) for x in given]
     x, axis = given[0], 2 if given[0].is_rows else 1
     gain, bias = np.hstack([[np.broadcast_to(each, x.shape.channels) for each in (x.gain, x.bias)] for x in given])
+    if isinstance(op, ir.Select):
+        gain, bias = gain[op.channels], bias[op.channels]
     match op:
         case ir.Concat():
             name = nodes("Concat", *(each.name for each in given), axis=axis)
+        case ir.Select() if op.is_slice:
+            name = nodes("Slice", x.name, op.channels[:1], op.channels[-1:] + 1, ints(axis))
         case ir.Select():
-            ends, gain, bias = (op.channels[:1], op.channels[-1:] + 1), gain[op.channels], bias[op.channels]
-            name = (
-                nodes("Slice", x.name, *ends, ints(axis))
-                if op.is_slice
-                else nodes("Gather", x.name, op.channels, axis=axis)
-            )
+            name = nodes("Gather", x.name, op.channels, axis=axis)
         case ir.MaxPool():
             name = nodes.max_pool(op.window, x.name, x.shape.grid)
     return moved(nodes, replace(x, shape=shape, gain=gain, bias=bias), name)
