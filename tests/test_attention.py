@@ -63,8 +63,8 @@ def test_it_is_the_softmax_at_any_number_of_keys(keys, late):
     q, k, v = (values[x].reshape(len(values[x]), 2, -1) for x in (found.queries, found.keys, found.values))
     scores = np.einsum("ihd,jhd->ihj", q, k * values[found.key_scales][..., None]) / 2**12
     scores = (scores * values[found.query_gains][..., None] + values[found.key_biases].T) / 2**late
-    weights = 2 ** ((scores - scores.max(axis=2, keepdims=True)) / 16)
-    wanted = 1024 * np.einsum("ihj,jhd->ihd", weights, v) / (weights @ values[found.value_units])
+    weights = 2 ** ((scores - scores.max(axis=2, keepdims=True)) / 32)
+    wanted = 8192 * np.einsum("ihj,jhd->ihd", weights, v) / (weights @ values[found.value_units])
     assert np.std(values[result] - wanted.reshape(len(wanted), -1)) < 0.02 * np.std(wanted)
 
 
@@ -83,7 +83,7 @@ def test_only_the_very_pattern_is_found():
 def fused(tmp_path_factory):
     """Whole tiles and ragged ones, one key and several runs of them, and scores that are flat, sharp and clipped."""
     graph, folder = begin(8, (7, 31), -127, 127), tmp_path_factory.mktemp("attention")
-    shapes = [(217, 2, 64, 64, 10), (1, 3, 4, 20, 12), (1094, 1, 12, 8, 14), (66, 2, 24, 4, 0), (5, 1, 3, 2, 9)]
+    shapes = [(217, 2, 64, 64, 10), (1, 3, 4, 20, 12), (582, 1, 12, 8, 14), (66, 2, 24, 4, 0), (5, 1, 3, 2, 9)]
     graph = finish(graph, graph.concat([add_attention(graph, *shape)[1] for shape in shapes]))
     emit(c, graph, folder)
     assert (folder / "head_portable.inc").read_text().count("void attend") == len(shapes) - 1  # words of four channels

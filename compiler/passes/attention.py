@@ -4,7 +4,7 @@ For one head and one query, with j running over the keys:
 
     score[j] = round(round(query . key[j] * key_scale[j] / 2^early) * query_gain + key_bias[j]) / 2^late), in int16
     weight[j] = EXPONENTIAL[largest score - OCTAVE * e - score[j]] * 2^(MOST_OCTAVES - e)
-    result = 2^UNIT_BITS * sum(weight[j] * value[j]) / sum(weight[j] * value_unit[j])
+    result = 2^FRACTION_BITS * sum(weight[j] * value[j]) / sum(weight[j] * value_unit[j])
 
 Keys go in blocks, and e counts the whole octaves by which a block's largest score lies below the largest of all. So
 each product is of two bytes, and yet a thousand faint keys beside a strong one keep their weight.
@@ -21,13 +21,13 @@ from hcompile.compiler.ir.builder import UNBOUNDED, integers
 from hcompile.compiler.ir.ranges import Range
 
 BLOCK = 64  # keys
-OCTAVE_BITS, MOST_OCTAVES = 4, 5
+OCTAVE_BITS, MOST_OCTAVES = 5, 7
 OCTAVE = 2**OCTAVE_BITS  # steps of a score that double its weight
-RUN = 17  # blocks whose sum is proven to fit; longer sums are taken run by run
+RUN = 4  # blocks whose sum is proven to fit; longer sums are taken run by run
 MANTISSAS = integers(240 * 2.0 ** (-np.arange(OCTAVE) / OCTAVE))
 EXPONENTIAL = np.concatenate([(MANTISSAS + (1 << octave >> 1)) >> octave for octave in range(10)])
-LEAST_UNIT, MOST_UNIT, UNIT_BITS = 4, 127, 10
-INT16 = 2**15 - 1
+LEAST_UNIT, MOST_UNIT, FRACTION_BITS = 4, 127, 13
+INT16, MOST_RESULT, MOST_RECIPROCAL = 2**15 - 1, 2**18 - 1, 2**12 - 1
 # To divide, both sums lose SPARE_BITS and take the power of two that brings the divisor just below 2^DIGIT_BITS.
 SPARE_BITS, DIGIT_BITS, MOST_GAIN_BITS, DROPPED_BITS = 2, 14, 15, 4
 
@@ -68,13 +68,15 @@ class Keys:
 
     @property
     def reciprocals(self) -> np.ndarray:
-        """By the scaled divisor over 2^DROPPED_BITS. Short runs leave that small, and the table has room for it."""
+        """By the scaled divisor over 2^DROPPED_BITS."""
         divisors = np.arange(2 ** (DIGIT_BITS - DROPPED_BITS) + 1).clip(1) << DROPPED_BITS
-        return integers(2.0 ** (UNIT_BITS + DROPPED_BITS + self.quotient_shift) / divisors).clip(0, INT16)
+        return integers(2.0 ** (FRACTION_BITS + 1 + self.quotient_shift) / divisors).clip(0, MOST_RECIPROCAL)
 
     @property
     def quotient_shift(self) -> int:
-        return DIGIT_BITS - self.run_shift
+        """Many runs can leave the scaled divisor small, and then its reciprocal needs the room."""
+        least = MANTISSAS[0] * LEAST_UNIT << MOST_OCTAVES + MOST_GAIN_BITS >> self.run_shift + SPARE_BITS + DIGIT_BITS
+        return MOST_RECIPROCAL.bit_length() + min(int(least).bit_length(), DIGIT_BITS) - FRACTION_BITS - 2
 
 
 @dataclass(frozen=True)
@@ -124,11 +126,11 @@ def mix(add: Add, ranges: Sequence[Range], scores: ir.Value, values: ir.Value, u
     starts = 2 ** (2 * DIGIT_BITS - 1 - MOST_GAIN_BITS + octaves)
     gain = _staircase(add, divisor, starts, 2 ** octaves[::-1])
     scaled = _times_gain(add, dividend, _repeated(add, gain, heads, channels // heads), channels)
-    dividend = add(ir.Requantize((scaled,), DROPPED_BITS, -INT16, INT16))
+    dividend = add(ir.Requantize((scaled,), 1, -MOST_RESULT, MOST_RESULT))
     divisor = _shifted(add, _times_gain(add, divisor, gain, heads), DROPPED_BITS)
     reciprocal = _staircase(add, divisor, np.arange(len(keys.reciprocals)), keys.reciprocals)
     quotient = add(ir.Product((dividend, _repeated(add, reciprocal, heads, channels // heads))))
-    return add(ir.Requantize((quotient,), keys.quotient_shift, -INT16, INT16))
+    return add(ir.Requantize((quotient,), keys.quotient_shift, -MOST_RESULT, MOST_RESULT))
 
 
 def _weights(add: Add, scores: ir.Value, keys: Keys, heads: int) -> ir.Value:

@@ -11,11 +11,12 @@ from hcompile.compiler.ir.fixed_point import Fixed, rescale, shift, shift_to_fit
 from hcompile.compiler.ir.floatgraph import FloatGraph, Softmax
 from hcompile.compiler.ir.ranges import InvalidGraph
 from hcompile.compiler.passes import attention
-from hcompile.compiler.passes.attention import INT16, LEAST_UNIT, MOST_UNIT, OCTAVE, UNIT_BITS, Keys
+from hcompile.compiler.passes.attention import FRACTION_BITS, INT16, LEAST_UNIT, MOST_UNIT, OCTAVE, Keys
 from hcompile.quantize.lowering.tokens import TokenScaled, token_scaled
 from hcompile.quantize.lowering.values import Values
 
 SCORE_STEP = np.log(2) / OCTAVE
+UNIT_BITS = 10  # the least unit takes an int16 to a byte
 WIDEST_SCORE = 2**19  # in those steps; a mask of -10,000 fits
 
 
@@ -67,7 +68,7 @@ def value_bytes(graph: Builder, x: Fixed) -> tuple[TokenScaled, ir.Value, np.nda
     """Attention's values in bytes, each one's unit, and the scale of what attention makes of them."""
     x = shift(graph, x, max(graph.ranges[x.value].magnitude, 1).bit_length() - INT16.bit_length())
     scaled = token_scaled(graph, x.value, np.arange(MOST_UNIT, LEAST_UNIT - 1, -1), UNIT_BITS, 127)
-    return scaled, scaled.by_gain(graph, scaled.gains), x.scale
+    return scaled, scaled.by_gain(graph, scaled.gains), x.scale * 2.0 ** (UNIT_BITS - FRACTION_BITS)
 
 
 def _scores(values: Values, value: ir.Value) -> ir.Value:

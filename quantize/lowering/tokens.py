@@ -10,11 +10,12 @@ from hcompile.compiler.ir.builder import Builder
 from hcompile.compiler.ir.fixed_point import Fixed, shift_to_fit
 from hcompile.compiler.passes.attention import INT16
 
-GAIN_SPACING, GAIN_ERROR = 1.03, 0.0015  # between gains, and in a gain times its inverse
+GAIN_SPACING, GAIN_ERROR = 1.03, 0.0005  # between gains, and in a gain times its inverse
 LEAST_INVERSE = 4
 NORM_PEAK = 2**14 - 1  # so that it is an int16 with its mean taken out
-ENERGY_SPACING = 1.006  # between thresholds: 1/sigma is then 0.09% off, root mean square
-LEAST_VARIANCE = 12  # in the steps that are squared
+ENERGY_SPACING = 1.0025  # between thresholds: 1/sigma is then 0.04% off, root mean square
+NORM_GAINS = 64
+QUIETEST = 80  # the largest 1/sigma is for a sigma this many times below a token's peak
 
 
 class TokenScaled(NamedTuple):
@@ -55,7 +56,7 @@ def with_inverse(graph: Builder, x: Fixed, limit: int, most_inverse: int | None 
     gains = np.union1d(small, np.rint(whole / small))
     inverses = np.rint(whole / gains)
     fits = (gains >= least) & (gains <= most) & (inverses >= LEAST_INVERSE) & (inverses <= (most_inverse or whole))
-    gains = gains[fits & (np.abs(gains * inverses / whole - 1) <= GAIN_ERROR)]
+    gains = gains[fits & (np.abs(gains * inverses / whole - 1) <= GAIN_ERROR * np.sqrt(magnitude / INT16))]
     gains = gains[np.unique(np.floor(np.log(gains) / np.log(GAIN_SPACING)), return_index=True)[1]][::-1]
     scaled = token_scaled(graph, x.value, gains, shift, limit)
     inverse = scaled.by_gain(graph, whole / scaled.gains)
@@ -69,13 +70,14 @@ def normalized(graph: Builder, x: Fixed, eps: float, centred: bool) -> Fixed:
     root = np.sqrt(channels * eps) / x.scale[0] / 2**coarser  # of eps's part in the energy
     shift = int(max(shift_to_fit(proven.magnitude, NORM_PEAK), shift_to_fit(root, NORM_PEAK)))
     most = min((ir.SUM_LIMIT - 2**shift) / (proven.magnitude + 1), NORM_PEAK * 2**shift / max(root, 1e-9))
-    scaled = token_scaled(graph, x.value, 2 ** np.arange(int(np.log2(most)), -1, -1), shift, NORM_PEAK)
+    gains = np.unique(np.geomspace(1, most, NORM_GAINS).astype(np.int64))[::-1]
+    scaled = token_scaled(graph, x.value, gains, shift, NORM_PEAK)
     value = graph.sum([(1, scaled.value), (-1, _mean(graph, scaled.value))]) if centred else scaled.value
     rough = graph.requantize(value, coarser)
     squares = graph.dense(graph.product(rough, rough), np.ones(channels))
     energy = graph.sum([(1, squares), (1, scaled.by_gain(graph, (root * scaled.gains / 2**shift) ** 2))])
 
-    least = min(channels * LEAST_VARIANCE, (NORM_PEAK >> coarser + 1) ** 2)
+    least = (NORM_PEAK >> coarser) ** 2 * min(channels / QUIETEST**2, 1 / 4)
     most = max(graph.ranges[energy].magnitude, least) + 1
     ends = np.unique(np.ceil(np.geomspace(least, most, int(np.log(most / least) / np.log(ENERGY_SPACING)) + 2)))
     gains = np.sqrt(channels / ((ends[:-1] + ends[1:] - 1) / 2 - channels / 12)) / 2**coarser  # less the rounding's

@@ -16,13 +16,15 @@ from torch import Tensor
 
 from hcompile.compiler import ir
 from hcompile.compiler.ir.floatgraph import FloatBuilder
+from hcompile.quantize.lowering.attention import SCORE_STEP
 from hcompile.quantize.transformer.statistics import TINY, Moments, Site
 from hcompile.quantize.transformer.structure import PlainAttention
+from hcompile.quantize.transformer.values import power_above
 
 HADAMARD, SMALLEST_HADAMARD = 64, 4  # channels
 USUAL_GAIN, MOST_GAIN = 24, 63  # gains that run are whole numbers, and so exact
 DAMPING = 1e-3
-HEAD_GAIN_RANGE = 4
+HEAD_GAIN_RANGE, MOST_HEAD_GAIN = 4, 32
 
 
 @dataclass(frozen=True, eq=False)
@@ -100,11 +102,13 @@ def score_bases(
     by_head = (_damped(sensitivities) / _damped(spreads)) ** 0.25
     by_head = (by_head / np.median(by_head)).clip(1 / HEAD_GAIN_RANGE, HEAD_GAIN_RANGE)
     by_head = (by_head if is_folded else _powers_of_two(by_head))[:, None]
-    growth = 1 if is_folded else blocks.shape[1]
+    wanted = attention.gains / by_head[:, 0] ** 2 / (1 if is_folded else blocks.shape[1])
+    unit = SCORE_STEP * power_above(wanted.max() / SCORE_STEP / MOST_HEAD_GAIN)
+    score_gains = np.ceil(wanted / unit) * unit if is_folded else wanted  # the queries make up the difference
     return (
-        replace(first, gains=(gains * by_head).ravel()),
+        replace(first, gains=(gains * by_head * (wanted / score_gains)[:, None]).ravel()),
         Basis(keys.mean, (by_head / gains).ravel(), other_blocks),  # what all keys share changes no softmax
-        attention.gains / by_head[:, 0] ** 2 / growth,
+        score_gains,
     )
 
 

@@ -5,33 +5,42 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
+import scipy.linalg
 
 from hcompile.compiler import ir
 from hcompile.compiler.ir import fixed_point
 from hcompile.compiler.ir.builder import Builder, integers
-from hcompile.compiler.ir.fixed_point import Fixed, shift_to_fit
+from hcompile.compiler.ir.fixed_point import GAIN_BITS, Fixed, shift_to_fit
 from hcompile.compiler.ir.floatgraph import Activation, FloatGraph, FloatInput, Normalize, QuantizeTokens, TrainedDense
 from hcompile.compiler.ir.host import InputFormat
-from hcompile.compiler.passes.attention import INT16, Attention
+from hcompile.compiler.passes.attention import Attention
 from hcompile.errors import InputError
 from hcompile.quantize.lowering import Lowering
 from hcompile.quantize.lowering.activations import STEP_HEIGHT
 from hcompile.quantize.lowering.attention import SCORE_STEP, unit_offsets, value_bytes, wide_product
-from hcompile.quantize.lowering.tokens import TokenScaled, normalized, with_inverse
+from hcompile.quantize.lowering.tokens import normalized, with_inverse
 from hcompile.quantize.plan import InputPlan, Plan
 from hcompile.quantize.transformer.curves import straight_lines
-from hcompile.quantize.transformer.equalization import hadamard
+from hcompile.quantize.transformer.equalization import MOST_HEAD_GAIN, hadamard
 from hcompile.quantize.transformer.rounding import MOST_ROW_GAIN, row_unit, whole_scales
 from hcompile.quantize.transformer.statistics import Extent
 from hcompile.quantize.transformer.structure import PlainAttention, plain_attentions
-from hcompile.quantize.transformer.values import FEWEST_BITS, FINE, HEADROOM, UniformValues, choose_steps
+from hcompile.quantize.transformer.values import (
+    FEWEST_BITS,
+    FINE,
+    FINEST,
+    HEADROOM,
+    UniformValues,
+    choose_steps,
+    power_above,
+)
 from hcompile.quantize.weights import row_peaks
 
 BYTE, WIDE, WIDE_KERNEL, WIDE_INPUT = 127, 511, 8191, 4095  # magnitudes
 FINE_FOR_BYTES = 128
 ATTENTION_HEADROOM = 1.5  # a norm bounds its operands, and its scales for each token span few octaves
-MOST_KEY_SCALE, MOST_QUERY_GAIN, MOST_CENTRE, MOST_LATE_SHIFT = 256, 2**13, 255, 16
-BIAS_FRACTION_BITS = 2
+MOST_KEY_SCALE, MOST_CENTRE, MOST_LATE_SHIFT = 256, 255, 16
+MOST_QUERY_GAIN = MOST_KEY_SCALE * MOST_HEAD_GAIN
 PRODUCT_LIMIT = ir.SUM_LIMIT // 2
 
 
@@ -87,6 +96,10 @@ class TransformerLowering(Lowering):
                 return Fixed.plain(graph.add(constant), np.full(op.values.shape[2], step))
             case ir.Gather() if op.index.min() >= 0:
                 return replace(values[first], value=graph.add(replace(op, inputs=(values[first].value,))))
+            case ir.Gather():  # it places patches among tokens, where the stream that every block adds to begins
+                step, bound = values.steps(first, FINEST)
+                x = values.in_steps([values[first]], step, -bound, bound)
+                return replace(x, value=graph.add(replace(op, inputs=(x.value,))))
             case ir.Sum() if len(op.inputs) == 1:
                 is_raw = graph.ranges[values[first].value].magnitude >= ir.OUTPUT_LIMIT
                 x = values.operand(first) if is_raw else values[first]
@@ -158,38 +171,31 @@ class TransformerLowering(Lowering):
         return self._with_row_scales(*sums, scales).times(x.scale[0], op.bias)
 
     def _attention(self, found: PlainAttention) -> Fixed:
-        graph, heads = self.graph, len(found.gains)
+        """Scores can be hundreds of nats that nearly cancel, so the gains on their way are exact where they can be."""
+        graph, heads, wide_keys = self.graph, len(found.gains), self._int16(found.keys)
         # The queries' mean needs no rounding: its products with the keys are one bias for each key.
-        centre = self.extents[found.queries].mean
-        centre_step = 2.0 ** np.ceil(np.log2(np.abs(centre).max() / MOST_CENTRE + 1e-30))
-        centre, wide_keys = integers(centre / centre_step), self._int16(found.keys)
-        queries, query_scales = with_inverse(
-            graph, self._int16(found.queries, centre * centre_step), BYTE, MOST_KEY_SCALE
-        )
+        worth = found.gains[:, None] * wide_keys.scale[0] / SCORE_STEP
+        centre = self.extents[found.queries].mean.reshape(heads, -1) * worth
+        bias_step = power_above(np.abs(centre).max() / MOST_CENTRE)
+        centre = integers(centre / bias_step)
+        wide_queries = self._int16(found.queries, (centre * bias_step / worth).ravel())
+        queries, query_scales = with_inverse(graph, wide_queries, BYTE, MOST_KEY_SCALE)
         keys, key_scales = with_inverse(graph, wide_keys, BYTE, MOST_KEY_SCALE)
         values, units, scale = value_bytes(graph, self._int16(found.values))
 
-        reach = BYTE**2 * len(centre) / heads * graph.ranges[key_scales].magnitude
-        early = int(shift_to_fit(reach, PRODUCT_LIMIT / MOST_QUERY_GAIN - 1))
+        early = int(shift_to_fit(BYTE**2 * centre.shape[1] * MOST_KEY_SCALE, PRODUCT_LIMIT / MOST_QUERY_GAIN - 1))
         gains = found.gains * queries.scale[0] * keys.scale[0] * 2.0**early / SCORE_STEP
-        late = min(int(np.floor(np.log2(MOST_QUERY_GAIN / MOST_KEY_SCALE / gains.max()))), MOST_LATE_SHIFT)
+        late = min(int(np.floor(np.log2(MOST_HEAD_GAIN / gains.max()) + 1e-9)), MOST_LATE_SHIFT)
         if late < 0:
             raise InputError(f"the scores of {graph.label} are too large for its softmax to be computed in integers")
-        query_gains = graph.requantize(graph.sum([(gains * 2.0 ** (late + 10), query_scales)]), 10)
+        query_gains = graph.requantize(graph.sum([(gains * 2.0 ** (late + GAIN_BITS), query_scales)]), GAIN_BITS)
 
-        by_head = np.repeat(np.eye(heads, dtype=np.int64), len(centre) // heads, axis=1) * centre
-        sums, dropped = fixed_point.matrix_product(graph, wide_keys.value, by_head)
-        scales = found.gains * centre_step * wide_keys.scale[0] * 2.0**dropped / SCORE_STEP
-        key_biases = self._key_biases(Fixed.plain(sums, scales * 2.0**late), values, late)
+        sums, dropped = fixed_point.matrix_product(graph, wide_keys.value, scipy.linalg.block_diag(*centre))
+        shared, bound = Fixed.plain(sums, np.full(heads, bias_step * 2.0**dropped)), PRODUCT_LIMIT // 2
+        biases = self.values.in_steps([shared], 2.0**-late, -bound, bound).value
+        key_biases = graph.sum([(1, biases), (1, values.by_gain(graph, unit_offsets(values) * 2**late))])
         operands = queries.value, query_gains, keys.value, key_scales, key_biases, values.value, units
         return Fixed.plain(Attention(*operands, heads, early, late).build(graph.add, graph.ranges), scale)
-
-    def _key_biases(self, products: Fixed, values: TokenScaled, late: int) -> ir.Value:
-        """`products` counts in the steps that scores have before their last shift."""
-        graph, coarser = self.graph, max(late - BIAS_FRACTION_BITS, 0)
-        bound, target = min(INT16 << late, PRODUCT_LIMIT // 2) >> coarser, np.full_like(products.scale, 2.0**coarser)
-        biases = fixed_point.rescale(graph, [products], target, -bound, bound).value
-        return graph.sum([(2**coarser, biases), (1, values.by_gain(graph, unit_offsets(values) * 2**late))])
 
     def _int16(self, value: ir.Value, centre: np.ndarray | float = 0) -> Fixed:
         extent = self.extents[value]
@@ -199,13 +205,8 @@ class TransformerLowering(Lowering):
 
 
 def _input_plan(op: FloatInput, extent: Extent) -> InputPlan:
-    step, low, high = 1.0, 0, 255
-    if not op.is_pixels:
-        step, low, high = (
-            2.0 ** np.ceil(np.log2(HEADROOM / 2 * (extent.peak or 1) / WIDE_INPUT)),
-            -WIDE_INPUT,
-            WIDE_INPUT,
-        )
+    step = 1 if op.is_pixels else power_above(HEADROOM / 2 * (extent.peak or 1) / WIDE_INPUT)
+    low, high = (0, 255) if op.is_pixels else (-WIDE_INPUT, WIDE_INPUT)
     lows, highs, scale = np.full(op.channels, low), np.full(op.channels, high), np.full(op.channels, step, np.float32)
     form = InputFormat(scale, lows, highs, (lows * step).astype(np.float32), (highs * step).astype(np.float32), 0)
     return InputPlan(form, (high - low).bit_length(), frozenset())

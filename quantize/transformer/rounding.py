@@ -14,6 +14,7 @@ from hcompile.compiler.passes.fold import rewrite
 from hcompile.quantize.transformer.equalization import Basis, matrix_basis, score_bases, value_basis
 from hcompile.quantize.transformer.statistics import TINY, Moments, Site
 from hcompile.quantize.transformer.structure import plain_attentions
+from hcompile.quantize.transformer.values import power_above
 from hcompile.quantize.weights import gptq, quant_layer, row_peaks
 from hcompile.settings import Settings
 
@@ -137,7 +138,7 @@ class Rounder:
 
 
 def row_unit(scales: np.ndarray) -> float:
-    return 2.0 ** np.ceil(np.log2(scales.max() / MOST_ROW_GAIN) - 1e-4)
+    return power_above(scales.max() / (MOST_ROW_GAIN + 0.01))
 
 
 def whole_scales(least: np.ndarray) -> np.ndarray:

@@ -22,9 +22,14 @@ FINE, FINEST = 384, 4096  # steps in a typical token's root mean square: what mo
 WHOLE_GAIN_BITS = 7
 
 
+def power_above(x: float) -> float:
+    """The least power of two that is no smaller."""
+    return float(2.0 ** np.ceil(np.log2(max(x, 2.0**-60))))
+
+
 def choose_steps(peak: float, typical: float, fineness: float, headroom: float = HEADROOM) -> tuple[float, int]:
     """The step and the bound. A few massive tokens make a value wider, so that the others keep their precision."""
-    top = 2.0 ** np.ceil(np.log2(max(peak, 2.0**-30) * headroom))
+    top = power_above(peak * headroom)
     needed = np.ceil(np.log2(top * fineness / (typical or top) + 1)) + 1
     bits = int(np.clip(needed, FEWEST_BITS, MOST_BITS))
     return top / 2 ** (bits - 1), 2 ** (bits - 1) - 1
