@@ -1,18 +1,17 @@
 """Products of two values, and attention with scores of any kind."""
 
-from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
 
 from hcompile.compiler import ir
 from hcompile.compiler.ir.builder import Builder, integers
-from hcompile.compiler.ir.fixed_point import Fixed, rescale, shift, shift_to_fit, spread
+from hcompile.compiler.ir.fixed_point import Fixed, rescale, shift, spread
 from hcompile.compiler.ir.floatgraph import FloatGraph, Softmax
 from hcompile.compiler.ir.ranges import InvalidGraph
 from hcompile.compiler.passes import attention
 from hcompile.compiler.passes.attention import FRACTION_BITS, INT16, LEAST_UNIT, MOST_UNIT, OCTAVE, Keys
-from hcompile.quantize.lowering.tokens import TokenScaled, token_scaled
+from hcompile.quantize.lowering.tokens import TokenScaled, token_scaled, wide_product
 from hcompile.quantize.lowering.values import Values
 
 SCORE_STEP = np.log(2) / OCTAVE
@@ -45,23 +44,6 @@ def matmul(values: Values, op: ir.MatMul, value: ir.Value) -> Fixed:
         graph, a.value, b.value, lambda *pair: graph.add(replace(op, inputs=pair)), len(a.scale) // op.heads
     )
     return Fixed.plain(product, np.full(graph.ranges[product].channels, a.scale[0] * b.scale[0] * 2.0**bits))
-
-
-def wide_product(
-    graph: Builder, a: ir.Value, b: ir.Value, multiply: Callable[[ir.Value, ir.Value], ir.Value], terms: int = 1
-) -> tuple[ir.Value, int]:
-    """A sum of so many products, and the bits that it dropped. Where it is too wide, `a` goes in two digits."""
-    room, sizes = ir.SUM_LIMIT / 2 / terms, np.array([graph.ranges[x].magnitude + 1.0 for x in (a, b)])
-    if sizes.prod() <= room:
-        return multiply(a, b), 0
-    dropped = np.zeros(2, int)
-    while (left := sizes / 2**dropped)[1] * np.sqrt(2 * left[0]) > room:
-        dropped[left.argmax()] += 1
-    a, b, cut = graph.requantize(a, dropped[0]), graph.requantize(b, dropped[1]), int(shift_to_fit(left.prod(), room))
-    high, half = graph.requantize(a, cut), 2**cut // 2
-    low = graph.requantize(graph.sum([(1, a), (-(2**cut), high)]), 0, -half, half)  # the clip is for the proof
-    total = graph.sum([(1, multiply(high, b)), (1, graph.requantize(multiply(low, b), cut))])
-    return total, cut + int(dropped.sum())
 
 
 def value_bytes(graph: Builder, x: Fixed) -> tuple[TokenScaled, ir.Value, np.ndarray]:

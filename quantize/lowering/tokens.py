@@ -1,5 +1,6 @@
 """A scale for each token, which keeps a loud token from taking the steps of the quiet ones."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -14,7 +15,7 @@ GAIN_SPACING, GAIN_ERROR = 1.03, 0.0005  # between gains, and in a gain times it
 LEAST_INVERSE = 4
 NORM_PEAK = 2**14 - 1  # so that it is an int16 with its mean taken out
 ENERGY_SPACING = 1.0025  # between thresholds: 1/sigma is then 0.04% off, root mean square
-NORM_GAINS = 64
+NORM_GAINS, NORM_GAIN_RANGE = 64, 2**10  # at least; massive tokens leave the others that far below them
 QUIETEST = 80  # the largest 1/sigma is for a sigma this many times below a token's peak
 
 
@@ -32,6 +33,23 @@ class TokenScaled(NamedTuple):
         return graph.staircase(self.peak, self.starts, levels)
 
 
+def wide_product(
+    graph: Builder, a: ir.Value, b: ir.Value, multiply: Callable[[ir.Value, ir.Value], ir.Value], terms: int = 1
+) -> tuple[ir.Value, int]:
+    """A sum of so many products, and the bits that it dropped. Where it is too wide, `a` goes in two digits."""
+    room, sizes = ir.SUM_LIMIT / 2 / terms, np.array([graph.ranges[x].magnitude + 1.0 for x in (a, b)])
+    if (sizes - 1).prod() * terms < ir.SUM_LIMIT:
+        return multiply(a, b), 0
+    dropped = np.zeros(2, int)
+    while (left := sizes / 2**dropped)[1] * np.sqrt(2 * left[0]) > room:
+        dropped[left.argmax()] += 1
+    a, b, cut = graph.requantize(a, dropped[0]), graph.requantize(b, dropped[1]), int(shift_to_fit(left.prod(), room))
+    high, half = graph.requantize(a, cut), 2**cut // 2
+    low = graph.requantize(graph.sum([(1, a), (-(2**cut), high)]), 0, -half, half)  # the clip is for the proof
+    total = graph.sum([(1, multiply(high, b)), (1, graph.requantize(multiply(low, b), cut))])
+    return total, cut + int(dropped.sum())
+
+
 def token_scaled(graph: Builder, x: ir.Value, gains: np.ndarray, shift: int, limit: int) -> TokenScaled:
     """Within +-limit. `gains` fall."""
     ends = [graph.add(ir.ReduceMax((each,), 1)) for each in (x, graph.sum([(-1, x)]))]
@@ -39,8 +57,8 @@ def token_scaled(graph: Builder, x: ir.Value, gains: np.ndarray, shift: int, lim
     starts = np.append(0, np.ceil((limit + 0.5) * 2**shift / gains[:-1]))
     distinct = np.append(np.diff(starts) > 0, True)
     starts, gains = starts[distinct], gains[distinct]
-    product = graph.product(x, graph.staircase(peak, starts, gains))
-    return TokenScaled(graph.requantize(product, shift, -limit, limit), peak, starts, gains, shift)
+    product, dropped = wide_product(graph, x, graph.staircase(peak, starts, gains), graph.product)
+    return TokenScaled(graph.requantize(product, shift - dropped, -limit, limit), peak, starts, gains, shift)
 
 
 def with_inverse(graph: Builder, x: Fixed, limit: int, most_inverse: int | None = None) -> tuple[Fixed, ir.Value]:
@@ -69,7 +87,8 @@ def normalized(graph: Builder, x: Fixed, eps: float, centred: bool) -> Fixed:
     coarser = int(shift_to_fit((2 * NORM_PEAK + 2**8) * np.sqrt(channels), np.sqrt(0.75 * ir.SUM_LIMIT)))
     root = np.sqrt(channels * eps) / x.scale[0] / 2**coarser  # of eps's part in the energy
     shift = int(max(shift_to_fit(proven.magnitude, NORM_PEAK), shift_to_fit(root, NORM_PEAK)))
-    most = min((ir.SUM_LIMIT - 2**shift) / (proven.magnitude + 1), NORM_PEAK * 2**shift / max(root, 1e-9))
+    most = (ir.SUM_LIMIT - 2**shift) / (proven.magnitude + 1) - 1
+    most = min(most if most > NORM_GAIN_RANGE else 8 * NORM_GAIN_RANGE, NORM_PEAK * 2**shift / max(root, 1e-9))
     gains = np.unique(np.geomspace(1, most, NORM_GAINS).astype(np.int64))[::-1]
     scaled = token_scaled(graph, x.value, gains, shift, NORM_PEAK)
     value = graph.sum([(1, scaled.value), (-1, _mean(graph, scaled.value))]) if centred else scaled.value

@@ -17,8 +17,8 @@ from hcompile.compiler.passes.attention import Attention
 from hcompile.errors import InputError
 from hcompile.quantize.lowering import Lowering
 from hcompile.quantize.lowering.activations import STEP_HEIGHT
-from hcompile.quantize.lowering.attention import SCORE_STEP, unit_offsets, value_bytes, wide_product
-from hcompile.quantize.lowering.tokens import normalized, with_inverse
+from hcompile.quantize.lowering.attention import SCORE_STEP, unit_offsets, value_bytes
+from hcompile.quantize.lowering.tokens import normalized, wide_product, with_inverse
 from hcompile.quantize.plan import InputPlan, Plan
 from hcompile.quantize.transformer.curves import straight_lines
 from hcompile.quantize.transformer.equalization import MOST_HEAD_GAIN, hadamard
@@ -89,7 +89,7 @@ class TransformerLowering(Lowering):
             case ir.Conv():
                 return self._hadamard(op) or self._convolution(op)
             case Normalize():
-                return normalized(graph, values.operand(first), op.eps, op.centred)
+                return normalized(graph, values.widest(first), op.eps, op.centred)
             case ir.Constant():
                 step, bound = choose_steps(self.extents[value].peak, self.extents[value].typical, FINE, 1)
                 constant = ir.Constant((), integers(op.values / step).clip(-bound, bound))

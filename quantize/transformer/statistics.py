@@ -1,5 +1,6 @@
 """What a transformer's values look like on calibration images, and how much an error in each one matters."""
 
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -16,6 +17,7 @@ from hcompile.errors import InputError
 from hcompile.quantize.transformer.structure import PlainAttention, plain_attentions
 
 TINY = 1e-30
+PRIOR_TOKENS = 16  # of zero mean, in no direction; or a few tokens would be taken for all that there can be
 EVEN_SHARE = 0.25  # of the weight is spread evenly over tokens, as a few images show only roughly which ones matter
 
 Image = Sequence[np.ndarray]  # [1, C, H, W] for each input
@@ -33,7 +35,7 @@ class Moments:
 
     def __init__(self, is_whole: bool) -> None:
         """Unless `is_whole`, only the diagonal of the gradient's moments is kept."""
-        self.is_whole, self.weight = is_whole, 0.0
+        self.is_whole, self.weight, self.count = is_whole, 0.0, 0
         self.pivot = self.total = self.products = self.sensitivity = torch.zeros(())
 
     def add(self, x: Tensor, gradient: Tensor) -> None:
@@ -42,17 +44,23 @@ class Moments:
         self.pivot = self.pivot if self.weight else x.mean(0)  # float32 would lose a small spread about a large mean
         x = x - self.pivot
         weighted = x * weights
-        self.weight += float(weights.sum())
+        self.weight, self.count = self.weight + float(weights.sum()), self.count + len(x)
         self.total, self.products = self.total + weighted.sum(0), self.products + weighted.T @ x
         self.sensitivity = self.sensitivity + (gradient.T @ gradient if self.is_whole else gradient.square().sum(0))
 
     @property
     def mean(self) -> np.ndarray:
-        return (self.pivot + self.total / self.weight).double().numpy()
+        return (self.pivot + self.total / self.weight).double().numpy() * _trust(self.count)
 
     @property
     def covariance(self) -> Tensor:
-        return self.products / self.weight - torch.outer(self.total / self.weight, self.total / self.weight)
+        seen = self.products / self.weight - torch.outer(self.total / self.weight, self.total / self.weight)
+        size = seen.diagonal().mean() + (self.pivot + self.total / self.weight).square().mean()
+        return seen + (1 - _trust(self.count)) * size * torch.eye(len(seen))
+
+
+def _trust(tokens: int) -> float:
+    return tokens / (tokens + PRIOR_TOKENS)
 
 
 @dataclass
@@ -90,7 +98,7 @@ def _size(x: Tensor) -> float:
 
 @torch.no_grad()
 def measure_extents(graph: FloatGraph, images: Iterable[Image]) -> dict[ir.Value, Extent]:
-    attentions, seen = plain_attentions(graph), {}
+    attentions, seen = plain_attentions(graph), dict[ir.Value, list[np.ndarray]]()
 
     def observe(value: ir.Value, x: Tensor) -> None:
         x = x.flatten(0, 2)
@@ -99,8 +107,12 @@ def measure_extents(graph: FloatGraph, images: Iterable[Image]) -> dict[ir.Value
 
     for image in images:
         _evaluate(graph, attentions, image, observe)
-    stacked = ((value, np.stack(each, axis=1).astype(float)) for value, each in seen.items())
-    return {value: Extent(x[0].min(0), x[1].max(0), x[2].mean(0), float(np.median(x[3, :, 0]))) for value, x in stacked}
+    extents = {}
+    for value, each in seen.items():
+        least, most, means, typical = np.stack(each, axis=1).astype(float)
+        mean = means.mean(0) * _trust(len(each) * math.prod(graph.shapes[value].grid))
+        extents[value] = Extent(least.min(0), most.max(0), mean, float(np.median(typical)))
+    return extents
 
 
 def _evaluate(

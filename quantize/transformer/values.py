@@ -16,7 +16,7 @@ from hcompile.quantize.lowering.values import Values
 from hcompile.quantize.plan import Plan
 from hcompile.quantize.transformer.statistics import Extent
 
-FEWEST_BITS, MOST_BITS = 16, 20
+FEWEST_BITS, MOST_BITS, MOST_SUM_BITS = 16, 20, 24
 HEADROOM = 3  # over the calibrated peak, at least
 FINE, FINEST = 384, 4096  # steps in a typical token's root mean square: what most values need, and what a sum does
 WHOLE_GAIN_BITS = 7
@@ -27,11 +27,13 @@ def power_above(x: float) -> float:
     return float(2.0 ** np.ceil(np.log2(max(x, 2.0**-60))))
 
 
-def choose_steps(peak: float, typical: float, fineness: float, headroom: float = HEADROOM) -> tuple[float, int]:
+def choose_steps(
+    peak: float, typical: float, fineness: float, headroom: float = HEADROOM, most_bits: int = MOST_BITS
+) -> tuple[float, int]:
     """The step and the bound. A few massive tokens make a value wider, so that the others keep their precision."""
     top = power_above(peak * headroom)
     needed = np.ceil(np.log2(top * fineness / (typical or top) + 1)) + 1
-    bits = int(np.clip(needed, FEWEST_BITS, MOST_BITS))
+    bits = int(np.clip(needed, FEWEST_BITS, most_bits))
     return top / 2 ** (bits - 1), 2 ** (bits - 1) - 1
 
 
@@ -40,19 +42,25 @@ class UniformValues(Values):
         super().__init__(graph, source, plan)
         self.extents = extents
 
-    def steps(self, value: ir.Value, fineness: float = FINE) -> tuple[float, int]:
-        return choose_steps(self.extents[value].peak, self.extents[value].typical, fineness)
+    def steps(self, value: ir.Value, fineness: float = FINE, most_bits: int = MOST_BITS) -> tuple[float, int]:
+        return choose_steps(self.extents[value].peak, self.extents[value].typical, fineness, HEADROOM, most_bits)
 
     def narrowed(
         self, value: ir.Value, terms: Sequence[Fixed], shape: np.ndarray | None = None, rectified: bool = False
     ) -> Fixed:
-        x, (step, bound) = terms[0], self.steps(value, FINE if len(terms) == 1 else FINEST)
-        if len(terms) == 1 and not rectified and self._is_uniform(x):
-            return x
+        if len(terms) == 1 and not rectified and self._is_uniform(terms[0], MOST_BITS):
+            return terms[0]
+        step, bound = self.steps(value)
+        if len(terms) > 1:  # such as the residual stream, whose roundings add up, and where massive tokens are
+            step, bound = min(self.steps(value, FINEST), self.steps(value, FINE, MOST_SUM_BITS))
         return self.in_steps(terms, step, 0 if rectified else -bound, bound)
 
     def operand(self, source: ir.Value, scales: np.ndarray | int | None = None, dynamic: bool = True) -> Fixed:
         return super().operand(source)
+
+    def widest(self, source: ir.Value) -> Fixed:
+        """An operand that keeps all of a sum's bits."""
+        return self[source] if self._is_uniform(self[source], MOST_SUM_BITS) else self.operand(source)
 
     def in_steps(self, terms: Sequence[Fixed], step: float, low: int, high: int) -> Fixed:
         """Their sum."""
@@ -83,6 +91,6 @@ class UniformValues(Values):
             return graph.requantize(value, bits) if fits else None
         return graph.sum([(2**-bits, value)]) if graph.ranges[value].magnitude << -bits < ir.SUM_LIMIT else None
 
-    def _is_uniform(self, x: Fixed) -> bool:
-        is_narrow = self.graph.ranges[x.value].magnitude < 2 ** (MOST_BITS - 1)
+    def _is_uniform(self, x: Fixed, bits: int) -> bool:
+        is_narrow = self.graph.ranges[x.value].magnitude < 2 ** (bits - 1)
         return is_narrow and not (x.offset.any() or np.ptp(x.scale)) and np.frexp(x.scale[0])[0] == 0.5
