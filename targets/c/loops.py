@@ -9,7 +9,7 @@ from itertools import chain
 import numpy as np
 
 from hcompile.targets.c.isa import PORTABLE, Isa
-from hcompile.targets.c.layout import LINE, MATRIX_TILE, Buffer, fitting_offset
+from hcompile.targets.c.layout import LINE, Buffer, fitting_offset
 from hcompile.targets.c.ops import BLOCK
 from hcompile.targets.c.source import Kernel, Lines
 
@@ -57,27 +57,30 @@ class Nest:
                 code(f"end = (size_t)min32(count, (int32_t)(at + {self.columns} - left));", *self.each_row.lines)
                 ends = "at", "end"
             is_narrow = sum(len(run.span) for run in self.runs) == 1
-            if (fused or self.channels_outside or is_narrow) and not self.last.lines:
+            is_long = not self.uses_grid and len(self.runs[0].body.lines) >= LONG_BODY and self.isa.lanes == BLOCK
+            if (fused or self.channels_outside or is_narrow or is_long) and not self.last.lines:
                 for run in self.runs:
                     self._channels_first(run, ends)
             else:
                 self._locations_first(ends)
 
     def _channels_first(self, run: "Run", ends: tuple[str, str]) -> None:
-        code = self.kernel
-        with code.block(run.heading), ExitStack() as chunks:
+        code, lines = self.kernel, [*self._place(bool(run.product)), *run.each_location.lines, *run.body.lines]
+        if self.uses_grid and run.product:
+            lines = [f"const size_t row = (start + i) / {self.columns};", *self.each_row.lines, *lines]
+        is_straight = not any(line.endswith("{") for line in lines)
+
+        def each_location(first: str, end: str) -> None:
+            in_pairs = is_straight and self.isa.lanes == BLOCK and len(run.body.lines) >= LONG_BODY
+            with code.block(f"for (size_t i = {first}; i < {end}; i += {self.abreast * (1 + in_pairs)})"):
+                code(*(_in_pairs(lines, end, self.abreast) if in_pairs else lines))
+
+        with code.block(run.heading):
             code(*run.each_turn.lines)
             if run.product:
-                chunks.enter_context(code.block(f"for (size_t at = 0; at < (size_t)count; at += {MATRIX_TILE})"))
-                code(f"const size_t end = (size_t)min32(count, (int32_t)at + {MATRIX_TILE});", run.product)
-                ends = "at", "end"
-            lines = [*self._place(bool(run.product)), *run.each_location.lines, *run.body.lines]
-            if self.uses_grid and run.product:
-                lines = [f"const size_t row = (start + i) / {self.columns};", *self.each_row.lines, *lines]
-            is_straight = not any(line.endswith("{") for line in lines)
-            in_pairs = is_straight and self.isa.lanes == BLOCK and len(run.body.lines) >= LONG_BODY
-            with code.block(f"for (size_t i = {ends[0]}; i < {ends[1]}; i += {self.abreast * (1 + in_pairs)})"):
-                code(*(_interleaved(lines, ends[1], self.abreast) if in_pairs else lines))
+                run.product(lines if is_straight and self.abreast == 1 else [], each_location)
+            else:
+                each_location(*ends)
 
     def _locations_first(self, ends: tuple[str, str]) -> None:
         code = self.kernel
@@ -94,7 +97,7 @@ class Nest:
         return [f"const size_t column = {column};"] if self.uses_grid else []
 
 
-def _interleaved(lines: list[str], end: str, step: int) -> list[str]:
+def _in_pairs(lines: list[str], end: str, step: int) -> list[str]:
     """Each line for the location `i`, and again for the next. An odd last location is computed twice."""
     own = {"i", *(found[1] for line in lines if (found := re.match(r"[\w *]+[ *](\w+) = ", line)))}
     again = (re.sub(r"\w+", lambda word: word[0] + "_next" * (word[0] in own), line) for line in lines)
@@ -110,7 +113,8 @@ class Run:
     def __init__(self, nest: Nest, span: range) -> None:
         self.nest, self.kernel, self.isa, self.channels, self.span = nest, nest.kernel, nest.isa, nest.channels, span
         self.each_turn, self.each_location, self.body = (Lines(nest.kernel.names) for _ in range(3))
-        self.product = ""  # the call that leaves the sums of the locations from `at` to `end`
+        # Emits a product, and after each run of its locations a loop over them. It may spread that loop's lines too.
+        self.product: Callable[[list[str], Callable[[str, str], None]], None] | None = None
         self.zero = np.zeros(self.channels, np.int64)
         nest.runs.append(self)
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from functools import partial
 
 from hcompile.compiler import ir
 from hcompile.targets.c import attention, moves, reductions
@@ -66,7 +67,7 @@ def _part(layout: Layout, kernel: Kernel, part: Part) -> str:
     for span in spans:
         run = Expression(layout, nest, span if nest.abreast == 1 else range(0, *[nest.abreast * span.step] * 2))
         if product:
-            run.product, run.sums = product.fused(span.step, sums), f"{sums} + (i - at) * {span.step}"
+            run.product, run.sums = partial(product.fuse, span.step, sums), f"{sums} + (i - at) * {span.step}"
         result = run.compute(root, 0, y.bits) if root == value else run.read(root, 0, y.bits)
         run.store(result.bits, run.rebased(result, offset), y.bits, f"{kernel.writes(y)} + i * {y.stride} + {at}")
     nest.write()
