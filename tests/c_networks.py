@@ -60,11 +60,11 @@ def residual():
 
 def tokens():
     """What lies between a transformer's products: Hadamard transforms, short tables, and a scale for each token."""
-    (net, specs), random = floats(72, (1, 101), channels_first=False), np.random.default_rng(3)
+    (net, specs), random = floats(136, (1, 101), channels_first=False), np.random.default_rng(3)
     x = net.add(ir.Gather((0,), np.arange(-1, 101)[None]))
     results = []
     for size, width in ((64, 128), (32, 96), (16, 80)):
-        sums = net.requantize(net.dense(x, random.integers(-127, 128, (width, 72))), 3)
+        sums = net.requantize(net.dense(x, random.integers(-127, 128, (width, 136))), 3)
         sums = net.requantize(net.sum([(1, sums)], random.integers(-999, 999, width)), 0, -32767, 32767)
         slope = net.staircase(net.requantize(sums, 9, -32, 31), np.arange(-32, 32), random.integers(-900, 30000, 64))
         bent, signs = net.requantize(net.product(sums, slope), 11), np.tile(hadamard(size), (width // size, 1))

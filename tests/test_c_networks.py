@@ -74,7 +74,7 @@ def unoptimised(monkeypatch):
 def deep_rings(monkeypatch):
     """Small images are scheduled as large ones are."""
     monkeypatch.setattr(layout, "RING_BYTES", 0)
-    monkeypatch.setattr(layout, "LONG_TILE", 48)
+    monkeypatch.setattr(layout, "LONG_TILE", 64)
 
 
 @pytest.fixture

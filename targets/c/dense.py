@@ -10,8 +10,9 @@ from itertools import product
 import numpy as np
 
 from hcompile.compiler import ir
+from hcompile.targets.c.buffers import LINE, round_up
 from hcompile.targets.c.isa import PORTABLE
-from hcompile.targets.c.layout import LINE, MATRIX_TILE, Layout, round_up
+from hcompile.targets.c.layout import MATRIX_TILE, Layout
 from hcompile.targets.c.ops import BLOCK, GroupedDense
 from hcompile.targets.c.source import ELEMENTS, Kernel, Lines
 
@@ -41,9 +42,8 @@ class MatrixProduct:
         unit = BLOCK if self.isa.lanes > 1 else max(self.isa.tiles)
         units, most = -(-self.in_blocks // unit), max(self.isa.tiles) * self.isa.lanes // unit
         if self.groups > 1:
-            return [
-                range(0, self.in_blocks, unit * max(k for k in range(1, most + 1) if units // self.groups % k == 0))
-            ]
+            turn = unit * max(k for k in range(1, most + 1) if units // self.groups % k == 0)
+            return [range(0, self.in_blocks, turn)]
         fewer, larger = divmod(units, max(-(-units // most), 1))
         middle = larger * (fewer + 1) * unit
         spans = [range(0, middle, (fewer + 1) * unit), range(middle, units * unit, max(fewer, 1) * unit)]
@@ -59,9 +59,8 @@ class MatrixProduct:
         length = round_up(self.words, BLOCK) * self.per_word
         most = max(self.isa.tiles) * self.isa.tiles[max(self.isa.tiles)] // 4
         for first in range(self.in_blocks, outputs, most):
-            weights = code.table(
-                self._padded(self.op.weight[self.in_blocks :], outputs - self.in_blocks, length), self.x.bits
-            )
+            left = self._padded(self.op.weight[self.in_blocks :], outputs - self.in_blocks, length)
+            weights = code.table(left, self.x.bits)
             biases, done = code.table(self.bias[self.in_blocks :], 32), first - self.in_blocks
             function = self._rows(y.stride, length, min(most, outputs - first))
             constants = f"{weights} + {done * length}, {biases} + {done}"
@@ -81,13 +80,12 @@ class MatrixProduct:
 
     def _overlap(self, sums: str, lines: list[str], each_location: Callable[[str, str], None]) -> None:
         """Products leave half the vector units idle, so the lines for the locations before are spread among them."""
-        code, isa, share, outputs = self.kernel, self.isa, self.words // OVERLAP, range(0, LINE, self.isa.lanes)
+        code, share, outputs = self.kernel, self.words // OVERLAP, range(0, LINE, self.isa.lanes)
         operands, weights, biases = self._addresses("c", f"(at + {OVERLAP})")
         few = self._blocks(len(outputs), LINE, {OVERLAP, *(count % OVERLAP for count in self.stage.counts)}, 0)
         fetched = min(-(-4 * self.words // max(self.stage.counts)), share) * (self.layout.weights > CACHED_WEIGHTS)
-        code(
-            f"{few}(pass, 0, {OVERLAP}, {self._addresses('c', '0')[0]}, {weights}, {biases}, {sums});", "size_t at = 0;"
-        )
+        first = self._addresses("c", "0")[0]
+        code(f"{few}(pass, 0, {OVERLAP}, {first}, {weights}, {biases}, {sums});", "size_t at = 0;")
         with code.block(f"for (; at + {2 * OVERLAP} <= (size_t)count; at += {OVERLAP})"):
             code(f"const {ELEMENTS[self.x.bits]} *x = {operands};", f"const int{self.x.bits}_t *w = {weights};")
             totals, step = self._start(code, OVERLAP, outputs, biases), share * self.per_word
@@ -98,9 +96,8 @@ class MatrixProduct:
                     self._multiply(code, totals, "x", "w", k)
                     code(*lines[len(lines) * k // share : len(lines) * (k + 1) // share])
             self._finish(code, totals, sums, LINE)
-        code(
-            f"{few}(pass, 0, count - (int)at - {OVERLAP}, {operands}, {weights}, {biases}, {sums} + {OVERLAP * LINE});"
-        )
+        left = f"count - (int)at - {OVERLAP}"
+        code(f"{few}(pass, 0, {left}, {operands}, {weights}, {biases}, {sums} + {OVERLAP * LINE});")
         each_location("at", "(size_t)count")
 
     def _addresses(self, c: str, first: str) -> tuple[str, str, str]:
@@ -118,8 +115,9 @@ class MatrixProduct:
         """Sums `width` outputs from `c`, at `count` of the tile's locations from `first`."""
         (operands, weights, biases), vectors, step = self._addresses(c, first), width // self.isa.lanes, 0
         most = self.isa.tiles[vectors]
+        # The next turn's weights are fetched at a pace that lasts the tile.
         if self.isa.lanes > 1 and self.layout.weights > CACHED_WEIGHTS and not self.layout.follows_features(self.stage):
-            step = min(-(-width * 4 // max(max(self.stage.counts) // most, 1)), LINE)  # the next turn's last the tile
+            step = min(-(-width * 4 // max(max(self.stage.counts) // most, 1)), LINE)
         ahead = f"(uintptr_t)({weights}) + ({width * 4} + {first} / {most} * {step}) * {self.words}" if step else "0"
         function = self._blocks(vectors, stride, self.stage.counts, step)
         return f"{function}(pass, {ahead}, {count}, {operands}, {weights}, {biases}, {results});"
@@ -166,10 +164,8 @@ class MatrixProduct:
     def _blocks(self, vectors: int, stride: int, counts: set[int], step: int) -> str:
         """The function. With each word it fetches `step` more bytes from `ahead`."""
         isa, code, words, layout = self.isa, Lines(), self.words, self.layout
-        unrolled, fetches_features = (
-            2 if isa.lanes == BLOCK else 1,
-            isa.lanes > 1 and layout.follows_features(self.stage),
-        )
+        unrolled = 2 if isa.lanes == BLOCK else 1
+        fetches_features = isa.lanes > 1 and layout.follows_features(self.stage)
         if fetches_features and isa.lanes == BLOCK:
             # Each turn of the loop fetches one channel of the next tile of features; those should last out the tile.
             steps = words * sum(len(span) * MATRIX_TILE // isa.tiles[span.step // isa.lanes] for span in self.spans())

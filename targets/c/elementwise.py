@@ -5,8 +5,9 @@ from dataclasses import replace
 import numpy as np
 
 from hcompile.compiler import ir
+from hcompile.targets.c.buffers import fits, fitting_offset, round_up
 from hcompile.targets.c.isa import PORTABLE
-from hcompile.targets.c.layout import Layout, fits, fitting_offset, round_up
+from hcompile.targets.c.layout import Layout
 from hcompile.targets.c.loops import Ends, Lanes, Nest, Run
 from hcompile.targets.c.ops import BLOCK, Butterflies, Deliver, Magnitude, only_adds
 from hcompile.targets.c.windows import Window
@@ -102,9 +103,8 @@ class Expression(Run):
             case ir.Requantize():
                 return self._requantize(op, first, wanted)
             case ir.Product():
-                return Lanes(
-                    bits, self.apply(f"mul{bits}", *(self.exact(x, first, bits) for x in op.inputs)), self.zero
-                )
+                factors = [self.exact(x, first, bits) for x in op.inputs]
+                return Lanes(bits, self.apply(f"mul{bits}", *factors), self.zero)
             case Magnitude():
                 bits = 16 if bits == 16 and self.layout.ranges[value].bits <= 16 else 32
                 return Lanes(bits, self.apply(f"abs{bits}", self.exact(op.inputs[0], first, bits)), self.zero)
@@ -134,13 +134,10 @@ class Expression(Run):
 
     def _constant(self, op: ir.Constant, part: slice, wanted: int) -> Lanes:
         values = op.values.reshape(-1, op.values.shape[2])[:, part]
-        stored, stride = (
-            16 if fits(values, values, 16) else 32,
-            round_up(self.channels, BLOCK) if self.channels > 1 else 1,
-        )
-        table = self.kernel.table(
-            np.pad(np.pad(values, ((0, 0), (0, stride - self.channels))).ravel(), (0, 32)), stored
-        )
+        stored = 16 if fits(values, values, 16) else 32
+        stride = round_up(self.channels, BLOCK) if self.channels > 1 else 1
+        rows = np.pad(values, ((0, 0), (0, stride - self.channels)))
+        table = self.kernel.table(np.pad(rows.ravel(), (0, 2 * BLOCK)), stored)
         bits = self.lane_bits(max(wanted, stored))
         return Lanes(bits, self.load(bits, stored, f"{table} + (start + i) * {stride} + c"), self.zero)
 
@@ -236,10 +233,8 @@ class Expression(Run):
         """A Threshold's input, clipped to its domain."""
         (source,), domain = self.layout.ops[value].inputs, self._domain(value)
         x, (low, high) = self.read(source, first, bits), self.ends(source, first)
-        for operation, end, acts in (
-            ("max", domain[0], low.min() < domain[0]),
-            ("min", domain[-1], high.max() > domain[-1]),
-        ):
+        clips = [("max", domain[0], low.min() < domain[0]), ("min", domain[-1], high.max() > domain[-1])]
+        for operation, end, acts in clips:
             if acts:
                 x = Lanes(bits, self.apply(f"{operation}{bits}", self.rebased(x), self.constant(bits, end)), self.zero)
         return x
@@ -255,9 +250,8 @@ class Expression(Run):
 
         if (levels := self._short_table(value)) is not None:
             bits, base = (32, min(int(low[0]), 0)) if wanted == 32 and len(levels) <= PERMUTED else (16, base)
-            return Lanes(
-                bits, self._permuted(levels - base, domain, self._clipped(value, first, bits)), self.zero + base
-            )
+            found = self._permuted(levels - base, domain, self._clipped(value, first, bits))
+            return Lanes(bits, found, self.zero + base)
         if len(domain) <= (LONGEST_LOOKUP if self.kernel.isa.lanes > 1 else REGISTER_LOOKUP):
             index = self.rebased(self._clipped(value, first, 32), domain[0])
             return Lanes(32, lookup(op.levels[op.reached(domain)] - base, index), self.zero + base)
@@ -266,9 +260,8 @@ class Expression(Run):
         x, index = self.exact(op.inputs[0], first, 32), self.splat(32, "0")
         while left > 1:
             probe = self.splat(32, str(left // 2))
-            reached = self.apply(
-                "shift32", self.apply("sub32", lookup(starts, self.apply("add32", index, probe)), x), 31
-            )
+            start = lookup(starts, self.apply("add32", index, probe))
+            reached = self.apply("shift32", self.apply("sub32", start, x), 31)
             index, left = self.apply("add32", index, self.apply("and", reached, probe)), left - left // 2
         return Lanes(32, lookup(op.levels, index), self.zero)
 

@@ -10,23 +10,17 @@ from hcompile.compiler.passes import attention
 from hcompile.targets.base import Description
 from hcompile.targets.c import floats
 from hcompile.targets.c.attention import Attend
+from hcompile.targets.c.buffers import LINE, round_up
 from hcompile.targets.c.isa import ISAS
-from hcompile.targets.c.layout import FEATURE_TILE, LINE, Layout, round_up
+from hcompile.targets.c.layout import FEATURE_TILE, Layout
 from hcompile.targets.c.schedule import SHARES, schedule
 from hcompile.targets.c.source import ELEMENTS, Functions, Lines, Tables, address, listed
 from hcompile.targets.c.stages import stage_function
 from hcompile.targets.c.standalone import WEIGHTS
 from hcompile.templates import renderer
 
-TEMPLATES = (
-    "head.h",
-    "head.c",
-    "head_cpu.inc",
-    "head_primitives.inc",
-    "head_inputs.inc",
-    "head_threads.inc",
-    "example.c",
-)
+TEMPLATES = ("head.h", "head.c", "example.c")
+PARTS = ("head_cpu.inc", "head_primitives.inc", "head_inputs.inc", "head_threads.inc")
 # Names from the graph end in _out, which no keyword, macro or other name here does.
 PUBLIC_NAME = re.compile(r"\b(head|HEAD)_(?!\w+\.(inc|bin)|(\w*_)?out\b)")
 
@@ -74,7 +68,7 @@ def files(graph: ir.Graph, description: Description, prefix: str) -> dict[str, b
         "checksums": _checksums(weights),
     }
     render = renderer(__file__, listed=listed, address=address)
-    texts |= {name: render(name, facts) for name in TEMPLATES}
+    texts |= {name: render(name, facts) for name in TEMPLATES + PARTS}
     renamed = {"head": f"{prefix}_", "HEAD": f"{prefix.upper()}_"}
     texts = {name: PUBLIC_NAME.sub(lambda found: renamed[found[1]], text) for name, text in texts.items()} | {
         "head_tables.inc": f"/* Weights and other constants. Part of head.c. */\n{constants}",
@@ -89,13 +83,8 @@ def _path(layout: Layout, inputs: list[floats.Intake], functions: Functions, hos
     quantizers = [f"quantize{each.number}" for each in inputs if not each.is_bytes]
     hosts = ", ".join(f"{each}_{name}" for each in (*quantizers, "peak", "scale", "scale_planes"))
     lines = [f"/* The {name} path. Part of head.c. */", "#ifndef HEAD_INTEGER_ONLY", *host_part.lines, "#endif", ""]
-    lines += [
-        functions.text(),
-        "",
-        f"static const struct path path_{name} = {{{{{stages}}}, WITH_FLOATS({hosts})}};",
-        "",
-    ]
-    return "\n".join(lines)
+    path = f"static const struct path path_{name} = {{{{{stages}}}, WITH_FLOATS({hosts})}};"
+    return "\n".join([*lines, functions.text(), "", path, ""])
 
 
 def _scales(graph: ir.Graph) -> list[np.ndarray]:

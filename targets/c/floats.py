@@ -7,9 +7,10 @@ import numpy as np
 
 from hcompile.compiler import ir
 from hcompile.compiler.ir import host
+from hcompile.targets.c.buffers import round_up
 from hcompile.targets.c.interface import takes_bytes
 from hcompile.targets.c.isa import PORTABLE, Isa
-from hcompile.targets.c.layout import FEATURE_TILE, Layout, round_up
+from hcompile.targets.c.layout import FEATURE_TILE, Layout
 from hcompile.targets.c.source import ELEMENTS, Lines, Tables
 
 QUAD = 4  # words that are transposed together
@@ -30,11 +31,8 @@ class Intake:
 
     def __init__(self, layout: Layout, value: ir.Value) -> None:
         op = layout.graph.inputs[moved := layout.original(value)]
-        self.number, self.form, self.buffer = (
-            layout.inputs.index(value),
-            layout.graph.format_of(moved),
-            layout.buffers[value],
-        )
+        self.number, self.buffer = layout.inputs.index(value), layout.buffers[value]
+        self.form = layout.graph.format_of(moved)
         self.stage, self.channels, self.spec = layout.stage_of[value], len(op.scale), layout.graph.specs.get(op.name)
         self.phase = next(k for k, phase in enumerate(layout.phases) if self.stage in phase)
         self.channels_first = self.spec is None or self.spec.channels_first
@@ -112,10 +110,8 @@ class _Quantizer:
         self.pack_word(channels)
         order = self.tables.integers(np.arange(16).reshape(4, 4)[:, :channels], 8, 16)
         with code.block(f"for (; i * {channels} + 16 <= count * {channels}; i += 4)"):
-            code(
-                isa("store_piece", f"tile + i * {channels}", isa("pick", "packed[0] + i", isa("load_piece", order)))
-                + ";"
-            )
+            closed = isa("pick", "packed[0] + i", isa("load_piece", order))
+            code(isa("store_piece", f"tile + i * {channels}", closed) + ";")
         code(f"for (; i < count; i++) memcpy(tile + i * {channels}, packed[0] + i, {channels});")
 
     def by_quad(self) -> None:

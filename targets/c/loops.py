@@ -8,8 +8,8 @@ from itertools import chain
 
 import numpy as np
 
+from hcompile.targets.c.buffers import LINE, Buffer, fitting_offset
 from hcompile.targets.c.isa import PORTABLE, Isa
-from hcompile.targets.c.layout import LINE, Buffer, fitting_offset
 from hcompile.targets.c.ops import BLOCK
 from hcompile.targets.c.source import Kernel, Lines
 
@@ -176,9 +176,9 @@ class Run:
     def rebased(self, x: Lanes, offset: np.ndarray | int = 0) -> list[str]:
         """The lanes of the same value with another offset."""
         change = (x.offset - offset).astype(f"int{x.bits}")
-        return (
-            self.apply(f"add{x.bits}", list(x.vectors), self.constant(x.bits, change)) if change.any() else [*x.vectors]
-        )
+        if not change.any():
+            return list(x.vectors)
+        return self.apply(f"add{x.bits}", list(x.vectors), self.constant(x.bits, change))
 
     def packed(self, x: Lanes, bits: int) -> Lanes:
         """Saturating."""

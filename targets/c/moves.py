@@ -3,8 +3,9 @@
 import numpy as np
 
 from hcompile.compiler import ir
+from hcompile.targets.c.buffers import Buffer
 from hcompile.targets.c.isa import Isa
-from hcompile.targets.c.layout import Buffer, Layout
+from hcompile.targets.c.layout import Layout
 from hcompile.targets.c.ops import Patches
 from hcompile.targets.c.source import Kernel, Lines, distance
 from hcompile.targets.c.windows import padding
@@ -23,9 +24,8 @@ def patches(layout: Layout, kernel: Kernel, value: ir.Value) -> None:
     across, size = layout.stage_of[value].grid[1], len(x.offset) // op.groups * x.bits // 8
     base, results = f"(const u8 *){kernel.reads(x, '0')}", f"(u8 *){kernel.writes(y)}"
     is_flat = op.groups == 1 and size == dilation[1] * x.pitch and rows <= MOST_UNROLLED_ROWS
-    inner = [
-        first for first, taps in enumerate(op.window.taps((height, width))[1].T) if 0 <= taps[0] <= taps[-1] < width
-    ]
+    across_taps = op.window.taps((height, width))[1]
+    inner = np.flatnonzero((across_taps[0] >= 0) & (across_taps[-1] < width)).tolist()
 
     def row_at(s: object) -> tuple[str, str]:
         index = kernel.let("size_t", f"row * {stride[0]} + {s} * {dilation[0]} - {before[0]}")
@@ -62,13 +62,14 @@ def _copy(code: Lines, isa: Isa, target: str, source: str, size: int) -> None:
     if isa.lanes == 1:
         return code(f"memcpy({target}, {source}, {size});")
 
+    whole = isa.lanes * 4
+    moves = {whole // 2: ("load_half", "store_half"), whole: ("load8_8", "store32_32")}
+    moves[PIECE] = ("load_piece", "store_piece")
+
     def move(at: object, count: int) -> None:
-        load, store = {PIECE: ("load_piece", "store_piece"), isa.lanes * 4: ("load8_8", "store32_32")}.get(
-            count, ("load_half", "store_half")
-        )
+        load, store = moves[count]
         code(isa(store, f"{target} + {at}", isa(load, f"{source} + {at}")) + ";")
 
-    whole = isa.lanes * 4
     done = size // whole * whole if size > MOST_UNROLLED_COPIES * whole else 0
     if done:
         with code.block(f"for (size_t k = 0; k < {done}; k += {whole})"):

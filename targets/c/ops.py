@@ -76,9 +76,8 @@ def rewritten(graph: ir.Graph) -> tuple[list[ir.Op], list[Range]]:
         x, patches = ranges[source], Patches((source,), op.window, groups, -added)
         taken = patches.channels(x.channels)
         bias = op.bias + (weight.reshape(groups, -1, weight.shape[1]) @ added[taken].reshape(groups, -1, 1)).ravel()
-        return GroupedDense(
-            (add(patches, Range(proven.grid, x.low[taken], x.high[taken], x.reach)),), weight, bias, groups
-        )
+        copied = add(patches, Range(proven.grid, x.low[taken], x.high[taken], x.reach))
+        return GroupedDense((copied,), weight, bias, groups)
 
     known = prove(graph)
     for value, (old, proven) in enumerate(zip(graph.ops, known, strict=True)):

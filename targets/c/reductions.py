@@ -3,9 +3,10 @@
 import numpy as np
 
 from hcompile.compiler import ir
+from hcompile.targets.c.buffers import LINE, Buffer, fits
 from hcompile.targets.c.elementwise import Expression
 from hcompile.targets.c.isa import PORTABLE
-from hcompile.targets.c.layout import LINE, Buffer, Layout, fits
+from hcompile.targets.c.layout import Layout
 from hcompile.targets.c.loops import Nest
 from hcompile.targets.c.source import Kernel
 
@@ -32,9 +33,8 @@ def squares(layout: Layout, kernel: Kernel, value: ir.Value) -> None:
                 terms = run.apply("mul32", x, weighted)
             run.body(f"{total} = {isa('add32', total, _combined(run, 'add32', terms))};")
     for o, (total, bias) in enumerate(zip(sums, op.bias, strict=True)):
-        nest.last(
-            f"{kernel.writes(y)}[i * {y.stride} + {o}] = {PORTABLE('add32', isa('total', total), kernel.scalar(bias))};"
-        )
+        result = PORTABLE("add32", isa("total", total), kernel.scalar(bias))
+        nest.last(f"{kernel.writes(y)}[i * {y.stride} + {o}] = {result};")
     nest.write()
 
 
@@ -75,9 +75,8 @@ def matmul(layout: Layout, kernel: Kernel, value: ir.Value) -> None:
                 kernel("int32_t sum = 0;", f"for (size_t d = 0; d < {width}; d++) sum += {left} * {right};")
                 kernel(f"{total} = sum;")
         else:
-            kernel(
-                f"int32_t *restrict sums = {kernel.scratch('int32_t', 4 * width)};", f"memset(sums, 0, {4 * width});"
-            )
+            kernel(f"int32_t *restrict sums = {kernel.scratch('int32_t', 4 * width)};")
+            kernel(f"memset(sums, 0, {4 * width});")
             with kernel.block(f"for (size_t j = 0; j < {length}; j++)"):
                 kernel(f"const int32_t weight = {left};")
                 kernel(f"for (size_t d = 0; d < {width}; d++) sums[d] += weight * {right};")
@@ -88,9 +87,8 @@ def _group_maxima(kernel: Kernel, x: Buffer, y: Buffer, groups: int) -> None:
     width = len(x.offset) // groups
     with kernel.block(f"for (size_t i = 0; i < (size_t)count; i++) for (size_t g = 0; g < {groups}; g++)"):
         element = _element(kernel, x, "start", "i", f"g * {width} + k")
-        kernel(
-            "int32_t largest = INT32_MIN;", f"for (size_t k = 0; k < {width}; k++) largest = max32(largest, {element});"
-        )
+        kernel("int32_t largest = INT32_MIN;")
+        kernel(f"for (size_t k = 0; k < {width}; k++) largest = max32(largest, {element});")
         kernel(f"{kernel.writes(y)}[i * {y.stride} + g] = largest;")
 
 

@@ -7,7 +7,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from hcompile.compiler import ir
-from hcompile.targets.c.layout import FEATURE_TILE, LINE, READ_ELSEWHERE, WINDOWS, Buffer, Layout, Stage, round_up
+from hcompile.targets.c.buffers import LINE, Buffer, round_up
+from hcompile.targets.c.cut import READ_ELSEWHERE, WINDOWS, Stage
+from hcompile.targets.c.layout import FEATURE_TILE, Layout
+from hcompile.targets.c.ops import Patches
 
 SHARES = 2**15  # threads divide an image in these
 SLACK = 2 * LINE  # vectors read, and copies write, a little beyond the channels that count
@@ -103,10 +106,8 @@ def _windows(layout: Layout, stage: Stage) -> dict[ir.Value, np.ndarray]:
             first = last = here if grid else np.zeros_like(here)
             if grid and isinstance(op, READ_ELSEWHERE) and k == len(sources) - 1:
                 first, last = _reach(op, grid)
-            first, last = (
-                np.minimum.reduceat(first, here[:: stage.tile]),
-                np.maximum.reduceat(last, here[:: stage.tile]),
-            )
+            starts = here[:: stage.tile]
+            first, last = np.minimum.reduceat(first, starts), np.maximum.reduceat(last, starts)
             known = windows.get(source, (first, last))
             windows[source] = np.stack([np.minimum(known[0], first), np.maximum(known[1], last)])
     return windows
@@ -139,10 +140,10 @@ def _tile_lives(layout: Layout, stage: Stage) -> dict[Buffer, tuple[int, int]]:
     steps = [value for value in stage.members if value in layout.stored]
     last_read = {leaf: value for value in steps for leaf in layout.leaves(value)}
     lives = {layout.buffers[x]: (x, last_read.get(x, x)) for x in steps if x not in layout.handed_on}
-    for buffer in lives:
-        buffer.capacity = max(stage.counts) + -(-LINE // buffer.pitch) * isinstance(
-            layout.ops[lives[buffer][0]], WINDOWS
-        )
+    for buffer, (value, _) in lives.items():
+        buffer.capacity = max(stage.counts)
+        if isinstance(layout.ops[value], Patches):  # its last copy writes a little more
+            buffer.capacity += -(-LINE // buffer.pitch)
     return lives
 
 

@@ -6,8 +6,8 @@ from itertools import count
 
 import numpy as np
 
+from hcompile.targets.c.buffers import LINE, Buffer, round_up
 from hcompile.targets.c.isa import Isa
-from hcompile.targets.c.layout import LINE, Buffer, round_up
 
 ELEMENTS = {8: "u8", 16: "i16", 32: "i32"}
 MOST_SOURCE_BYTES = 2**20  # of tables; a compiler takes a second or two for so many

@@ -6,10 +6,13 @@ from functools import partial
 
 from hcompile.compiler import ir
 from hcompile.targets.c import attention, moves, reductions
+from hcompile.targets.c.buffers import round_up
+from hcompile.targets.c.cut import Stage
 from hcompile.targets.c.dense import MatrixProduct
 from hcompile.targets.c.elementwise import Expression
+from hcompile.targets.c.fusion import Part
 from hcompile.targets.c.isa import PORTABLE
-from hcompile.targets.c.layout import MATRIX_TILE, Layout, Part, Stage, round_up
+from hcompile.targets.c.layout import MATRIX_TILE, Layout
 from hcompile.targets.c.loops import Nest
 from hcompile.targets.c.ops import BLOCK, Butterflies, Deliver, GroupedDense, Patches
 from hcompile.targets.c.source import Functions, Kernel, Lines, address

@@ -75,11 +75,8 @@ class Sources:
         self.prefix = declared[1].decode()
 
     def build(self, *macros: str) -> Path:
-        command = [
-            *compiler(),
-            *FLAGS,
-            *(f"-D{self.prefix.upper()}_{macro}" for macro in ("THREADS", "SIZES", *macros)),
-        ]
+        defined = [f"-D{self.prefix.upper()}_{macro}" for macro in ("THREADS", "SIZES", *macros)]
+        command = [*compiler(), *FLAGS, *defined]
         digests = {name: hashlib.sha256(text).hexdigest() for name, text in self.files.items()}
         key = hashlib.sha256(repr((command, platform.system(), platform.machine(), digests)).encode()).hexdigest()
         library = self.cache / f"{key[:32]}.so"

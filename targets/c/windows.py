@@ -6,8 +6,8 @@ from itertools import product
 import numpy as np
 
 from hcompile.compiler import ir
+from hcompile.targets.c.buffers import LINE, Buffer, operand_bits, round_up
 from hcompile.targets.c.isa import PORTABLE, Isa
-from hcompile.targets.c.layout import LINE, Buffer, operand_bits, round_up
 from hcompile.targets.c.loops import Lanes, Run
 from hcompile.targets.c.schedule import taps
 from hcompile.targets.c.source import ELEMENTS, Kernel, Lines, distance
@@ -176,24 +176,19 @@ class Window:
         """Emits what fills the padded rows of words for each row of outputs, and gives their address."""
         kernel, isa, x, code = self.kernel, self.run.isa, self.x, self.run.nest.each_row
         (height, width), row_words, per_word = self.grid, self._row_words(window), 32 // x.bits
-        size, groups = (
-            isa.lanes * per_word,
-            np.split(range(window.kernel[0]), range(per_word, window.kernel[0], per_word)),
-        )
+        size, all_rows = isa.lanes * per_word, range(window.kernel[0])
+        groups = [all_rows[first : first + per_word] for first in all_rows[::per_word]]
         words = kernel.scratch("i32", 4 * row_words * len(groups))
-        blank, zero = (
-            kernel.scratch(ELEMENTS[x.bits], width * x.pitch + LINE),
-            np.pad(-x.offset, (0, x.stride - len(x.offset))),
-        )
+        blank = kernel.scratch(ELEMENTS[x.bits], width * x.pitch + LINE)
+        zero = np.pad(-x.offset, (0, x.stride - len(x.offset)))
         if window.before[0] or window.after[0]:
             below = (height + window.before[0] - window.dilation[0] * (window.kernel[0] - 1) - 1) // window.stride[0]
             across, above = self.run.nest.columns, -(-window.before[0] // window.stride[0])
             is_near = f"(int)start < {above * across} || (int)start + count > {(below + 1) * across}"
             with kernel.block(f"for (size_t k = 0; ({is_near}) && k < {width}; k++)"):
                 kernel(f"memcpy({blank} + k * {x.stride}, {kernel.table(zero, x.bits)}, {x.pitch});")
-        zero_words = kernel.table(
-            (zero - isa.shift_of(x.bits)).repeat(per_word).astype(f"<i{x.bits // 8}").view("<i4"), 32
-        )
+        repeated = (zero - isa.shift_of(x.bits)).repeat(per_word).astype(f"<i{x.bits // 8}")
+        zero_words = kernel.table(repeated.view("<i4"), 32)
         for number, group in enumerate(groups):
             row = f"{words} + {number * row_words}"
             sources = []
@@ -204,12 +199,10 @@ class Window:
             with code.block(f"for (size_t k = 0; k < {width * x.stride}; k += {size})"):
                 for start, vector in zip(range(0, size, isa.lanes), _zipped(code, isa, x.bits, sources), strict=True):
                     code(isa("store32_32", f"{row} + {window.before[1] * x.stride + start} + k", vector) + ";")
-            # The last vector of a row can reach into the padding after it.
-            for lines, first, count in (
-                (kernel, 0, window.before[1]),
-                (code, window.before[1] + width, window.after[1]),
-            ):
-                lines = kernel if width * x.stride % size == 0 else lines
+            # The last vector of a row can reach into the padding after it, which is then filled for each row.
+            after = kernel if width * x.stride % size == 0 else code
+            sides = [(kernel, 0, window.before[1]), (after, window.before[1] + width, window.after[1])]
+            for lines, first, count in sides:
                 if count:
                     with lines.block(f"for (size_t k = {first}; k < {first + count}; k++)"):
                         _fill(lines, isa, f"{row} + k * {x.stride}", zero_words, x.stride)

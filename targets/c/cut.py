@@ -1,0 +1,95 @@
+"""Cuts a graph into stages. A stage is the ops on one grid that lie equally many windows before the outputs.
+
+It works on one tile: a run of locations, row by row, with the channels of each together.
+"""
+
+from dataclasses import dataclass, field
+
+from hcompile.compiler import ir
+from hcompile.compiler.passes.patterns import squared_operand
+from hcompile.targets.c.attention import Attend
+from hcompile.targets.c.ops import Deliver, Patches, rewritten
+
+MOST_SQUARE_ROWS = 4
+WINDOWS = (ir.Conv, ir.MaxPool, Patches)  # these read whole rows
+# These read their last input at other locations than their own.
+READ_ELSEWHERE = (*WINDOWS, ir.Resample, ir.Gather, ir.MatMul, Attend)
+
+
+@dataclass(eq=False)
+class Stage:
+    grid: ir.Grid
+    depth: int
+    members: list[ir.Value] = field(default_factory=list)  # in order
+    tile: int = 1
+    most_left_over: int = 0  # so few locations join the tile before them
+
+    @property
+    def locations(self) -> int:
+        return self.grid[0] * self.grid[1]
+
+    @property
+    def tiles(self) -> int:
+        return max(-(-(self.locations - self.most_left_over) // self.tile), 1)
+
+    @property
+    def counts(self) -> set[int]:
+        """How many locations its tiles have."""
+        last = self.locations - (self.tiles - 1) * self.tile
+        return {last, self.tile} if self.tiles > 1 else {last}
+
+
+class Cut:
+    def __init__(self, graph: ir.Graph) -> None:
+        self.graph, (self.ops, self.ranges) = graph, rewritten(graph)
+        self.inputs = [value for value, op in enumerate(self.ops) if isinstance(op, ir.Input)]
+        self.is_deep = any(isinstance(op, READ_ELSEWHERE) and not isinstance(op, ir.Resample) for op in self.ops)
+        self._cut({})
+        self._cut(self._early_products())
+        self.handed_on = {x for x, own in self.stage_of.items() if self.reading_stages(x) - {own}} | {*self.inputs}
+
+    def original(self, value: ir.Value) -> ir.Value:
+        """The graph's own number for an input."""
+        return list(self.graph.inputs)[self.inputs.index(value)]
+
+    def sources(self, value: ir.Value) -> tuple[ir.Value, ...]:
+        squared = self.squared(value)
+        return self.ops[value].inputs if squared is None else (squared,)
+
+    def squared(self, value: ir.Value) -> ir.Value | None:
+        """For a weighted sum of squares, what is squared. The squares themselves are then never stored."""
+        return squared_operand(self.ops, self.ops[value]) if self.ranges[value].channels <= MOST_SQUARE_ROWS else None
+
+    def reading_stages(self, value: ir.Value) -> set[Stage]:
+        return {self.stage_of[reader] for reader in self.readers[value]}
+
+    def _early_products(self) -> dict[ir.Value, int]:
+        """Sums that are smaller than the input they read are better kept than it is. Gives the depth for each."""
+        depths = {}
+        for value in (x for x in self.stage_of if self.is_deep and isinstance(self.ops[x], ir.Dense)):
+            (source,) = self.ops[value].inputs
+            source = self.ops[source].inputs[0] if isinstance(self.ops[source], ir.Select) else source
+            if source in self.inputs and 4 * self.ranges[value].channels < self.ranges[source].channels:
+                depths[value] = self.stage_of[source].depth - 1
+        return depths
+
+    def _cut(self, least_depths: dict[ir.Value, int]) -> None:
+        """Each op runs as late as it can. An input is a stage of its own."""
+        self.readers: list[list[ir.Value]] = [[] for _ in self.ops]
+        self.stage_of: dict[ir.Value, Stage] = {}
+        stages: dict[object, Stage] = {}
+        for value in reversed(range(len(self.ops))):
+            op, grid = self.ops[value], self.ranges[value].grid
+            if not (self.readers[value] or isinstance(op, ir.Input | Deliver)):
+                continue
+            depth = least_depths.get(value, int(isinstance(op, ir.Input)))
+            for each in self.readers[value]:
+                is_elsewhere = isinstance(self.ops[each], READ_ELSEWHERE) and self.ops[each].inputs[-1] == value
+                is_apart = is_elsewhere or isinstance(op, ir.Input) or self.ranges[each].grid != grid
+                depth = max(depth, self.stage_of[each].depth + is_apart)
+            key = value if isinstance(op, ir.Input) else (depth, grid)
+            self.stage_of[value] = stages.setdefault(key, Stage(grid or (1, 1), depth))
+            self.stage_of[value].members.insert(0, value)
+            for source in set(self.sources(value)):
+                self.readers[source].append(value)
+        self.stages = sorted(stages.values(), key=lambda stage: (-stage.depth, stage.members[0]))
