@@ -26,6 +26,7 @@ def default_steps(matrices: Matrices) -> int:
     return FINE_TUNING_STEPS * (min(matrices.bits.values(), default=8) <= FINE_TUNED_BITS)
 
 
+@torch.enable_grad()
 def distil(
     head: FloatGraph,
     plan: InputPlan,

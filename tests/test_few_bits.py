@@ -67,7 +67,8 @@ def test_a_box_error_costs_alike_in_logs_and_in_distances_of_any_unit():
 
 def test_the_curvature_predicts_the_loss_from_a_change_in_a_convolution():
     graph, change = convolutions(), 0.002 * np.random.default_rng(2).standard_normal((32, 72))
-    inputs, slopes, _ = measure_curvatures(graph, [1], MAPS, SquaredError())[1]
+    with torch.inference_mode():  # as a caller may have set
+        inputs, slopes, _ = measure_curvatures(graph, [1], MAPS, SquaredError())[1]
     predicted = (inputs @ torch.tensor(change).float().T * slopes).sum(1).square().sum()
     before = graph(MAPS)[0]
     graph.ops[1].weight[:] += change

@@ -52,6 +52,7 @@ def fit_objective(objective: Objective, graph: FloatGraph, images: Images) -> Ob
     return objective.fitted(named_outputs(graph, graph.evaluate(x, outputs_only=True)) for x in batches)
 
 
+@torch.inference_mode(False)  # which turns gradients on, whatever the caller has set
 def measure_curvatures(
     graph: FloatGraph, matrices: Sequence[ir.Value], images: Images, objective: Objective
 ) -> dict[ir.Value, Curvature]:
@@ -67,19 +68,20 @@ def measure_curvatures(
     inputs, counts, slopes = defaultdict(list), defaultdict(list), defaultdict(list)
     watched = dict.fromkeys(matrices, lambda y, _: y.requires_grad_())
     for index in range(len(images)):
-        with torch.enable_grad():
-            values = graph.evaluate(tensors_of(images, index), watched)
-            found = named_outputs(graph, values)
-            wanted = {name: x.detach() for name, x in found.items()}
-            errors = objective.errors(found, wanted)
-            probe = sum((x * (torch.rand(x.shape, generator=random) - 0.5).sign()).sum() for x in errors)
-            gradients = torch.autograd.grad(probe, [values[x] for x in matrices], materialize_grads=True)
+        values = graph.evaluate(tensors_of(images, index), watched)
+        found = named_outputs(graph, values)
+        wanted = {name: x.detach() for name, x in found.items()}
+        errors = objective.errors(found, wanted)
+        signs = [(torch.rand(x.shape, generator=random) - 0.5).sign() for x in errors]
+        probe = torch.stack([(x * sign).sum() for x, sign in zip(errors, signs, strict=True)]).sum()
+        gradients = torch.autograd.grad(probe, [values[x] for x in matrices], materialize_grads=True)
         by_matrix = {value: each.flatten(0, 2) for value, each in zip(matrices, gradients, strict=True)}
         for source, own in readers.items():
             # Few locations matter, so each is kept with a chance that grows with its slopes, and counts for the rest.
             steepness = torch.cat([by_matrix[value] for value in own], 1).norm(dim=1) + TINY
             chance = (steepness / steepness.sum() * quota).clamp(max=1)
-            kept = (torch.rand(len(chance), generator=random) < chance) | (chance == chance.max())
+            kept = torch.rand(len(chance), generator=random) < chance
+            kept[chance.argmax()] = True
             inputs[source].append(_read(graph, own[0], values, kept))
             counts[source].append(1 / chance[kept])
             for value in own:

@@ -39,7 +39,7 @@ class WeightedRounding:
         settings: Settings,
         objective: Objective,
     ) -> None:
-        self.graph, self.images, self._objective, self.bits = graph, images, objective, settings.weight_bits
+        self.graph, self.images, self.objective, self.bits = graph, images, objective, settings.weight_bits
         usable = images is not None and settings.rounding == "gptq"
         self.ops = {value: op for value, op in enumerate(graph.ops) if isinstance(op, ir.Dense | ir.Conv)}
         self.stored = {value: op for value, op in self.ops.items() if owners.get(value, value) == value}
@@ -54,14 +54,10 @@ class WeightedRounding:
         return owner in self.owners and bits <= WEIGHTED_BITS
 
     @cached_property
-    def objective(self) -> Objective:
-        assert self.images is not None
-        return fit_objective(self._objective, self.graph, self.images)
-
-    @cached_property
     def curvatures(self) -> dict[ir.Value, Curvature]:
         assert self.images is not None
-        return measure_curvatures(self.graph, list(self.owners), self.images, self.objective)
+        objective = fit_objective(self.objective, self.graph, self.images)
+        return measure_curvatures(self.graph, list(self.owners), self.images, objective)
 
     @cached_property
     def widths(self) -> dict[ir.Value, np.ndarray]:

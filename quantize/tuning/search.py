@@ -25,7 +25,6 @@ class Search:
         steps = self._steps(weight, limit)
         wanted, bounds = weight / steps[:, None], free * limit[:, None]
         integers = self._refined(wanted, self._first_pass(wanted, bounds), bounds)
-
         # The row keeps its spread. Least squares would shrink it, and with it the highest scores.
         gain = ((self._times(wanted) * wanted).sum(1) / (self._times(integers) * integers).sum(1)).sqrt()
         return integers[:, self.order.argsort()], steps * torch.where(integers.any(1), gain, 1)
