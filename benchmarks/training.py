@@ -27,7 +27,6 @@ RUNS = {
     "dilated": {},
     "prototype": {"head": "prototype", "steps": 1000},
     "box32": {"head": "box32", "steps": 1000},
-    "box32 --recipe sampled": {"head": "box32", "recipe": "sampled"},
 }
 
 

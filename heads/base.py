@@ -40,6 +40,7 @@ class BuiltInHead(nn.Module):
 
     ACTIVATION = "gelu"  # of its hidden layers, unless the settings name another
     ANY_GRID = False  # whether its forward pass never reads a size, so that one trace serves every grid
+    WIDE: tuple[str, ...] = ()  # how the names start of the matrices that read all the features with no norm after them
 
     def __init__(self, layout: Layout, channels: int, classes: int, settings: Settings) -> None:
         super().__init__()

@@ -27,7 +27,7 @@ class Block(nn.Module):
 class Dilated(BuiltInHead):
     """Its centerness is the quality of the box. Classes read only the deepest block, which knows what things are."""
 
-    ACTIVATION, ANY_GRID = "relu", True
+    ACTIVATION, ANY_GRID, WIDE = "relu", True, ("classify.",)
 
     def __init__(self, layout: Layout, channels: int, classes: int, settings: Settings) -> None:
         super().__init__(layout, channels, classes, settings)

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from hcompile.compiler.frontend.tensorfile import load_safely
 from hcompile.errors import InputError
+from hcompile.heads.base import BuiltInHead
 from hcompile.outputs import replacing_file
 from hcompile.train.batches import StepLosses
 from hcompile.train.recipe import GRADIENT_LIMIT, Recipe, learning_rate
@@ -20,7 +21,7 @@ FORMAT_VERSION = 2
 SAVE_SECONDS = 5
 AVERAGED_SHARE = 0.05  # of the steps: how far back the moving average of the weights reaches
 VALIDATIONS, LEAST_STEPS_BETWEEN = 10, 50
-CLASS_RATE = 0.25  # of the learning rate, for a layer named `classify`: it has few examples for its weights
+WIDE_RATE = 0.25  # of the aligned recipe's learning rate: a step on each of so many weights adds up
 
 
 @dataclass
@@ -68,10 +69,11 @@ class ResumeCheckpoint:
 
 def make_optimiser(head: nn.Module, recipe: Recipe) -> torch.optim.AdamW:
     """Only matrices and kernels decay: a bias holds the size of a typical box, or the rarity of a class."""
+    wide = head.WIDE if isinstance(head, BuiltInHead) and recipe.name == "aligned" else ()
     groups: dict[tuple[bool, float], list[Tensor]] = {}
     for name, each in head.named_parameters():
         decays = each.ndim > 1 and "weight" in name
-        groups.setdefault((decays, CLASS_RATE if decays and name.startswith("classify.") else 1), []).append(each)
+        groups.setdefault((decays, WIDE_RATE if decays and name.startswith(wide) else 1), []).append(each)
     listed = [
         {"params": parameters, "weight_decay": recipe.weight_decay if decays else 0, "share": share}
         for (decays, share), parameters in groups.items()
