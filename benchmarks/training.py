@@ -1,4 +1,4 @@
-"""Parameters, float and integer mAP and processor time of each head on each set, with the default settings."""
+"""Parameters, float and integer mAP and processor time of each head on each set."""
 
 import tempfile
 from pathlib import Path
@@ -23,11 +23,7 @@ SETS = {
     "COCO": {split: (f"coco/instances_{split}.json", f"coco/{split}") for split in ("train", "val")},
 }
 IMAGES = {"aquarium": 300, "COCO": 1000}
-RUNS = {
-    "dilated": {},
-    "prototype": {"head": "prototype", "steps": 1000},
-    "box32": {"head": "box32", "steps": 1000},
-}
+STEPS = {"dilated": None, "prototype": 600, "box32": 600}  # fewer than the default, to keep this script short
 
 
 def cached(arguments, name, split):
@@ -41,38 +37,30 @@ def cached(arguments, name, split):
     return {"annotations": labels, "features": folder}
 
 
+def examples(data):
+    return open_training_set(*data.values(), Given({}))[0]
+
+
 def measure(arguments, name, run, folder):
-    training = cached(arguments, name, "train")
+    training, path = cached(arguments, name, "train"), folder / f"{name}-{run}.pt"
     with timed() as clock:
-        trained = hcompile.train_head(
-            output=folder / f"{name}-{run.replace(' ', '')}.pt", **training, **RUNS[run], progress=True
-        )
-    seen, scored = (
-        open_training_set(*each.values(), Given({}))[0] for each in (training, cached(arguments, name, "val"))
-    )
-    calib = seen.spread(CALIBRATION_IMAGES).images().contiguous().numpy()
-    with hcompile.load(
-        hcompile.compile_head(trained.path, "onnx-int8", trained.path.with_suffix(""), calib=calib).folder, threads=1
-    ) as head:
-        module = load_head(read_checkpoint(trained.path), head.program.manifest.settings)
+        trained = hcompile.train_head(run, path, **training, steps=STEPS[run], progress=True)
+    calib = examples(training).spread(CALIBRATION_IMAGES).images().contiguous().numpy()
+    compiled = hcompile.compile_head(path, "onnx-int8", path.with_suffix(""), calib=calib)
+    scored = examples(cached(arguments, name, "val"))
+    with hcompile.load(compiled.folder, threads=1) as head:
+        module = load_head(read_checkpoint(path), head.program.manifest.settings)
         floats, integers = (evaluate(each, scored, head.decoder) for each in (module, head))
     at_half = class_precisions(integers)[:, 0]
-    shares = mean_precision(floats), mean_precision(integers), at_half[at_half >= 0].mean()
-    row = [
-        f"`{run}`",
-        name,
-        f"{trained.parameters:,}",
-        *map(percentage, shares),
-        f"{len(trained.losses):,}",
-        clock.seconds,
-    ]
+    shares = map(percentage, (mean_precision(floats), mean_precision(integers), at_half[at_half >= 0].mean()))
+    row = [f"`{run}`", name, f"{trained.parameters:,}", *shares, f"{len(trained.losses):,}", clock.seconds]
     print(*row, flush=True)
     return row
 
 
 def main():
     parser = common.make_parser(__doc__)
-    parser.add_argument("--runs", nargs="+", choices=RUNS, default=list(RUNS))
+    parser.add_argument("--heads", nargs="+", choices=STEPS, default=list(STEPS))
     parser.add_argument("--sets", nargs="+", choices=SETS, default=list(SETS))
     parser.add_argument("--keep", type=Path, help="a folder to keep the heads in")
     arguments = parser.parse_args()
@@ -80,7 +68,7 @@ def main():
     rows = [["head", "set", "parameters", "float mAP %", "integer mAP %", "integer AP50 %", "steps", "CPU seconds"]]
     with tempfile.TemporaryDirectory() as scratch:
         folder = arguments.keep or Path(scratch)
-        rows += [measure(arguments, name, run, folder) for run in arguments.runs for name in arguments.sets]
+        rows += [measure(arguments, name, run, folder) for run in arguments.heads for name in arguments.sets]
     common.publish(arguments, PAGE, "heads", rows, measured_on())
 
 

@@ -76,6 +76,10 @@ class Trainer:
     def __post_init__(self) -> None:
         self.recipe = self.recipe.resolved(len(self.examples))
 
+    @property
+    def last_phase(self) -> History:
+        return list(self.phases.values())[-1]
+
     def train(self, layout: Layout, weight_bits: int | None = None, start: BuiltInHead | None = None) -> BuiltInHead:
         head, decoder = new_head(layout, self.examples, self.settings, self.recipe)
         losses = self.losses_for(head, decoder)
@@ -99,7 +103,7 @@ class Trainer:
 
     def record(self, command: str, head: str) -> dict[str, Any]:
         """For the checkpoint."""
-        *_, last = self.phases.values()
+        last = self.last_phase
         return {
             "command": command,
             "head": head,

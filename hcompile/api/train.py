@@ -86,6 +86,7 @@ def train_head(
     reader, stacked = FeatureReader(backbone), parse_blocks(blocks)
     if inherited.backbone:
         _refuse("the head to start from has its own", blocks=blocks)
+        stacked = None
     elif features is None:
         stacked = stacked or caching.default_blocks(reader.given.depth)
     examples, settings = open_training_set(
@@ -113,7 +114,7 @@ def train_head(
     trainer = Trainer(learned, validation, settings, recipe, resume, progress, aloud=progress)
     module = trainer.train(layout, weight_bits, source)
 
-    picture, (*_, last) = plot_history(trainer.phases), trainer.phases.values()
+    picture, last = plot_history(trainer.phases), trainer.last_phase
     saving.check_output(path, "train", plot)
     notes = [f"its weights were chosen on {val_annotations}, so its mAP there is a little flattering"]
     record = trainer.record("train", head)
