@@ -15,7 +15,7 @@ GRIDS = {"small": 32, "base": 40}
 # Each set, by a head that reads it and its split.
 SETS = {
     **{f"{size}_{split}": (f"{size}/box32", split) for size in GRIDS for split in ("calib", "val")},
-    "small_train": ("small/box32", "train"),
+    **{f"{size}_train": (f"{size}/box32", "train") for size in GRIDS},
     "aq_val": ("small/aquarium_box32", "val"),
     "aq_train": ("small/aquarium_box32", "train"),
 }

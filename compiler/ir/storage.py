@@ -58,11 +58,12 @@ def packed_bits(values: np.ndarray) -> int:
 
 
 def _row_bits(values: np.ndarray) -> list[int]:
-    """Each row's signed width, if packing row by row saves a tenth."""
+    """Each row's signed width, if packing row by row is smaller. Bytes are quicker, so they have to lose a tenth."""
     if values.ndim != 2 or values.shape[1] < SHORTEST_PACKED_ROW:
         return []
     widths = list(map(signed_bits, values.min(axis=1).tolist(), values.max(axis=1).tolist()))
-    return widths if np.mean(widths) < 0.9 * packed_bits(values) else []
+    common = packed_bits(values)
+    return widths if np.mean(widths) < (common if common < 8 else 0.9 * common) else []
 
 
 def stored_weights(graph: ir.Graph) -> list[np.ndarray]:
