@@ -60,8 +60,31 @@ class Head(nn.Module):
         return outputs[0] if len(outputs) == 1 else tuple(torch.cat(parts, 1) for parts in zip(*outputs, strict=True))
 
 
+class DilatedHead(nn.Module):
+    """The head that `hcompile train` makes by default."""
+
+    def __init__(self, state):
+        super().__init__()
+        self.state = state
+
+    def forward(self, features):
+        def layer(name, x, **window):
+            return F.conv2d(x, self.state[f"{name}.weight"], self.state.get(f"{name}.bias"), **window)
+
+        x = layer("stem", features).relu()
+        for k, reach in enumerate((1, 2, 4)):
+            window = {"padding": reach, "dilation": reach, "groups": len(self.state["stem.bias"])}
+            x = x + layer(f"tower.{k}.pointwise", layer(f"tower.{k}.depthwise", x, **window)).relu()
+        classes = layer("classify", features[:, -self.state["classify.weight"].shape[1] :])
+        *others, quality = (y.flatten(2).transpose(1, 2) for y in (classes, layer("boxes", x), layer("quality", x)))
+        return *others, quality.squeeze(2)
+
+
 def read_head(checkpoint):
-    return Head({name: tensor.float() for name, tensor in torch.load(checkpoint, weights_only=True).items()})
+    state = torch.load(checkpoint, weights_only=True)
+    if "state_dict" in state:
+        return DilatedHead(state["state_dict"]).eval()
+    return Head({name: tensor.float() for name, tensor in state.items()})
 
 
 def start(peer, checkpoint, calibration, folder, threads=1, batch=1):

@@ -29,6 +29,7 @@ RATIOS = {
     "uncal. : ORT float": (("ORT float",), "ONNX uncal."),
     "C : best peer": (peers.PEERS, "C"),
 }
+DEFAULT_HEAD = "default"
 BURST = 3
 FEWEST_ROUNDS = 3
 LARGEST_ERROR = 0.25  # root mean square, against torch: a runner that computes something else is not timed
@@ -41,6 +42,7 @@ class Case(NamedTuple):
 
 
 CASES = (
+    Case(DEFAULT_HEAD),
     *map(Case, common.HEADS),
     Case("small/box32", 16),
     Case("small/linear", 37),
@@ -68,15 +70,17 @@ class Contest:
     """Builds whatever the cache lacks for one case."""
 
     def __init__(self, arguments, case):
-        calibration = common.features(arguments, case.head, "calib")
+        if case.head == DEFAULT_HEAD:
+            self.checkpoint, self.settings = arguments.default_head[0], {}
+            calibration = shown = np.load(arguments.default_head[1], mmap_mode="r")
+        else:
+            self.checkpoint, self.settings = common.checkpoint(arguments, case.head), {"activation": "gelu"}
+            calibration, shown = (common.features(arguments, case.head, split) for split in ("calib", "val"))
         side = case.side or calibration.shape[2]
         count = min(len(calibration), len(calibration) * calibration.shape[2] ** 2 // side**2)
         self.label = [case.head, side, case.batch]
         self.calibration = on_grid(calibration[:count], side)
-        self.features = on_grid(common.features(arguments, case.head, "val")[: case.batch], side).astype(
-            np.float32, order="C"
-        )
-        self.checkpoint = common.checkpoint(arguments, case.head)
+        self.features = on_grid(shown[: case.batch], side).astype(np.float32, order="C")
         self.folder = arguments.cache / case.head / str(side)
         self.ours = {name: self.compile(*OURS[name]) for name in OURS if OURS[name][0] in arguments.targets}
         for peer in peers.PEERS[1:]:
@@ -89,7 +93,7 @@ class Contest:
             folder.parent.mkdir(parents=True, exist_ok=True)
             source = next(folder.parent.glob(f"[!.]*_{form}"), self.checkpoint)  # another target's, with its integers
             data = {"calib": self.calibration} if calibrated and source == self.checkpoint else {}
-            hcompile.compile_head(source, target, folder, activation="gelu", grid=self.calibration.shape[2], **data)
+            hcompile.compile_head(source, target, folder, grid=self.calibration.shape[2], **self.settings, **data)
             hcompile.load(folder).close()  # builds what a target builds on first use
         return folder
 
@@ -155,7 +159,8 @@ def main():
     parser = common.make_parser(__doc__)
     parser.add_argument("--cache", type=Path, required=True, help="a folder for the models, which are built once")
     parser.add_argument("--prepare", action="store_true", help="only build the models")
-    parser.add_argument("--heads", nargs="+", choices=common.HEADS, default=common.HEADS, metavar="SIZE/NAME")
+    parser.add_argument("--default-head", nargs=2, type=Path, metavar=("MODEL", "NPY"), help="from `hcompile train`")
+    parser.add_argument("--heads", nargs="*", choices=common.HEADS, default=common.HEADS, metavar="SIZE/NAME")
     parser.add_argument("--targets", nargs="+", choices=("onnx-int8", "c"), default=("onnx-int8", "c"))
     parser.add_argument("--threads", nargs="+", type=int, choices=(1, 2), default=(1, 2))
     parser.add_argument("--seconds", type=float, default=2, help="spent timing each case at each thread count")
@@ -166,7 +171,8 @@ def main():
     peers.refuse_telemetry()
     clock = time.process_time if arguments.cpu_time else time.perf_counter
     results, profiles = [], [["head", "grid", "form", "nodes run", *onnx_profile.STAGES]]
-    for case in tqdm([case for case in CASES if case.head in arguments.heads], disable=None):
+    heads = [*arguments.heads, *[DEFAULT_HEAD] * bool(arguments.default_head)]
+    for case in tqdm([case for case in CASES if case.head in heads], disable=None):
         contest, times = Contest(arguments, case), {}
         if arguments.prepare:
             continue

@@ -270,7 +270,7 @@ class Expression(Run):
         isa, size = self.isa, max(PERMUTED, 1 << (len(levels) - 1).bit_length())
         offset = int(x.offset[0])
         table = self.kernel.table(np.roll(np.pad(levels, (0, size - len(levels))), domain[0] - offset), 16)
-        held = [self.each_turn.let(isa.vector, isa("load16_16", f"{table} + {at}")) for at in range(0, size, 32)]
+        held = [self.constants.let(isa.vector, isa("load16_16", f"{table} + {at}")) for at in range(0, size, 32)]
         index, bit = self.rebased(x, offset), PERMUTED
         found = [self.apply(f"permute{x.bits}", index, *held[k : k + 2]) for k in range(0, len(held), 2)]
         while len(found) > 1:

@@ -115,6 +115,7 @@ class Run:
         self.each_turn, self.each_location, self.body = (Lines(nest.kernel.names) for _ in range(3))
         # Emits a product, and after each run of its locations a loop over them. It may spread that loop's lines too.
         self.product: Callable[[list[str], Callable[[str, str], None]], None] | None = None
+        self.constants = self.each_turn  # where tables are loaded: the body, once the registers are taken
         self.zero = np.zeros(self.channels, np.int64)
         nest.runs.append(self)
 
@@ -145,7 +146,7 @@ class Run:
             return self.splat(bits, self.kernel.scalar(wrapped[0]) if wrapped[0] else "0")
         if self.nest.abreast > 1:
             wrapped = np.tile(np.pad(wrapped, (0, -len(wrapped) % BLOCK)), self.nest.abreast)
-        return self.load(bits, bits, f"{self.kernel.table(wrapped, bits, LINE)} + c", self.each_turn)
+        return self.load(bits, bits, f"{self.kernel.table(wrapped, bits, LINE)} + c", self.constants)
 
     def load(self, bits: int, stored: int, pointer: str, lines: Lines | None = None) -> list[str]:
         """Elements of `stored` bits into lanes that are no narrower."""

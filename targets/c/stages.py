@@ -16,7 +16,6 @@ from hcompile.targets.c.layout import MATRIX_TILE, Layout
 from hcompile.targets.c.loops import Nest
 from hcompile.targets.c.ops import BLOCK, Butterflies, Deliver, GroupedDense, Patches
 from hcompile.targets.c.source import Functions, Kernel, Lines, address
-from hcompile.targets.c.windows import channels_a_turn, interleaves
 
 CHANNEL_BY_CHANNEL = (ir.Dense, ir.Sum, ir.Product, ir.Requantize, ir.Threshold, Deliver)  # a Dense gives its sums so
 
@@ -79,11 +78,8 @@ def _part(layout: Layout, kernel: Kernel, part: Part) -> str:
 
 def _channels_a_turn(layout: Layout, nest: Nest, computed: set[ir.Value]) -> int:
     """0 leaves it to the nest."""
-    ops = [layout.ops[x] for x in sorted(computed)]
-    if sizes := [op.size for op in ops if isinstance(op, Butterflies)]:
-        return max(*sizes, 4 * nest.isa.lanes)
-    windows = [(op, layout.buffers[op.inputs[0]], nest.isa) for op in ops if isinstance(op, ir.Conv)]
-    return min((channels_a_turn(*each) for each in windows if interleaves(*each)), default=0)
+    sizes = [op.size for x in computed if isinstance(op := layout.ops[x], Butterflies)]
+    return max(*sizes, 4 * nest.isa.lanes) if sizes else 0
 
 
 def _locations_a_turn(layout: Layout, nest: Nest, part: Part) -> int:

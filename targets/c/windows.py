@@ -14,7 +14,7 @@ from hcompile.targets.c.source import ELEMENTS, Kernel, Lines, distance
 
 MOST_UNROLLED_TAPS = 9
 MOST_WORDS = 28  # of one channel's interleaved kernel
-WEIGHT_REGISTERS = 20
+WEIGHT_REGISTERS = 6  # of each sixteen
 HALVES = ("low", "high")
 
 
@@ -29,11 +29,6 @@ def interleaves(op: ir.Op, x: Buffer, isa: Isa) -> bool:
     if not isinstance(op, ir.Conv) or x.bits > 16 or isa is PORTABLE:
         return False
     return operand_bits(op.weight) <= x.bits and _words(op, x) <= MOST_WORDS
-
-
-def channels_a_turn(op: ir.Conv, x: Buffer, isa: Isa) -> int:
-    """As many as leave the weights in registers."""
-    return max(isa.lanes * (4 if 4 * _words(op, x) <= WEIGHT_REGISTERS * isa.lanes // 16 else 2), 16)
 
 
 def _words(op: ir.Conv, x: Buffer) -> int:
@@ -159,12 +154,14 @@ class Window:
         words = padded.reshape(length, -1, per_word, columns).transpose(1, 3, 0, 2)
         table, dot = self.kernel.table(words, x.bits), isa.dot(x.bits, words.reshape(-1, per_word))
         bias = op.bias[self.part] + op.weight[self.part].sum(axis=1) * (x.offset[self.part] + isa.shift_of(x.bits))
+        if _words(op, x) * len(run.starts(32)) > WEIGHT_REGISTERS * (1 if isa.lanes == 8 else 2):
+            run.constants = run.body
         total = run.constant(32, bias)
         where = f"{run.nest.shared[op]} + column * {op.window.stride[1] * x.stride} + {self.first}"
         corner = run.each_location.let("const i32 *", where)
         for k, (group, t) in enumerate(np.ndindex(words.shape[:2])):
             places = (f"{table} + ({k * length + start} + c) * {per_word}" for start in run.starts(32))
-            weights = [run.each_turn.let(isa.vector, isa(f"weights{x.bits}", place)) for place in places]
+            weights = [run.constants.let(isa.vector, isa(f"weights{x.bits}", place)) for place in places]
             at = group * self._row_words(op.window) + t * op.window.dilation[1] * x.stride
             total = run.apply(dot, total, run.load(32, 32, f"{corner} + c + {at}"), weights)
         return Lanes(32, total, run.zero)
