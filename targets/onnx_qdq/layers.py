@@ -11,6 +11,8 @@ from hcompile.targets.onnx_builder import OnnxBuilder, ints, window_attributes
 from hcompile.targets.onnx_qdq.tensors import Tensor, arranged, moved, real, rounded, settled
 
 POINTWISE = ir.Window((1, 1))
+# On either side of 0. With more, the products that saturate on x86 without VNNI add more error than rounding does.
+TOKEN_STEPS = 104
 
 
 def quantize(nodes: OnnxBuilder, op: Quantize, x: Tensor) -> Tensor:
@@ -36,8 +38,8 @@ def quantize_tokens(nodes: OnnxBuilder, x: Tensor) -> Tensor:
     name = real(nodes, arranged(nodes, x, as_rows=True))
     least, most = (nodes(kind, name, axes=[2]) for kind in ("ReduceMin", "ReduceMax"))
     peak = nodes("Max", most, nodes("Neg", least), np.float32(1e-30))
-    steps = rounded(nodes, nodes("Mul", name, nodes("Div", np.float32(127), peak)), 128)
-    return Tensor(steps, x.shape, True, gain=1 / 127, factor=peak, zero=128)
+    steps = rounded(nodes, nodes("Mul", name, nodes("Div", np.float32(TOKEN_STEPS), peak)), TOKEN_STEPS)
+    return Tensor(steps, x.shape, True, gain=1 / TOKEN_STEPS, factor=peak, zero=TOKEN_STEPS)
 
 
 def matrix(nodes: OnnxBuilder, op: ir.Dense | ir.Conv, x: Tensor, shape: Shape) -> Tensor:
