@@ -17,8 +17,7 @@ from hcompile.errors import prefixed
 from hcompile.job import CompileJob, ModelLike, prepare
 from hcompile.job.base import BackboneJob, FloatModel, Maps
 from hcompile.quantize.check import checked_errors
-from hcompile.quantize.fake import fake_quantized
-from hcompile.quantize.lowering import lower
+from hcompile.quantize.heads import lowered_head
 from hcompile.quantize.network import QuantizedNetwork, join, quantize_network
 from hcompile.quantize.objective import detection_objective
 from hcompile.quantize.plan import Plan, describe_plan
@@ -87,7 +86,7 @@ def make_planner(job: CompileJob) -> Planner:
 
 
 def lower_and_check(job: CompileJob, planner: Planner, plan: Plan, target: str | None = None) -> Program:
-    graph, fake = lower(planner.graph, plan), fake_quantized(planner, plan)
+    graph, fake, plan = lowered_head(planner, plan)
     provenance = structs.replace(job.provenance, notes=job.provenance.notes + planner.weighted.describe())
     program = replace(job, provenance=provenance).program(graph, fake)
     return program.with_manifest(
