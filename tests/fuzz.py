@@ -21,6 +21,7 @@ import numpy as np
 import psutil
 import safetensors.numpy
 from faults import limited
+from PIL import Image
 from random_graphs import random_graph
 from safetensors import safe_open
 
@@ -33,6 +34,7 @@ from hcompile.data.features import open_features
 from hcompile.data.labels import read_dataset
 from hcompile.outputs import check_replaceable
 from hcompile.runtime.artifact import altered_files, read_artifact
+from hcompile.runtime.preprocess import preprocess
 
 SAMPLES = Path(__file__).with_name("formats") / "v1"
 ODD = [0, 1, -1, 2, 3, 30, 513, 2**31, 2**63, -(2**63), 10**30, 10**400, 0.5, 1e308, float("nan"), True, None]
@@ -104,6 +106,16 @@ def manifest(rng):
     program.decoder()(*(each[0] for each in outputs), 640, 480)
 
 
+def descriptions(rng):
+    source = SAMPLES.with_name("v3") / "head"
+    shutil.copytree(source, "network", dirs_exist_ok=True)
+    Path("network/manifest.json").write_bytes(mutated_json(source / "manifest.json", rng))
+    program = read_artifact(Path("network"))
+    if steps := program.manifest.preprocessing:
+        x = preprocess(Image.new("RGB", (9, 7)), msgspec.structs.asdict(steps))
+        program.decoder().decode([each[0] for each in interpreter.run(program.graph, x[None])], (9, 7))
+
+
 def cache(rng):
     shutil.copytree(SAMPLES / "cache", "cache", dirs_exist_ok=True)
     path = rng.choice(sorted(Path("cache").iterdir()))
@@ -140,7 +152,7 @@ def labels(rng):
     read_dataset(Path(name)).category_ids(2, rng.choice([None, ["b", "a"], ["b", "c"]]))
 
 
-READERS = {each.__name__: each for each in (graph, manifest, cache, config, labels)}
+READERS = {each.__name__: each for each in (graph, manifest, descriptions, cache, config, labels)}
 
 
 def fuzz(name, seeds):

@@ -194,9 +194,8 @@ def test_without_a_decoder_verify_gates_on_exactness_and_error(command):
         report.heads["float"].runtime.startswith("onnxruntime")
         and "relative error" in Path("parity/report.html").read_text()
     )
-    status, output, _ = command(
-        "verify", "model.onnx", "--calib", "calib.npy", "--features", "val.npy", "--weight-bits", 2
-    )
+    narrow = "--weight-bits 2 --rounding nearest"
+    status, output, _ = command(*f"verify model.onnx --calib calib.npy --features val.npy {narrow}".split())
     assert status == 1 and "maps's relative error is" in output and "raise --weight-bits" in output
 
 

@@ -1,6 +1,7 @@
 """The samples under formats/ were saved once, from made-up data. They must open as long as their version is read.
 
 v1 is from release 0.1.0. v2 has version 2 of the saved graph, and the records of backbone and training images.
+v3 has version 3 of the saved graph and of Lava's network, for a whole network, and version 2 of the other files.
 """
 
 import json
@@ -9,6 +10,7 @@ import fuzz
 import msgspec
 import numpy as np
 import pytest
+import torch
 from fuzz import SAMPLES
 from reference import forward, make_state, mismatches
 from safetensors import safe_open
@@ -27,7 +29,7 @@ from hcompile.train.ranking import Ranking
 from hcompile.verify.report import FORMAT_VERSION, Report
 from hcompile.verify.tradeoff import Tradeoff
 
-NEWER = SAMPLES.with_name("v2")
+NEWER, NETWORK = SAMPLES.with_name("v2"), SAMPLES.with_name("v3")
 each_sample = pytest.mark.parametrize("samples", [SAMPLES, NEWER], ids=["v1", "v2"])
 FEATURES = np.linspace(-1, 1, 48, dtype=np.float32).reshape(1, 3, 4, 4)
 
@@ -59,7 +61,26 @@ def test_a_stored_graph_means_what_its_model_does(samples):
         assert mismatches(interpreter.run(head.program.graph, features), head(features)) == 0
 
 
-@each_sample
+def test_a_stored_network_gives_the_results_that_it_gave():
+    x = np.linspace(0, 1, 3 * 32 * 32, dtype=np.float32).reshape(1, 3, 32, 32)
+    found = hcompile.run_head(NETWORK / "head", features=x)
+    for ours, saved in zip(found[:3], json.loads((NETWORK / "results.json").read_text()), strict=True):
+        assert ours == saved | {name: pytest.approx(saved[name], rel=1e-5) for name in ("bbox", "score")}
+    with hcompile.load(NETWORK / "head") as model:
+        assert mismatches(interpreter.run(model.program.graph, x), model(x)) == 0
+        wanted = model.program.input_format.quantize(x)
+    np.testing.assert_equal(network.load(NETWORK / "network.npz").input_format.quantize(x), wanted)
+
+
+def test_a_version_2_checkpoint_and_cache_open():
+    cache, head = open_features(NETWORK / "cache", None), read_head(NETWORK / "model.pt", {})
+    assert cache.record.compiled and cache.read_view(0, *cache.views(0)).shape == (4, 2, 2)
+    state, x = torch.load(NETWORK / "model.pt")["state_dict"], cache[0].astype(np.float32)
+    wanted = torch.conv2d(torch.tensor(x), state["out.weight"], state["out.bias"])[5:].flatten(1).T
+    np.testing.assert_allclose(head.on_grid(None).graph(x[None])[0][0], wanted, atol=1e-5)
+
+
+@pytest.mark.parametrize("samples", [SAMPLES, NEWER, NETWORK], ids=["v1", "v2", "v3"])
 def test_stored_indexes_manifests_and_reports_open_whole(samples):
     for name, opened in {
         "cache/cache.json": read_index(samples / "cache"),

@@ -225,7 +225,8 @@ def test_a_head_of_gates_is_judged_on_its_positives(command, tiny, data, tmp_pat
         ours = head(features)[0] == 1
     assert 0.9 < found["agreement"]["positive_decisions"] == (ours & theirs).sum() / (ours | theirs).sum() < 1
     assert found["agreement"]["box_log_error"] < 0.02 and found["mAP"] > 0
-    coarse = hcompile.verify_head(tiny / "model.pt", **data, **options, heads="integer", weight_bits=2, fine_tune=0)
+    narrow = {"weight_bits": 2, "fine_tune": 0, "rounding": "nearest"}
+    coarse = hcompile.verify_head(tiny / "model.pt", **data, **options, heads="integer", **narrow)
     assert "agreement of positive gates is" in coarse.problems()[0]
 
 

@@ -30,7 +30,7 @@ def accuracy_table(report: SetReport) -> Table:
 
 
 def agreement_table(report: SetReport) -> Table:
-    """A head of gates has no class logits to compare."""
+    """A head of gates has no class logits to compare, and a network's errors are in `output_table`."""
     rows = [["against float", "class error", "box error", "detections %", "decisions %", "positives % (of)"]]
     for name, result in report.heads.items():
         if (found := result.agreement) and found.decisions is not None:
@@ -39,7 +39,8 @@ def agreement_table(report: SetReport) -> Table:
             decisions = percentage(math.floor(found.decisions * 1e6) / 1e6, 4)  # 100 only if all agree
             positives = f"{percentage(found.positive_decisions, 1)} ({found.positive_count})"
             rows.append([name, *shown, percentage(found.detections, 1), decisions, positives])
-    return rows
+    is_network = any(each.agreement and each.agreement.outputs for each in report.heads.values())
+    return [[row[0], *row[3:]] for row in rows] if is_network else rows
 
 
 def output_table(report: SetReport) -> Table:
