@@ -55,7 +55,7 @@ def _in_bytes(planner: Planner, plan: Plan) -> LoweredHead:
     assert planner.calibration
     settings = structs.replace(planner.settings, accumulator_bits=plan.accumulator_bits)
     network = NetworkPlanner(planner.tile, planner.calibration, settings, replace(plan.input, shared_scale=frozenset()))
-    on_tile, scales = network.lowered(progress=False)
+    on_tile, scales = network.lowered(progress=False, paired=True)
     whole = NetworkLowering(planner.graph, on_tile.plan)
     for value in range(len(planner.graph.ops)):
         whole.add(value)

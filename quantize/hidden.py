@@ -5,7 +5,7 @@ import torch
 
 from hcompile.compiler import ir
 from hcompile.compiler.ir.floatgraph import Activation, FloatGraph, worst_error
-from hcompile.quantize.calibration import Batch, Calibration, Overflow, arrays_of, calibrate, louder, probe_images
+from hcompile.quantize.calibration import Batch, Calibration, Overflow, calibrate, each_of, louder, probe_images
 from hcompile.quantize.lowering import final_values
 from hcompile.quantize.lowering.activations import STEP_HEIGHT
 from hcompile.quantize.lowering.values import HIDDEN_BITS
@@ -29,7 +29,7 @@ def expected_spans(
         return {value: _calibrated_span(calibration, value, bits) for value in range(len(graph.ops))}
     try:
         noise = louder(probe_images(graph), min(first.format.ceiling.max() / 16, LOUDEST))
-        loud = calibrate(graph, [tuple(x[0] for x in arrays_of(noise))])
+        loud = calibrate(graph, [each_of(noise, lambda x: x[0])])
     except Overflow:
         return {}
     peaks = (max(NOISE_HEADROOM * np.abs(loud.span(x, 16)).max(), LEAST_RANGE) for x in range(len(graph.ops)))

@@ -154,7 +154,7 @@ class Matrices:
         return Matrix(layer, operand.scale, bool(centred), factors, biases)
 
     def _samples(self, value: ir.Value, scale: np.ndarray) -> torch.Tensor | None:
-        return self.calibration and self.calibration.operand(value, self.ops[value], scale)
+        return self.calibration.operand(value, self.ops[value], scale) if self.calibration else None
 
 
 def mean_error(error: np.ndarray, samples: torch.Tensor | None) -> np.ndarray:

@@ -113,7 +113,7 @@ class _WholeSteps(GPTQ):
     """For weights that are counted in steps. Calling a quantizer for each column would take most of the time."""
 
     def __init__(self, steps: torch.Tensor, lowest: torch.Tensor, highest: torch.Tensor) -> None:
-        layer = torch.nn.Linear(*steps.shape[::-1], bias=False, device="meta")
+        layer = torch.nn.Linear(steps.shape[1], len(steps), bias=False, device="meta")
         layer.weight = torch.nn.Parameter(steps.T.clone(memory_format=torch.contiguous_format).T)  # columns are read
         layer.weight_quant = SimpleNamespace(requires_quant_input=False)  # type: ignore[assignment]
         super().__init__(layer, "matrix", True, 1, False, -(-steps.shape[1] // GPTQ_BATCH))

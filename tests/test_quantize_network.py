@@ -4,10 +4,13 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import torch
 from test_quantize_ops import CHANNELS, GRID, LAYERS, PADDED, conv, dense, float_graph, images, relative_error, relu
 from test_quantize_ops import quantized as quantized_head
 
 from hcompile.compiler import ir
+from hcompile.compiler.frontend.exported.convert import convert_network
+from hcompile.compiler.frontend.tracing import trace
 from hcompile.compiler.ir import interpreter
 from hcompile.compiler.ir.expression import GELU, SIGMOID, Expression, X
 from hcompile.compiler.ir.floatgraph import (
@@ -23,7 +26,7 @@ from hcompile.compiler.ir.ranges import prove
 from hcompile.errors import InputError
 from hcompile.quantize.network import join, quantize_network
 from hcompile.quantize.network.pixels import pixel_levels
-from hcompile.quantize.network.planner import NetworkPlanner
+from hcompile.quantize.network.widening import Widening
 from hcompile.settings import Settings
 
 slow = pytest.mark.slow
@@ -107,12 +110,11 @@ def test_each_layer_is_one_product_of_bytes_one_gain_and_one_shift(in_bytes):
         assert (shift.shift, shift.low) == (14, 0) and shift.high <= 255
 
 
-def test_the_fake_quantized_graph_has_the_same_integers(in_bytes):
+def test_the_fake_quantized_graph_is_close_and_keeps_to_the_limit_on_pairs(in_bytes):
     graph, result = in_bytes
     fake, x = result.fake_quantized(), pixels(2, 1) / 255
-    stored = [op.weight for op in result.graph.ops if isinstance(op, ir.Dense | ir.Conv)]
-    trained = [op.integers for op in fake.ops if isinstance(op, Trained)]
-    assert all(np.array_equal(a, b) for a, b in zip(stored, trained, strict=True))
+    full = [op.integers for op in fake.ops if isinstance(op, Trained) and getattr(op, "groups", 1) == 1]
+    assert len(full) == 6 and max(map(ir.largest_pair, full)) <= ir.BYTE_PAIR_LIMIT
     assert 0.001 < np.std(fake(x)[0] - graph(x)[0]) / graph(x)[0].std() < 0.03
 
 
@@ -226,7 +228,7 @@ def amplified(new, x, gain=50):
 
 def test_a_broken_network_is_refused_and_the_advice_works(monkeypatch):
     graph = network(lambda new, x: dense(new, amplified(new, x, 150)))
-    monkeypatch.setattr(NetworkPlanner, "_widen", lambda self: None)
+    monkeypatch.setattr(Widening, "widen", lambda self, values: None)
     with pytest.raises(InputError, match=r"its y would be off by \d+% of its spread; try --activation-bits 16"):
         quantized(graph, pixels(24, 0) / 255)
     assert quantized(graph, pixels(24, 0) / 255, activation_bits=16).errors["y"] < 0.03
@@ -273,3 +275,23 @@ def test_a_focal_box_is_within_a_small_part_of_a_bin():
 
     graph = network(expectation, is_pixels=True)
     assert np.std(interpreter.run(quantized(graph, pixels(8, 0)).graph, x := pixels(2, 1))[0] - graph(x)[0]) < 0.04
+
+
+@slow
+@pytest.mark.parametrize("calibrated", [True, False])
+def test_torchvisions_fcos_head_is_close_on_three_levels(calibrated):
+    from torchvision.models.detection.fcos import FCOSHead
+
+    torch.manual_seed(0)
+    head, random = FCOSHead(64, 1, 5, num_convs=2).eval(), np.random.default_rng(0)
+
+    def levels(count):
+        return [2 * random.standard_normal((count, 64, 16 >> k, 12 >> k), np.float32) for k in range(3)]
+
+    maps = levels(1)
+    graph, _ = convert_network(trace(head, list(map(torch.tensor, maps))))
+    integer = quantized(graph, list(zip(*levels(16), strict=True)) if calibrated else None).graph
+    for found, wanted in zip(
+        interpreter.run(integer, *maps), head(list(map(torch.tensor, maps))).values(), strict=True
+    ):
+        assert np.std(found.ravel() - wanted.detach().numpy().ravel()) < 0.04 * wanted.detach().std()

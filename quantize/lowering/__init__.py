@@ -163,7 +163,7 @@ class Lowering:
         proven = self.graph.ranges[x.value]
         headroom = None if source in self.shared_scale else self.graph.value_limit / 4 / (proven.magnitudes + 1)
         # An input that is scaled for each image is split into two bytes.
-        return x, MatrixOperand(x.scale, proven.span < 256 or x.dynamic, headroom=headroom)
+        return x, MatrixOperand(x.scale, proven.span < 256 or bool(x.dynamic), headroom=headroom)
 
     def fused_norm(self, value: ir.Value) -> Normalize | None:
         op = self.source.ops[value]

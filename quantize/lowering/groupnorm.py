@@ -23,10 +23,8 @@ def normalized(graph: Builder, x: Fixed, op: GroupNormalize | Normalize) -> Fixe
     x = shift(graph, x, int(shift_to_fit(graph.ranges[x.value].magnitude, WIDEST)))
     if isinstance(op, GroupNormalize) or op.centred:
         # Rounded to x's steps, a mean would be far off in a group whose values differ by few of them.
-        span, (mean, unit) = (
-            int(np.ptp([graph.ranges[x.value].low, graph.ranges[x.value].high])) + 2,
-            groups.mean(x.value),
-        )
+        proven, (mean, unit) = graph.ranges[x.value], groups.mean(x.value)
+        span = int(proven.high.max() - proven.low.min()) + 2
         finer = int(np.clip(np.log2((widest if span <= widest else WIDEST) / span), 0, SHIFT_SPACING))
         centred = graph.sum([(2**finer, x.value), (-1, groups.spread(groups.times(mean, unit * 2**finer)))])
         x = Fixed.plain(centred, x.scale / 2**finer)

@@ -26,10 +26,9 @@ def softmax(graph: Builder, x: Fixed, groups: int) -> Fixed:
     spare = min(int(np.log2(width)) + 4, OCTAVES)
     total, dropped = group_sums(graph, graph.requantize(_exponential(graph, below), OCTAVES - spare), groups)
     logs = np.arange(np.ceil(np.log(width) / LOGIT_STEP) + 1)
-    starts, first = np.unique(
-        np.ceil(MANTISSA * 2.0 ** (spare - dropped) * np.exp((logs - 0.5) * LOGIT_STEP))[::-1], True
-    )
-    log = spread_groups(graph, graph.staircase(total, starts, logs[::-1][first]), width)
+    totals = np.ceil(MANTISSA * 2.0 ** (spare - dropped) * np.exp((logs - 0.5) * LOGIT_STEP))
+    distinct = np.append(np.diff(totals) > 0, True)
+    log = spread_groups(graph, graph.staircase(total, totals[distinct], logs[distinct]), width)
     result = _exponential(graph, graph.requantize(graph.sum([(1, below), (1, log)]), 0, 0, farthest))
     return Fixed.plain(result, np.full_like(x.scale, 1 / ONE))
 

@@ -1,6 +1,6 @@
 """Quantizes a whole network, such as an ONNX file or a backbone. With calibration it keeps bytes between layers."""
 
-from functools import partial
+from functools import cache, partial
 
 from hcompile.compiler.ir.floatgraph import FloatGraph
 from hcompile.compiler.ir.interpreter import Images
@@ -44,8 +44,14 @@ def quantize_network(
 
 def _in_bytes(graph: FloatGraph, images: Images, settings: Settings, progress: bool) -> QuantizedNetwork:
     planner = NetworkPlanner(graph, calibrate(graph, images, progress, is_network=True), settings)
-    lowering, scales = planner.lowered(progress)
-    fake = partial(fake_quantized, graph, lowering.plan, scales, planner.term_roundings())
+    lowering, _ = planner.lowered(progress)
+
+    @cache
+    def fake() -> FloatGraph:
+        """Rounded again: without VNNI, the runtimes that are given this graph saturate on pairs of large weights."""
+        paired, scales = planner.lowered(progress, paired=True)
+        return fake_quantized(graph, paired.plan, scales, planner.term_roundings())
+
     return QuantizedNetwork(lowering.finish(), fake, describe_plan(graph, lowering.plan), {})
 
 

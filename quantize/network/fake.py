@@ -15,7 +15,7 @@ def fake_quantized(
     graph: FloatGraph, plan: Plan, scales: Mapping[ir.Value, np.ndarray], more: Mapping[ir.Value, Rounding]
 ) -> FloatGraph:
     """`scales` are those of each matrix's input, and `more` adds roundings. Values wider than a byte stay in float."""
-    new, moved = FloatBuilder(graph.input), {}
+    new, moved = FloatBuilder(graph.input), dict[ir.Value, ir.Value]()
     for value, (old, new.label) in enumerate(zip(graph.ops, graph.labels, strict=True)):
         op = replace(old, inputs=tuple(moved[source] for source in old.inputs))
         if isinstance(op, ir.Dense | ir.Conv):

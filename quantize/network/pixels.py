@@ -7,7 +7,7 @@ from hcompile.quantize.plan import Rounding
 
 FEWEST_LEVELS = 32
 TOLERANCE = 0.15  # of a step; float16 keeps a normalised pixel within this
-TIE_MARGIN = 0.02
+TIE_MARGIN, MOST_FINER_BITS = 0.02, 2
 
 
 def pixel_levels(images: np.ndarray, least: np.ndarray, most: np.ndarray) -> np.ndarray | None:
@@ -44,11 +44,8 @@ def pixel_rounding(levels: np.ndarray, finer: int = 0) -> Rounding:
 def bits_against_ties(levels: np.ndarray) -> int:
     """The host rounds halves to even, which would merge levels such as k - 127.5. Finer steps keep them apart."""
     starts = levels[:, 0] / pixel_rounding(levels).scale
-    return next(
-        (
-            bits
-            for bits in range(3)
-            if (np.abs((starts + 0.5 + bool(bits) / 2 ** (bits + 1) + 0.5) % 1 - 0.5) > TIE_MARGIN).all()
-        ),
-        0,
-    )
+    for bits in range(MOST_FINER_BITS + 1):
+        tie = 0.5 - bool(bits) / 2 ** (bits + 1)  # the fraction at which a level is rounded either way
+        if (np.abs(starts % 1 - tie) > TIE_MARGIN).all():
+            return bits
+    return 0

@@ -35,7 +35,7 @@ def reach(function: Function, least: np.ndarray, most: np.ndarray) -> Span:
 
 def table_output(function: Function, given: Rounding) -> Rounding:
     """As wide as the input. Where it can, it keeps the input's steps, so that a straight part is not rounded twice."""
-    least, most = reach(function, *_levels(given)[[0, -1]] * given.scale[0])
+    least, most = map(float, reach(function, *_levels(given)[[0, -1]] * given.scale[0]))
     fitted = spanning_all(least, most, given.bits, len(given.scale))
     if 0.5 < fitted.scale[0] / given.scale[0] <= 1:
         low = np.rint(min(least, 0) / given.scale).astype(np.int64)
