@@ -23,7 +23,7 @@ SETS = {
     "COCO": {split: (f"coco/instances_{split}.json", f"coco/{split}") for split in ("train", "val")},
 }
 IMAGES = {"aquarium": 300, "COCO": 1000}
-STEPS = {"dilated": None, "prototype": 600, "box32": 600}  # fewer than the default, to keep this script short
+STEPS = {"dilated": None, "prototype": 600, "box32": 2000}  # fewer than the default, to keep this script short
 
 
 def cached(arguments, name, split):
