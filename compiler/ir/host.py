@@ -76,6 +76,11 @@ class InputFormat(NamedTuple):
         np.clip(np.rint(steps, out=steps), self.low.astype(np.float32), self.high.astype(np.float32), out=steps)
         return steps.astype(np.int32), exponents
 
+    def usual_peaks(self) -> tuple[np.ndarray, np.ndarray]:
+        """Bounds on -least and most, as [2, C]. An image that passes no upper one, and some lower one, is in range."""
+        half_width = (self.ceiling - self.floor) / 2
+        return 2 * LEAST_USE * half_width, np.stack([-self.floor, self.ceiling]) + 0.99 * USUAL_EXCESS * half_width
+
     def objection(self, features: np.ndarray, extremes: np.ndarray | None = None) -> str | None:
         """Why one image's features [C, H, W] would give a wrong result, if they would. `extremes` is [2, C]."""
         least, most = (features.min(axis=(1, 2)), features.max(axis=(1, 2))) if extremes is None else extremes
