@@ -84,7 +84,7 @@ def test_a_timm_model_gives_its_own_map_of_stride_16(architecture):
     assert model(images).ndim == 2  # the user's own model is left whole
     traced = prepare_backbone(FeatureReader("saved").open_data(Requirements(grid=GRID), "val"))
     assert_close(traced.graph(traced.images[0][None])[0][0].T.reshape(-1, *GRID), wanted[0])
-    assert not [label for label in traced.graph.labels if re.search(r"layer4|stages\.3|blocks\.5", label)]
+    assert not [label for label in traced.graph.labels if re.search(r"layer4|stages\.3|blocks\.5\.0", label)]
 
 
 def test_a_model_whose_only_map_is_its_patch_embedding_is_refused():

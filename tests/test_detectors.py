@@ -347,6 +347,7 @@ def test_a_module_that_is_no_head_compiles_as_a_network_and_says_why(shape):
     torch.manual_seed(0)
     model, x = nn.Conv2d(6, 2, 3) if len(shape) == 3 else nn.Linear(6, 2), torch.randn(30, *shape)
     artifact = hcompile.compile_head(model, "onnx-int8", calib=x.numpy())
+    assert run_onnx(artifact.folder / "model.onnx", x.numpy())[0].shape == model(x).shape
     assert "it is compiled as a network, since as a head" in artifact.program.manifest.provenance.notes[0]
     assert relative_error(hcompile.load(artifact.folder)(x)[0], model(x).detach().numpy()) < 0.05
     if len(shape) == 3:

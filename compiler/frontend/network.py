@@ -51,7 +51,7 @@ def read_network(model: Any, outputs: str | None) -> TrainedNetwork:
         return TrainedNetwork(file.origin, sizes, lambda shapes: convert_onnx(file, dict(enumerate(shapes))), file)
     if isinstance(model, torch.nn.Module):
         origin = module_origin(model)
-        return TrainedNetwork(origin, {}, partial(_convert, origin, partial(tracing.trace, model), keep))
+        return TrainedNetwork(origin, {}, partial(_convert, origin, partial(_trace, model), keep))
     program = read_archive(Path(model), model)
     origin = origin_of(str(model), sha256(Path(model)), list(program.tensors.values()))
     sizes = {each.name: each.shape for each in program.listing.inputs}
@@ -63,6 +63,14 @@ def run_float(network: Network, *inputs: np.ndarray) -> Outputs:
     graph, specs = network
     rows = graph([specs[op.name].to_maps(x, op.grid) for op, x in zip(graph.inputs.values(), inputs, strict=True)])
     return tuple(specs[name].from_rows(y) for name, y in zip(graph.outputs, rows, strict=True))
+
+
+def _trace(module: torch.nn.Module, shapes: Shapes) -> Exported:
+    """A module takes any number of images, though it is traced on one."""
+    program = tracing.trace(module, shapes)
+    for each in program.listing.inputs:
+        each.shape[0] = None
+    return program
 
 
 def _convert(origin: Origin, record: Callable[[Shapes], Exported], keep: list[str] | None, shapes: Shapes) -> Network:

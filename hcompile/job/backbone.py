@@ -27,4 +27,6 @@ def prepare_backbone(features: Features) -> BackboneJob:
 def with_backbone(job: CompileJob) -> CompileJob:
     assert job.images and job.images.backbone
     preprocessing = job.images.backbone.preprocessing(job.images.grid, job.settings.letterbox)
-    return replace(job, backbone=prepare_backbone(job.images), preprocessing=preprocessing)
+    backbone = prepare_backbone(job.images)
+    specs = {name: spec._replace(batch=backbone.spec.batch) for name, spec in job.specs.items()}
+    return replace(job, backbone=backbone, specs=specs, preprocessing=preprocessing)
