@@ -4,6 +4,7 @@ import argparse
 import os
 import platform
 import re
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -41,6 +42,15 @@ def annotations(arguments, head, split):
     if "aquarium" in head:
         return arguments.data / "data/aquarium" / ("valid" if split == "val" else "train") / "_annotations.coco.json"
     return arguments.data / f"data/coco/instances_{split}.json"
+
+
+def run_hcompile(*words):
+    """In a process of its own. Its CPU seconds and its peak memory in MB."""
+    command = [sys.executable, "-m", "hcompile", *words]
+    _, status, usage = os.wait4(os.posix_spawn(sys.executable, command, os.environ), 0)
+    if status:
+        raise SystemExit(f"hcompile failed on {words[0]}")
+    return usage.ru_utime + usage.ru_stime, usage.ru_maxrss >> 10
 
 
 def hardware():

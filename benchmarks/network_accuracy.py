@@ -1,7 +1,5 @@
 """Error and mAP of two whole detectors, beside other quantizers. Writes docs/results/network-accuracy.md."""
 
-import os
-import sys
 import tempfile
 from importlib.metadata import version
 from pathlib import Path
@@ -84,16 +82,6 @@ class Whole(torch.nn.Module):
         return self.head(self.backbone.stacked(self.backbone.backbone(normalised), self.backbone.grid))
 
 
-def compile_alone(arguments, case, folder):
-    """In a process of its own. Its CPU seconds and its peak memory in MB."""
-    calibration = arguments.data / "data/coco/calib"
-    command = [sys.executable, "-m", "hcompile", case.model, "--target", "c", "--calib", calibration, *case.options]
-    _, status, usage = os.wait4(os.posix_spawn(sys.executable, [*command, "-o", folder], os.environ), 0)
-    if status:
-        raise SystemExit(f"{case.model} did not compile")
-    return usage.ru_utime + usage.ru_stime, usage.ru_maxrss >> 10
-
-
 def measure(arguments, case, folder):
     """For each runner, its figures on the validation images and each part's error."""
     ours = hcompile.load(folder, threads=1)
@@ -144,7 +132,8 @@ def main():
     for kind in (FastestDet, ResNet)[: 2 if arguments.head else 1]:
         with tempfile.TemporaryDirectory() as scratch:
             case, folder = kind(arguments), Path(scratch, "compiled")
-            cost = compile_alone(arguments, case, folder)
+            calibration = arguments.data / "data/coco/calib"
+            cost = common.run_hcompile(case.model, "--target", "c", "--calib", calibration, *case.options, "-o", folder)
             publish(arguments, case, measure(arguments, case, folder), *cost)
 
 
