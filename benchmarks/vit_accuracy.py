@@ -14,6 +14,7 @@ from typing import NamedTuple
 import common
 import numpy as np
 import torch
+from msgspec import structs
 
 from hcompile.compiler.frontend.exported.convert import convert_network
 from hcompile.compiler.frontend.tracing import trace
@@ -21,7 +22,9 @@ from hcompile.compiler.ir import interpreter
 from hcompile.data.backbone import open_backbone
 from hcompile.data.backbone_models import PixelBackbone
 from hcompile.data.images import open_image
-from hcompile.pipeline import compile_model
+from hcompile.job import prepare
+from hcompile.pipeline import make_planner
+from hcompile.quantize.lowering import lower
 from hcompile.quantize.network import quantize_network
 from hcompile.runtime.preprocess import letterboxed
 from hcompile.settings import Settings
@@ -68,11 +71,10 @@ def rms(x):
 def head_row(arguments, head, wanted, found):
     """The float head on float features, against the integer head on each kind."""
     calibration = common.features(arguments, head, "calib")
-    program, float_head = compile_model(common.checkpoint(arguments, head), {"activation": "gelu"}, calib=calibration)
-    exact = float_head(wanted)
-    errors = (
-        [rms(a - b) for a, b in zip(exact, interpreter.run(program.graph, x), strict=True)] for x in (found, wanted)
-    )
+    job = prepare(common.checkpoint(arguments, head), {"activation": "gelu"}, calib=calibration)
+    planner = make_planner(replace(job, settings=structs.replace(job.settings, with_backbone=True)))
+    graph, exact = lower(planner.graph, planner.plan()), job.graph(wanted)
+    errors = ([rms(a - b) for a, b in zip(exact, interpreter.run(graph, x), strict=True)] for x in (found, wanted))
     return [f"`{head}`", *(f"{error:.3f}" for each in errors for error in each[:2])]
 
 

@@ -52,9 +52,8 @@ class Keys:
     @property
     def order(self) -> np.ndarray:
         """-1 is padding."""
-        return np.pad(
-            np.roll(np.arange(self.count), -(self.count % BLOCK)), (0, -self.count % BLOCK), constant_values=-1
-        )
+        rolled = np.roll(np.arange(self.count), -(self.count % BLOCK))
+        return np.pad(rolled, (0, self.padded - self.count), constant_values=-1)
 
     @property
     def repeating(self) -> np.ndarray:
@@ -191,9 +190,8 @@ def match(ops: Sequence[ir.Op], ranges: Sequence[Range], value: ir.Value) -> Att
     bounds = dict.fromkeys((found.queries, found.keys, found.values), (-127, 127))
     bounds |= dict.fromkeys((found.query_gains, found.key_scales), (0, INT16))
     spans = [*bounds.items(), (found.value_units, (LEAST_UNIT, MOST_UNIT))]
-    if not all(
-        ranges[x].grid and low <= ranges[x].low.min() and ranges[x].high.max() <= high for x, (low, high) in spans
-    ):
+    within = (low <= ranges[x].low.min() and ranges[x].high.max() <= high for x, (low, high) in spans)
+    if not all(within) or not all(ranges[x].grid for x in (*found.by_query, *found.by_key)):
         return None
     widths = [ranges[x].channels for x in (found.key_scales, found.value_units, found.query_gains, found.key_biases)]
     same_keys = len({ranges[x].locations for x in found.by_key}) == 1
@@ -229,9 +227,8 @@ def _operands(ops: Sequence[ir.Op], value: ir.Value) -> Attention:
     keys, key_scales = reach(scores.inputs[1], ir.Product, 1).inputs
     key_biases = reach(reach(terms[1], ir.MatMul).inputs[1], ir.Gather).inputs[0]
     operands = scores.inputs[0], reach(gains, ir.Select).inputs[0], keys, key_scales, key_biases
-    return Attention(
-        *operands, reach(values, ir.Gather).inputs[0], units.inputs[0], scores.heads, early.shift, late.shift
-    )
+    mixed = reach(values, ir.Gather).inputs[0], units.inputs[0]
+    return Attention(*operands, *mixed, scores.heads, early.shift, late.shift)
 
 
 def _is_same(ops: Sequence[ir.Op], built: ir.Value, found: ir.Value, first_built: ir.Value) -> bool:

@@ -30,9 +30,8 @@ def is_attention(source: FloatGraph, value: ir.Value) -> bool:
 def matmul(values: Values, op: ir.MatMul, value: ir.Value) -> Fixed:
     graph, source = values.graph, values.source
     if graph.sum_limit < ir.SUM_LIMIT:
-        raise InvalidGraph(
-            f"{source.labels[value]} multiplies two values, which is not supported with --accumulator-bits"
-        )
+        label = source.labels[value]
+        raise InvalidGraph(f"{label} multiplies two values, which is not supported with --accumulator-bits")
     b = values.operand(op.inputs[1], 1, dynamic=False)
     if is_attention(source, value):
         scaled, units, scale = value_bytes(graph, b)
@@ -40,9 +39,8 @@ def matmul(values: Values, op: ir.MatMul, value: ir.Value) -> Fixed:
         scores = _in_key_order(graph, _scores(values, source.ops[op.inputs[0]].inputs[0]), offsets, op.heads)
         return Fixed.plain(attention.mix(graph.add, graph.ranges, scores, scaled.value, units, op.heads), scale)
     a = values.operand(op.inputs[0], 1, dynamic=False)
-    product, bits = wide_product(
-        graph, a.value, b.value, lambda *pair: graph.add(replace(op, inputs=pair)), len(a.scale) // op.heads
-    )
+    terms = len(a.scale) // op.heads
+    product, bits = wide_product(graph, a.value, b.value, lambda *pair: graph.add(replace(op, inputs=pair)), terms)
     return Fixed.plain(product, np.full(graph.ranges[product].channels, a.scale[0] * b.scale[0] * 2.0**bits))
 
 

@@ -38,9 +38,7 @@ def quantize_transformer(
     if not len(images):
         raise InputError("the calibration set is empty")
     graph = split_matrices(graph)
-    tokens = max(
-        math.prod(shape.grid) for op, shape in zip(graph.ops, graph.shapes, strict=True) if isinstance(op, ir.MatMul)
-    )
+    tokens = max(math.prod(graph.shapes[x].grid) for x, op in enumerate(graph.ops) if isinstance(op, ir.MatMul))
     for_moments, for_extents = (_spread_over(len(images), budget / tokens) for budget in (MOMENT_TOKENS, EXTENT_TOKENS))
     with progress_bar("calibrate", len(for_moments), progress) as bar:
         rounder = Rounder(graph, measure_moments(graph, _read(images, for_moments, bar)), settings)

@@ -25,9 +25,8 @@ def straight_lines(graph: Builder, x: Fixed, function: Function, step: float, ty
     intercepts = heights / step - middles * slopes / 2**dropped
     index, starts = graph.requantize(x.value, bits, -LINES // 2, LINES // 2 - 1), np.arange(LINES) - LINES // 2
     lines = graph.requantize(graph.product(x.value, graph.staircase(index, starts, slopes)), dropped)
-    return Fixed.plain(
-        graph.sum([(1, lines), (1, graph.staircase(index, starts, intercepts))]), np.full_like(x.scale, step)
-    )
+    total = graph.sum([(1, lines), (1, graph.staircase(index, starts, intercepts))])
+    return Fixed.plain(total, np.full_like(x.scale, step))
 
 
 def _fit(

@@ -57,9 +57,8 @@ class Basis:
         if size == 1:
             return x
         runs = len(self.gains) // size
-        return new.add(
-            ir.Conv((x,), np.tile(self.blocks[0], (runs, 1)), np.zeros(runs * size), ir.Window((1, 1)), runs)
-        )
+        weight = np.tile(self.blocks[0], (runs, 1))
+        return new.add(ir.Conv((x,), weight, np.zeros(runs * size), ir.Window((1, 1)), runs))
 
 
 def _by_blocks(x: Tensor, blocks: np.ndarray) -> Tensor:

@@ -74,9 +74,8 @@ class TransformerLowering(Lowering):
 
     def add(self, value: ir.Value) -> None:
         op, self.graph.label = self.source.ops[value], self.source.labels[value]
-        if value in self.extents and not isinstance(
-            op, FloatInput | QuantizeTokens
-        ):  # else its reader takes care of it
+        is_left_to_reader = isinstance(op, QuantizeTokens) or value not in self.extents  # or is inside an attention
+        if not (is_left_to_reader or isinstance(op, FloatInput)):
             self.values[value] = self.lower(op, value)
 
     def lower(self, op: ir.Op, value: ir.Value) -> Fixed:
@@ -148,10 +147,7 @@ class TransformerLowering(Lowering):
     def _hadamard(self, op: ir.Conv) -> Fixed | None:
         """The gains before it are whole numbers, so nothing is rounded until after it."""
         graph, (source,), size = self.graph, op.inputs, op.weight.shape[1]
-        is_hadamard = (
-            op.window == ir.Window((1, 1)) and len(op.bias) == op.groups * size and hadamard(size).shape[1] == size
-        )
-        if not (is_hadamard and (op.weight.reshape(-1, size, size) == hadamard(size)).all()):
+        if op.window != ir.Window((1, 1)) or not np.array_equal(op.weight, np.tile(hadamard(size)[0], (op.groups, 1))):
             return None
         if multiples := self.values.whole_multiples(x := self.values[source]):
             gains, unit = multiples

@@ -94,7 +94,7 @@ class Rounder:
             * sum(reader.weight.size for reader in self.readers[value] if isinstance(reader, ir.Dense))
             for value in self.inputs
         }
-        left, chosen = WIDE_SHARE * sum(work.values()), set()
+        left, chosen = WIDE_SHARE * sum(work.values()), set[ir.Value]()
         for value in sorted(work, key=lambda x: -self.inputs[x].noise / work[x]):
             if work[value] <= left:
                 left, chosen = left - work[value], chosen | {value}
@@ -151,9 +151,7 @@ def rounded_rows(weight: np.ndarray, bits: int, samples: Tensor | None) -> tuple
     peaks = row_peaks(weight)
     layer, top = quant_layer(weight / peaks[:, None], bits, reads_bytes=False), 2 ** (bits - 1) - 1
     scales = whole_scales(layer.quant_weight().scale.detach().double().numpy().ravel() * peaks)
-    steps, bounds = (
-        torch.tensor(weight / scales[:, None]).float(),
-        (layer.lowest.clamp(min=-top), layer.highest.clamp(max=top)),
-    )
+    steps = torch.tensor(weight / scales[:, None]).float()
+    bounds = layer.lowest.clamp(min=-top), layer.highest.clamp(max=top)
     rounded = steps.round().clamp(*bounds) if samples is None else gptq(steps, *bounds, samples)
     return rounded.numpy().astype(np.int64), scales

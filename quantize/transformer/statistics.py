@@ -82,10 +82,9 @@ def measure_moments(graph: FloatGraph, images: Iterable[Image]) -> dict[Site, Mo
     for image in images:
         watched: dict[Site, Tensor] = {}
         with torch.enable_grad():
-            outputs = _evaluate(graph, attentions, image, watched=watched)
+            outputs = [x for x in _evaluate(graph, attentions, image, watched=watched) if x.requires_grad]
             noise = [(torch.rand(x.shape, generator=random) - 0.5).sign() / (_size(x) or 1) for x in outputs]
-            probe = sum((x * signs).sum() for x, signs in zip(outputs, noise, strict=True))
-            gradients = torch.autograd.grad(probe, list(watched.values()), materialize_grads=True)
+            gradients = torch.autograd.grad(outputs, list(watched.values()), noise, materialize_grads=True)
         for (site, x), gradient in zip(watched.items(), gradients, strict=True):
             own = moments.setdefault(site, Moments(site.reader is not None or site.value in attentions))
             own.add(x.detach().flatten(0, 2), gradient.flatten(0, 2).nan_to_num(0, 0, 0))
@@ -128,7 +127,7 @@ def _evaluate(
         ir.Op(attentions[value].operands) if value in attentions else ir.Op(()) if value in inner else op
         for value, op in enumerate(graph.ops)
     ]
-    values, waiting, finished = {}, list(image), last_uses(ops, graph.output_values)
+    values, waiting, finished = dict[ir.Value, Tensor](), list(image), last_uses(ops, graph.output_values)
 
     def read(site: Site) -> Tensor:
         if watched is None:
@@ -143,7 +142,7 @@ def _evaluate(
         elif isinstance(op, ir.Constant):
             result = torch.tensor(op.values, dtype=torch.float32)[None]
         elif value in attentions:
-            result = _attend(*(read(Site(x, value)) for x in op.inputs), attentions[value].gains)
+            result = _attend([read(Site(x, value)) for x in op.inputs], attentions[value].gains)
         else:
             result = apply(op, [read(Site(x)) if isinstance(op, ir.Dense) else values[x] for x in op.inputs])
         values[value] = result
@@ -157,7 +156,7 @@ def _evaluate(
     return outputs
 
 
-def _attend(queries: Tensor, keys: Tensor, values: Tensor, gains: np.ndarray) -> Tensor:
-    q, k, v = (x.flatten(1, 2).unflatten(2, (len(gains), -1)).transpose(1, 2) for x in (queries, keys, values))
+def _attend(operands: Sequence[Tensor], gains: np.ndarray) -> Tensor:
+    q, k, v = (x.flatten(1, 2).unflatten(2, (len(gains), -1)).transpose(1, 2) for x in operands)
     result = F.scaled_dot_product_attention(q * q.new_tensor(gains)[:, None, None], k, v, scale=1)
-    return result.transpose(1, 2).reshape(*queries.shape[:3], -1)
+    return result.transpose(1, 2).reshape(*operands[0].shape[:3], -1)

@@ -42,9 +42,8 @@ def plain_attentions(graph: FloatGraph) -> dict[ir.Value, PlainAttention]:
         is_product = isinstance(products, ir.MatMul) and (products.heads, products.over) == (op.heads, "channels")
         is_private = all(len(readers[x]) == 1 for x in inner)
         if is_product and is_private and gains.min() > 0 and not np.ptp(gains, axis=1).any():
-            found[value] = PlainAttention(
-                products.inputs[0], products.inputs[1], op.inputs[1], gains[:, 0], tuple(inner)
-            )
+            queries, keys = products.inputs
+            found[value] = PlainAttention(queries, keys, op.inputs[1], gains[:, 0], tuple(inner))
     return found
 
 
