@@ -9,6 +9,7 @@ from hcompile.compiler.ir.floatgraph import ComposedResample, FloatGraph, Normal
 from hcompile.compiler.ir.host import SLIGHT_DETAIL, InputFormat
 from hcompile.quantize.calibration import Batch, Calibration, arrays_of
 from hcompile.quantize.plan import InputPlan
+from hcompile.settings import Settings
 
 CALIBRATED_WIDTHS = (8, 11, 16)
 UNCALIBRATED_WIDTH = 16
@@ -25,16 +26,16 @@ LEAST_EPS = 1e-20
 MATRICES = ir.Dense, ir.Conv
 
 
-def plan_input(
-    graph: FloatGraph, source: ir.Value, calibration: Calibration | None, bits: int | None, weight_bits: int
-) -> InputPlan:
-    readers = users(graph.ops, graph.output_values)[source]
+def plan_input(graph: FloatGraph, source: ir.Value, calibration: Calibration | None, settings: Settings) -> InputPlan:
+    readers, bits = users(graph.ops, graph.output_values)[source], settings.activation_bits
     if len(readers) == 1 and isinstance(first := readers[0], Quantize) and first.high - first.low <= 2**16:
         return _as_trained(first, graph.shapes[source].channels)
     if calibration is None:
         return _scaled_by_image(graph, source, bits)
     # Scales by channel fold into the weights and spread them, which costs these widths more than a wider input does.
-    one_scale = _reads_trained_integers(graph, source) or (weight_bits in SPREAD_SENSITIVE_BITS and not bits)
+    # After its backbone, a head takes next to none of the time, and the backbone has used up the error that is allowed.
+    is_wide = not bits and (settings.weight_bits in SPREAD_SENSITIVE_BITS or settings.with_backbone)
+    one_scale = _reads_trained_integers(graph, source) or is_wide
     *narrower, widest = (bits,) if bits else CALIBRATED_WIDTHS[one_scale:]  # 8 bits need scales by channel
     for width in narrower:
         plan = _calibrated(graph, source, calibration, width, one_scale)

@@ -46,9 +46,7 @@ class Planner:
         self.matrices = Matrices(graph, calibration, settings)
         self.weighted = WeightedRounding(graph, self.matrices.owner, images, settings, objective)
         self.matrices.weighted = self.weighted
-        inputs = {
-            x: plan_input(graph, x, calibration, settings.activation_bits, settings.weight_bits) for x in graph.inputs
-        }
+        inputs = {x: plan_input(graph, x, calibration, settings) for x in graph.inputs}
         first = inputs.pop(0)
         bits = hidden_bits(settings.activation_bits, first, calibration)
         widest = Plan(
