@@ -52,5 +52,5 @@ def test_a_head_with_attention_keeps_its_outputs(kind, is_calibrated):
 
 @pytest.mark.slow
 def test_narrow_accumulators_are_refused_by_name():
-    with pytest.raises(InputError, match="attention.*--accumulator-bits"):
+    with pytest.raises(InputError, match=r"attention.*--accumulator-bits"):
         compiled(shaken(lambda: AttentiveHead("self")), True, accumulator_bits=24)
