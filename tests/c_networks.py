@@ -76,7 +76,13 @@ def tokens():
         scaled = net.requantize(net.product(mixed, gain), 15 if size == 64 else 7, -127, 127)
         results += [net.dense(scaled, random.integers(-127, 128, (19, width))), mixed]
     shrunk = net.requantize(net.sum([(random.integers(-2000, 2000, 80), mixed)]), 12, -20000, 20000)
-    return finished(net, specs, *results, net.sum([(1, shrunk), (-1, net.requantize(shrunk, 2))]))
+    return finished(
+        net,
+        specs,
+        net.dense(0, random.integers(-9, 9, (5, 136))),
+        *results,
+        net.sum([(1, shrunk), (-1, net.requantize(shrunk, 2))]),
+    )
 
 
 def picture():

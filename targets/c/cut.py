@@ -45,7 +45,7 @@ class Cut:
         self.inputs = [value for value, op in enumerate(self.ops) if isinstance(op, ir.Input)]
         self.is_deep = any(isinstance(op, READ_ELSEWHERE) and not isinstance(op, ir.Resample) for op in self.ops)
         self._cut({})
-        self._cut(self._early_products())
+        self._cut(self._early_values())
         self.handed_on = {x for x, own in self.stage_of.items() if self.reading_stages(x) - {own}} | {*self.inputs}
 
     def original(self, value: ir.Value) -> ir.Value:
@@ -63,14 +63,17 @@ class Cut:
     def reading_stages(self, value: ir.Value) -> set[Stage]:
         return {self.stage_of[reader] for reader in self.readers[value]}
 
-    def _early_products(self) -> dict[ir.Value, int]:
-        """Sums that are smaller than the input they read are better kept than it is. Gives the depth for each."""
-        depths = {}
-        for value in (x for x in self.stage_of if self.is_deep and isinstance(self.ops[x], ir.Dense)):
-            (source,) = self.ops[value].inputs
-            source = self.ops[source].inputs[0] if isinstance(self.ops[source], ir.Select) else source
-            if source in self.inputs and 4 * self.ranges[value].channels < self.ranges[source].channels:
-                depths[value] = self.stage_of[source].depth - 1
+    def _early_values(self) -> dict[ir.Value, int]:
+        """An output of one input's own location, or sums smaller than it, run just after it. Gives their depths."""
+        depths, origins = {}, {value: value for value in self.inputs}
+        for value in sorted(self.stage_of):
+            op, found = self.ops[value], {origins.get(x, -1) for x in self.sources(value)}
+            if not self.is_deep or isinstance(op, READ_ELSEWHERE) or len(found) != 1 or (origin := found.pop()) < 0:
+                continue
+            origins[value] = origin
+            is_smaller = 4 * self.ranges[value].channels < self.ranges[origin].channels
+            if isinstance(op, Deliver) or (isinstance(op, ir.Dense) and is_smaller):
+                depths[value] = self.stage_of[origin].depth - 1
         return depths
 
     def _cut(self, least_depths: dict[ir.Value, int]) -> None:

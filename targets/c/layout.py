@@ -9,6 +9,7 @@ from hcompile.compiler import ir
 from hcompile.targets.c.attention import QUERY_TILE, Attend, PackKeys
 from hcompile.targets.c.buffers import Buffers, round_up
 from hcompile.targets.c.cut import READ_ELSEWHERE, WINDOWS, Stage
+from hcompile.targets.c.ops import Deliver
 
 FEATURE_TILE, MATRIX_TILE, PLAIN_TILE = 48, 24, 8  # locations; each divides the first
 # A network's tile should fit the first cache, unless its weights come from so far that they must serve a long one.
@@ -37,13 +38,16 @@ class Layout(Buffers):
         phases: list[list[Stage]] = [[]]
         for depth in sorted({stage.depth for stage in self.stages}, reverse=True):
             last = [stage for stage in phases[-1] if stage.depth == phases[-1][-1].depth]
-            given = [value for stage in last for value in stage.members if value in self.handed_on]
+            made = [value for stage in last for value in stage.members]
+            given = [value for value in made if value in self.handed_on or isinstance(self.ops[value], Deliver)]
             if last and not (phases[-1][0].depth - depth < DEEPEST_PHASE and self._suit_rings(given, depth)):
                 phases.append([])
             phases[-1] += [stage for stage in self.stages if stage.depth == depth]
         return phases
 
     def _suit_rings(self, values: list[ir.Value], depth: int) -> bool:
+        if any(isinstance(self.ops[value], Deliver) for value in values):
+            return False
         for reader in (each for value in values for each in self.readers[value]):
             reads_far = isinstance(self.ops[reader], READ_ELSEWHERE) and not isinstance(self.ops[reader], WINDOWS)
             if self.stage_of[reader].depth < depth or (reads_far and self.stage_of[reader].depth == depth):
