@@ -109,9 +109,9 @@ class Expression(Run):
                 bits = 16 if bits == 16 and self.layout.ranges[value].bits <= 16 else 32
                 return Lanes(bits, self.apply(f"abs{bits}", self.exact(op.inputs[0], first, bits)), self.zero)
             case ir.Select() if self.layout.is_shuffle(value):
-                x = self.layout.buffers[op.inputs[0]]
-                where = f"{self.kernel.reads(x)} + i * {x.stride} + {self.kernel.table(op.channels, 32)}[c]"
-                return Lanes(32, self.load(32, x.bits, where), x.offset[op.channels])
+                held = self.layout.buffers[op.inputs[0]]
+                where = f"{self.kernel.reads(held)} + i * {held.stride} + {self.kernel.table(op.channels, 32)}[c]"
+                return Lanes(32, self.load(32, held.bits, where), held.offset[op.channels])
             case ir.Select():
                 return self.read(op.inputs[0], int(op.channels[first]), wanted)
             case Deliver():

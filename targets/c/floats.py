@@ -146,7 +146,9 @@ class _Quantizer:
             seen = [isa("float_bits", x) for x in floats]
             most.append(code.let(isa.vector, reduce(partial(isa, "max32"), seen)))
             least.append(code.let(isa.vector, reduce(partial(isa, "max_unsigned"), seen)))
-        most, least, channels = (each + each[-1:] * (self.per_word - planes) for each in (most, least, channels))
+        missing = self.per_word - planes  # the last channel stands in for these
+        most, least = most + most[-1:] * missing, least + least[-1:] * missing
+        channels += channels[-1:] * missing
         for start, values in zip(starts, zip(*channels, strict=True), strict=True):
             word = self.narrowed(values) if saturates else self.shifted(values)
             code(isa("store32_32", f"packed[k] + {start}", word) + ";")

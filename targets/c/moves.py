@@ -95,8 +95,8 @@ def shuffle(kernel: Kernel, x: Buffer, channels: np.ndarray, y: Buffer, at: int)
         picks = []
         for j in range(most):
             source = kernel.let("const u8 *", f"(const u8 *){kernel.reads(x)} + {start_table}[k * {most} + {j}]")
-            mask = kernel.let(isa.piece, isa("load_piece", f"{mask_table} + (k * {most} + {j}) * {PIECE}"))
-            picks.append(isa("pick", f"{source} + i * {x.pitch}", mask))
+            order = kernel.let(isa.piece, isa("load_piece", f"{mask_table} + (k * {most} + {j}) * {PIECE}"))
+            picks.append(isa("pick", f"{source} + i * {x.pitch}", order))
         while len(picks) > 1:
             picks = [*picks[2:], isa("or_piece", *picks[:2])]
         with kernel.block("for (size_t i = 0; i < (size_t)count; i++)"):

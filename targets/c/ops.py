@@ -70,8 +70,7 @@ def rewritten(graph: ir.Graph) -> tuple[list[ir.Op], list[Range]]:
     def product(op: ir.Conv, proven: Range) -> ir.Op:
         (source,), before, (weight, groups) = op.inputs, ops[op.inputs[0]], _merged_groups(op)
         added = np.zeros_like(ranges[source].low)
-        follows_input = isinstance(before, ir.Sum) and isinstance(ops[before.inputs[0]], ir.Input)
-        if follows_input and only_adds(before) and ranges[before.inputs[0]].channels == len(added):
+        if isinstance(before, ir.Sum) and only_adds(before) and _is_input(ops[before.inputs[0]], len(added)):
             (source,), added = before.inputs, before.bias  # its zero point, which would cost a copy
         x, patches = ranges[source], Patches((source,), op.window, groups, -added)
         taken = patches.channels(x.channels)
@@ -113,6 +112,10 @@ def _largest_magnitude_of(ops: list[ir.Op], op: ir.Op) -> ir.Value | None:
         return None
     is_negation = negated.inputs == maxima[0].inputs and (negated.gains == -1).all() and not negated.bias.any()
     return negated.inputs[0] if is_negation else None
+
+
+def _is_input(op: ir.Op, channels: int) -> bool:
+    return isinstance(op, ir.Input) and len(op.scale) == channels
 
 
 def _is_hadamard(op: ir.Conv) -> bool:
