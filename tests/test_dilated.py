@@ -1,6 +1,7 @@
 """The default head, and the task-aligned objective that it learns by."""
 
 import math
+import shutil
 
 import numpy as np
 import pytest
@@ -121,3 +122,17 @@ def test_it_compiles_for_grids_that_it_was_not_trained_on(model, grid, target, t
     with hcompile.load(hcompile.compile_head(model, target, tmp_path / "head", grid=grid).folder) as head:
         wanted = load_head(read_checkpoint(model), head.program.manifest.settings).requires_grad_(False)
         assert max(reference.errors(head(features), [each.numpy() for each in wanted(torch.tensor(features))])) < 0.1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", ["c", "qonnx"])
+def test_other_targets_equal_onnx_bit_for_bit(model, labelled, target, tmp_path):
+    if target == "c" and not shutil.which("cc"):
+        pytest.skip("cc is not installed")
+    features = np.load(labelled["features"])[:8, :, 4:7, 3:8]
+    onnx = hcompile.compile_head(model, "onnx-int8", tmp_path / "onnx", calib=features).folder
+    with (
+        hcompile.load(onnx) as first,
+        hcompile.load(hcompile.compile_head(onnx, target, tmp_path / "b").folder) as second,
+    ):
+        assert all(map(np.array_equal, first(features[:1]), second(features[:1])))
