@@ -16,6 +16,7 @@ from hcompile.runtime.artifact import read_artifact
 
 STAGES = ("input", "other passes over all channels", "squares", "matrices", "passes over the outputs")
 RUNS = 20
+WITH_BODIES = ("Scan", "If")  # whose nodes are listed too
 
 
 def stages(graph):
@@ -49,7 +50,7 @@ def profile(folder, features):
         events = json.loads(Path(session.end_profiling()).read_text())
     durations = collections.defaultdict(list)
     for event in events:
-        if event["name"].endswith("_kernel_time") and event["args"]["op_name"] != "Scan":  # its body is listed too
+        if event["name"].endswith("_kernel_time") and event["args"]["op_name"] not in WITH_BODIES:
             durations[event["name"]].append(event["dur"])
     # The profiler's own time is in every node's, and is nearly all of the quickest one's.
     overhead = min(np.median(each) for each in durations.values())

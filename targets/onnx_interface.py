@@ -44,6 +44,9 @@ class Interface:
     def write(self, nodes: OnnxBuilder, name: str, parts: list[str]) -> None:
         """An output, from its parts' float32 rows."""
         spec, shape = self.specs[name], self.outputs[name]
+        if len(parts) > 1 and (spec.shape, spec.channels_first, spec.dtype) == ((1, *shape), False, "float32"):
+            nodes("Concat", *parts, axis=1, name=spec.name)  # a Reshape after it would be one more copy
+            return
         y = nodes("Concat", *parts, axis=1) if len(parts) > 1 else parts[0]
         if spec.channels_first and math.prod(shape) > max(shape):
             y = nodes("Transpose", y, perm=[0, 2, 1])

@@ -42,7 +42,8 @@ def build_model(graph: FloatGraph) -> onnx.ModelProto:
         tensors.append(settled(nodes, y) if y.remade and len(readers[value]) > 1 else y)
     for nodes.scope, (values, _) in graph.outputs.items():
         parts = [real(nodes, arranged(nodes, tensors[x], as_rows=True)) for x in values]
-        interface.write(nodes, nodes.scope, parts)
+        rows = ints(0, -1, *outputs[nodes.scope][1:])
+        interface.write(nodes, nodes.scope, [nodes("Reshape", part, rows) for part in parts])
     return interface.model(nodes)
 
 
