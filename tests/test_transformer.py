@@ -94,7 +94,7 @@ def _capped(q, k, v):
 KINDS = {
     "plain": ({}, 2),
     "massive token": ({"loudness": 3000}, 2),
-    "bias and mask": ({"attend": _with_bias}, 0),
+    "bias and mask": pytest.param({"attend": _with_bias}, 0, marks=slow),
     "post-norm": pytest.param({"post_norm": True, "activation": F.relu}, 2, marks=slow),
     "no rotation fits": pytest.param({"width": 21, "heads": 3, "activation": F.silu}, 2, marks=slow),
     "capped scores": pytest.param({"attend": _capped, "activation": lambda x: F.relu(x) ** 2}, 0, marks=slow),
@@ -109,6 +109,7 @@ def test_a_transformer_keeps_its_outputs(options, patterns):
     assert fused(network.graph) == patterns
 
 
+@slow
 def test_most_products_are_of_bytes_and_narrower_weights_are_honoured():
     for bits, tolerated in ((8, 0.03), (4, 0.3)):
         network, error, _ = quantized(shaken(Vit), side=16, weight_bits=bits)
