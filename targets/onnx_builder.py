@@ -91,6 +91,6 @@ def inputs_of(node: NodeProto) -> list[str]:
     return [*node.input, *(name for each in node.attribute for inner in each.g.node for name in inputs_of(inner))]
 
 
-def window_attributes(window: ir.Window) -> dict[str, Sequence[int]]:
+def window_attributes(window: ir.Window) -> dict[str, Any]:
     kernel, stride, dilation, before, after = ([int(side) for side in pair] for pair in window)
     return {"kernel_shape": kernel, "strides": stride, "dilations": dilation, "pads": before + after}

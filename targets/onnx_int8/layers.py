@@ -13,7 +13,7 @@ from hcompile.compiler.ir.ranges import Range
 from hcompile.targets.onnx_builder import ints, window_attributes
 from hcompile.targets.onnx_int8 import channels, spatial
 from hcompile.targets.onnx_int8.encoding import Encoded, as_bytes
-from hcompile.targets.onnx_int8.nodes import U8, Nodes, Selection
+from hcompile.targets.onnx_int8.nodes import F32, U8, Nodes, Selection
 
 
 def layer(nodes: Nodes, chain: list[ir.Op], x: Encoded, sums: Range, result: Range) -> Encoded | None:
@@ -51,7 +51,7 @@ def _float_rounding(chain: list[ir.Op], sums: Range, base: int) -> tuple[np.ndar
     steps = -((added + rounding.half - (np.arange(1, 256)[:, None] << rounding.shift)) // divisor)
     points = np.vstack([sums.low, sums.high, steps - 1, steps]).clip(sums.low, sums.high)
     wanted = reduce(lambda x, op: interpreter.apply(op, [x]), chain, points) - base
-    scale = np.float32(gain / 2**rounding.shift * (1 + 2.0**-23))  # a hair too large, so that ties go up
+    scale = (gain / 2**rounding.shift * (1 + 2.0**-23)).astype(F32)  # a hair too large, so that ties go up
     if not gain.all():  # such a channel is a constant: a bias so large that the sums do not count
         bias, scale = np.where(gain, bias, wanted[0] << 22), np.where(gain, scale, np.float32(2.0**-22))
     found = np.rint(np.float32(points + bias) * scale).clip(0, 255)

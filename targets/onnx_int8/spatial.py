@@ -31,7 +31,8 @@ def windows(nodes: Nodes, window: ir.Window, x: Encoded) -> Encoded:
     """The channels of each of the window's taps, side by side."""
     if window == ir.Window((1, 1)):
         return x
-    index = _locations(*window.taps(x.grid), x.grid)
+    rows, columns = window.taps(x.grid)
+    index = _locations(rows, columns, x.grid)
     low, high = np.tile(x.range.low, window.size), np.tile(x.range.high, window.size)
     if index.min() < 0:
         low, high = np.minimum(low, 0), np.maximum(high, 0)
