@@ -66,11 +66,11 @@ def _exact_shares(op: ir.Conv, x: Range, most: int) -> list[np.ndarray] | None:
 def _in_float32(
     nodes: Nodes, op: ir.Conv, shares: list[np.ndarray], x: Encoded, result: Range, wanted: Wanted
 ) -> Encoded:
-    attributes = window_attributes(op.window) | {"group": op.groups}
+    attributes = window_attributes(op.window)
 
     def sums(weight: np.ndarray) -> str:
         kernels = (replace(op, weight=weight).kernels.transpose(0, 3, 1, 2) * (x.step / wanted.step)).astype(F32)
-        y = nodes.channels_first(x.name, lambda maps: nodes("Conv", maps, kernels, **attributes))
+        y = nodes.channels_first(x.name, lambda maps: nodes("Conv", maps, kernels, group=op.groups, **attributes))
         # The optimiser would move a gain into the weights, where the sums need not be exact. It stops at a Reshape.
         return nodes("Reshape", y, ints(-1, *op.window.output_grid(x.grid), len(op.bias)))
 
