@@ -55,8 +55,8 @@ class BatchNormed(nn.Module):
     def folded(self) -> tuple[Tensor, Tensor]:
         norm = self.norm
         assert norm.running_mean is not None and norm.running_var is not None
-        statistics = norm.running_mean, norm.running_var, norm.eps
-        return nn.utils.fuse_conv_bn_weights(*self._weights(), *statistics, norm.weight, norm.bias)
+        (weight, bias), mean, variance = self._weights(), norm.running_mean, norm.running_var
+        return nn.utils.fuse_conv_bn_weights(weight, bias, mean, variance, norm.eps, norm.weight, norm.bias)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.norm(convolve(self.conv, x, *self._weights()))
