@@ -53,6 +53,8 @@ class CompiledHead:
             refuse_unused("stock_models", f"{folder} is not a Lava network")
         self.class_names = self.program.class_names
         self._runner = start(self.program.manifest.target, folder, self.program.graph, options)
+        form = self.program.input_formats[0]
+        self._usual_peaks = None if form.max_exponent else form.usual_peaks()
         self._closed = False
 
     @cached_property
@@ -76,10 +78,18 @@ class CompiledHead:
         with_extremes = getattr(self._runner, "with_extremes", None)
         if with_extremes and len(inputs) == 1 and inputs[0].dtype == np.float32:
             outputs, extremes = with_extremes(inputs[0])
-            _check_range(program, inputs, names, extremes)
+            if not self._is_usual(extremes):
+                _check_range(program, inputs, names, extremes)
             return outputs
         _check_range(program, inputs, names)
         return self._runner(*inputs)
+
+    def _is_usual(self, extremes: np.ndarray) -> bool:
+        """Settles most calls in a few steps. The whole check takes a tenth as long as a small network."""
+        if len(extremes) > 1 or not self._usual_peaks:
+            return False
+        peaks, (lower, upper) = np.abs(extremes[0]), self._usual_peaks
+        return np.count_nonzero(peaks <= upper) == peaks.size and np.count_nonzero(peaks >= lower) > 0
 
     def detect(
         self, features: Any, sizes: Sequence[tuple[int, int]], names: Sequence[str] | None = None
