@@ -1,5 +1,6 @@
 """The compiler from end to end."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -13,16 +14,18 @@ from hcompile.compiler.passes.decisions import with_fewest_layers
 from hcompile.compiler.passes.fold import fold
 from hcompile.data.features import KEPT_IMAGES
 from hcompile.emission import advising_head_alone, emit
-from hcompile.errors import prefixed
+from hcompile.errors import InputError, prefixed
 from hcompile.job import CompileJob, ModelLike, prepare
 from hcompile.job.base import BackboneJob, FloatModel, Maps
-from hcompile.quantize.check import checked_errors
+from hcompile.quantize.check import CHOSEN_MARGIN, checked_errors
 from hcompile.quantize.heads import lowered_head
 from hcompile.quantize.network import QuantizedNetwork, join, quantize_network
+from hcompile.quantize.network.check import BROKEN_SHARE
 from hcompile.quantize.objective import detection_objective
 from hcompile.quantize.plan import Plan, describe_plan
 from hcompile.quantize.planner import Planner
 from hcompile.quantize.sensitivity import rounding_costs
+from hcompile.runtime.arrays import as_batch
 from hcompile.runtime.artifact import Program
 from hcompile.settings import Settings
 from hcompile.targets import is_exact
@@ -59,6 +62,9 @@ def compile_model(
             program = lower_and_check(job, planner, plan, target)  # the threshold graph
     if job.backbone:
         program = join_backbone(job, job.backbone, program, targets, progress)  # a network too, put before it
+    if target and not is_exact(target) and not program.is_head:
+        with prefixed(job.label):
+            program = check_fake_quantized(job, program, target)
     if destination:
         program = emit(program, *destination)  # a target writes its files
     return Compiled(program, job.float_model)
@@ -123,3 +129,17 @@ def join_backbone(
         errors={spec.name: float(f"{error:.3g}") for spec, error in zip(head.manifest.outputs, errors, strict=True)},
         rounding_costs=[],  # the head's own are a small part of the error
     )
+
+
+def check_fake_quantized(job: CompileJob, program: Program, target: str) -> Program:
+    """An inexact target emits that graph, so its errors are the ones to report and to hold to a limit."""
+    fake, images = program.fake_quantized, job.backbone.pixels if job.backbone else job.images
+    if fake is None or images is None:
+        return program
+    batch, errors = as_batch([images[0]]), dict(program.manifest.errors)
+    exact, found = job.float_model(*batch), program.graph.as_specified(fake(program.graph.as_maps(batch)))
+    for name, wanted, error in zip(list(errors), exact, rms_errors(exact, found), strict=True):
+        if not error <= math.hypot(BROKEN_SHARE * wanted.std(), CHOSEN_MARGIN * errors[name]):
+            raise InputError(f"in {target} its {name} would be off by {error:.2g}; choose onnx-int8")
+        errors[name] = float(f"{error:.3g}")
+    return program.with_manifest(errors=errors)

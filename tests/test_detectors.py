@@ -78,6 +78,16 @@ def test_a_loaded_network_takes_its_own_input_and_gives_its_own_output(target):
             np.testing.assert_array_equal(model(form)[0], found)
 
 
+def test_an_inexact_target_reports_its_own_error_and_is_refused_if_it_is_broken(monkeypatch):
+    manifest = hcompile.compile_head("model.onnx", "onnx-qdq", "qdq", calib="calib.npy").program.manifest
+    x = np.load("calib.npy")[:1]
+    error = np.sqrt(np.mean((run_onnx("qdq/model.onnx", x)[0] - run_onnx("model.onnx", x)[0]) ** 2))
+    assert manifest.errors == {"maps": pytest.approx(error, rel=0.1)}
+    monkeypatch.setattr("hcompile.pipeline.rms_errors", lambda *_: [5.0])
+    with pytest.raises(InputError, match="in onnx-qdq its maps would be off by 5"):
+        hcompile.compile_head("model.onnx", "onnx-qdq", calib="calib.npy")
+
+
 def test_images_calibrate_as_the_array_made_from_them_does():
     assert Path("plain/graph.safetensors").read_bytes() == Path("detector/graph.safetensors").read_bytes()
 
