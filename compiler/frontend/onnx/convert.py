@@ -20,11 +20,10 @@ LEAST_TOLERANCE = 1e-6  # ONNX Runtime's sigmoid is no closer than this near 0
 def convert_onnx(file: OnnxFile, shapes: Mapping[Any, Sequence[int]] | None = None) -> Network:
     """`shapes` has one image's, by an input's name or position, for the axes that the file leaves open."""
     with prefixed(file.path):
-        placeholders = [
-            Placeholder(name, shape, file.inputs[name].dtype) for name, shape in _shapes(file, shapes or {})
-        ]
-        inputs = {x.name: torch.empty(x.shape, dtype=getattr(torch, x.dtype), device="meta") for x in placeholders}
-        inputs = {name: x.float() if x.is_floating_point() else x for name, x in inputs.items()}
+        placeholders, inputs = [], {}
+        for name, shape in _shapes(file, shapes or {}):
+            placeholders.append(Placeholder(name, shape, dtype := file.inputs[name].dtype))
+            inputs[name] = torch.empty(shape, dtype=torch.uint8 if dtype == "uint8" else torch.float32, device="meta")
         recorder, results = record(file.model, inputs, list(file.outputs))
         returned = [([name], recorder.name_of(x)) for name, x in zip(file.outputs, results, strict=True)]
         graph, specs = convert_network(Exported(Listing(placeholders, recorder.calls, returned), recorder.constants))

@@ -112,7 +112,7 @@ def _stop_at(graph: onnx.GraphProto, names: Sequence[str]) -> None:
     ends = [own.get(name) or helper.make_empty_tensor_value_info(name) for name in dict.fromkeys(names)]
     kept = onnx.GraphProto(node=needed_nodes(graph.node, names), output=ends)
     for field in ("node", "output"):
-        graph.ClearField(field)  # type: ignore[arg-type]
+        graph.ClearField(field)
     graph.MergeFrom(kept)
 
 

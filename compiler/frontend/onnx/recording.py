@@ -97,7 +97,7 @@ def _run(
                 branch = node.get("then_branch" if node.number("condition", None, 0) else "else_branch")
                 results = _run(branch, values, [each.name for each in branch.output], opset, recorder)
             else:
-                results = _apply(node)
+                results = list(_apply(node))
         except (Unsupported, RuntimeError, LookupError, ValueError, TypeError, ArithmeticError) as error:
             cause = " ".join(str(error).split()) if isinstance(error, Unsupported | RuntimeError) else repr(error)
             raise InputError(f"cannot compile {proto.op_type} at {label}: {cause}") from error
@@ -148,6 +148,6 @@ def _folded(node: Node) -> Sequence[np.ndarray]:
     if any(math.prod(x.dim_value for x in each.tensor_type.shape.dim) > MAX_CONSTANT for each in inferred.values()):
         raise Unsupported(f"a computed constant may have {MAX_CONSTANT:,} elements")
     # As a graph, since the evaluator runs a lone node at the newest opset.
-    ends = (list(map(onnx.helper.make_empty_tensor_value_info, names)) for names in (given, proto.output))
-    evaluator = ReferenceEvaluator(onnx.helper.make_graph([proto], "constant", *ends), {"": node.opset})
+    inputs, outputs = (list(map(onnx.helper.make_empty_tensor_value_info, x)) for x in (given, proto.output))
+    evaluator = ReferenceEvaluator(onnx.helper.make_graph([proto], "constant", inputs, outputs), {"": node.opset})
     return [np.asarray(each) for each in evaluator.run(None, given)]

@@ -1,7 +1,7 @@
 """ONNX's ops that read a neighbourhood, in torch's."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -12,7 +12,7 @@ from hcompile.compiler.frontend.exported.calls import MAX_ELEMENTS, Unsupported
 from hcompile.compiler.frontend.onnx.nodes import Node
 
 PADDING_MODES = {"reflect": "reflect", "edge": "replicate", "wrap": "circular"}
-ROUNDINGS = {
+ROUNDINGS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "floor": np.floor,
     "ceil": np.ceil,
     "round_prefer_floor": lambda position: np.ceil(position - 0.5),

@@ -17,7 +17,8 @@ class Streams:
         self.network = network or load()
         self.steps, self.latency = self.network.strips.steps, self.network.latency
         self.output_names = list(dict.fromkeys(each.output for each in self.network.readouts))
-        self.input_spec, *self.output_specs = self.network.specs or [None] * (1 + len(self.output_names))
+        specs = self.network.specs or (None,) * (1 + len(self.output_names))
+        self.input_spec, self.output_specs = specs[0], specs[1:]
         maps = (len(self.network.input_format.scale), *self.network.grid)
         self.feature_shape = self.input_spec.shape[1:] if self.input_spec else maps
 
