@@ -89,7 +89,7 @@ class CompiledHead:
         if len(extremes) > 1 or not self._usual_peaks:
             return False
         peaks, (lower, upper) = np.abs(extremes[0]), self._usual_peaks
-        return np.count_nonzero(peaks <= upper) == peaks.size and np.count_nonzero(peaks >= lower) > 0
+        return bool(np.count_nonzero(peaks <= upper) == peaks.size and np.count_nonzero(peaks >= lower))
 
     def detect(
         self, features: Any, sizes: Sequence[tuple[int, int]], names: Sequence[str] | None = None
