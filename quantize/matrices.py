@@ -79,7 +79,8 @@ class Matrices:
     def rounded(self, value: ir.Value, operand: MatrixOperand) -> Weights:
         op, required = self.ops[value], self.required_scale(value)
         if isinstance(op, Trained):
-            return Weights(op.integers, op.scales * operand.scale[0], np.zeros(len(op.bias)), input_scale=required)
+            met = by_weight(op, operand.scale)[..., 0]  # one for all rows, unless each reads its own channel
+            return Weights(op.integers, op.scales * met, np.zeros(len(op.bias)), input_scale=required)
         if is_depthwise(op):
             weight, samples = op.weight * by_weight(op, operand.scale), self._samples(value, operand.scale)
             integers, scale = fitted_stencils(weight, None if self.method == "nearest" else samples)

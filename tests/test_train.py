@@ -23,6 +23,7 @@ from hcompile.train.examples import make_decoder, open_training_set
 from hcompile.train.objectives import Fcos, giou_loss
 from hcompile.train.recipe import Recipe, learning_rate, parse_recipe
 from hcompile.train.trainer import start_bottleneck
+from hcompile.verify.verdict import widening
 
 QUICK = {"steps": 150, "learning_rate": 0.03, "weight_decay": 0.01}
 SETTINGS = Settings(grid=GRID, activation="gelu")
@@ -145,14 +146,16 @@ def test_every_head_learns_and_compiles_with_no_options(name, labelled, held_out
         wanted = load_head(read_checkpoint(trained.path), head.program.manifest.settings)(
             torch.tensor(features).float()
         )
-        assert max(reference.errors(head(features), [each.numpy() for each in wanted])) < 0.05
+        # On these easy scenes `dilated` has quality logits of 20, so its limit grows with them as `verify`'s does.
+        limits = [0.05 * (widening(float(each.std())) if name == "dilated" else 1) for each in wanted]
+        assert np.less(reference.errors(head(features), [each.numpy() for each in wanted]), limits).all()
 
 
 @pytest.mark.slow
 def test_the_command_trains_on_whole_images_and_records_its_settings(command, labelled, held_out, tmp_path):
     options = {"recipe": "published", "batch": 2, "learning_rate": 0.03, "box_units": "strides", "activation": "relu"}
     status, output, _ = command("train", *flags(labelled | options))
-    assert status == 0 and "160 steps" in output
+    assert status == 0 and "144 steps" in output  # 8 epochs of the 36 images that are not held out
     assert sorted(contents(tmp_path)) == ["model.loss.png", "model.pt"]
     recorded = read_checkpoint(tmp_path / "model.pt").settings
     assert (recorded["box_units"], recorded["activation"], tuple(recorded["grid"])) == ("strides", "relu", GRID)
