@@ -29,9 +29,13 @@ def convolve(nodes: Nodes, op: ir.Conv, x: Encoded, result: Range, wanted: Wante
         matrix = ir.Dense((), op.weight, op.bias)
         return arithmetic.dense(nodes, matrix, spatial.windows(nodes, op.window, x), result, wanted)
     taps = with_offset(nodes, spatial.windows(nodes, op.window, x), F64)
-    rows = nodes("Reshape", taps.name, ints(-1, op.window.size, groups, x.range.channels // groups))
-    rows = nodes("Reshape", nodes("Transpose", rows, perm=[2, 0, 1, 3]), ints(groups, -1, by_group.shape[2]))
-    sums = nodes("Transpose", nodes("MatMul", rows, by_group.swapaxes(1, 2).astype(F64)), perm=[1, 0, 2])
+    if groups == outputs == x.range.channels:  # the transposes below would take ten times as long
+        rows = nodes("Reshape", taps.name, ints(-1, op.window.size, groups))
+        sums = nodes("ReduceSum", nodes("Mul", rows, op.weight.T.astype(F64)), ints(1), keepdims=0)
+    else:
+        rows = nodes("Reshape", taps.name, ints(-1, op.window.size, groups, x.range.channels // groups))
+        rows = nodes("Reshape", nodes("Transpose", rows, perm=[2, 0, 1, 3]), ints(groups, -1, by_group.shape[2]))
+        sums = nodes("Transpose", nodes("MatMul", rows, by_group.swapaxes(1, 2).astype(F64)), perm=[1, 0, 2])
     return Encoded.of(nodes("Reshape", sums, ints(-1, *taps.grid, outputs)), F64, result, op.bias, taps.step)
 
 
