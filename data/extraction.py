@@ -43,7 +43,8 @@ def fill_cache(images: Features, folder: Path, progress: bool, views: int = 1) -
             for view in (index.view(row, number) for number in range(row.views))
         }
         work = {path: files[path] for path in shards.mine(list(files)) if not path.exists()}
-        faults = _compute(images, work, folder, progress and shards.is_first())
+        total = sum(shards.gather(len(work)))
+        faults = _compute(images, work, total, folder, progress and shards.is_first())
         faults = {position: fault for each in shards.gather(faults) for position, fault in each.items()}
         computed = {position for each in shards.gather([*work.values()]) for position, _ in each} - faults.keys()
         faulty = {row_path(folder, own[position]) for position in faults}
@@ -83,8 +84,8 @@ def index_for(images: Features, folder: Path, views: int) -> tuple[Index, list[i
     return index, list(rows), faults
 
 
-def _compute(images: Features, work: Work, folder: Path, progress: bool) -> dict[int, str]:
-    """Returns the fault of each image that has one. The first few show what the rest will take."""
+def _compute(images: Features, work: Work, total: int, folder: Path, progress: bool) -> dict[int, str]:
+    """This process's share of `total` grids. Returns each image's fault. The first few show what the rest will take."""
     assert images.read_view
     faults: dict[int, str] = {}
     seconds: list[float] = []
@@ -98,7 +99,7 @@ def _compute(images: Features, work: Work, folder: Path, progress: bool) -> dict
             faults[position] = str(error)
             continue
         seconds.append(time.monotonic() - started)
-        needed = len(work) * features.nbytes
+        needed = total * features.nbytes
         if len(seconds) == 1 and needed > (free := shutil.disk_usage(folder).free):
             raise InputError(
                 f"the cache {folder} needs {_size(needed)} more, and its disk has {_size(free)} free; "
@@ -107,7 +108,7 @@ def _compute(images: Features, work: Work, folder: Path, progress: bool) -> dict
         if progress and len(seconds) == min(TIMED, len(work)):
             wait = about(len(work) * statistics.median(seconds))  # the first may be in memory, or slow to start
             with tqdm.external_write_mode():
-                say(f"Caching {len(work):,} feature grids in {folder}: {_size(needed)} of disk, and {wait}")
+                say(f"Caching {total:,} feature grids in {folder}: {_size(needed)} of disk, and {wait}")
         with replacing_file(path) as draft:
             write_array(draft, features)
     return faults

@@ -26,6 +26,7 @@ from reference import (
 from hcompile.compiler import ir
 from hcompile.compiler.ir import interpreter
 from hcompile.compiler.ir.builder import Builder
+from hcompile.compiler.passes.decompose import decompose
 from hcompile.outputs import files_in
 from hcompile.pipeline import compile_model
 from hcompile.targets.base import RunOptions
@@ -114,7 +115,7 @@ def convolutional_head():
     """A traced head with 3 x 3 convolutions, whose padding makes taps of weight 0."""
     features = features_like_a_backbone(4, modules.CHANNELS, (5, 4))
     program, _ = compile_model(modules.ready(modules.CenterNet, 4), {}, calib=features)
-    return program.graph, features[:1]
+    return decompose(program.graph), features[:1]
 
 
 def verified_mismatches(command, shared, head, column):

@@ -13,8 +13,8 @@ CALIBRATION, FEATURES = features_like_a_backbone(12, seed=1), features_like_a_ba
 # Of those that onnx-tensorrt's docs/operators.md marks as supported.
 TENSORRT_OPS = {
     *("Add", "AveragePool", "Clip", "Concat", "Conv", "DequantizeLinear", "Div", "Elu", "Erf", "Exp", "Gather"),
-    *("HardSigmoid", "LeakyRelu", "MatMul", "Max", "Min", "Mul", "Pow", "QuantizeLinear", "ReduceMean", "Relu"),
-    *("Reshape", "Resize", "Round", "Sigmoid", "Slice", "Softplus", "Sqrt", "Sub", "Tanh", "Transpose"),
+    *("HardSigmoid", "LeakyRelu", "MatMul", "Max", "MaxPool", "Min", "Mul", "Pow", "QuantizeLinear", "ReduceMean"),
+    *("Relu", "Reshape", "Resize", "Round", "Sigmoid", "Slice", "Softplus", "Sqrt", "Sub", "Tanh", "Transpose"),
 }
 
 
@@ -39,7 +39,9 @@ def assert_within_tensorrts_rules(path):
             scale, zero = (constants[name] for name in node.input[1:])
             assert zero.dtype == np.int8 and not zero.any() and (scale > 0).all()
             assert scale.ndim == 0 or node.input[0] in constants
-        assert node.op_type != "Conv" or makers[node.input[1]] == "DequantizeLinear"
+        if node.op_type == "Conv" and makers.get(node.input[1]) != "DequantizeLinear":
+            # Only a depthwise one stays in float, and then its input does too.
+            assert constants[node.input[1]].shape[1] == 1 and makers.get(node.input[0]) != "DequantizeLinear"
     return [makers.get(node.input[0]) == "DequantizeLinear" for node in graph.node if node.op_type == "Conv"]
 
 

@@ -80,7 +80,7 @@ def test_no_option_skips_the_check(model, tmp_path, options, monkeypatch):
         doubled = tuple(part._replace(scale=2 * part.scale) for part in graph.outputs["box_logs"])
         return replace(graph, outputs=graph.outputs | {"box_logs": doubled})
 
-    monkeypatch.setattr("hcompile.pipeline.lower", damaged)
+    monkeypatch.setattr("hcompile.quantize.heads.lower", damaged)
     with pytest.raises(hcompile.InputError, match="its box_logs would be off by"):
         compiled(model, tmp_path, calib=CALIBRATION, **options)
 

@@ -233,8 +233,7 @@ def test_one_renamed_training_image_among_others_is_found_until_it_is_removed(pr
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("method", "count"), [("tuned", 60), ("joint", 40)])
-def test_pruning_keeps_the_record_and_adds_what_it_tuned_on(method, count, labelled, tmp_path, monkeypatch):
-    monkeypatch.setattr("hcompile.train.sparsity.STEPS_A_LEVEL", 5)
+def test_pruning_keeps_the_record_and_adds_what_it_tuned_on(method, count, labelled, tmp_path):
     unseen, path = write_labelled(tmp_path, seed=1), hcompile.fit_head(tmp_path / "model.pt", **labelled).path
     pruned = hcompile.prune_head(path, **unseen, method=method, keep=0.7).path
     record = read_checkpoint(pruned)

@@ -1,5 +1,6 @@
 """The advice in a message works when it is followed. test_provenance.py and test_unused_options.py follow more."""
 
+import re
 import shutil
 from pathlib import Path
 
@@ -75,7 +76,8 @@ def run(tiny, command, tmp_path):
 )
 def test_the_advice_leads_to_a_result(run, before, mistake, advice, remedy):
     assert not before or run(before)[0] == 0
-    assert advice in refusal(run(mistake))
+    status, output, error = run(mistake)
+    assert advice in refusal((status, re.sub(r"^Training on .*\n", "", output), error))
     assert {run(line)[0] for line in remedy.split("; ")} == {0}
 
 
