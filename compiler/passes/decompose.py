@@ -3,15 +3,11 @@
 import itertools
 from collections.abc import Collection
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from hcompile.compiler import ir
 from hcompile.compiler.ir.builder import Builder
-
-if TYPE_CHECKING:
-    from hcompile.compiler.ir.floatgraph import FloatBuilder
 
 DECOMPOSABLE = (ir.Conv, ir.MaxPool, ir.ReduceMax)
 
@@ -37,14 +33,14 @@ def _decomposed(new: Builder, op: ir.Conv | ir.MaxPool | ir.ReduceMax) -> ir.Val
     grid = new.ranges[x].grid
     assert grid
     if isinstance(op, ir.Conv):
-        return shifted_products(new, op, grid)
+        return _shifted_products(new, op, grid)
     rows, columns = op.window.inner_taps(grid)
     x = new.maximum(*(_shifted(new, x, grid, each, np.arange(grid[1])) for each in rows))
     height = rows.shape[1]
     return new.maximum(*(_shifted(new, x, (height, grid[1]), np.arange(height), each) for each in columns))
 
 
-def shifted_products(new: "Builder | FloatBuilder", op: ir.Conv, grid: ir.Grid) -> ir.Value:
+def _shifted_products(new: Builder, op: ir.Conv, grid: ir.Grid) -> ir.Value:
     """A convolution as a weighted sum of shifted copies of its input, which lies on `grid`."""
     outputs = len(op.bias)
     by_tap = op.weight.reshape(outputs, op.window.size, -1)
@@ -60,9 +56,7 @@ def shifted_products(new: "Builder | FloatBuilder", op: ir.Conv, grid: ir.Grid) 
     return new.add(ir.Dense((new.concat(shifted),), matrix.reshape(outputs, -1), op.bias))
 
 
-def _shifted(
-    new: "Builder | FloatBuilder", x: ir.Value, grid: ir.Grid, rows: np.ndarray, columns: np.ndarray
-) -> ir.Value:
+def _shifted(new: Builder, x: ir.Value, grid: ir.Grid, rows: np.ndarray, columns: np.ndarray) -> ir.Value:
     if np.array_equal(rows, np.arange(grid[0])) and np.array_equal(columns, np.arange(grid[1])):
         return x
     return new.add(ir.Resample((x,), *ir.copying_taps(rows, grid[0]), *ir.copying_taps(columns, grid[1])))
