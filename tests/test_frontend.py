@@ -575,19 +575,18 @@ def test_the_check_of_a_large_head_passes_it_and_still_finds_a_fault(block, monk
 
 
 READ_A_LARGE_HEAD = """
-import resource, sys
+import sys
 from modules import Cofiber
 from reference import make_state
-from hcompile.compiler.frontend.exported import spatial
 from hcompile.compiler.frontend.head import read_head
 channels, grid = map(int, sys.argv[1:])
 read_head(Cofiber(make_state("box32", channels, 80)), {"grid": grid, "channels": channels}).on_grid(None)
-print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
+print(open("/proc/self/status").read().split("VmHWM:")[1].split()[0])  # ru_maxrss would start at pytest's own peak
 """
 
 
 @slow
-@pytest.mark.skipif(sys.platform != "linux", reason="ru_maxrss counts KiB on Linux")
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 def test_a_wide_head_on_a_large_grid_is_read_in_little_memory():
     command = [sys.executable, "-c", READ_A_LARGE_HEAD, "1536", "128"]
     assert int(subprocess.check_output(command, cwd=Path(__file__).parent)) < 1.2 * 2**20
