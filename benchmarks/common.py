@@ -4,8 +4,10 @@ import argparse
 import os
 import platform
 import re
+import subprocess
 import sys
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,6 +15,15 @@ DOCS = Path(__file__).resolve().parents[1] / "docs"
 KINDS = ("prototype", "cofiber_linear", "linear", "box32", "box32_pruned", "dim20")
 COCO_HEADS = tuple(f"{size}/{kind}" for size in ("small", "base") for kind in KINDS)
 HEADS = (*COCO_HEADS, "small/aquarium_box32")
+# Linux starts a child's peak memory at its parent's, so a measured command is the child of this small program.
+LAUNCHER = """
+import resource, subprocess, sys, time
+start = time.perf_counter()
+status = subprocess.call(sys.argv[1:], stdout=subprocess.DEVNULL)
+usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+print(time.perf_counter() - start, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024)
+sys.exit(status)
+"""
 
 
 def make_parser(description):
@@ -44,13 +55,28 @@ def annotations(arguments, head, split):
     return arguments.data / f"data/coco/instances_{split}.json"
 
 
+class Usage(NamedTuple):
+    seconds: float
+    cpu_seconds: float
+    peak_mb: float
+
+
+def run_python(*words):
+    """In a process of its own, and what that used."""
+    command = [sys.executable, "-S", "-c", LAUNCHER, sys.executable, *map(str, words)]
+    run = subprocess.run(command, stdout=subprocess.PIPE, text=True)
+    if run.returncode:
+        raise SystemExit(f"failed: python {' '.join(map(str, words))}")
+    return Usage(*map(float, run.stdout.split()))
+
+
 def run_hcompile(*words):
-    """In a process of its own. Its CPU seconds and its peak memory in MB."""
-    command = [sys.executable, "-m", "hcompile", *words]
-    _, status, usage = os.wait4(os.posix_spawn(sys.executable, command, os.environ), 0)
-    if status:
-        raise SystemExit(f"hcompile failed on {words[0]}")
-    return usage.ru_utime + usage.ru_stime, usage.ru_maxrss >> 10
+    return run_python("-m", "hcompile", *words)
+
+
+def peak_mb():
+    """Of this process. getrusage would count its parent's too."""
+    return int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) / 1024
 
 
 def hardware():

@@ -7,7 +7,6 @@ import multiprocessing
 import os
 import re
 import shutil
-import subprocess
 import sys
 import tempfile
 import time
@@ -15,7 +14,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
-from common import annotations, checkpoint, features, hardware, make_parser, publish
+from common import annotations, checkpoint, features, hardware, make_parser, peak_mb, publish, run_hcompile
 
 import hcompile
 
@@ -130,22 +129,17 @@ CALLS = {
 
 
 def time_call(arguments, name, scale):
-    """In a fresh process. Its peak memory is read from /proc, since getrusage counts that of its parent too."""
+    """In a fresh process."""
     call = CALLS[name](scale) if name in CALLS else function_of(*commands(arguments, scale)[name])
     start = arguments.clock()
     call()
     seconds = arguments.clock() - start
-    return seconds, int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) / 1024
+    return seconds, peak_mb()
 
 
 def time_command(arguments, *words):
-    start = time.perf_counter()
-    with subprocess.Popen([sys.executable, "-m", "hcompile", *map(str, words)], stdout=subprocess.DEVNULL) as process:
-        _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        raise SystemExit(f"hcompile {words[0]} failed")
-    seconds = time.perf_counter() - start if arguments.clock is time.perf_counter else usage.ru_utime + usage.ru_stime
-    return seconds, usage.ru_maxrss / 1024
+    usage = run_hcompile(*words)
+    return usage.seconds if arguments.clock is time.perf_counter else usage.cpu_seconds, usage.peak_mb
 
 
 def elsewhere(function, *values):

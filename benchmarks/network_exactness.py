@@ -43,7 +43,7 @@ def mismatches(folder, images, wanted, **options):
 
 
 def measure(arguments, name, scratch):
-    seconds, megabytes = compile_for_lava(arguments, name, scratch / "lava")
+    _, seconds, megabytes = compile_for_lava(arguments, name, scratch / "lava")
     program, network = read_artifact(scratch / "lava"), read_network(scratch / "lava")
     steps, layout = msgspec.to_builtins(program.manifest.preprocessing), lay_out(network)
     paths = sorted((arguments.data / "data/coco/val").iterdir())[: arguments.images]
@@ -56,7 +56,7 @@ def measure(arguments, name, scratch):
     stock = mismatches(scratch / "lava", sample, wanted, stock_models=True) if len(sample) else "not run"
     sizes = (f"{x:,}" for x in (layout.steps, layout.neurons, layout.synapses, layout.chips))
     bits = max(layer.bits for layer in network.layers)
-    return [name, steps["size"][0], *counts, stock, *sizes, bits, f"{seconds:.0f} s, {megabytes:,} MB"]
+    return [name, steps["size"][0], *counts, stock, *sizes, bits, f"{seconds:.0f} s, {megabytes:,.0f} MB"]
 
 
 def main():

@@ -1,11 +1,7 @@
 """The float and ONNX columns of `hcompile verify`, beside a plain script, on the val images repeated."""
 
 import json
-import os
-import subprocess
-import sys
 import tempfile
-import time
 from pathlib import Path
 
 import common
@@ -40,15 +36,6 @@ def write_repeated(arguments, folder):
     return shape
 
 
-def timed(*command):
-    """Wall seconds, CPU seconds and peak GB of a Python command."""
-    start = time.perf_counter()
-    with subprocess.Popen([sys.executable, *map(str, command)], stdout=subprocess.DEVNULL) as process:
-        _, status, usage = os.wait4(process.pid, 0)
-    assert status == 0, f"{command} failed"
-    return time.perf_counter() - start, usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024 / 1e9
-
-
 def main():
     parser = common.make_parser(__doc__)
     parser.add_argument("--images", type=int, default=5000)
@@ -59,13 +46,11 @@ def main():
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         shape, head, labels = write_repeated(arguments, folder), folder / "head", folder / "labels.json"
-        timed(
-            "-m", "hcompile", checkpoint, "--target=onnx-int8", "--activation=gelu", "--calib", calibration, "-o", head
-        )
+        common.run_hcompile(checkpoint, "--target=onnx-int8", "--activation=gelu", "--calib", calibration, "-o", head)
         data = ["--annotations", labels, "--features", folder / "cache"]
-        ours = timed("-m", "hcompile", "verify", head, *data, "--heads=float,onnx", "-o", folder / "parity")
+        ours = common.run_hcompile("verify", head, *data, "--heads=float,onnx", "-o", folder / "parity")
         script = Path(__file__).with_name("verify_plainly.py")
-        plain = timed(script, checkpoint, head, features, labels, folder / "plain.json")
+        plain = common.run_python(script, checkpoint, head, features, labels, folder / "plain.json")
         our_maps = {
             name: own["mAP"] for name, own in json.loads((folder / "parity/report.json").read_text())["heads"].items()
         }
@@ -74,7 +59,13 @@ def main():
     rows = [["", "seconds", "CPU seconds", "peak GB", "float mAP %", "ONNX mAP %"]]
     for title, (wall, cpu, peak), maps in (("`hcompile verify`", ours, our_maps), ("plain script", plain, plain_maps)):
         rows.append(
-            [title, f"{wall:.0f}", f"{cpu:.0f}", f"{peak:.2f}", *(f"{100 * each:.4f}" for each in maps.values())]
+            [
+                title,
+                f"{wall:.0f}",
+                f"{cpu:.0f}",
+                f"{peak * 2**20 / 1e9:.2f}",
+                *(f"{100 * each:.4f}" for each in maps.values()),
+            ]
         )
     rows.append(["ratio", *(f"{a / b:.2f}" for a, b in zip(ours, plain, strict=True)), "", ""])
     note = f"`{arguments.head}` on {arguments.images:,} images of {' x '.join(map(str, shape))}; {common.hardware()}."

@@ -3,7 +3,6 @@
 Writes docs/results/vit.md. Each run takes one backbone, so that the peak of memory is that backbone's.
 """
 
-import resource
 import tempfile
 import time
 from dataclasses import replace
@@ -90,7 +89,7 @@ def main():
     with tempfile.TemporaryDirectory() as folder, torch.no_grad():
         start = time.process_time()
         library = compiled(module, calibration, Path(folder))
-        seconds, memory = time.process_time() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+        seconds, memory = time.process_time() - start, common.peak_mb() / 1024
         features = {}
         for name in sets:
             images = pixels(arguments.data / FOLDERS[name], case.images, side).astype(np.float32)
