@@ -5,7 +5,6 @@ from contextlib import AbstractContextManager
 
 from torch import Tensor, nn
 
-from hcompile.compiler.ir.expression import ACTIVATIONS
 from hcompile.heads.base import BuiltInHead, Layout, Outputs, as_rows, logit
 from hcompile.heads.folding import BatchNormed, Standardised, normalised
 from hcompile.settings import Settings
@@ -27,7 +26,8 @@ class Block(nn.Module):
 class Dilated(BuiltInHead):
     """Its centerness is the quality of the box. Classes read only the deepest block, which knows what things are."""
 
-    ACTIVATION, ANY_GRID, WIDE = "relu", True, ("classify.",)
+    LAYOUT = Layout(bands=1, norm=False, hidden=64, variant="dilated")
+    ANY_GRID, WIDE = True, ("classify.",)
 
     def __init__(self, layout: Layout, channels: int, classes: int, settings: Settings) -> None:
         super().__init__(layout, channels, classes, settings)
@@ -43,15 +43,10 @@ class Dilated(BuiltInHead):
             layer.weight.data *= 0.1
             layer.get_parameter("bias").data.fill_(bias)
 
-    @classmethod
-    def sizes(cls, layout: Layout, shapes: dict[str, tuple[int, ...]]) -> tuple[int, int]:
-        return shapes["stem.weight"][1], shapes["classify.weight"][0]
-
     def forward(self, features: Tensor) -> Outputs:
-        activate = ACTIVATIONS.get(self.settings.activation or self.ACTIVATION, lambda x: x)
-        x = activate(self.stem(features))
+        x = self.activate(self.stem(features))
         for block in self.tower:
-            x = x + activate(block(x))
+            x = x + self.activate(block(x))
         classes = self.classify(features[:, self.deepest :])
         return as_rows(classes), as_rows(self.boxes(x)), as_rows(self.quality(x))[..., 0]
 

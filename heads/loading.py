@@ -10,7 +10,8 @@ from hcompile.compiler.frontend.roles import assign_roles
 from hcompile.errors import InputError, prefixed, reading
 from hcompile.heads.base import BuiltInHead, Layout
 from hcompile.heads.cofiber import Layers
-from hcompile.heads.models import CofiberHead, make_head, module_of
+from hcompile.heads.cofiber_family import CofiberHead
+from hcompile.heads.models import make_head
 from hcompile.settings import Settings
 
 
@@ -24,9 +25,11 @@ def load_head(checkpoint: Checkpoint, settings: Settings) -> BuiltInHead:
     if layout.is_standard:
         with prefixed(checkpoint.path):
             return _holding(assign_roles(state), settings).eval()
-    with reading(f"the tensors in {checkpoint.path}", RuntimeError, LookupError, ArithmeticError):
-        sizes = module_of(layout).sizes(layout, {name: tensor.shape for name, tensor in state.items()})
-        head = make_head(layout, *sizes, settings)
+    if not (checkpoint.program and checkpoint.class_names):
+        raise InputError(f"{checkpoint.path} lacks the program or the class names that were saved with its head")
+    with reading(f"the tensors in {checkpoint.path}", RuntimeError, LookupError, ArithmeticError, TypeError):
+        channels = checkpoint.program.listing.shape[1] or 0
+        head = make_head(layout, channels, len(checkpoint.class_names), settings)
         head.load_state_dict({name: torch.tensor(tensor) for name, tensor in state.items()})
     return head.eval()
 

@@ -1,40 +1,34 @@
-"""The built-in heads by name, and the cofiber family: a fixed function of the features, then one of each location."""
+"""The built-in heads by name."""
 
-import math
 import re
-from collections.abc import Callable, Iterator, Sequence
-from operator import attrgetter
 from typing import Any
 
 import msgspec
-import torch
-import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import nn
 
-from hcompile.compiler.ir.expression import ACTIVATIONS
 from hcompile.errors import InputError
-from hcompile.heads.base import BuiltInHead, Layout, Outputs, as_rows, logit
-from hcompile.heads.cofiber import Layer, Layers, predict, split
+from hcompile.heads.base import BuiltInHead, Layout
+from hcompile.heads.cofiber_family import Adaptive, CenterNet, CofiberHead, WithNeighbours
 from hcompile.heads.dilated import Dilated
+from hcompile.runtime.decode import Decoder
 from hcompile.settings import Settings
 
 DEFAULT_HEAD = "dilated"
-CLASS_PRIOR = 0.01
-CERTAIN = 8.0  # the centerness logit of a head that has no use for one
-SMOOTHING_WINDOWS = (1, 3, 5)  # over a grid already pooled by 2, so pools of 2, 6 and 10
 
-
-LAYOUTS = {
-    "dilated": Layout(bands=1, norm=False, hidden=64, variant="dilated"),
+SMALL = {
+    "dilated": Dilated.LAYOUT,
     "prototype": Layout(bands=1, norm=False),
     "cofiber_linear": Layout(norm=False),
     "linear": Layout(),
     "box32": Layout(hidden=32),
     **{f"dim{width}": Layout(bottleneck=width, hidden=16) for width in (20, 15, 10, 5)},
     "scale5": Layout(bands=5),
-    "adaptive": Layout(variant="adaptive"),
-    "centernet": Layout(variant="centernet"),
+    "adaptive": Adaptive.LAYOUT,
+    "centernet": CenterNet.LAYOUT,
 }
+MODULES: list[type[BuiltInHead]] = [Dilated, Adaptive, CenterNet]
+VARIANTS = {str(each.LAYOUT.variant): each for each in MODULES}
+LAYOUTS = SMALL | {name: each.LAYOUT for name, each in VARIANTS.items()}
 
 
 def find_layout(name: str) -> Layout:
@@ -48,8 +42,9 @@ def find_layout(name: str) -> Layout:
 def settings_for(layout: Layout, settings: Settings) -> Settings:
     if settings.bands not in (None, layout.bands):
         raise InputError(f"this head has {layout.bands} bands, not {settings.bands}")
-    activation = settings.activation or module_of(layout).ACTIVATION
-    return msgspec.structs.replace(settings, activation=activation if layout.hidden else None)
+    module = module_of(layout)
+    activation = (settings.activation or module.ACTIVATION) if layout.hidden else None
+    return msgspec.structs.replace(settings, activation=activation, box_form=module.BOX_FORM)
 
 
 def count_parameters(module: nn.Module) -> int:
@@ -57,8 +52,9 @@ def count_parameters(module: nn.Module) -> int:
 
 
 def module_of(layout: Layout) -> type[BuiltInHead]:
-    variants: dict[str | None, type[BuiltInHead]] = {"adaptive": Adaptive, "centernet": CenterNet, "dilated": Dilated}
-    return variants.get(layout.variant, WithNeighbours if layout.neighbours else CofiberHead)
+    if layout.variant:
+        return VARIANTS[layout.variant]
+    return CofiberHead if layout.is_standard else WithNeighbours
 
 
 def make_head(layout: Layout, channels: int, classes: int, settings: Settings) -> Any:
@@ -67,154 +63,6 @@ def make_head(layout: Layout, channels: int, classes: int, settings: Settings) -
     return module_of(layout)(layout, channels, classes, settings)
 
 
-def window_mean(grid: Tensor, size: int) -> Tensor:
-    return F.avg_pool2d(F.pad(grid, (size // 2,) * 4, mode="replicate"), size, stride=1) if size > 1 else grid
-
-
-class CofiberHead(BuiltInHead):
-    """Its state dict has the names of the published heads. It is its own forward pass's `Ops`."""
-
-    WIDE = ("cls_", "ctr_", "reg_weight", "reg_hidden.", "project.")
-
-    def __init__(self, layout: Layout, channels: int, classes: int, settings: Settings) -> None:
-        super().__init__(layout, channels, classes, settings)
-        width = layout.bottleneck or channels * layout.inputs_a_channel
-        gains = layout.bands if layout.norm and not layout.neighbours else 0
-        self.scale_norms = nn.ModuleList(nn.LayerNorm(channels) for _ in range(gains))
-        if layout.bottleneck:
-            self.project = nn.Linear(channels, width, bias=False)
-        self.cls_weight, self.cls_bias = _parameters(classes, width, logit(CLASS_PRIOR))
-        self.ctr_weight, self.ctr_bias = _parameters(1, width, 0)
-        # Boxes start at two strides in every direction, or four where one band has to serve every size.
-        units = [settings.stride * 2**band if settings.box_units == "pixels" else 1 for band in range(layout.bands)]
-        logs = torch.tensor(units).mul(2 if layout.bands > 1 else 4).log()
-        if layout.hidden:
-            self.reg_hidden, self.reg_out = nn.Linear(width, layout.hidden), nn.Linear(layout.hidden, 4)
-            self.reg_out.weight, self.reg_out.bias = _parameters(4, layout.hidden, float(logs[0]))
-        else:
-            self.reg_weight, self.reg_bias = _parameters(4, width, float(logs[0]))
-        self.scale_params = nn.Parameter(logs / logs[0]) if layout.bands > 1 else None
-
-    @classmethod
-    def sizes(cls, layout: Layout, shapes: dict[str, tuple[int, ...]]) -> tuple[int, int]:
-        classes, width = shapes["cls_weight"]
-        return width // layout.inputs_a_channel, classes
-
-    def forward(self, features: Tensor) -> Outputs:
-        return self.predict(self.inputs(features))
-
-    def inputs(self, features: Tensor) -> list[Tensor]:
-        """For each band, [N, locations, width]. No parameter takes part, so training computes this once."""
-        return [self.normalized(as_rows(band)) for band in split(self, features, self.layout.bands)]
-
-    def normalized(self, rows: Tensor) -> Tensor:
-        return F.layer_norm(rows, rows.shape[-1:], eps=self.settings.norm_eps) if self.layout.norm else rows
-
-    def predict(self, inputs: Sequence[Tensor]) -> Outputs:
-        """From any of each band's locations."""
-        classes, boxes, centerness = (torch.cat(x, 1) for x in zip(*predict(self, inputs, self.layers), strict=True))
-        return classes, boxes, centerness[..., 0]
-
-    @property
-    def layers(self) -> Layers:
-        def layer(stem: str) -> Layer:
-            return Layer(stem, *attrgetter(f"{stem}weight", f"{stem}bias")(self))
-
-        boxes, hidden = (layer("reg_out."), layer("reg_hidden.")) if self.layout.hidden else (layer("reg_"), None)
-        project = layer("project.") if self.layout.bottleneck else None
-        norms = [layer(f"scale_norms.{band}.") for band in range(len(self.scale_norms))]
-        return Layers(layer("cls_"), boxes, layer("ctr_"), hidden, project, norms, self.scale_params)
-
-    def pool(self, x: Tensor) -> Tensor:
-        return F.avg_pool2d(x, 2)
-
-    def subtract_upsampled(self, x: Tensor, coarse: Tensor) -> Tensor:
-        return x - F.interpolate(coarse, x.shape[2:], mode="bilinear", align_corners=False)
-
-    def linear(self, *layers: Layer) -> Callable[[Tensor, Layer | None], Iterator[Tensor]]:
-        """One product for all. W (g x + b) = (W g) x + W b needs no gradient for the rows: a third less work."""
-        _, weights, biases = zip(*layers, strict=True)
-        weight, bias = (torch.cat(weights), torch.cat(biases)) if len(layers) > 1 else layers[0][1:]
-
-        def results(x: Tensor, norm: Layer | None) -> Iterator[Tensor]:
-            folded = (weight * norm.weight, F.linear(norm.bias, weight, bias)) if norm else (weight, bias)
-            joint = F.linear(x, *folded)
-            return iter(joint.split([len(each) for each in weights], -1) if len(layers) > 1 else [joint])
-
-        return results
-
-    def activate(self, x: Tensor) -> Tensor:
-        name = self.settings.activation or ("gelu" if self.layout.hidden else "none")
-        return ACTIVATIONS[name](x) if name in ACTIVATIONS else x
-
-    def finish_boxes(self, x: Tensor, scale: Tensor | None) -> Tensor:
-        return x if scale is None else x * scale
-
-
-class Adaptive(CofiberHead):
-    """Each band subtracts a learned mixture of three pool sizes."""
-
-    def __init__(self, layout: Layout, channels: int, classes: int, settings: Settings) -> None:
-        super().__init__(layout, channels, classes, settings)
-        self.pool_logits = nn.Parameter(torch.zeros(layout.bands - 1, len(SMOOTHING_WINDOWS)))
-
-    def forward(self, features: Tensor) -> Outputs:
-        def smooth(coarse: Tensor, band: int) -> Tensor:
-            return self.mixed([window_mean(coarse, size) for size in SMOOTHING_WINDOWS], band)
-
-        bands = split(self, features, self.layout.bands, smooth)
-        return super().predict([self.normalized(as_rows(band)) for band in bands])
-
-    def inputs(self, features: Tensor) -> list[Tensor]:
-        """Side by side, the band that each pool size would give. The shares add up to 1, so these mix alike."""
-
-        def bands(size: int) -> Iterator[Tensor]:
-            return split(self, features, self.layout.bands, lambda coarse, _: window_mean(coarse, size))
-
-        *mixable, last = zip(*map(bands, SMOOTHING_WINDOWS), strict=True)
-        return [*(torch.cat([as_rows(each) for each in band], 2) for band in mixable), as_rows(last[0])]
-
-    def predict(self, inputs: Sequence[Tensor]) -> Outputs:
-        mixed = [self.mixed(rows.chunk(len(SMOOTHING_WINDOWS), 2), band) for band, rows in enumerate(inputs[:-1])]
-        return super().predict([self.normalized(rows) for rows in (*mixed, inputs[-1])])
-
-    def mixed(self, terms: Sequence[Tensor], band: int) -> Tensor:
-        shares = self.pool_logits[band].softmax(0)
-        return sum((term * shares[k] for k, term in enumerate(terms[1:], start=1)), terms[0] * shares[0])
-
-
-class CenterNet(CofiberHead):
-    """A heatmap, the log of a box's width and height, and the logit of where the location lies across each."""
-
-    def __init__(self, layout: Layout, channels: int, classes: int, settings: Settings) -> None:
-        super().__init__(layout, channels, classes, settings)
-        for name, value in (("ctr_weight", torch.zeros(1, channels)), ("ctr_bias", torch.full((1,), CERTAIN))):
-            delattr(self, name)
-            self.register_buffer(name, value, persistent=False)
-        self.reg_bias.data[:2] += math.log(2)
-        self.reg_bias.data[2:] = 0
-
-    def finish_boxes(self, x: Tensor, scale: Tensor | None) -> Tensor:
-        size, offset = super().finish_boxes(x[..., :2], scale), x[..., 2:]
-        return torch.cat([size + F.logsigmoid(offset), size + F.logsigmoid(-offset)], 2)
-
-
-class WithNeighbours(CofiberHead):
-    """Beside each location: the mean of its 3 x 3 window, and below minus above and right minus left. Edges repeat."""
-
-    def inputs(self, features: Tensor) -> list[Tensor]:
-        inputs = []
-        for band in split(self, features, self.layout.bands):
-            own = self.normalized(band.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
-            parts, padded = [own], F.pad(own, (1, 1, 1, 1), mode="replicate")
-            if "mean" in self.layout.neighbours:
-                parts.append(F.avg_pool2d(padded, 3, stride=1))
-            if "differences" in self.layout.neighbours:
-                parts.append(padded[:, :, 2:, 1:-1] - padded[:, :, :-2, 1:-1])
-                parts.append(padded[:, :, 1:-1, 2:] - padded[:, :, 1:-1, :-2])
-            inputs.append(as_rows(torch.cat(parts, 1)))
-        return inputs
-
-
-def _parameters(rows: int, columns: int, bias: float) -> tuple[nn.Parameter, nn.Parameter]:
-    return nn.Parameter(torch.randn(rows, columns) * 0.1 / columns**0.5), nn.Parameter(torch.full((rows,), float(bias)))
+def decoder_for(layout: Layout, settings: Settings) -> Decoder:
+    assert settings.grid
+    return Decoder(msgspec.structs.asdict(settings), module_of(layout).bands(layout, settings.grid))

@@ -15,7 +15,7 @@ from hcompile.emission import emit
 from hcompile.errors import InputError, prefixed
 from hcompile.files import StrPath, write_json
 from hcompile.heads.base import Layout
-from hcompile.heads.models import count_parameters, settings_for
+from hcompile.heads.models import count_parameters, decoder_for, settings_for
 from hcompile.outputs import replacing_folder
 from hcompile.pipeline import compile_model
 from hcompile.runtime.decode import Decoder
@@ -25,7 +25,7 @@ from hcompile.targets.lava.activity import synaptic_operations
 from hcompile.targets.support import supported_graph
 from hcompile.train.candidates import CustomHead, make_custom
 from hcompile.train.evaluation import evaluate, mean_precision
-from hcompile.train.examples import HELD_OUT, Examples, make_decoder, open_training_set, open_validation_set
+from hcompile.train.examples import HELD_OUT, Examples, open_training_set, open_validation_set
 from hcompile.train.ranking import Entry, Ranking
 from hcompile.train.recipe import Recipe
 from hcompile.train.saving import save_head
@@ -95,7 +95,7 @@ def _prepare(
     candidate: Layout | CustomHead, dataset: ArenaDataset, recipe: Recipe
 ) -> tuple[Layout | nn.Module, Decoder]:
     if isinstance(candidate, Layout):
-        return candidate, make_decoder(dataset.settings, candidate.bands)
+        return candidate, decoder_for(candidate, settings_for(candidate, dataset.settings))
     if dataset.weight_bits:
         raise InputError("--weight-bits trains only the built-in heads for few bits; build your own of Brevitas layers")
     return make_custom(candidate, dataset.training, dataset.settings, recipe.seed)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from hcompile.errors import InputError
 from hcompile.heads.base import Outputs
-from hcompile.heads.models import CofiberHead
+from hcompile.heads.cofiber_family import CofiberHead
 from hcompile.train.examples import Examples
 from hcompile.train.objectives import Fcos, Objective
 from hcompile.train.recipe import Recipe

@@ -7,8 +7,9 @@ from tqdm import tqdm
 
 from hcompile.errors import InputError
 from hcompile.heads.base import BuiltInHead
+from hcompile.heads.models import decoder_for
 from hcompile.train.evaluation import evaluate, mean_precision
-from hcompile.train.examples import Examples, make_decoder
+from hcompile.train.examples import Examples
 from hcompile.train.sparsity import Schedule, by_magnitude, by_tuning, count_nonzero
 from hcompile.verify.matching import Matches
 
@@ -35,7 +36,7 @@ class Evaluator:
     accepted: dict[str, Matches] = field(default_factory=dict)  # of the last head that passed
 
     def passes(self, head: BuiltInHead, images: str) -> bool:
-        matches = evaluate(head, self.sets[images], make_decoder(head.settings, head.layout.bands))
+        matches = evaluate(head, self.sets[images], decoder_for(head.layout, head.settings))
         found, original = mean_precision(matches), mean_precision(self.originals.setdefault(images, matches))
         if not original:
             raise InputError(f"the head's mAP is 0 on the {len(self.sets[images])} {images} images: nothing to keep")

@@ -10,7 +10,6 @@ import msgspec
 import numpy as np
 import torch
 
-from hcompile.compiler import ir
 from hcompile.data.dataset import Box, Dataset, Sample
 from hcompile.data.features import Features, FeaturesLike
 from hcompile.data.labels import read_dataset
@@ -19,6 +18,8 @@ from hcompile.data.rows import Rows
 from hcompile.data.sources import FeatureReader, Requirements
 from hcompile.errors import InputError
 from hcompile.files import StrPath
+from hcompile.heads.base import Layout
+from hcompile.heads.models import decoder_for
 from hcompile.provenance import BackboneRecord
 from hcompile.runtime.decode import Decoder
 from hcompile.settings import NETWORK_ONLY, Given, Settings
@@ -210,16 +211,8 @@ def _check_labels(dataset: Dataset, samples: Sequence[Sample]) -> None:
     complain(*notes)
 
 
-def band_grids(grid: ir.Grid, count: int) -> list[tuple[int, int, int]]:
-    """Each band's reduction, rows and columns."""
-    if min(grid) < (least := 2 ** (count - 1)):
-        raise InputError(f"{count} bands need a grid of at least {least} a side, not {grid[0]}x{grid[1]}")
-    return [(2**band, grid[0] >> band, grid[1] >> band) for band in range(count)]
-
-
 def make_decoder(settings: Settings, bands: int) -> Decoder:
-    assert settings.grid
-    return Decoder(msgspec.structs.asdict(settings), band_grids(settings.grid, bands))
+    return decoder_for(Layout(bands), settings)
 
 
 def _is_empty(box: Box) -> bool:

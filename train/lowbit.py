@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from hcompile.heads.base import BuiltInHead
-from hcompile.heads.models import CofiberHead
+from hcompile.heads.cofiber_family import CofiberHead
 from hcompile.quantize.weights import quant_layer
 
 Change = Callable[[Tensor], Tensor]

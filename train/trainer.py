@@ -1,6 +1,6 @@
 """The phases of training one head."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -11,7 +11,8 @@ from torch import nn
 
 from hcompile.errors import InputError
 from hcompile.heads.base import BuiltInHead, Layout
-from hcompile.heads.models import LAYOUTS, CenterNet, CofiberHead, make_head, module_of
+from hcompile.heads.cofiber_family import CofiberHead
+from hcompile.heads.models import LAYOUTS, decoder_for, make_head, module_of
 from hcompile.runtime.decode import Decoder
 from hcompile.settings import Settings
 from hcompile.terminal import progress_bar
@@ -19,8 +20,8 @@ from hcompile.train.alignment import Aligned
 from hcompile.train.batches import SampledLocations, StepLosses, whole_images
 from hcompile.train.descent import History, ResumeCheckpoint, descend
 from hcompile.train.evaluation import evaluate, mean_precision
-from hcompile.train.examples import Examples, make_decoder
-from hcompile.train.objectives import Fcos, Heatmap
+from hcompile.train.examples import Examples
+from hcompile.train.objectives import Fcos, Heatmap, Objective
 from hcompile.train.recipe import Recipe
 from hcompile.train.reporting import Reporter
 
@@ -29,6 +30,11 @@ START_SPARSITY = 0.4
 ROUNDED_SHARE = 0.5  # of the steps, added with rounded weights
 ROUNDED_RATE = 0.3  # of the learning rate
 SAMPLE_IMAGES = 16  # that show a head the scale of its features
+OBJECTIVES: dict[str, Callable[[Sequence[int], Decoder], Objective]] = {
+    "aligned": Aligned,
+    "fcos": Fcos,
+    "heatmap": Heatmap,
+}
 
 
 @contextmanager
@@ -56,7 +62,7 @@ def new_head(layout: Layout, examples: Examples, settings: Settings, recipe: Rec
     layout = replace(layout, blocks=len(record.blocks)) if record else layout
     with seeded(recipe.seed):
         head = make_head(layout, examples.channels, len(examples.category_ids), settings)
-    return head.to(recipe.device), make_decoder(settings, layout.bands)
+    return head.to(recipe.device), decoder_for(layout, settings)
 
 
 @dataclass
@@ -114,11 +120,12 @@ class Trainer:
 
     def losses_for(self, head: nn.Module, decoder: Decoder) -> StepLosses:
         views, ids = self.examples.with_views(), self.examples.category_ids
-        fixed = Heatmap(ids, decoder) if isinstance(head, CenterNet) else Fcos(ids, decoder)
-        if isinstance(head, CofiberHead) and not self.recipe.batch:
-            return SampledLocations(head, views, fixed, self.recipe).losses
-        is_aligned = self.recipe.name == "aligned" and not isinstance(head, CenterNet)
-        return whole_images(views, Aligned(ids, decoder) if is_aligned else fixed, self.recipe)
+        own = head.LOSS if isinstance(head, BuiltInHead) else None
+        objective = OBJECTIVES[own or ("aligned" if self.recipe.name == "aligned" else "fcos")](ids, decoder)
+        if self.recipe.batch:
+            return whole_images(views, objective, self.recipe)
+        assert isinstance(head, CofiberHead) and isinstance(objective, Fcos)
+        return SampledLocations(head, views, objective, self.recipe).losses
 
     def phase(
         self,
@@ -135,6 +142,7 @@ class Trainer:
             assert decoder
             return mean_precision(evaluate(lambda x: [y.cpu() for y in module(x.to(device))], self.validation, decoder))
 
+        rate *= head.RATE if isinstance(head, BuiltInHead) and self.recipe.name == "aligned" else 1
         recipe = msgspec.structs.replace(self.recipe, learning_rate=self.recipe.learning_rate * rate)
         steps, device = max(1, round(recipe.count_steps(len(self.examples)) * length)), recipe.device
         with progress_bar(f"{self.label} {name}".strip(), steps, self.progress, "step") as bar:

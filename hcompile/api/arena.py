@@ -8,7 +8,7 @@ from hcompile.data.features import FeaturesLike
 from hcompile.data.sources import OneOrEach, each_set
 from hcompile.files import StrPath
 from hcompile.heads.base import Layout
-from hcompile.heads.models import LAYOUTS
+from hcompile.heads.models import SMALL
 from hcompile.outputs import check_replaceable
 from hcompile.train import arena
 from hcompile.train.candidates import CustomHead, find_candidates
@@ -35,7 +35,7 @@ def run_arena(
     classes.
     """
     recipe, given = split_options(options)
-    able = [name for name, layout in LAYOUTS.items() if recipe.batch or samples_locations(layout)]
+    able = [name for name, layout in SMALL.items() if recipe.batch or samples_locations(layout)]
     candidates = find_candidates(able if heads is None else heads)
     for name, candidate in candidates.items():
         check_recipe(recipe, name, candidate)
