@@ -52,7 +52,7 @@ class _HeadSettings(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_
     stride: Annotated[int, Meta(ge=1, le=1024, description="frame pixels between locations of the first band")] = 16
     letterbox: Annotated[Letterbox, Meta(description="where the image lies in the frame")] = "top-left"
     box_form: Annotated[
-        Literal["logs", "distances"] | None,
+        Literal["logs", "distances", "cxcywh-logits"] | None,
         Meta(description="what the box outputs are (default: the checkpoint's, or what their last layer shows)"),
     ] = None
     box_units: Annotated[Literal["pixels", "strides"], Meta(description="what a box's distances count")] = "pixels"

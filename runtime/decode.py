@@ -8,13 +8,14 @@ import json
 from collections.abc import Callable, Mapping, Sequence
 from itertools import pairwise
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, Final
 
 import numpy as np
 
 MANIFEST = Path(__file__).with_name("manifest.json")
 NMS_BLOCK = 192
 LARGEST_LOG = 10
+FRAME_LOGITS: Final = "cxcywh-logits"  # a box form: the logits of centre and size, as shares of the frame
 LARGEST_GROWTH = float(np.log(1000 / 16))  # of an anchor, as in Detectron and torchvision
 
 # From one image's outputs to its boxes [L, 4], as x1, y1, x2, y2 in the frame, and their scores [L, K].
@@ -170,7 +171,7 @@ class Decoder(BaseDecoder):
     def __call__(
         self, class_logits: np.ndarray, box_logs: np.ndarray, centerness_logits: np.ndarray, width: int, height: int
     ) -> np.ndarray:
-        """As `decode`. Where the setting `box_form` is "distances", `box_logs` holds the distances themselves."""
+        """As `decode`. `box_logs` holds the boxes in whatever form the setting `box_form` names."""
         return self.decode((class_logits, box_logs, centerness_logits), (width, height))
 
     def read(self, outputs: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
@@ -187,7 +188,10 @@ class Decoder(BaseDecoder):
         return sigmoid(class_logits) * sigmoid(centerness_logits)[..., None]
 
     def corners(self, boxes: np.ndarray, locations: np.ndarray) -> np.ndarray:
-        distances = _distances(boxes, self.settings.get("box_form") or "logs")
+        if (form := self.settings.get("box_form") or "logs") == FRAME_LOGITS:
+            centres, sizes = np.hsplit(sigmoid(boxes) * np.float32(self.frame * 2), 2)
+            return _around(centres, np.tile(sizes / 2, 2))
+        distances = _distances(boxes, form)
         if self.settings["box_units"] == "strides":
             distances *= self.strides[locations]
         return _around(self.centres[locations], distances)

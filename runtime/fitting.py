@@ -13,6 +13,7 @@ from hcompile.compiler import ir
 from hcompile.compiler.ir.host import TensorSpec
 from hcompile.errors import InputError
 from hcompile.runtime.decode import read_field
+from hcompile.runtime.decode import FRAME_LOGITS
 from hcompile.runtime.descriptions import Decoding, Field, Length, Level, Source
 from hcompile.runtime.presets import Anchors, Preset
 from hcompile.settings import Settings
@@ -54,8 +55,8 @@ class _Table(NamedTuple):
 def fit_preset(
     preset: Preset, settings: Settings, outputs: Sequence[Returned], frame: Frame, input_grids: list[ir.Grid]
 ) -> Decoding:
-    if not (coding := preset.box_coding or settings.box_form):
-        raise InputError("say what its boxes are, with --box-form logs or --box-form distances")
+    if not (coding := preset.box_coding or settings.box_form) or coding == FRAME_LOGITS:
+        raise InputError("this decoder reads boxes at locations; give --box-form logs or --box-form distances")
     anchors = _parse_anchors(settings.anchors) if settings.anchors else None
     count = len(anchors[0] if anchors else preset.anchors(16) if preset.anchors else [1])
     # Some models return both their raw maps and the boxes that they decoded from them.

@@ -80,7 +80,7 @@ def _graph_of(head: BuiltInHead, examples: Examples) -> FloatGraph:
 
     plain, grid = copy.deepcopy(head), examples.features.grid
     vars(plain)["linear"] = linear
-    return convert(trace(plain, (examples.channels, *grid)), grid, "0,1,2").graph
+    return convert(trace(plain, (examples.channels, *grid)), grid, "0,1,2", head.settings.box_form).graph
 
 
 def _uses(graph: FloatGraph, weight: Tensor) -> list[ir.Value]:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hcompile.runtime.decode import LARGEST_LOG, BaseDecoder, Decoder
+from hcompile.runtime.decode import FRAME_LOGITS, LARGEST_LOG, BaseDecoder, Decoder
 
 LEAST_ODDS = 1e-4
 LEAST_DISTANCE = 0.5  # pixels; a box with no area has no overlap to measure
@@ -71,7 +71,7 @@ def gives_distances(decoder: BaseDecoder) -> bool:
 
 def _distances(boxes: np.ndarray, locations: np.ndarray, decoder: BaseDecoder) -> np.ndarray:
     """To each side, from a point that both heads share."""
-    if not isinstance(decoder, Decoder):
+    if not isinstance(decoder, Decoder) or decoder.settings.get("box_form") == FRAME_LOGITS:
         corners = decoder.corners(boxes, locations).astype(float)
         return np.hstack([-corners[:, :2], np.maximum(corners[:, 2:], corners[:, :2] + 2 * LEAST_DISTANCE)])
     distances = boxes.astype(float) if gives_distances(decoder) else np.exp(boxes.clip(max=LARGEST_LOG), dtype=float)

@@ -26,6 +26,7 @@ from hcompile.compiler.ir.floatgraph import FloatGraph, Normalize
 from hcompile.errors import InputError, prefixed
 from hcompile.heads.cofiber import Layers
 from hcompile.provenance import Provenance
+from hcompile.runtime.decode import FRAME_LOGITS
 from hcompile.settings import DEFAULT_GRID, NETWORK_ONLY, Given, Origin, Settings, parse_settings
 
 
@@ -56,11 +57,13 @@ class TrainedHead:
             for name, found in (("channels", graph.input.channels), ("bands", len(detector.bands))):
                 if getattr(stated, name) not in (None, found):
                     raise InputError(f"its number of {name} is {found}, not {getattr(stated, name)} as --{name} says")
-            refuse_scores(graph)
+            refuse_scores(graph, settings.box_form)
             fitting = sample if data_channels == graph.input.channels else None
             box_form = settings.box_form or self._box_form(graph, fitting)
         if "norm_eps" in self.provenance.given and not any(isinstance(op, Normalize) for op in graph.ops):
             notes.append("--norm-eps is unused: the head has no norm")
+        if "box_units" in self.provenance.given and box_form == FRAME_LOGITS:
+            notes.append("--box-units is unused: the boxes are shares of the frame")
         notes[:] = dict.fromkeys(notes)
         return FloatHead(graph, detector, replace(settings, channels=graph.input.channels, box_form=box_form))
 
@@ -116,7 +119,7 @@ def _from_program(
     program: Callable[[Settings], Exported], given: list[str], outputs: str | None, settings: Settings, notes: list[str]
 ) -> FloatHead:
     assert settings.grid
-    graph, detector, _, keys = convert(program(settings), settings.grid, settings.outputs or outputs)
+    graph, detector, _, keys = convert(program(settings), settings.grid, settings.outputs or outputs, settings.box_form)
     if not settings.outputs and sorted(keys) == IN_ORDER.split(",") != list(keys):
         notes.append(f"its classes, boxes and centerness are its outputs {', '.join(keys)}")
     if "activation" in given:

@@ -11,6 +11,7 @@ from hcompile.compiler.ir.floatgraph import Activation, FloatGraph, Maximum, Qua
 from hcompile.compiler.ir.interpreter import Outputs
 from hcompile.compiler.passes.tiling import Tiling
 from hcompile.errors import InputError
+from hcompile.runtime.decode import FRAME_LOGITS
 
 FAR = 1e4  # stands for a value with no bound
 LARGEST_LOG = 15  # that a head may clamp its logarithms to
@@ -28,8 +29,8 @@ def sample_outputs(head: FloatGraph, sample: np.ndarray | None = None) -> Output
     return tiling.graph(tiling.of_images(sample[None])[0][None])
 
 
-def refuse_scores(head: FloatGraph) -> None:
-    for name in (CLASSES, CENTERNESS):
+def refuse_scores(head: FloatGraph, box_form: str | None) -> None:
+    for name in (CLASSES, CENTERNESS, *[BOXES] * (box_form == FRAME_LOGITS)):
         if any(0 <= low < high <= 1 for low, high in _output_bounds(head, name)):
             raise UnusualHead(
                 f"its {name} end in a sigmoid or the like, which is unsupported since the decoder applies its own; "
@@ -43,7 +44,9 @@ def reason_for_distances(head: FloatGraph, sample: np.ndarray | None) -> str | N
     if 0 <= low < high:
         if high > LARGEST_LOG:
             return "end in a ReLU, an exp or the like"
-        raise InputError(f"its boxes lie from {low:.3g} to {high:.3g}, as distances or logs may; {ASK}")
+        shares = f". If they are centres and sizes, return their logits and give --box-form {FRAME_LOGITS}"
+        advice = ASK + shares * bool(high <= 1)
+        raise InputError(f"its boxes lie from {low:.3g} to {high:.3g}, as distances or logs may; {advice}")
     # Logarithms that are clamped from below go further down than a GELU does, and less far than a leaky ReLU.
     if LARGEST_LOG < high < np.inf and (low >= -1 or -high / 2 < low < -LARGEST_LOG):
         raise InputError(f"its boxes end in a leaky ReLU, a GELU or the like, as distances or logs may; {ASK}")

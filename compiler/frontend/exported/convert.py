@@ -20,6 +20,7 @@ from hcompile.compiler.frontend.exported.rules import Rules
 from hcompile.compiler.ir.floatgraph import FloatGraph, FloatInput, FloatOutput
 from hcompile.compiler.ir.host import TensorSpec
 from hcompile.errors import InputError, prefixed
+from hcompile.runtime.decode import FRAME_LOGITS
 
 LARGE = 2**22  # elements of the input, beyond which the check saves memory
 
@@ -29,7 +30,7 @@ class Network(NamedTuple):
     specs: dict[str, TensorSpec]
 
 
-def convert(exported: Exported, grid: ir.Grid, outputs: str | None) -> Reading:
+def convert(exported: Exported, grid: ir.Grid, outputs: str | None, box_form: str | None = None) -> Reading:
     """A head."""
     shapes = [each.shape for each in exported.listing.inputs]
     if len(shapes) != 1 or len(shapes[0]) != 4 or not shapes[0][1]:
@@ -40,7 +41,7 @@ def convert(exported: Exported, grid: ir.Grid, outputs: str | None) -> Reading:
     shape = (images or 1, channels or 0, *grid)
     exported, first = _live(exported, exported.listing.outputs), FloatInput((), INPUT_NAME, grid, shape[1])
     graph, returned = _follow(exported, shape[0], {first: TensorSpec(INPUT_NAME, (1, *shape[1:]), True)})
-    reading = find_outputs(graph, returned, outputs)
+    reading = find_outputs(graph, returned, outputs, box_form == FRAME_LOGITS)
     _check_head(exported, reading, shape)
     return reading
 

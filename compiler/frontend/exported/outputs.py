@@ -13,6 +13,7 @@ from hcompile.compiler.frontend.exported.index_tensor import ROW, SIDE_MASK, Ind
 from hcompile.compiler.frontend.output_activation import sample_outputs
 from hcompile.compiler.ir.floatgraph import FloatGraph
 from hcompile.errors import InputError
+from hcompile.runtime.decode import FRAME_LOGITS
 
 IN_ORDER = "0,1,2"
 WIDTHS = (None, 4, 1)
@@ -28,14 +29,18 @@ class Reading(NamedTuple):
     keys: Sequence[str]
 
 
-def find_outputs(graph: Tracker, returned: Returned, named: str | None) -> Reading:
-    """Three tensors with no names may come in any order that their shapes, or else their values, make plain."""
+def find_outputs(graph: Tracker, returned: Returned, named: str | None, has_queries: bool) -> Reading:
+    """Three tensors with no names may come in any order that their shapes, or else their values, make plain.
+
+    If it `has_queries`, its boxes do not depend on their locations, so those need not lie on a grid.
+    """
     if named or list(dict.fromkeys(path[0] for path, _ in returned if path)) != IN_ORDER.split(","):
-        return _read(graph, returned, [key.strip() for key in named.split(",")] if named else OUTPUT_NAMES)
+        chosen = [key.strip() for key in named.split(",")] if named else OUTPUT_NAMES
+        return _read(graph, returned, chosen, has_queries)
     readings, faults = [], []
     for keys in itertools.permutations(IN_ORDER.split(",")):
         try:
-            readings.append(_read(graph, returned, keys))
+            readings.append(_read(graph, returned, keys, has_queries))
         except InputError as error:
             faults.append(error)
         if readings and readings[0].detector.class_count not in (1, 4):
@@ -55,7 +60,7 @@ def find_outputs(graph: Tracker, returned: Returned, named: str | None) -> Readi
     )
 
 
-def _read(graph: Tracker, returned: Returned, keys: Sequence[str]) -> Reading:
+def _read(graph: Tracker, returned: Returned, keys: Sequence[str], has_queries: bool) -> Reading:
     paths = [path for path, _ in returned]
     roles = [_under(key, paths) for key in keys]
     if len(keys) != 3 or len(set(keys)) != 3 or not all(roles):
@@ -82,7 +87,7 @@ def _read(graph: Tracker, returned: Returned, keys: Sequence[str]) -> Reading:
     if len(set(spread)) < len(spread) and len({tuple(path[:-1]) for path in places}) > 1:
         listed = ", ".join(".".join(path) for path in places[:6])
         raise UnusualHead(f"it returns {listed}, some for the same grid; return the main outputs alone")
-    return Reading(*finish_head(graph, _reductions(graph, grids[0]), by_role), sources, keys)
+    return Reading(*finish_head(graph, _reductions(graph, grids[0], has_queries), by_role), sources, keys)
 
 
 def _under(key: str, paths: list[list[str]]) -> list[int]:
@@ -121,7 +126,7 @@ def _as_locations(graph: Tracker, x: Any, width: int | None) -> tuple[list[ir.Va
     return [group.values[0] for group in groups], axis
 
 
-def _reductions(graph: Tracker, bands: list[ir.Grid]) -> list[float]:
+def _reductions(graph: Tracker, bands: list[ir.Grid], has_queries: bool) -> list[float]:
     """Each band's stride in input cells. Halving rounds down in pooling and up in a padded convolution."""
     grid = graph.shapes[0].grid
     odd = [step for step in range(3, 32) if step.bit_count() > 1]
@@ -137,8 +142,9 @@ def _reductions(graph: Tracker, bands: list[ir.Grid]) -> list[float]:
             if each not in found.values()
             and all(abs(side / each - own) < 1 for side, own in zip(grid, band, strict=True))
         )
-        if (reduction := next(fitting, None)) is None:
-            raise NotAHead(f"its {band[0]}x{band[1]} output is no whole stride of the {grid[0]}x{grid[1]} grid")
+        if (reduction := next(fitting, 1 if has_queries else None)) is None:
+            fault = f"its {band[0]}x{band[1]} output is no whole stride of the {grid[0]}x{grid[1]} grid"
+            raise NotAHead(fault + f"; if those are queries, give --box-form {FRAME_LOGITS}" * (band[0] == 1))
         found[band] = reduction
     return [found[band] for band in bands]
 
