@@ -4,6 +4,7 @@ import numpy as np
 import torch
 
 from hcompile.compiler import ir
+from hcompile.compiler.ir.expression import COMPARISONS
 from hcompile.compiler.ir.floatgraph import Activation, FloatGraph, worst_error
 from hcompile.quantize.calibration import Batch, Calibration, Overflow, calibrate, each_of, louder, probe_images
 from hcompile.quantize.lowering import final_values
@@ -53,8 +54,12 @@ def step_heights(graph: FloatGraph, probe: Batch) -> dict[ir.Value, float]:
     final = final_values(graph)
 
     def height(value: ir.Value) -> float:
-        if value in final and isinstance(op := graph.ops[value], Activation) and op.function.op == "sigmoid":
+        op = graph.ops[value]
+        assert isinstance(op, Activation)
+        if value in final and op.function.op == "sigmoid":
             return SCORE_HEIGHT
+        if op.function.op in COMPARISONS:  # its one step is then exact
+            return STEP_HEIGHT
         random = torch.Generator().manual_seed(0)
         rough = graph(probe, {value: lambda y, _: y + (torch.rand(y.shape, generator=random) - 0.5) * LEAST_HEIGHT})
         error = worst_error(exact, rough) * (STEP_HEIGHT / LEAST_HEIGHT)

@@ -38,4 +38,5 @@ class Expression:
 
 X = Expression("x", ())  # the tensor itself
 RELU, SIGMOID, GELU = Expression("relu", (X,)), Expression("sigmoid", (X,)), Expression("gelu", (X, "none"))
+COMPARISONS = ("gt", "ge", "lt", "le", "eq", "ne")
 ACTIVATIONS = {"gelu": GELU, "relu": RELU}

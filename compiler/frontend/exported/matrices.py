@@ -37,7 +37,7 @@ def linear(graph: Tracker, x: IndexTensor, weight: Any, bias: Any = None, axis: 
 
 
 def linear_layer(graph: Tracker, do: Do, x: Any, weight: Any, bias: Any) -> IndexTensor:
-    if isinstance(weight, IndexTensor) or isinstance(bias, IndexTensor) or weight.ndim != 2 or _holds_places(x, -1):
+    if isinstance(weight, IndexTensor) or isinstance(bias, IndexTensor) or weight.ndim != 2 or holds_places(x, -1):
         product = do("matmul.default", x, do("t.default", weight))
         return product if bias is None else do("add.Tensor", product, bias)
     return linear(graph, x, weight, bias)
@@ -48,16 +48,16 @@ def matmul(graph: Tracker, a: Any, b: Any) -> IndexTensor:
         return matmul(graph, a, _moved(b, lambda x: x[:, None])).map(lambda part: part[..., 0])
     if len(a.shape) == 1:
         return matmul(graph, _moved(a, lambda x: x[None]), b).map(lambda part: part[..., 0, :])
-    if isinstance(b, torch.Tensor) and not _holds_places(a, -1):
+    if isinstance(b, torch.Tensor) and not holds_places(a, -1):
         return _with_weights(graph, a, b)
-    if isinstance(b, torch.Tensor) or (isinstance(a, torch.Tensor) and not _holds_places(b, -2)) or _is_flipped(a, b):
+    if isinstance(b, torch.Tensor) or (isinstance(a, torch.Tensor) and not holds_places(b, -2)) or _is_flipped(a, b):
         return _transposed(matmul(graph, _transposed(b), _transposed(a)))
-    return _between_values(graph, a, b)
+    return between_values(graph, a, b)
 
 
 def _is_flipped(a: Any, b: IndexTensor) -> bool:
     """Whether it is attention's second product, transposed: values [D, keys] times weights [keys, queries]."""
-    return isinstance(a, IndexTensor) and _holds_places(a, -1) and _holds_places(b, -1)
+    return isinstance(a, IndexTensor) and holds_places(a, -1) and holds_places(b, -1)
 
 
 def _with_weights(graph: Tracker, x: IndexTensor, weights: torch.Tensor) -> IndexTensor:
@@ -71,10 +71,10 @@ def _with_weights(graph: Tracker, x: IndexTensor, weights: torch.Tensor) -> Inde
     return graph.in_runs(x, [-1], lambda value, runs: dense(graph, value, rows.numpy(), groups=runs), across)
 
 
-def _between_values(graph: Tracker, a: Any, b: IndexTensor) -> IndexTensor:
+def between_values(graph: Tracker, a: Any, b: IndexTensor) -> IndexTensor:
     batch = torch.broadcast_shapes(a.shape[:-2], b.shape[:-2])
     a, b = (_by_heads(graph, _moved(each, lambda x: x.expand(*batch, -1, -1))) for each in (a, b))
-    over: Any = "locations" if _holds_places(b, -2) else "channels"
+    over: Any = "locations" if holds_places(b, -2) else "channels"
     inputs = _rows(graph, a), _rows(graph, b if over == "locations" else _transposed(b))
     if a.shape[3] != b.shape[2]:
         raise Unsupported(f"it multiplies {a.shape[3]} columns by {b.shape[2]} rows")
@@ -83,7 +83,7 @@ def _between_values(graph: Tracker, a: Any, b: IndexTensor) -> IndexTensor:
 
 def softmax(graph: Tracker, x: IndexTensor, axis: int, *_: Any) -> IndexTensor:
     moved = x.map(lambda part: part.movedim(axis, -1))
-    if not _holds_places(moved, -1):
+    if not holds_places(moved, -1):
         return graph.in_runs(x, [axis], lambda value, runs: graph.add(Softmax((value,), runs)))
     matrices = _by_heads(graph, moved if len(x.shape) > 2 else moved.map(lambda part: part[:, None]))
     result = _as_heads(graph, graph.add(Softmax((_rows(graph, matrices),), matrices.shape[1])), matrices.shape[:2])
@@ -98,7 +98,7 @@ def attention(
     if len(q.shape) > 3 and 1 < k.shape[-3] < q.shape[-3]:
         k, v = (_moved(each, lambda x: x.repeat_interleave(q.shape[-3] // x.shape[-3], -3)) for each in (k, v))
     # Learned queries are tokens, not the weights of a layer, so that the softmax runs over channels.
-    scores = _between_values(graph, q, _transposed(k)) if isinstance(k, IndexTensor) else do("matmul.default", q, k.mT)
+    scores = between_values(graph, q, _transposed(k)) if isinstance(k, IndexTensor) else do("matmul.default", q, k.mT)
     scores = do("mul.Tensor", scores, q.shape[-1] ** -0.5 if scale is None else scale)
     if causal:
         mask = torch.ones(scores.shape[-2:], dtype=torch.bool).tril()
@@ -142,7 +142,7 @@ def einsum(do: Do, equation: str, operands: list[Any], _: object) -> Any:
     return _moved(product, lambda part: part.reshape((*part.shape[:-2], *sizes)).permute(order))
 
 
-def _holds_places(x: IndexTensor, axis: int) -> bool:
+def holds_places(x: IndexTensor, axis: int) -> bool:
     """Whether the locations change along this axis, and no other."""
     return x.place_axes == [axis % len(x.shape)] and not varies(x.channel, axis)
 
@@ -161,7 +161,7 @@ def _rows(graph: Tracker, x: Any) -> ir.Value:
         if varies(x, 0):
             raise Unsupported("its constant differs between images")
         return graph.constant(x[:1].transpose(1, 2).flatten(2))
-    if not _holds_places(x, -1):
+    if not holds_places(x, -1):
         return graph.from_tokens(x.map(lambda part: part.transpose(1, 2).flatten(2)))
     if heads * rows * rows > MAX_ELEMENTS:
         raise Unsupported(f"a tensor may have {MAX_ELEMENTS:,} elements")

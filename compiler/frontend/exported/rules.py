@@ -10,10 +10,11 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
-from hcompile.compiler.frontend.exported import elementwise, joining, matrices, reductions, spatial
+from hcompile.compiler.frontend.exported import comparisons, elementwise, joining, matrices, reductions, spatial
 from hcompile.compiler.frontend.exported.calls import MAX_ELEMENTS, NO_RULE, Call, Operator, Unsupported
 from hcompile.compiler.frontend.exported.decompositions import DECOMPOSITIONS, Do, by_constant_mask
 from hcompile.compiler.frontend.exported.index_tensor import IndexTensor, Tracker
+from hcompile.compiler.ir.expression import COMPARISONS
 from hcompile.compiler.ir.floatgraph import Quantize
 
 JOINS = {"cat", "concat", "concatenate", "stack"}
@@ -140,6 +141,8 @@ class Rules:
             return COMPOSITE_RULES[op.name](graph, self.do, *arguments)
         if op.name == "eq" and isinstance(arguments[1], float) and math.isinf(arguments[1]):
             return torch.tensor(False).expand(arguments[0].shape)  # a decomposed softmax asks, and values are finite
+        if op.name in COMPARISONS:
+            return comparisons.compare(graph, self.do, op, *arguments)
         if op.name == "where" and isinstance(arguments[0], torch.Tensor):
             return by_constant_mask(self.do, *arguments)
         if op.name in ("max", "min") and op.overload._overloadname != "other":
