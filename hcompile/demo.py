@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 
 import hcompile
 from hcompile.compiler.frontend.head import read_head
@@ -20,10 +21,12 @@ from hcompile.terminal import say
 from hcompile.verify.render import render_text
 
 HEAD = Path(__file__).with_name("demo_head.pt")
-SETTINGS: dict[str, Any] = {"activation": "gelu", "grid": 16}
-SCENES, CALIBRATION_SCENES = 32, 16
-OBJECTS, CLASSES, FITTING_STEPS = 3, 5, 30
-FRAME = 256
+GRID, STRIDE = 4, 16  # the least that three bands take, so that many scenes cost little
+FRAME = GRID * STRIDE
+SETTINGS: dict[str, Any] = {"activation": "gelu", "grid": GRID}
+# The interval allows for one scene and for three hits that go otherwise. Each is a quarter of the default --max-drop.
+SCENES, OBJECTS = 400, 3
+CALIBRATION_SCENES, CLASSES, FITTING_STEPS = 48, 5, 30
 KIND = "demo"
 
 
@@ -31,7 +34,8 @@ def run_demo(output: Path | None) -> int:
     if output:
         check_replaceable(output, KIND)
     say("The head is Cofiber Threshold box32, trained on COCO with DINOv2-small features.")
-    say("No backbone is downloaded: the demo makes up its own labelled scenes, so their mAP says nothing about COCO.")
+    say("The demo makes up its own labelled scenes: noise, tuned until the float head finds given boxes in it.")
+    say("They are small and easy. They test that compiling keeps those boxes; their mAP says nothing about photographs.")
     if lava := os.environ.get("HCOMPILE_LAVA"):
         os.environ["HCOMPILE_LAVA"] = str(Path(lava).resolve())  # the demo works in another folder
     with ExitStack() as stack:
@@ -57,8 +61,6 @@ def run_demo(output: Path | None) -> int:
         )
     report.sets[0].name = "made-up scenes"
     print(f"\n{render_text(report)}")
-    if report.verdict == "unproven":
-        say(f"That is expected: {SCENES} scenes show that the targets are exact, but are too few to bound mAP to 1%.")
     say(f"All of it is in {output}." if output else "To keep the models and the reports, add -o DIR.")
     return int(bool(report.problems()))
 
@@ -69,25 +71,31 @@ def make_scenes(head: FloatGraph, count: int) -> tuple[np.ndarray, np.ndarray]:
     Returns features, and [scene, object] rows of x1, y1, x2, y2 and class.
     """
     random = np.random.default_rng(0)
-    centres, halves = random.uniform(50, FRAME - 50, (count, OBJECTS, 2)), random.uniform(20, 50, (count, OBJECTS, 2))
-    boxes = np.concatenate(
-        [centres - halves, centres + halves, random.integers(0, CLASSES, (count, OBJECTS, 1))], axis=2
-    )
-    points = Decoder({"grid": head.input.grid, "stride": 16}, [(1, *head.input.grid)]).centres
-    nearest = np.linalg.norm(points - centres[:, :, None], axis=3).argmin(axis=2)
-    distances = np.concatenate([points[nearest] - boxes[..., :2], boxes[..., 2:4] - points[nearest]], axis=2)
-    at = np.arange(count)[:, None], nearest
+    points = Decoder({"grid": (GRID, GRID), "stride": STRIDE}, [(1, GRID, GRID)]).centres
+    inner = np.flatnonzero((np.abs(points - FRAME / 2) < STRIDE).all(axis=1))
+    # A scene's objects differ in location and in class, so that none hides another.
+    places, kinds = (random.permuted(np.tile(x, (count, 1)), axis=1)[:, :OBJECTS] for x in (inner, range(CLASSES)))
+    distances = random.uniform(STRIDE, 1.5 * STRIDE, (count, OBJECTS, 4))
+    boxes = np.dstack([points[places] - distances[..., :2], points[places] + distances[..., 2:], kinds])
+    at = np.arange(count)[:, None], places
 
-    features = torch.tensor(random.standard_normal((count, head.input.channels, *head.input.grid), np.float32))
-    optimiser = torch.optim.Adam([features.requires_grad_()], lr=0.03)
+    features = torch.tensor(random.standard_normal((count, head.input.channels, GRID, GRID), np.float32))
+    optimiser = torch.optim.Adam([features.requires_grad_()], lr=0.13, betas=(0.5, 0.9))
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, FITTING_STEPS)
     for _ in range(FITTING_STEPS):
         values = head.evaluate(features)
-        classes, box_logs, _ = (values[output.values[0]].flatten(1, 2) for output in head.outputs.values())
-        loss = (classes[(*at, boxes[..., 4].astype(int))] - 1).square().sum()
-        loss = loss + 30 * (box_logs[at] - torch.tensor(np.log(distances)).float()).square().sum()
+        classes, box_logs, centerness = (
+            torch.cat([values[band].flatten(1, 2) for band in output.values], 1) for output in head.outputs.values()
+        )
+        scores = classes.sigmoid() * centerness.sigmoid()
+        present = torch.zeros_like(scores)
+        present[(*at, kinds)] = 1
+        loss = F.binary_cross_entropy(scores, present, reduction="sum")
+        loss = loss + 8 * (box_logs[at] - torch.tensor(np.log(distances)).float()).square().sum()
         optimiser.zero_grad()
         loss.backward()
         optimiser.step()
+        schedule.step()
     return features.detach().numpy(), boxes
 
 
