@@ -12,7 +12,8 @@ from hcompile.data.dataset import Dataset
 from hcompile.data.features import FeaturesLike
 from hcompile.errors import InputError
 from hcompile.files import StrPath
-from hcompile.heads.base import NEIGHBOURS, Layout
+from hcompile.heads.base import Layout
+from hcompile.heads.expanded import NEIGHBOURS
 from hcompile.heads.models import LAYOUTS, count_parameters, make_head, settings_for
 from hcompile.settings import Given, Settings
 from hcompile.train import circuits, saving
