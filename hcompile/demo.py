@@ -35,7 +35,7 @@ def run_demo(output: Path | None) -> int:
         check_replaceable(output, KIND)
     say("The head is Cofiber Threshold box32, trained on COCO with DINOv2-small features.")
     say("The demo makes up its own labelled scenes: noise, tuned until the float head finds given boxes in it.")
-    say("They are small and easy. They test that compiling keeps those boxes; their mAP says nothing about photographs.")
+    say("They test that compiling keeps those boxes. They are easy, so their mAP says nothing about photographs.")
     if lava := os.environ.get("HCOMPILE_LAVA"):
         os.environ["HCOMPILE_LAVA"] = str(Path(lava).resolve())  # the demo works in another folder
     with ExitStack() as stack:
