@@ -41,7 +41,8 @@ class Expanded(CofiberHead):
             "gain": torch.ones(int(bool(layout.products or layout.fourier))),
         }
         for name, tensor in buffers.items():
-            self.register_buffer(name, tensor if len(tensor) else None)
+            if len(tensor):
+                self.register_buffer(name, tensor)
 
     def inputs(self, features: Tensor) -> list[Tensor]:
         inputs = []
