@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -67,7 +68,7 @@ class Expanded(CofiberHead):
         parts = []
         if count := self.layout.products:
             factors = ((rows[..., self.chosen] - self.means) / self.deviations).clamp(-LARGEST_FACTOR, LARGEST_FACTOR)
-            first, second = torch.triu_indices(count, count)
+            first, second = np.triu_indices(count)
             parts.append(factors[..., first] * factors[..., second])
         if self.layout.fourier:
             parts.append(F.linear(rows, self.frequencies, self.phases).clamp(-LARGEST_ANGLE, LARGEST_ANGLE).cos())
