@@ -53,7 +53,7 @@ class BuiltInHead(nn.Module):
     ACTIVATION = "relu"  # of its hidden layers, unless the settings name another
     LOSS: str | None = None  # one of the trainer's `OBJECTIVES`, where the recipe's own does not suit it
     BOX_FORM = "logs"
-    BLOCKS: tuple[float, ...] = ()  # those that it must read, as shares of the backbone's depth. Else any will do
+    BLOCKS: tuple[float, ...] = (1,)  # those that it reads, as shares of the backbone's depth; if none, all it is given
     RATE = 1.0  # its share of the aligned recipe's learning rate
     WIDE: tuple[str, ...] = ()  # how the names start of the matrices that read all the features with no norm after them
     ANY_GRID = False  # whether its forward pass never reads a size, so that one trace serves every grid
@@ -61,6 +61,20 @@ class BuiltInHead(nn.Module):
     def __init__(self, layout: Layout, channels: int, classes: int, settings: Settings) -> None:
         super().__init__()
         self.layout, self.classes, self.settings = layout, classes, settings
+        self.width = layout.hidden or 0
+        self.register_forward_pre_hook(lambda head, inputs: head.own_blocks(*inputs))
+
+    @classmethod
+    def choose_blocks(cls, count: int) -> list[int]:
+        """The positions of those that it reads, among so many."""
+        return [math.ceil(share * count) - 1 for share in cls.BLOCKS] or list(range(count))
+
+    def own_blocks(self, features: Tensor) -> Tensor:
+        """What `forward` is given."""
+        if len(chosen := self.choose_blocks(self.layout.blocks)) == self.layout.blocks:
+            return features
+        blocks = features.chunk(self.layout.blocks, 1)
+        return torch.cat([blocks[position] for position in chosen], 1)
 
     @classmethod
     def bands(cls, layout: Layout, grid: ir.Grid) -> list[Band]:

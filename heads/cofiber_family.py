@@ -22,7 +22,7 @@ def window_mean(grid: Tensor, size: int) -> Tensor:
 class CofiberHead(BuiltInHead):
     """Its state dict has the names of the published heads. It is its own forward pass's `Ops`."""
 
-    ACTIVATION = "gelu"
+    ACTIVATION, BLOCKS = "gelu", ()
     WIDE = ("cls_", "ctr_", "reg_weight", "reg_hidden.", "project.")
 
     def __init__(self, layout: Layout, channels: int, classes: int, settings: Settings) -> None:

@@ -27,7 +27,7 @@ class Dilated(BuiltInHead):
     """Its centerness is the quality of the box. Classes read only the deepest block, which knows what things are."""
 
     LAYOUT = Layout(bands=1, norm=False, hidden=64, variant="dilated")
-    ANY_GRID, WIDE = True, ("classify.",)
+    ANY_GRID, BLOCKS, WIDE = True, (), ("classify.",)
 
     def __init__(self, layout: Layout, channels: int, classes: int, settings: Settings) -> None:
         super().__init__(layout, channels, classes, settings)

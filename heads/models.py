@@ -6,7 +6,8 @@ from typing import Any
 import msgspec
 from torch import nn
 
-from hcompile.errors import InputError
+from hcompile.errors import InputError, refuse_unused
+from hcompile.heads import mutual_attention, prototypes, pyramids, queries, readouts, windows
 from hcompile.heads.base import BuiltInHead, Layout
 from hcompile.heads.cofiber_family import Adaptive, CenterNet, CofiberHead, WithNeighbours
 from hcompile.heads.dilated import Dilated
@@ -26,7 +27,8 @@ SMALL = {
     "adaptive": Adaptive.LAYOUT,
     "centernet": CenterNet.LAYOUT,
 }
-MODULES: list[type[BuiltInHead]] = [Dilated, Adaptive, CenterNet]
+KINDS = prototypes, pyramids, readouts, windows, mutual_attention, queries
+MODULES: list[type[BuiltInHead]] = [Dilated, Adaptive, CenterNet, *(each for kind in KINDS for each in kind.HEADS)]
 VARIANTS = {str(each.LAYOUT.variant): each for each in MODULES}
 LAYOUTS = SMALL | {name: each.LAYOUT for name, each in VARIANTS.items()}
 
@@ -43,6 +45,8 @@ def settings_for(layout: Layout, settings: Settings) -> Settings:
     if settings.bands not in (None, layout.bands):
         raise InputError(f"this head has {layout.bands} bands, not {settings.bands}")
     module = module_of(layout)
+    if module.BOX_FORM != "logs" and settings.box_units != "pixels":
+        refuse_unused("box_units", f"the boxes of {layout.variant} are shares of the frame")
     activation = (settings.activation or module.ACTIVATION) if layout.hidden else None
     return msgspec.structs.replace(settings, activation=activation, box_form=module.BOX_FORM)
 
@@ -60,7 +64,8 @@ def module_of(layout: Layout) -> type[BuiltInHead]:
 def make_head(layout: Layout, channels: int, classes: int, settings: Settings) -> Any:
     if (layout.bottleneck or 0) > channels:
         raise InputError(f"a bottleneck of {layout.bottleneck} is wider than the features' {channels} channels")
-    return module_of(layout)(layout, channels, classes, settings)
+    module = module_of(layout)
+    return module(layout, channels * len(module.choose_blocks(layout.blocks)) // layout.blocks, classes, settings)
 
 
 def decoder_for(layout: Layout, settings: Settings) -> Decoder:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from hcompile.heads.base import CLASS_PRIOR, BuiltInHead, Layout, Outputs, as_rows, logit
@@ -22,8 +23,6 @@ class StemmedHead(BuiltInHead):
 
     def __init__(self, layout: Layout, channels: int, classes: int, settings: Settings) -> None:
         super().__init__(layout, channels, classes, settings)
-        assert layout.hidden
-        self.width = layout.hidden
         self.stem = nn.Conv2d(channels, self.width, 1)
 
     def training_form(self, features: Tensor) -> AbstractContextManager[None]:
@@ -48,7 +47,7 @@ class Predictor(nn.Module):
     def __init__(self, head: BuiltInHead, width: int, depth: int, kernel: int = 1) -> None:
         super().__init__()
         self.class_tower, self.box_tower = Tower(width, depth), Tower(width, depth)
-        self.classify = last_layer(width, head.classes, logit(CLASS_PRIOR), kernel)
+        self.classify: nn.Module = last_layer(width, head.classes, logit(CLASS_PRIOR), kernel)
         self.boxes, self.centerness = last_layer(width, 4, 0, kernel), last_layer(width, 1, 0, kernel)
         self.box_starts = nn.Parameter(box_starts(head))
 
@@ -58,6 +57,11 @@ class Predictor(nn.Module):
             return self.classify(what), self.boxes(where) + start, self.centerness(where)
 
         return joined(predict(band, self.box_starts[k]) for k, band in enumerate(bands))
+
+
+def pooled(x: Tensor, count: int) -> list[Tensor]:
+    """The simplest pyramid of so many bands."""
+    return [F.avg_pool2d(x, 2**band) if band else x for band in range(count)]
 
 
 def normed(conv: nn.Conv2d | nn.ConvTranspose2d) -> nn.Sequential:

@@ -94,7 +94,9 @@ class Trainer:
         if weight_bits:
             from hcompile.train import lowbit  # Brevitas takes seconds to import
         with lowbit.one_gain_a_band(head) if weight_bits and isinstance(head, CofiberHead) else nullcontext():
-            with head.training_form(self.examples.spread(SAMPLE_IMAGES).images().to(self.recipe.device)):
+            with head.training_form(
+                head.own_blocks(self.examples.spread(SAMPLE_IMAGES).images().to(self.recipe.device))
+            ):
                 self.phase("train", head, losses, decoder)
             if weight_bits:
                 with lowbit.rounded_weights(head, weight_bits):
