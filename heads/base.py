@@ -18,7 +18,6 @@ Outputs = tuple[Tensor, Tensor, Tensor]  # class logits, box logs, centerness lo
 
 CLASS_PRIOR = 0.01
 CERTAIN = 8.0  # the centerness logit of a head that has no use for one
-NEIGHBOURS = {"mean": 1, "differences": 2}  # and how many inputs each adds for each channel
 
 
 @dataclass(frozen=True)
@@ -40,10 +39,6 @@ class Layout:
     def is_standard(self) -> bool:
         """Whether its tensors alone tell the compiler what it computes."""
         return not (self.variant or self.neighbours or self.projections or self.products or self.fourier)
-
-    @property
-    def inputs_a_channel(self) -> int:
-        return 1 + sum(NEIGHBOURS[name] for name in self.neighbours)
 
 
 class BuiltInHead(nn.Module):

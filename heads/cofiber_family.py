@@ -27,8 +27,8 @@ class CofiberHead(BuiltInHead):
 
     def __init__(self, layout: Layout, channels: int, classes: int, settings: Settings) -> None:
         super().__init__(layout, channels, classes, settings)
-        width = layout.bottleneck or channels * layout.inputs_a_channel
-        gains = layout.bands if layout.norm and not layout.neighbours else 0
+        width = layout.bottleneck or channels
+        gains = layout.bands if layout.norm else 0
         self.scale_norms = nn.ModuleList(nn.LayerNorm(channels) for _ in range(gains))
         if layout.bottleneck:
             self.project = nn.Linear(channels, width, bias=False)
@@ -140,23 +140,6 @@ class CenterNet(CofiberHead):
 
     def finish_boxes(self, x: Tensor, scale: Tensor | None) -> Tensor:
         return sides_of(super().finish_boxes(x[..., :2], scale), x[..., 2:])
-
-
-class WithNeighbours(CofiberHead):
-    """Beside each location: the mean of its 3 x 3 window, and below minus above and right minus left. Edges repeat."""
-
-    def inputs(self, features: Tensor) -> list[Tensor]:
-        inputs = []
-        for band in split(self, features, self.layout.bands):
-            own = self.normalized(band.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
-            parts, padded = [own], F.pad(own, (1, 1, 1, 1), mode="replicate")
-            if "mean" in self.layout.neighbours:
-                parts.append(F.avg_pool2d(padded, 3, stride=1))
-            if "differences" in self.layout.neighbours:
-                parts.append(padded[:, :, 2:, 1:-1] - padded[:, :, :-2, 1:-1])
-                parts.append(padded[:, :, 1:-1, 2:] - padded[:, :, 1:-1, :-2])
-            inputs.append(as_rows(torch.cat(parts, 1)))
-        return inputs
 
 
 def _parameters(rows: int, columns: int, bias: float) -> tuple[nn.Parameter, nn.Parameter]:

@@ -9,8 +9,9 @@ from torch import nn
 from hcompile.errors import InputError, refuse_unused
 from hcompile.heads import mutual_attention, prototypes, pyramids, queries, readouts, windows
 from hcompile.heads.base import BuiltInHead, Layout
-from hcompile.heads.cofiber_family import Adaptive, CenterNet, CofiberHead, WithNeighbours
+from hcompile.heads.cofiber_family import Adaptive, CenterNet, CofiberHead
 from hcompile.heads.dilated import Dilated
+from hcompile.heads.expanded import Expanded
 from hcompile.runtime.decode import Decoder
 from hcompile.settings import Settings
 
@@ -58,7 +59,7 @@ def count_parameters(module: nn.Module) -> int:
 def module_of(layout: Layout) -> type[BuiltInHead]:
     if layout.variant:
         return VARIANTS[layout.variant]
-    return CofiberHead if layout.is_standard else WithNeighbours
+    return CofiberHead if layout.is_standard else Expanded
 
 
 def make_head(layout: Layout, channels: int, classes: int, settings: Settings) -> Any:

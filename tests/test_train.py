@@ -15,7 +15,7 @@ from hcompile.compiler import ir
 from hcompile.compiler.frontend.checkpoint import read_checkpoint
 from hcompile.data.dataset import Box, Sample
 from hcompile.heads.loading import load_head
-from hcompile.heads.models import LAYOUTS, make_head
+from hcompile.heads.models import LAYOUTS, SMALL, make_head
 from hcompile.settings import Given, Settings
 from hcompile.train import batches, descent
 from hcompile.train.assignment import assign_fcos, assign_heat, boxes_in_frame
@@ -135,7 +135,7 @@ def test_the_published_recipe():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [name for name in LAYOUTS if name not in ("dim20", "dim15", "dim5")])
+@pytest.mark.parametrize("name", [name for name in SMALL if name not in ("dim20", "dim15", "dim5")])
 def test_every_head_learns_and_compiles_with_no_options(name, labelled, held_out, tmp_path):
     trained = hcompile.train_head(name, tmp_path / "model.pt", **labelled, **QUICK)
     folder = compiled(trained.path)

@@ -24,6 +24,7 @@ from hcompile.train.examples import Examples
 from hcompile.train.objectives import Fcos, Heatmap, Objective
 from hcompile.train.recipe import Recipe
 from hcompile.train.reporting import Reporter
+from hcompile.train.set_matching import SetMatching
 
 START_SHARE = 0.25  # of the steps, added to train the box32 that a bottleneck starts from
 START_SPARSITY = 0.4
@@ -34,6 +35,7 @@ OBJECTIVES: dict[str, Callable[[Sequence[int], Decoder], Objective]] = {
     "aligned": Aligned,
     "fcos": Fcos,
     "heatmap": Heatmap,
+    "set matching": SetMatching,
 }
 
 
@@ -94,9 +96,8 @@ class Trainer:
         if weight_bits:
             from hcompile.train import lowbit  # Brevitas takes seconds to import
         with lowbit.one_gain_a_band(head) if weight_bits and isinstance(head, CofiberHead) else nullcontext():
-            with head.training_form(
-                head.own_blocks(self.examples.spread(SAMPLE_IMAGES).images().to(self.recipe.device))
-            ):
+            sample = self.examples.spread(SAMPLE_IMAGES).images().to(self.recipe.device)
+            with head.training_form(head.own_blocks(sample)):
                 self.phase("train", head, losses, decoder)
             if weight_bits:
                 with lowbit.rounded_weights(head, weight_bits):
