@@ -46,7 +46,7 @@ def folders_near(folder: Path) -> list[Path]:
     return [absolute(folder), *absolute(folder).parents[:3]]
 
 
-def twin(folder: Path, kinds: Sequence[str], others: Sequence[str]) -> Path:
+def parallel_folder(folder: Path, kinds: Sequence[str], others: Sequence[str]) -> Path:
     """The same place under one of `others` as `folder` is under one of `kinds`; else the folder itself."""
     parts = absolute(folder).parts
     places = [at for at in reversed(range(len(parts))) if parts[at] in kinds]

@@ -16,7 +16,7 @@ from hcompile.data.paths import (
     folders_near,
     list_files,
     match_names,
-    twin,
+    parallel_folder,
     without_suffix,
 )
 from hcompile.data.splits import in_list, in_split
@@ -51,7 +51,9 @@ class _Labels(msgspec.Struct, rename="camel"):
 
 def read_voc(path: Path, folder: Path, split: str) -> Dataset | None:
     """`path` is the folder, a list of some of its images, or one label file. None if there are no such labels."""
-    labels = first_existing(folder / name for name in LABEL_FOLDERS) or twin(folder, IMAGE_FOLDERS, LABEL_FOLDERS)
+    labels = first_existing(folder / name for name in LABEL_FOLDERS) or parallel_folder(
+        folder, IMAGE_FOLDERS, LABEL_FOLDERS
+    )
     one = path.suffix.lower() in (".xml", ".json") and not path.is_dir()
     labels, files = (folder, [path.name]) if one else (labels, _label_files(labels))
     if not files:
@@ -62,7 +64,7 @@ def read_voc(path: Path, folder: Path, split: str) -> Dataset | None:
         return read_voc(path, labels / sets[0], split)
     chosen = files if one else in_split(labels, files, split) if path.is_dir() else in_list(path, labels, files)
     contents = [_read_labels(labels / name) for name in chosen]
-    images = twin(labels, LABEL_FOLDERS, (*IMAGE_FOLDERS, "data"))
+    images = parallel_folder(labels, LABEL_FOLDERS, (*IMAGE_FOLDERS, "data"))
     present = {without_suffix(name): name for name in images_among(list_files(images))}
     found = match_names(list(map(without_suffix, files)), list(present), images, labels)
     unlabelled = {stem: present[stem] for stem in sorted(present.keys() - found.values())}
@@ -85,7 +87,7 @@ def read_voc(path: Path, folder: Path, split: str) -> Dataset | None:
 def _label_files(folder: Path) -> list[str]:
     """Any XML file, or JSON files that are named after images."""
     files = list_files(folder)
-    images = twin(folder, LABEL_FOLDERS, IMAGE_FOLDERS)
+    images = parallel_folder(folder, LABEL_FOLDERS, IMAGE_FOLDERS)
     stems = set(map(without_suffix, images_among(files if images == folder else list_files(images))))
     xml = [name for name in files if name.lower().endswith(".xml")]
     return xml or [name for name in files if name.endswith(".json") and without_suffix(name) in stems]

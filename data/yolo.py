@@ -5,7 +5,15 @@ from pathlib import Path
 
 from hcompile.data.dataset import MAX_LABEL_BYTES, SLACK, UNKNOWN_SIZE, Box, Dataset, Sample, with_size
 from hcompile.data.images import UNSUPPORTED, Size, image_size, images_among, list_images
-from hcompile.data.paths import IMAGE_FOLDERS, absolute, first_existing, list_files, match_names, twin, without_suffix
+from hcompile.data.paths import (
+    IMAGE_FOLDERS,
+    absolute,
+    first_existing,
+    list_files,
+    match_names,
+    parallel_folder,
+    without_suffix,
+)
 from hcompile.data.splits import in_list, in_split, read_list, root_of
 from hcompile.data.yolo_config import NAME_FILES, DataFile, Names, classes_and_keypoints
 from hcompile.errors import InputError, reading
@@ -60,13 +68,14 @@ def _labelled_images(source: Path, split: str, data: DataFile | None) -> tuple[P
         images = _listed_images(source, data)
         return _common_folder(images) if images else absolute(source).parent, _label_files(images)
     inner = first_existing(source / name for name in IMAGE_FOLDERS) if (source / "labels").is_dir() else None
-    folder = absolute(inner or twin(source, ["labels"], IMAGE_FOLDERS))
+    folder = absolute(inner or parallel_folder(source, ["labels"], IMAGE_FOLDERS))
     names = list_files(folder)
     names = list_images(folder) if any(map(UNSUPPORTED.search, names)) else images_among(names)  # which names those
     files = _label_files([folder / name for name in names])
     if not any(files.values()):
         return folder, files
-    if (labels := twin(folder, IMAGE_FOLDERS, ["labels"])) != folder:  # beside the images are other text files too
+    labels = parallel_folder(folder, IMAGE_FOLDERS, ["labels"])
+    if labels != folder:  # beside the images are other text files too
         texts = {labels / name for name in list_files(labels) if name.endswith(".txt") and name not in NAME_FILES}
         if stray := texts - set(files.values()):
             complain(f"label files with no image in {folder} are left out: {len(stray)}, such as {min(stray)}")
@@ -95,7 +104,7 @@ def _label_files(images: list[Path]) -> dict[Path, Path | None]:
         by_folder.setdefault(image.parent, []).append(image)
     files: dict[Path, Path | None] = dict.fromkeys(images)
     for folder, own in by_folder.items():
-        labels = twin(folder, IMAGE_FOLDERS, ["labels"])
+        labels = parallel_folder(folder, IMAGE_FOLDERS, ["labels"])
         labels = (labels == folder and first_existing([folder / "labels"])) or labels  # as predictions are saved
         texts = {
             without_suffix(file.name): file for file in labels.glob("*.[tT][xX][tT]") if file.name not in NAME_FILES

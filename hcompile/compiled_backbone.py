@@ -7,11 +7,11 @@ from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
-import numpy as np
 import torch
 from msgspec import structs
 
 from hcompile.compiler.detector import Detector
+from hcompile.compiler.ir.host import evenly_spaced
 from hcompile.data.features import Features, from_pixels
 from hcompile.errors import InputError
 from hcompile.job.backbone import prepare_backbone
@@ -57,8 +57,8 @@ class CompiledBackbone(ExitStack):
 def _sample(pixels: Features) -> Features:
     """Spread over the set. An image that cannot be read is reported when its turn comes."""
     images = []
-    for index in np.unique(np.linspace(0, len(pixels) - 1, CALIBRATION_IMAGES, dtype=int)):
+    for index in evenly_spaced(len(pixels), CALIBRATION_IMAGES):
         with suppress(InputError):
-            images.append(pixels[int(index)])
+            images.append(pixels[index])
     images = images or [pixels[0]]
     return replace(pixels, count=len(images), read=images.__getitem__)

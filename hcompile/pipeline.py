@@ -1,6 +1,5 @@
 """The compiler from end to end."""
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -9,7 +8,7 @@ from typing import Any, NamedTuple
 from msgspec import structs
 
 from hcompile.compiler.ir import interpreter
-from hcompile.compiler.ir.floatgraph import rms_errors
+from hcompile.compiler.ir.floatgraph import rms_errors, significant
 from hcompile.compiler.passes.decisions import with_fewest_layers
 from hcompile.compiler.passes.fold import fold
 from hcompile.data.features import KEPT_IMAGES
@@ -17,10 +16,10 @@ from hcompile.emission import advising_head_alone, emit
 from hcompile.errors import InputError, prefixed
 from hcompile.job import CompileJob, ModelLike, prepare
 from hcompile.job.base import BackboneJob, FloatModel, Maps
-from hcompile.quantize.check import CHOSEN_MARGIN, checked_errors
+from hcompile.quantize.check import checked_errors
 from hcompile.quantize.heads import lowered_head
 from hcompile.quantize.network import QuantizedNetwork, join, quantize_network
-from hcompile.quantize.network.check import BROKEN_SHARE
+from hcompile.quantize.network.check import is_broken
 from hcompile.quantize.objective import detection_objective
 from hcompile.quantize.plan import Plan, describe_plan
 from hcompile.quantize.planner import Planner
@@ -126,7 +125,7 @@ def join_backbone(
     errors = rms_errors(job.float_model(image), interpreter.run(graph, image))
     return replace(head, graph=graph, fake_quantized=fake).with_manifest(
         plan=[*network.plan, *head.manifest.plan],
-        errors={spec.name: float(f"{error:.3g}") for spec, error in zip(head.manifest.outputs, errors, strict=True)},
+        errors={spec.name: significant(error) for spec, error in zip(head.manifest.outputs, errors, strict=True)},
         rounding_costs=[],  # the head's own are a small part of the error
     )
 
@@ -139,7 +138,7 @@ def check_fake_quantized(job: CompileJob, program: Program, target: str) -> Prog
     batch, errors = as_batch([images[0]]), dict(program.manifest.errors)
     exact, found = job.float_model(*batch), program.graph.as_specified(fake(program.graph.as_maps(batch)))
     for name, wanted, error in zip(list(errors), exact, rms_errors(exact, found), strict=True):
-        if not error <= math.hypot(BROKEN_SHARE * wanted.std(), CHOSEN_MARGIN * errors[name]):
+        if is_broken(error, errors[name], wanted.std()):
             raise InputError(f"in {target} its {name} would be off by {error:.2g}; choose onnx-int8")
-        errors[name] = float(f"{error:.3g}")
+        errors[name] = significant(error)
     return program.with_manifest(errors=errors)

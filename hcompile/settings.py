@@ -27,7 +27,7 @@ Resize = Literal["letterbox", "stretch"]
 ChannelOrder = Literal["rgb", "bgr"]
 
 
-class _HeadSettings(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
+class _CommonSettings(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
     grid: Annotated[
         tuple[Side, Side] | None,
         Meta(description="feature rows x columns, as 32 or 32x48 (default: the data's, the checkpoint's, or 40)"),
@@ -65,7 +65,7 @@ class _HeadSettings(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_
         Annotated[float, Meta(ge=0, le=5)] | None,
         Meta(
             description="the most bits a weight, on average, to add to the rows that matter most, given --calib; "
-            "0 keeps every row at --weight-bits (default: 1 at 2 bits, 0.5 at 3 and 4, else 0)"
+            "0 keeps every row at --weight-bits (default: 1 at 2 bits, 0.5 at 3, 0.25 at 4, else 0)"
         ),
     ] = None
     activation_bits: Annotated[
@@ -138,10 +138,10 @@ class _HeadSettings(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_
 _TARGET_FIELDS = [field for kind in option_types().values() for field in msgspec.structs.fields(kind)]
 TARGET_OPTIONS = [field.name for field in _TARGET_FIELDS]
 if TYPE_CHECKING:
-    Settings = _HeadSettings
-else:  # users give the targets' own options beside the head's, and folders and reports store them so
+    Settings = _CommonSettings
+else:  # users give the targets' own options beside the others, and folders and reports store them so
     _fields = [(field.name, field.type, field.default) for field in _TARGET_FIELDS]
-    Settings = msgspec.defstruct("Settings", _fields, bases=(_HeadSettings,), module=__name__, kw_only=True)
+    Settings = msgspec.defstruct("Settings", _fields, bases=(_CommonSettings,), module=__name__, kw_only=True)
 
 
 class Given(dict[str, Any]):

@@ -9,7 +9,8 @@ import torch
 from brevitas.core.stats import NegativePercentileOrZero
 
 from hcompile.compiler import ir
-from hcompile.compiler.ir.floatgraph import FloatGraph
+from hcompile.compiler.ir.floatgraph import FloatGraph, noise
+from hcompile.compiler.ir.host import evenly_spaced
 from hcompile.compiler.ir.interpreter import Images
 from hcompile.errors import InputError
 from hcompile.terminal import counted
@@ -62,8 +63,7 @@ def calibrate(graph: FloatGraph, images: Images, progress: bool = False, is_netw
 
     A network has too many values to sample them all alike, so only what its matrices read is sampled in full.
     """
-    if not len(images):
-        raise InputError("the calibration set is empty")
+    refuse_empty(images)
     read = {op.inputs[0] for op in graph.ops if isinstance(op, ir.Dense)} if is_network else range(len(graph.ops))
     widths = sum(graph.shapes[value].channels for value in read) + sum(map(_patch_size, graph.ops))
     locations = min(SAMPLED_LOCATIONS, (NETWORK_FLOATS if is_network else SAMPLED_FLOATS) // max(widths, 1))
@@ -77,20 +77,17 @@ def calibrate(graph: FloatGraph, images: Images, progress: bool = False, is_netw
         for value, op in enumerate(graph.ops)
     ]
     for index in counted("calibrate", range(len(images)), progress):
-        features = list(map(torch.from_numpy, arrays_of(batch_of(images, [index]))))
-        if not all(x.isfinite().all() for x in features):
-            raise InputError(f"calibration sample {index} holds NaN or infinity")
+        features = list(map(torch.from_numpy, finite_image(images, index)))
         with torch.no_grad():
             graph.evaluate(features, dict(enumerate(observers)), outputs_only=True)
     if not all(np.isfinite(each.energy) for each in observers):
         raise Overflow("the float head overflows on the calibration data")
     if not all(observers[value].energy for value in graph.inputs):
         raise InputError("the calibration features are all zero")
-    chosen = np.unique(np.linspace(0, len(images) - 1, SAMPLED_IMAGES).astype(int))
     extremes = [each.extremes.double().numpy() for each in observers]
     return Calibration(
         len(images),
-        batch_of(images, chosen.tolist()),
+        batch_of(images, evenly_spaced(len(images), SAMPLED_IMAGES)),
         [each.samples.rows for each in observers],
         {value: each.patches.rows for value, each in enumerate(observers) if isinstance(each.op, ir.Conv)},
         [-each[0, 0].clip(0) for each in extremes],
@@ -98,6 +95,19 @@ def calibrate(graph: FloatGraph, images: Images, progress: bool = False, is_netw
         extremes,
         [each.energy for each in observers],
     )
+
+
+def refuse_empty(images: Images) -> None:
+    if not len(images):
+        raise InputError("the calibration set is empty")
+
+
+def finite_image(images: Images, index: int) -> tuple[np.ndarray, ...]:
+    """A batch of one for each input."""
+    arrays = arrays_of(batch_of(images, [index]))
+    if not all(np.isfinite(x).all() for x in arrays):
+        raise InputError(f"calibration sample {index} holds NaN or infinity")
+    return arrays
 
 
 def batch_of(images: Images, indices: Iterable[int]) -> Batch:
@@ -111,7 +121,7 @@ def arrays_of(batch: Batch) -> tuple[np.ndarray, ...]:
     return batch if isinstance(batch, tuple) else (batch,)
 
 
-def louder(batch: Batch, gain: float) -> Batch:
+def scaled_by(batch: Batch, gain: float) -> Batch:
     return each_of(batch, lambda x: x * gain)
 
 
@@ -159,11 +169,11 @@ class _Observer:
         self.energy = float(np.maximum(self.energy, torch.linalg.vector_norm(x, dim=1).max().item() ** 2))
         self.samples.add(x[self.samples.chosen(len(x))])
         if isinstance(self.op, ir.Conv):
-            self.patches.add(_patches(self.op, inputs[0][0], np.divmod(self.patches.chosen(len(x)), y.shape[2])))
+            self.patches.add(patches_at(self.op, inputs[0][0], np.divmod(self.patches.chosen(len(x)), y.shape[2])))
         return y
 
 
-def _patches(op: ir.Conv, x: torch.Tensor, places: tuple[np.ndarray, np.ndarray]) -> torch.Tensor:
+def patches_at(op: ir.Conv, x: torch.Tensor, places: tuple[np.ndarray, np.ndarray]) -> torch.Tensor:
     """What the outputs at these rows and columns read."""
     height, width = x.shape[:2]
     rows, columns = (taps[:, at].T for taps, at in zip(op.window.taps((height, width)), places, strict=True))
@@ -175,8 +185,4 @@ def _patches(op: ir.Conv, x: torch.Tensor, places: tuple[np.ndarray, np.ndarray]
 
 def probe_images(graph: FloatGraph, calibration: Calibration | None = None, count: int = PROBED_IMAGES) -> Batch:
     """For measuring what a rounding does to the outputs. Without calibration, it is one image of noise."""
-    if calibration:
-        return each_of(calibration.images, lambda x: x[:count])
-    random = np.random.default_rng(0)
-    first, *others = (random.standard_normal((1, op.channels, *op.grid), np.float32) for op in graph.inputs.values())
-    return (first, *others) if others else first
+    return each_of(calibration.images, lambda x: x[:count]) if calibration else noise(graph)

@@ -6,16 +6,16 @@ import numpy as np
 
 from hcompile.compiler import ir
 from hcompile.compiler.ir import interpreter
-from hcompile.compiler.ir.floatgraph import Changes, FloatGraph, rms_errors
+from hcompile.compiler.ir.floatgraph import Changes, FloatGraph, rms_errors, significant
 from hcompile.compiler.passes.tiling import Tiling
 from hcompile.errors import InputError
-from hcompile.quantize.calibration import Batch, arrays_of, louder
+from hcompile.quantize.calibration import Batch, arrays_of, scaled_by
 from hcompile.quantize.plan import Plan
 from hcompile.quantize.planner import Planner
 from hcompile.quantize.simulation import input_roundings
 from hcompile.settings import Settings
 
-LOUDNESSES = (1, 4)  # of noise; backbones' features have a deviation of about 2
+AMPLITUDES = (1, 4)  # of noise; backbones' features have a deviation of about 2
 BROKEN_SHARE, BROKEN_ERROR = 0.1, 0.1  # of an output's spread, and in its own units
 CHOSEN_MARGIN = 1.5  # two roundings of one width fall differently, so their errors are alike and not equal
 
@@ -24,7 +24,7 @@ def checked_errors(planner: Planner, plan: Plan, graph: ir.Graph | FloatGraph) -
     """Each output's root mean square error. It is refused if large, beyond what the widths that the user chose cost."""
     worst = np.zeros(len(graph.outputs))
     tile = Tiling(graph).graph if isinstance(graph, FloatGraph) else planner.tiling.of_integers(graph)
-    for images in [planner.probe] if planner.calibration else [louder(planner.probe, each) for each in LOUDNESSES]:
+    for images in [planner.probe] if planner.calibration else [scaled_by(planner.probe, each) for each in AMPLITUDES]:
         exact = planner.tile(images)
         found = tile(images) if isinstance(tile, FloatGraph) else interpreter.run(tile, *arrays_of(images))
         errors, changes = rms_errors(exact, found), _chosen_roundings(planner, plan, images)
@@ -34,7 +34,7 @@ def checked_errors(planner: Planner, plan: Plan, graph: ir.Graph | FloatGraph) -
                 advice = remedy(planner.settings, planner.calibration is not None)
                 raise InputError(f"in integers its {name} would be off by {error:.2g}; {advice}")
         worst = np.maximum(worst, errors)
-    return {name: float(f"{error:.3g}") for name, error in zip(graph.outputs, worst, strict=True)}
+    return {name: significant(error) for name, error in zip(graph.outputs, worst, strict=True)}
 
 
 def _chosen_roundings(planner: Planner, plan: Plan, images: Batch) -> Changes:

@@ -6,14 +6,14 @@ import torch
 from hcompile.compiler import ir
 from hcompile.compiler.ir.expression import COMPARISONS
 from hcompile.compiler.ir.floatgraph import Activation, FloatGraph, worst_error
-from hcompile.quantize.calibration import Batch, Calibration, Overflow, calibrate, each_of, louder, probe_images
+from hcompile.quantize.calibration import Batch, Calibration, Overflow, calibrate, each_of, probe_images, scaled_by
 from hcompile.quantize.lowering import final_values
 from hcompile.quantize.lowering.activations import STEP_HEIGHT
 from hcompile.quantize.lowering.values import HIDDEN_BITS
 from hcompile.quantize.plan import InputPlan, Span
 
 HEADROOM = 1.5  # where there are bits to spare
-NOISE_HEADROOM, LEAST_RANGE, LOUDEST = 8, 64, 256  # without calibration data
+NOISE_HEADROOM, LEAST_RANGE, MOST_AMPLITUDE = 8, 64, 256  # without calibration data
 TOLERATED_ERROR, AIMED_ERROR = 0.01, 0.005  # in any output, from one staircase
 LEAST_HEIGHT = STEP_HEIGHT / 64
 SCORE_HEIGHT = 2.0**-16  # a decoder keeps scores as low as 0.001, and takes their roots
@@ -29,11 +29,11 @@ def expected_spans(
     if calibration and bits:
         return {value: _calibrated_span(calibration, value, bits) for value in range(len(graph.ops))}
     try:
-        noise = louder(probe_images(graph), min(first.format.ceiling.max() / 16, LOUDEST))
-        loud = calibrate(graph, [each_of(noise, lambda x: x[0])])
+        noise = scaled_by(probe_images(graph), min(first.format.ceiling.max() / 16, MOST_AMPLITUDE))
+        observed = calibrate(graph, [each_of(noise, lambda x: x[0])])
     except Overflow:
         return {}
-    peaks = (max(NOISE_HEADROOM * np.abs(loud.span(x, 16)).max(), LEAST_RANGE) for x in range(len(graph.ops)))
+    peaks = (max(NOISE_HEADROOM * np.abs(observed.span(x, 16)).max(), LEAST_RANGE) for x in range(len(graph.ops)))
     return {value: (np.array(-peak), np.array(peak)) for value, peak in enumerate(peaks)}
 
 

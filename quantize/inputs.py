@@ -23,7 +23,6 @@ HIDDEN_FINEST = 2.0**-12  # features then reach 4096: hidden values have to span
 MOST_EXPONENT = 56  # where only norms read the input, so that its scale is never multiplied in
 SHORT_TAPS = 2
 LEAST_EPS = 1e-20
-MATRICES = ir.Dense, ir.Conv
 
 
 def plan_input(graph: FloatGraph, source: ir.Value, calibration: Calibration | None, settings: Settings) -> InputPlan:
@@ -100,7 +99,7 @@ def _scaled_by_image(graph: FloatGraph, source: ir.Value, chosen: int | None) ->
         finest, max_exponent = _finest_useful_scale(norms), MOST_EXPONENT
     elif is_linear:
         # The weights say how large a feature has to be to matter.
-        gains = [np.linalg.norm(op.weight, axis=1).max() if isinstance(op, MATRICES) else 1 for op in readers]
+        gains = [np.linalg.norm(op.weight, axis=1).max() if isinstance(op, ir.MATRICES) else 1 for op in readers]
         finest, max_exponent = 1 / SLIGHT_DETAIL / max(*gains, 1), max_exponent + 1
     scale = np.full(channels, 2 ** np.ceil(np.log2(finest)), np.float32)
     high = np.full(channels, 2 ** (bits - 1) - 1)
@@ -111,7 +110,7 @@ def _scaled_by_image(graph: FloatGraph, source: ir.Value, chosen: int | None) ->
 def _is_last_step(op: ir.Op, shared: frozenset[ir.Value]) -> bool:
     """Whether it is part of one matrix from the input to the outputs, with no hidden value to hold."""
     is_gain = isinstance(op, ir.Sum) and len(op.inputs) == 1
-    return is_gain or isinstance(op, ir.Select) or (isinstance(op, MATRICES) and op.inputs[0] in shared)
+    return is_gain or isinstance(op, ir.Select) or (isinstance(op, ir.MATRICES) and op.inputs[0] in shared)
 
 
 def _calibrated(graph: FloatGraph, source: ir.Value, calibration: Calibration, bits: int, one_scale: bool) -> InputPlan:

@@ -13,11 +13,11 @@ from hcompile.quantize.calibration import Calibration, is_depthwise
 from hcompile.quantize.lowering import MatrixOperand
 from hcompile.quantize.plan import Weights
 from hcompile.quantize.tuning.rounding import WeightedRounding
-from hcompile.quantize.weights import BoundedLinear, fitted_stencils, integers_and_scales, rounded_layer, row_peaks
+from hcompile.quantize.weights import BoundedLinear, integers_and_scales, rounded_depthwise, rounded_layer, row_peaks
 from hcompile.settings import Settings
 
 SPARSE_SHARE = 0.05
-TOWERING = 4  # times its rows' medians
+OUTLIER_RATIO = 4  # times its rows' medians
 CENTRING_BITS = 7  # fewer cannot hold a row's sum near zero
 
 
@@ -83,7 +83,7 @@ class Matrices:
             return Weights(op.integers, op.scales * met, np.zeros(len(op.bias)), input_scale=required)
         if is_depthwise(op):
             weight, samples = op.weight * by_weight(op, operand.scale), self._samples(value, operand.scale)
-            integers, scale = fitted_stencils(weight, None if self.method == "nearest" else samples)
+            integers, scale = rounded_depthwise(weight, None if self.method == "nearest" else samples)
             return Weights(integers, scale, mean_error(weight - integers * scale[:, None], samples))
         if (owner := self.owner[value]) not in self._operands:
             gains = self._equalization(owner, operand)
@@ -94,16 +94,17 @@ class Matrices:
         return Weights(integers, scale, matrix.biases[value].copy(), matrix.centred, required, gains)
 
     def _equalization(self, owner: ir.Value, operand: MatrixOperand) -> np.ndarray:
-        """A gain for each channel. A column that towers over the rest would otherwise take each row's levels.
+        """A gain for each channel. A column that is far larger than the rest would otherwise take each row's levels.
 
         Batch norm makes such a column of a channel that training left dead.
         """
         op = self.ops[owner]
-        if operand.headroom is None or not self.may_widen or len(self.members(owner)) > 1 or _groups(op) > 1:
+        if operand.headroom is None or not self.may_widen or len(self.members(owner)) > 1 or ir.groups_of(op) > 1:
             return np.ones_like(operand.scale)
         sizes = np.ma.masked_equal(np.abs(op.weight * by_weight(op, operand.scale)), 0)
         heights = (sizes / np.ma.median(sizes, axis=1, keepdims=True)).reshape(-1, len(operand.scale)).mean(0).filled(1)
-        return 2 ** np.floor(np.log2(np.where(heights > TOWERING, np.minimum(heights, operand.headroom), 1).clip(1)))
+        gains = np.where(heights > OUTLIER_RATIO, np.minimum(heights, operand.headroom), 1)
+        return 2 ** np.floor(np.log2(gains.clip(1)))
 
     def matrix(self, owner: ir.Value) -> Matrix:
         key = (owner, self.bits[owner])
@@ -163,10 +164,6 @@ def mean_error(error: np.ndarray, samples: torch.Tensor | None) -> np.ndarray:
     if samples is None:
         return np.zeros(len(error))
     return (error * samples.mean(0).double().numpy().repeat(len(error) // samples.shape[1], axis=0)).sum(axis=1)
-
-
-def _groups(op: ir.Op) -> int:
-    return op.groups if isinstance(op, ir.Conv) else 1
 
 
 def _signs(weight: np.ndarray, other: np.ndarray) -> np.ndarray:

@@ -14,7 +14,7 @@ from hcompile.compiler.ir.interpreter import Images
 from hcompile.compiler.ir.ranges import InvalidGraph
 from hcompile.compiler.passes.tiling import Tiling
 from hcompile.errors import InputError
-from hcompile.quantize.calibration import arrays_of, calibrate, louder, probe_images
+from hcompile.quantize.calibration import arrays_of, calibrate, probe_images, scaled_by
 from hcompile.quantize.distillation import default_steps, distil
 from hcompile.quantize.hidden import expected_spans, hidden_bits, step_heights
 from hcompile.quantize.inputs import MOST_EXPONENT, plan_input
@@ -28,7 +28,7 @@ from hcompile.settings import Settings
 WIDE_NORM_BITS, BOUNDED_BITS = 11, 13
 NARROW_SUM_ERROR, BYTE_NORM_ERROR = 0.01, 0.025  # that each may add to any output
 CHANCE = 1.2  # two roundings that are as good differ by this in their squared errors
-LOUDNESSES = (1, 0.01, 200)  # of noise; backbones' features have a deviation of about 2
+AMPLITUDES = (1, 0.01, 200)  # of noise; backbones' features have a deviation of about 2
 
 
 class Planner:
@@ -88,19 +88,19 @@ class Planner:
             # After a norm the proven ranges are close, so hidden values need few bits to spare.
             if is_normed:
                 trials.append(({"hidden_bits": BOUNDED_BITS}, NARROW_SUM_ERROR))
-        loudnesses = (1,) if plan.calibrated or is_normed else LOUDNESSES
-        exact = [self.tile(louder(probe, loudness)) for loudness in loudnesses if trials]
+        amplitudes = (1,) if plan.calibrated or is_normed else AMPLITUDES
+        exact = [self.tile(scaled_by(probe, amplitude)) for amplitude in amplitudes if trials]
 
         def squared_errors(candidate: Plan) -> np.ndarray:
-            """Of each output at each loudness. Where outputs grow with the features, their errors may too."""
+            """Of each output at each amplitude. Where outputs grow with the features, their errors may too."""
             matrices = Matrices(self.graph, None, structs.replace(settings, weight_bits=8))
             graph = self.tiling.of_integers(_with_weights(self.graph, candidate, matrices).finish())
-            found = [interpreter.run(graph, *arrays_of(louder(probe, loudness))) for loudness in loudnesses]
+            found = [interpreter.run(graph, *arrays_of(scaled_by(probe, amplitude))) for amplitude in amplitudes]
             return np.array(
                 [
-                    np.mean((a - b) ** 2, dtype=float) / max(a.var(dtype=float) / max(quiet.var(), 1), 1)
+                    np.mean((a - b) ** 2, dtype=float) / max(a.var(dtype=float) / max(usual.var(), 1), 1)
                     for outputs in zip(exact, found, strict=True)
-                    for a, b, quiet in zip(*outputs, exact[0], strict=True)
+                    for a, b, usual in zip(*outputs, exact[0], strict=True)
                 ]
             )
 

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from hcompile.compiler import ir
-from hcompile.compiler.ir.floatgraph import Changes, FloatGraph, worst_error
+from hcompile.compiler.ir.floatgraph import Changes, FloatGraph, significant, worst_error
 from hcompile.quantize.matrices import Matrices
 from hcompile.quantize.plan import InputPlan
 from hcompile.quantize.simulation import Rounding, input_roundings
@@ -23,7 +23,7 @@ def rounding_costs(
     exact = graph(images)
 
     def cost(tensor: str, option: str, bits: int, changes: Changes) -> RoundingCost:
-        return RoundingCost(tensor, option, bits, float(f"{worst_error(exact, graph(images, changes)):.3g}"))
+        return RoundingCost(tensor, option, bits, significant(worst_error(exact, graph(images, changes))))
 
     costs = [cost("the input", "--activation-bits", plan.bits, input_roundings(graph, plan, images))]
     costs += [

@@ -23,7 +23,7 @@ FITTED_SCALE_BITS = 5  # at this width and below, clipping the largest weights p
 DEPTHWISE_BITS = 8  # a few weights a channel, with few neighbours to take up their error
 GPTQ_RUNS, SAMPLES_A_COLUMN = (576, 1536), 4  # a longer run takes more time, and more samples to be fitted well
 GPTQ_BATCH = 32  # columns that are updated at once
-STENCIL_SCALES = np.linspace(1, 1.25, 12)  # that are tried, as multiples of the finest
+DEPTHWISE_SCALES = np.linspace(1, 1.25, 12)  # that are tried, as multiples of the finest
 DAMPING = 0.01
 
 
@@ -152,13 +152,13 @@ def _follow_path(layer: BoundedLinear, samples: torch.Tensor, method: str) -> to
     return layer.weight.data
 
 
-def fitted_stencils(
+def rounded_depthwise(
     weight: np.ndarray, patches: torch.Tensor | None, unit: np.ndarray | None = None
 ) -> tuple[np.ndarray, np.ndarray]:
     """A depthwise convolution's integers and scales. With so few weights, some scales fit a row better by chance."""
     peaks, rows = row_peaks(weight), np.arange(len(weight))
     finest = integers_and_scales(rounded_layer(weight / peaks[:, None], DEPTHWISE_BITS))[1] * peaks
-    scales = STENCIL_SCALES[:, None] * finest
+    scales = DEPTHWISE_SCALES[:, None] * finest
     scales = scales if unit is None else np.ceil(scales / unit) * unit
     steps, covariance = weight / scales[..., None], covariances(patches, *weight.shape)
     integers = diffused(steps, covariance)

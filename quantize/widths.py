@@ -8,6 +8,7 @@ import torch
 from hcompile.compiler import ir
 from hcompile.compiler.ir import interpreter
 from hcompile.compiler.ir.builder import TooWide
+from hcompile.compiler.ir.host import evenly_spaced
 from hcompile.compiler.ir.storage import weight_bytes
 from hcompile.quantize.lowering import lower
 from hcompile.quantize.objective import Named, squared_error
@@ -36,7 +37,7 @@ class _Estimate(NamedTuple):
 def frontier(planner: Planner, max_bytes: int | None) -> list[Choice]:
     """Largest first. It holds the best choice within `max_bytes`, and none that overflows the accumulators."""
     assert planner.images is not None
-    chosen = np.unique(np.linspace(0, len(planner.images) - 1, MEASURED_IMAGES).astype(int)).tolist()
+    chosen = evenly_spaced(len(planner.images), MEASURED_IMAGES)
     matrices, images = planner.matrices, np.stack([planner.images[index] for index in chosen]).astype(np.float32)
     widest, overflow = planner.settings.weight_bits, None
 

@@ -16,7 +16,7 @@ from hcompile.errors import InputError, RangeError, SetupError, refuse_unused
 from hcompile.runtime.arrays import as_array, as_float32, as_input, of_image
 from hcompile.runtime.artifact import Program, check_unaltered, read_artifact
 from hcompile.runtime.decode import DecodingFunction
-from hcompile.runtime.functions import load_function
+from hcompile.runtime.user_decoder import load_function
 from hcompile.targets import get_target
 from hcompile.targets.base import RunOptions
 from hcompile.targets.support import start

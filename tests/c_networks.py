@@ -68,7 +68,7 @@ def tokens():
         sums = net.requantize(net.sum([(1, sums)], random.integers(-999, 999, width)), 0, -32767, 32767)
         slope = net.staircase(net.requantize(sums, 9, -32, 31), np.arange(-32, 32), random.integers(-900, 30000, 64))
         bent, signs = net.requantize(net.product(sums, slope), 11), np.tile(hadamard(size), (width // size, 1))
-        mixed = net.add(ir.Conv((bent,), signs, np.zeros(width, int), ir.Window((1, 1)), width // size))
+        mixed = net.add(ir.Conv((bent,), signs, np.zeros(width, int), ir.POINTWISE, width // size))
         mixed = net.requantize(mixed, 6, -32767, 32767)
         ends = [net.add(ir.ReduceMax((each,), 1)) for each in (mixed, net.sum([(-1, mixed)]))]
         peak, starts = net.add(ir.ReduceMax((net.concat(ends),), 1)), np.arange(128, 32768, 200)

@@ -28,7 +28,7 @@ class Cnn(Builder):
         gain = np.ceil(2**shift * 64 / spread * self.random.uniform(0.5, 2, outputs))
         middle = ((known.low + known.high) // 2)[ir.Conv((), weight, weight[:, 0], window, groups).read_channels]
         bias = (100 * 2**shift / gain).astype(int) - (weight * middle.repeat(outputs // groups, axis=0)).sum(axis=1)
-        is_dense = window == ir.Window((1, 1)) and groups == 1
+        is_dense = window == ir.POINTWISE and groups == 1
         sums = self.add(ir.Dense((x,), weight, bias) if is_dense else ir.Conv((x,), weight, bias, window, groups))
         terms = [(gain, sums)] + [(self.random.integers(0, 2**shift, outputs), residual)] * (residual is not None)
         return self.sum([(1, self.requantize(self.sum(terms), shift, 0, top))], -np.asarray(zero))

@@ -143,7 +143,7 @@ def _add_op(graph, random):
     alike = [v for v, other in enumerate(graph.ranges) if other.grid in (known.grid, None)]
     partner = int(random.choice([v for v in alike if graph.ranges[v].channels in (1, known.channels)]))
     size = int(random.choice([1, 1, 63, 127, 3000]))
-    low, high = int(known.low.min()), int(known.high.max())
+    low, high = known.bounds
     match random.choice(["dense", "resample", "average", "sum", "band", "threshold", "requantize", "product", "move"]):
         case "dense":
             rows = int(random.choice([1, 3, 17]))

@@ -98,9 +98,7 @@ class Fake(FloatBuilder):
     def tokens(self, x):
         groups = self.shapes[x].channels // 64
         x = self.sum([(self.random.uniform(0.5, 1.5, 64 * groups), x)], 0.1)
-        rotation = ir.Conv(
-            (x,), np.tile(hadamard(64) / 8, (groups, 1)), np.zeros(64 * groups), ir.Window((1, 1)), groups
-        )
+        rotation = ir.Conv((x,), np.tile(hadamard(64) / 8, (groups, 1)), np.zeros(64 * groups), ir.POINTWISE, groups)
         return self.add(floatgraph.QuantizeTokens((self.add(rotation),)))
 
     def finished(self, x):

@@ -16,8 +16,8 @@ from hcompile.cli.options import make_parser
 from hcompile.compiler.ir.host import TensorSpec
 from hcompile.runtime.decode import make_decoder
 from hcompile.runtime.descriptions import Preprocessing
-from hcompile.runtime.fitting import Returned, fit_preset
 from hcompile.runtime.preprocess import preprocess
+from hcompile.runtime.preset_fitting import Returned, fit_preset
 from hcompile.runtime.presets import PRESETS
 from hcompile.settings import parse_settings
 

@@ -271,7 +271,7 @@ def test_a_final_sigmoid_can_rise_above_all_that_calibration_saw():
 def test_a_focal_box_is_within_a_small_part_of_a_bin():
     def expectation(new, x):
         bins = new.add(Softmax((new.sum([(1 / 64, new.select(x, np.arange(32) % 3))], np.linspace(-2, 2, 32)),), 2))
-        return new.add(ir.Conv((bins,), np.tile(np.arange(16.0), (2, 1)), np.zeros(2), ir.Window((1, 1)), 2))
+        return new.add(ir.Conv((bins,), np.tile(np.arange(16.0), (2, 1)), np.zeros(2), ir.POINTWISE, 2))
 
     graph = network(expectation, is_pixels=True)
     assert np.std(interpreter.run(quantized(graph, pixels(8, 0)).graph, x := pixels(2, 1))[0] - graph(x)[0]) < 0.04

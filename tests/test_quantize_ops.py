@@ -44,7 +44,7 @@ def conv(new, x, window=PADDED, groups=1, outputs=CHANNELS):
 
 
 def dense(new, x, outputs=CHANNELS):
-    return conv(new, x, ir.Window((1, 1)), outputs=outputs)
+    return conv(new, x, ir.POINTWISE, outputs=outputs)
 
 
 def relu(new, x):

@@ -35,12 +35,12 @@ def beats_chance(
     ]
     if not pairs:
         return True
-    chance = _worth(match([sample for sample, _ in pairs], category_ids, [rows for _, rows in pairs]))
+    chance = _hit_weights(match([sample for sample, _ in pairs], category_ids, [rows for _, rows in pairs]))
     mean, deviation = chance.sum() / len(turns), math.sqrt(chance @ chance / len(turns))  # of a compound Poisson sum
-    return bool(_worth(matches).sum() > 2 * mean + (2 if len(samples) < FEW_IMAGES else 5) * deviation)
+    return bool(_hit_weights(matches).sum() > 2 * mean + (2 if len(samples) < FEW_IMAGES else 5) * deviation)
 
 
-def _worth(matches: Matches) -> np.ndarray:
+def _hit_weights(matches: Matches) -> np.ndarray:
     """Steadier than AP, where one lucky hit can make a rare class's. Chance hits have low scores and loose boxes."""
     return matches.hit[:, 0].sum(axis=1) * matches.score**2
 

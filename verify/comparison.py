@@ -89,7 +89,7 @@ def observe(
             _add_head_errors(own, output, reference, boxed, decoder, band_sizes, is_float=name == FLOAT)
         if name != FLOAT:
             own.detection_errors = error_sums(scores, boxes, float_reading, decoder).tobytes()
-            own.shared_score, own.total_score, own.squared_score = _weigh(float_detections, detections, decoder)
+            own.shared_score, own.total_score, own.squared_score = _score_sums(float_detections, detections, decoder)
     return result
 
 
@@ -127,7 +127,7 @@ def have_counterparts(a: np.ndarray, b: np.ndarray) -> tuple[np.ndarray, np.ndar
     return np.asarray(close.any(axis=1)), np.asarray(close.any(axis=0))
 
 
-def _weigh(a: np.ndarray, b: np.ndarray, decoder: BaseDecoder) -> tuple[float, float, float]:
+def _score_sums(a: np.ndarray, b: np.ndarray, decoder: BaseDecoder) -> tuple[float, float, float]:
     """Scores count from the cut-off, so a box that only just made one list weighs next to nothing."""
     full = [rows[-1, 4] for rows in (a, b) if len(rows) == decoder.settings["max_detections"]]
     cutoff = min(full) if len(full) == 2 else decoder.settings["score_threshold"]

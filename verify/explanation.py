@@ -23,10 +23,10 @@ def explain_cause(name: str, result: HeadResult, manifest: Manifest, accepting: 
         ]
     if manifest.outputs and manifest.settings.weight_bits < USUAL_BITS:
         return [f"Compile it again, and raise --weight-bits from {manifest.settings.weight_bits} to 8.", *accept]
-    return [_blame(result, manifest), *accept] if manifest.rounding_costs else accept
+    return [_likely_cause(result, manifest), *accept] if manifest.rounding_costs else accept
 
 
-def _blame(result: HeadResult, manifest: Manifest) -> str:
+def _likely_cause(result: HeadResult, manifest: Manifest) -> str:
     found, costs, settings = result.agreement, manifest.rounding_costs, manifest.settings
     assert found
     # Gates that flip make class errors that say nothing of their cause.

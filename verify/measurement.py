@@ -76,7 +76,9 @@ def measure(
             else:
                 heads = [x for x in BACKENDS if x in schedule.names or (x in schedule.sampled and not own.start)]
                 samples = [images.rows[k][0] for k in own]
-                features, out_of_range = _admit(backends.model.program, samples, stored or [images[k] for k in own])
+                features, out_of_range = _checked_inputs(
+                    backends.model.program, samples, stored or [images[k] for k in own]
+                )
                 observations = workers.map(_run_targets(backends, heads, samples, features), range(len(own)))
                 under_way.append(workers.submit(finish, own.start, hashes, observations, out_of_range))
             if len(under_way) > 1:  # the targets run one batch ahead of the workers
@@ -114,7 +116,9 @@ def _as_inputs(program: Program, images: list[np.ndarray]) -> list[np.ndarray]:
     return list(map(as_input, as_batch(images), program.inputs))
 
 
-def _admit(program: Program, samples: list[Sample], images: list[np.ndarray]) -> tuple[list[np.ndarray], list[str]]:
+def _checked_inputs(
+    program: Program, samples: list[Sample], images: list[np.ndarray]
+) -> tuple[list[np.ndarray], list[str]]:
     """The batch of each input, and what is wrong with each image that is out of range."""
     batch, out_of_range = _as_inputs(program, images), []
     calibration = set(program.manifest.calibration) - {""}

@@ -9,9 +9,9 @@ spaced ones, and the maxima MaxPool and ReduceMax) and products (Product, MatMul
 rearrange. H(z) is 1 for z >= 0, else 0. Locations count row by row, and a list of tokens is a grid of one row.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Literal, NamedTuple, TypeAlias
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Literal, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -21,6 +21,7 @@ from hcompile.errors import InputError
 
 Value: TypeAlias = int
 Grid: TypeAlias = tuple[int, int]
+AnyOp = TypeVar("AnyOp", bound="Op")
 
 SUM_LIMIT = 2**30  # Lava's connections wrap from here
 FLOAT32_LIMIT = 2**24  # float32 holds every integer up to here
@@ -42,6 +43,10 @@ class Window(NamedTuple):
     def size(self) -> int:
         return self.kernel[0] * self.kernel[1]
 
+    @property
+    def is_padded(self) -> bool:
+        return any(self.before + self.after)
+
     def output_grid(self, grid: Grid) -> Grid:
         rows, columns = (
             (side + before + after - (kernel - 1) * dilation - 1) // stride + 1
@@ -62,9 +67,16 @@ class Window(NamedTuple):
         return [np.where(kept, index, np.take_along_axis(index, kept.argmax(0)[None], 0)) for index, kept in inside]
 
 
+POINTWISE = Window((1, 1))
+
+
 @dataclass(frozen=True, eq=False)
 class Op:
     inputs: tuple[Value, ...]
+
+    def renumbered(self: AnyOp, moved: Mapping[Value, Value] | Sequence[Value]) -> AnyOp:
+        """The same op in another graph. `moved` says where each value went."""
+        return replace(self, inputs=tuple(moved[source] for source in self.inputs))
 
 
 @dataclass(frozen=True, eq=False)
@@ -185,6 +197,10 @@ class Requantize(Op):
     def unclipped(self, x: np.ndarray) -> np.ndarray:
         return (x + self.half) >> self.shift
 
+    def never_clips(self, low: np.ndarray, high: np.ndarray) -> bool:
+        """On an x within these bounds."""
+        return bool(self.low <= self.unclipped(low).min() and self.unclipped(high).max() <= self.high)
+
 
 @dataclass(frozen=True, eq=False)
 class MaxPool(Op):
@@ -242,7 +258,8 @@ class Gather(Op):
 
 BASIC_OPS = (Input, Exponent, Dense, Resample, Sum, Threshold, Requantize, Product, Select, Concat)  # on every target
 OPS = (*BASIC_OPS, Conv, MaxPool, ReduceMax, Constant, Gather, MatMul)
-WEIGHTED_SUMS = (Dense, Conv, Resample, Sum, MatMul)
+MATRICES = (Dense, Conv)
+WEIGHTED_SUMS = (*MATRICES, Resample, Sum, MatMul)
 
 
 class Part(NamedTuple):
@@ -304,6 +321,10 @@ class Graph:
         """From outputs [N, locations, channels] to how callers hold them."""
         pairs = zip(self.outputs, outputs, strict=True)
         return tuple(self.specs[name].from_rows(y) if name in self.specs else y for name, y in pairs)
+
+
+def groups_of(op: Op) -> int:
+    return op.groups if isinstance(op, Conv) else 1
 
 
 def is_difference(op: Op) -> bool:

@@ -1,7 +1,6 @@
 """Builds a threshold graph op by op, proving each value's range as it goes."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -20,6 +19,12 @@ class TooWide(InvalidGraph):
 def integers(values: ArrayLike) -> np.ndarray:
     # Clipped, so that an absurd constant fails the range proof instead of wrapping.
     return np.rint(np.clip(values, -(2**40), 2**40)).astype(np.int64)
+
+
+def distinct_steps(starts: np.ndarray, levels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Of the levels of a staircase that start at one place, the last is kept."""
+    is_last = np.append(np.diff(starts) > 0, True)
+    return starts[is_last], levels[is_last]
 
 
 class Builder:
@@ -60,9 +65,8 @@ class Builder:
             return x
         if shift == 0 and isinstance(first := self.ops[x], ir.Requantize) and low <= first.high and first.low <= high:
             return self.requantize(first.inputs[0], first.shift, max(low, first.low), min(high, first.high))
-        op = ir.Requantize((x,), int(shift), int(low), int(high))
-        reached = infer(op, [known])
-        return self.add(replace(op, low=int(reached.low.min()), high=int(reached.high.max())))
+        reached = infer(ir.Requantize((x,), int(shift), int(low), int(high)), [known])
+        return self.add(ir.Requantize((x,), int(shift), *reached.bounds))
 
     def staircase(self, x: ir.Value, starts: np.ndarray, levels: ArrayLike) -> ir.Value:
         """levels[k] from starts[k] on; levels[0] below that too."""

@@ -1,7 +1,6 @@
 """Walks over a list of ops that the float graph and the threshold graph share."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
 
 from hcompile.compiler import ir
 
@@ -30,7 +29,7 @@ def live_ops(ops: Sequence[ir.Op], outputs: Iterable[ir.Value]) -> tuple[tuple[i
         if value in live:
             live.update(ops[value].inputs)
     position = {value: new for new, value in enumerate(sorted(live))}
-    kept = tuple(replace(ops[value], inputs=tuple(position[x] for x in ops[value].inputs)) for value in position)
+    kept = tuple(ops[value].renumbered(position) for value in position)
     return kept, position
 
 

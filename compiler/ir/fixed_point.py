@@ -41,6 +41,12 @@ def shift_to_fit(magnitude: np.ndarray | float, limit: float) -> np.ndarray:
     return np.ceil(np.log2(np.maximum(magnitude / limit, 1))).astype(np.int64)
 
 
+def geometric_edges(start: float, stop: float, ratio: float) -> np.ndarray:
+    """Rising whole numbers, each about `ratio` times the one before."""
+    count = int(np.log(stop / start) / np.log(ratio)) + 2
+    return np.unique(np.ceil(np.geomspace(start, stop, count)))
+
+
 def shift(graph: Builder, x: Fixed, bits: int) -> Fixed:
     """To steps that are coarser by so many bits, or finer if that is negative."""
     value = graph.requantize(x.value, bits) if bits >= 0 else graph.sum([(2**-bits, x.value)])

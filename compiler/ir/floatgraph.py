@@ -339,14 +339,25 @@ def round_through(x: torch.Tensor) -> torch.Tensor:
     return x.round().detach() + (x - x.detach())
 
 
-def noise(graph: FloatGraph) -> np.ndarray:
-    """One image, for where there is no calibration data."""
-    return np.random.default_rng(0).standard_normal((1, graph.input.channels, *graph.input.grid), np.float32)
+def noise(graph: FloatGraph) -> Any:
+    """One image, for where there is no calibration data. It is a tuple where there are several inputs."""
+    random = np.random.default_rng(0)
+    first, *others = (random.standard_normal((1, op.channels, *op.grid), np.float32) for op in graph.inputs.values())
+    return (first, *others) if others else first
+
+
+def random_signs(like: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
+    return (torch.rand(like.shape, generator=generator) - 0.5).sign()
 
 
 def rms_errors(exact: Outputs, other: Outputs) -> list[float]:
     """Each output's root mean square error."""
     return [float(np.sqrt(np.mean((a - b) ** 2))) for a, b in zip(exact, other, strict=True)]
+
+
+def significant(error: float) -> float:
+    """To the three digits that are reported."""
+    return float(f"{error:.3g}")
 
 
 def worst_error(exact: Outputs, other: Outputs) -> float:

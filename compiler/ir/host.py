@@ -62,6 +62,10 @@ class InputFormat(NamedTuple):
         mantissas, exponents = np.frexp(self.scale)
         return bool((mantissas == 0.5).all() and exponents.min() > -120 and exponents.max() + self.max_exponent < 120)
 
+    def keeps_bytes(self) -> bool:
+        """Whether an input of bytes is its own integers."""
+        return not self.max_exponent and bool(((self.scale == 1) & (self.low == 0) & (self.high == 255)).all())
+
     def quantize(self, features: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Float features [N, C, H, W] to int32 features [N, H, W, C] and int32 exponents [N]."""
         features = np.asarray(features, np.float32)
@@ -118,7 +122,7 @@ class InputFormat(NamedTuple):
         step = finest * 2.0 ** np.count_nonzero(peak > self.exponent_limits())
         flat = features.reshape(len(features), -1)
         channels, locations = (
-            np.unique(np.linspace(0, size - 1, most, dtype=int))
+            np.array(evenly_spaced(size, most))
             for size, most in zip(flat.shape, (SAMPLED_CHANNELS, SAMPLED_LOCATIONS), strict=True)
         )
         here, beside = (flat[np.ix_(channels, at)].astype(float) for at in (locations, locations - 1))
@@ -140,3 +144,8 @@ def dequantize(integers: Sequence[np.ndarray], scales: Sequence[np.ndarray]) -> 
         for part, scale in zip(integers, scales, strict=True)
     )
     return np.concatenate(list(parts), axis=1)
+
+
+def evenly_spaced(count: int, most: int) -> list[int]:
+    """Indices from the first to the last of `count`."""
+    return np.unique(np.linspace(0, count - 1, most, dtype=int)).tolist()

@@ -45,13 +45,18 @@ class Range:
         return int(self.magnitudes.max())
 
     @property
+    def bounds(self) -> tuple[int, int]:
+        """The least and the greatest value of any channel."""
+        return int(self.low.min()), int(self.high.max())
+
+    @property
     def span(self) -> int:
         return int((self.high - self.low).max())
 
     @property
     def bits(self) -> int:
         """The signed width that holds it."""
-        return signed_bits(int(self.low.min()), int(self.high.max()))
+        return signed_bits(*self.bounds)
 
 
 def signed_bits(low: int, high: int) -> int:
@@ -112,7 +117,7 @@ def output_shapes(graph: ir.Graph) -> dict[str, tuple[int, ...]]:
 
 def reachable_steps(op: ir.Threshold, x: Range) -> tuple[np.ndarray, np.ndarray]:
     """The thresholds that x can lie on both sides of, and the level for each count of them reached."""
-    first, last = op.reached([x.low.min(), x.high.max()])
+    first, last = op.reached(x.bounds)
     return op.thresholds[first:last], op.levels[first : last + 1]
 
 
@@ -223,7 +228,7 @@ def _conv_bounds(op: ir.Conv, low: np.ndarray, high: np.ndarray) -> tuple[np.nda
     _require(op.groups > 0 and len(low) % op.groups == op.bias.size % op.groups == 0, "its groups are uneven")
     row = op.window.size * len(low) // op.groups
     _require(op.bias.ndim == 1 and op.weight.shape == (op.bias.size, row), "shapes differ")
-    weight, ends = op.weight.reshape(op.groups, -1, row), _with_zero(low, high, any(op.window.before + op.window.after))
+    weight, ends = op.weight.reshape(op.groups, -1, row), _with_zero(low, high, op.window.is_padded)
     at_low, at_high = ((weight * end[op.read_channels][:, None]).reshape(-1, row) for end in ends)
     return _sum_bounds(at_low, at_high, op.bias)
 

@@ -5,7 +5,7 @@ from contextlib import suppress
 import numpy as np
 
 from hcompile.compiler import ir
-from hcompile.compiler.ir.builder import Builder, TooWide, integers
+from hcompile.compiler.ir.builder import Builder, TooWide, distinct_steps, integers
 from hcompile.compiler.ir.dataflow import users
 from hcompile.compiler.ir.expression import SIGMOID, Expression, X
 from hcompile.compiler.ir.fixed_point import Fixed, rescale, shift_to_fit
@@ -118,8 +118,8 @@ def _score_margin(graph: Builder, classes: Fixed, centerness: ir.Part, threshold
     oriented = graph.sum([(np.sign(centerness.scale), centerness.value)])
     reach = graph.ranges[oriented].magnitude + 1
     starts = np.ceil(_logit(shares) / abs(float(centerness.scale))).clip(-reach, reach)
-    last = np.append(np.diff(starts) > 0, True)
-    needed = graph.staircase(oriented, np.append(-reach - 1, starts[last]), np.append(top + 1, levels[last]))
+    starts, levels = distinct_steps(starts, levels)
+    needed = graph.staircase(oriented, np.append(-reach - 1, starts), np.append(top + 1, levels))
     return graph.sum([(1, logits.value), (-1, needed)])
 
 

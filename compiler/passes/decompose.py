@@ -20,7 +20,7 @@ def decompose(graph: ir.Graph, kept: Collection[type[ir.Op]] = ()) -> ir.Graph:
     new = Builder()
     moved: list[ir.Value] = []
     for old, new.label in zip(graph.ops, graph.labels, strict=True):
-        op = replace(old, inputs=tuple(moved[source] for source in old.inputs))
+        op = old.renumbered(moved)
         moved.append(_decomposed(new, op) if isinstance(op, kinds) else new.add(op))
     outputs = {name: [part._replace(value=moved[part.value]) for part in x] for name, x in graph.outputs.items()}
     return replace(new.finish(outputs), specs=graph.specs)

@@ -142,7 +142,7 @@ def _joint_label(labels: list[str]) -> str:
 def rewrite(graph: FloatGraph, rule: Rule) -> FloatGraph:
     new, moved = FloatBuilder(graph.input), {0: 0}
     for value, old in enumerate(graph.ops[1:], start=1):
-        op = replace(old, inputs=tuple(moved[source] for source in old.inputs))
+        op = old.renumbered(moved)
         rewritten = rule(new, op, value)
         moved[value] = new.add(op, graph.labels[value]) if rewritten is None else rewritten
     return new.finish(renumbered(graph.outputs, moved))

@@ -42,7 +42,7 @@ def fold_gains_into_convolutions(graph: FloatGraph) -> FloatGraph:
             return None
         (x,), (gain,), bias = source.inputs, source.gains, op.bias
         by_group = op.weight.reshape(op.groups, -1, op.weight.shape[1])
-        if not any(op.window.before + op.window.after) or not source.bias.any():
+        if not op.window.is_padded or not source.bias.any():
             bias = bias + (by_group * source.bias[op.read_channels][:, None]).sum(axis=2).ravel()
         elif isinstance(new.ops[x], FloatInput) and gain.all():  # the input keeps its steps, with a zero point
             x = new.sum([(1, x)], source.bias / gain, new.labels[op.inputs[0]])

@@ -85,9 +85,8 @@ class Matcher:
         lowered, before = self.ops[high.inputs[0]], self.ranges[high.inputs[0]]
         if not isinstance(lowered, ir.Sum) or lowered.inputs != terms[:1] or (lowered.gains != 1).any():
             return None
-        is_unclipped = high.low <= high.unclipped(before.low).min() and high.unclipped(before.high).max() <= high.high
         is_floor = 2 * high.half == base and (lowered.bias == -high.half).all()
-        return (terms[0], terms[1], base) if is_floor and is_unclipped else None
+        return (terms[0], terms[1], base) if is_floor and high.never_clips(before.low, before.high) else None
 
     def product_by_digits(self, value: ir.Value) -> tuple[ir.Value, np.ndarray, int] | None:
         """x, W and the base, for W high + round(W low / base). Any two digits of x would give the same."""
@@ -96,7 +95,7 @@ class Matcher:
         upper, lower, sums = self.ops[terms[0]], self.ops[rounding.inputs[0]], self.ranges[rounding.inputs[0]]
         if not (isinstance(upper, ir.Dense) and isinstance(lower, ir.Dense)) or upper.bias.any() or lower.bias.any():
             return None
-        if rounding.low > rounding.unclipped(sums.low).min() or rounding.high < rounding.unclipped(sums.high).max():
+        if not rounding.never_clips(sums.low, sums.high):
             return None
         digits = self.low_digit(lower.inputs[0])
         if not digits or digits[1:] != (*upper.inputs, 2**rounding.shift):

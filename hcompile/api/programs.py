@@ -49,10 +49,12 @@ def reopen(folder: Path, given: Given, **fixed: object) -> Program:
     emitting = {name: value for name, value in given.items() if name in TARGET_OPTIONS}
     settings, provenance = msgspec.structs.replace(program.manifest.settings, **emitting), program.manifest.provenance
     changed = [name for name, value in fixed.items() if value is not None]
-    unused = ["decoder", *["activation"] * (settings.activation is None and bool(program.manifest.bands))]
     given.refuse(provenance.unused, f"it does not apply to {folder}")
-    unused += provenance.unused
-    if changed := changed + [name for name in given if name not in unused and given[name] != getattr(settings, name)]:
+    not_compared = {"decoder", *provenance.unused}
+    if settings.activation is None and program.manifest.bands:  # an exported head has its own
+        not_compared.add("activation")
+    changed += [name for name in given if name not in not_compared and given[name] != getattr(settings, name)]
+    if changed:
         raise InputError(
             f"{folder} is already compiled, so --{changed[0].replace('_', '-')} cannot change it; name the checkpoint"
         )

@@ -15,7 +15,7 @@ from hcompile.provenance import Provenance
 from hcompile.runtime.arrays import of_image
 from hcompile.runtime.decode import DecodingFunction
 from hcompile.runtime.descriptions import Decoding, Preprocessing
-from hcompile.runtime.fitting import Returned, fit_preset
+from hcompile.runtime.preset_fitting import Returned, fit_preset
 from hcompile.runtime.presets import PRESETS, Preset
 from hcompile.settings import DECODING, HEAD_ONLY, PREPROCESSING, Given, Settings, as_typed, parse_settings
 

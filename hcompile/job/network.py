@@ -31,7 +31,7 @@ from hcompile.job.descriptions import (
 )
 from hcompile.outputs import LISTING
 from hcompile.runtime.arrays import as_batch
-from hcompile.runtime.functions import load_function
+from hcompile.runtime.user_decoder import load_function
 from hcompile.settings import DEFAULT_GRID, MAX_GRID_SIDE, NETWORK_ONLY, Given
 
 IMAGE_CHANNELS = (1, 3)

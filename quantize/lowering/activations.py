@@ -22,7 +22,7 @@ FAR = np.array([-2e3, -1e3, 1e3, 2e3])
 def activate(graph: Builder, x: Fixed, function: Function, height: float) -> Fixed:
     """`x` has one scale and no offset."""
     proven, scale = graph.ranges[x.value], x.scale[0]
-    low, high = int(proven.low.min()), int(proven.high.max())
+    low, high = proven.bounds
     # Every integer near zero, where functions bend; a sparser net beyond.
     near = np.arange(max(low, -MOST_POINTS // 2), min(high, MOST_POINTS // 2) + 1)
     points = np.union1d(near, integers(np.linspace(low, high, MOST_POINTS // 8)))

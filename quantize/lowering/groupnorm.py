@@ -6,7 +6,7 @@ import numpy as np
 
 from hcompile.compiler import ir
 from hcompile.compiler.ir.builder import Builder
-from hcompile.compiler.ir.fixed_point import Fixed, shift, shift_to_fit
+from hcompile.compiler.ir.fixed_point import Fixed, geometric_edges, shift, shift_to_fit
 from hcompile.compiler.ir.floatgraph import GroupNormalize, Normalize
 from hcompile.quantize.lowering.arithmetic import resample
 from hcompile.quantize.lowering.softmax import group_sums, spread_groups
@@ -34,7 +34,7 @@ def normalized(graph: Builder, x: Fixed, op: GroupNormalize | Normalize) -> Fixe
     variance = with_eps(groups.times(squares, unit / 2))
     tallest = min(0.97 * graph.value_limit / peak, 2**16)
     least, most = max((peak * LEAST_GAIN / tallest) ** 2 / 2, 1), graph.ranges[variance].magnitude + 2
-    edges = np.unique(np.ceil(np.geomspace(least, most, int(np.log(most / least) / np.log(LEVEL_SPACING)) + 2)))
+    edges = geometric_edges(least, most, LEVEL_SPACING)
     gains = (edges[:-1] + edges[1:] - 1) ** -0.5
     factor = tallest / gains[0]
     inverse = groups.spread(graph.staircase(variance, edges[:-1], gains * factor))

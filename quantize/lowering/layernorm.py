@@ -9,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from hcompile.compiler import ir
-from hcompile.compiler.ir.builder import Builder, integers
-from hcompile.compiler.ir.fixed_point import Fixed, matrix_product, saturating_sum, shift, shift_to_fit
+from hcompile.compiler.ir.builder import Builder, distinct_steps, integers
+from hcompile.compiler.ir.fixed_point import Fixed, geometric_edges, matrix_product, saturating_sum, shift, shift_to_fit
 from hcompile.quantize.plan import Weights
 
 ENERGY_LIMIT = ir.OUTPUT_LIMIT - 1  # of a sum of squares
@@ -18,7 +18,7 @@ MEAN_WEIGHT = 63  # adjacent pairs of these are safe without VNNI
 MEAN_MARGIN = 1.001  # a token that is the same in every channel must come out with no variance, despite rounding
 LEVEL_SPACING = 1.01  # of the variance, between thresholds: 1/sigma is then 0.14% off, root mean square
 ROUNDING_VARIANCE = 1 / 8  # of a value that was rounded once or twice on its way here
-QUIETEST = 50  # the largest 1/sigma is for a sigma this many times below the top of the range: quieter is mostly noise
+SIGMA_RANGE = 50  # the largest 1/sigma is for a sigma this many times below the top of the range; less is mostly noise
 RESPONSE_BITS = 12  # below the point, in the correction for the mean
 WIDEST = 2**16  # times a gain, this fits
 CENTRING_CHANNELS = 64
@@ -30,7 +30,7 @@ class Operand(NamedTuple):
     value: ir.Value
     counts: np.ndarray
     ceiling: int  # no sum of squares is expected above this
-    quietest: float  # the variance below which 1/sigma grows no further
+    least_variance: float  # below which 1/sigma grows no further
     eps: float = 0
     eps_root: ir.Value | None = None  # in place of `eps`, where it differs from location to location
 
@@ -40,7 +40,7 @@ def direct_operand(graph: Builder, x: Fixed, unit: float, eps: float) -> Operand
     counts, proven = integers((x.scale / unit) ** 2), graph.ranges[x.value]
     ceiling = min(int(counts @ proven.magnitudes**2), ENERGY_LIMIT)
     return Operand(
-        x.value, counts, ceiling, counts.sum() * (proven.span / 2 / QUIETEST) ** 2, len(counts) * eps / unit**2
+        x.value, counts, ceiling, counts.sum() * (proven.span / 2 / SIGMA_RANGE) ** 2, len(counts) * eps / unit**2
     )
 
 
@@ -93,7 +93,7 @@ def _high_or_low_bits(graph: Builder, x: ir.Value, top: ir.Value, spare: int) ->
 def _filling(graph: Builder, x: ir.Value, top: ir.Value, reach: int, peak: int, half: int) -> ir.Value:
     """x times the gain that takes `top`, which is at most `reach`, to `peak`.
 
-    Only quiet locations take large gains, which the proof cannot see. So those gains have a product of their own,
+    Only small values take large gains, which the proof cannot see. So those gains have a product of their own,
     on a copy of x that is clipped where the result would be.
     """
     bits, products = max(int(shift_to_fit(reach, half)), 2), 1 + (graph.sum_limit >= ir.OUTPUT_LIMIT)
@@ -102,11 +102,10 @@ def _filling(graph: Builder, x: ir.Value, top: ir.Value, reach: int, peak: int, 
     gains = np.unique(np.floor(np.geomspace(1, ratio**products, 40 * products)))[::-1]
     gains -= gains % 2**bits == 2 ** (bits - 1)  # these would make ties of odd values
     starts, terms = np.append(0, (peak << bits) // gains[:-1] + 1), []
-    distinct = np.append(np.diff(starts) > 0, True)
     for least in (1, ratio)[:products]:
         own = gains * ((gains >= least) & ((gains < least * ratio) | (least * ratio == ratio**products)))
         clipped = graph.requantize(x, 0, -window // least, -(-window // least))
-        terms.append((1, graph.product(clipped, graph.staircase(top, starts[distinct], own[distinct]))))
+        terms.append((1, graph.product(clipped, graph.staircase(top, *distinct_steps(starts, own)))))
     return graph.requantize(graph.sum(terms), bits, -half, half - 1)
 
 
@@ -177,8 +176,8 @@ def _divide(
 ) -> tuple[ir.Value, float]:
     """sums / sqrt(variance * unit + eps), and the size of one step of it. No sum exceeds `largest` times that root."""
     noise = ROUNDING_VARIANCE * x.counts.sum()
-    lowest = max(min(noise, x.quietest) / unit, 1)
-    ends = _geometric(lowest, max(graph.ranges[variance].high[0], lowest) + 1, LEVEL_SPACING)
+    lowest = max(min(noise, x.least_variance) / unit, 1)
+    ends = geometric_edges(lowest, max(graph.ranges[variance].high[0], lowest) + 1, LEVEL_SPACING)
     starts = np.concatenate([[0], ends[:-1]])
     middles = (starts + ends - 1) / 2 * unit
     if x.eps_root is None:
@@ -187,7 +186,7 @@ def _divide(
         gains[0] = gains[1] if x.eps > noise else 0
     else:
         gains = (middles + 1e-9) ** -0.5
-    gains = np.minimum(gains, (x.quietest + x.eps) ** -0.5)
+    gains = np.minimum(gains, (x.least_variance + x.eps) ** -0.5)
     # The tallest gain leaves room beside the product for a bias, and for the clip that follows.
     reach = max(graph.ranges[sums].magnitude, 64) + 1.1 * largest / max(gains.max(), 1e-9) * (x.eps_root is not None)
     tallest = max(int(0.97 * ir.OUTPUT_LIMIT / reach), 1)
@@ -204,11 +203,6 @@ def _divide(
         return graph.sum(terms), 1 / factor
     most = int(1.1 * largest * factor) + 1
     return graph.requantize(graph.sum(terms), 0, -most, most), 1 / factor
-
-
-def _geometric(start: float, stop: float, ratio: float) -> np.ndarray:
-    count = int(np.log(stop / start) / np.log(ratio)) + 2
-    return np.unique(np.ceil(np.geomspace(start, stop, count)))
 
 
 def _diffused(values: np.ndarray) -> np.ndarray:

@@ -6,7 +6,7 @@ With d = max(x) - x, it is exp(-(d + log(sum(exp(-d))))): two exponentials, and 
 import numpy as np
 
 from hcompile.compiler import ir
-from hcompile.compiler.ir.builder import Builder
+from hcompile.compiler.ir.builder import Builder, distinct_steps
 from hcompile.compiler.ir.fixed_point import Fixed, matrix_product, rescale, shift_to_fit
 
 FRACTION_BITS = 6
@@ -27,8 +27,7 @@ def softmax(graph: Builder, x: Fixed, groups: int) -> Fixed:
     total, dropped = group_sums(graph, graph.requantize(_exponential(graph, below), OCTAVES - spare), groups)
     logs = np.arange(np.ceil(np.log(width) / LOGIT_STEP) + 1)
     totals = np.ceil(MANTISSA * 2.0 ** (spare - dropped) * np.exp((logs - 0.5) * LOGIT_STEP))
-    distinct = np.append(np.diff(totals) > 0, True)
-    log = spread_groups(graph, graph.staircase(total, totals[distinct], logs[distinct]), width)
+    log = spread_groups(graph, graph.staircase(total, *distinct_steps(totals, logs)), width)
     result = _exponential(graph, graph.requantize(graph.sum([(1, below), (1, log)]), 0, 0, farthest))
     return Fixed.plain(result, np.full_like(x.scale, 1 / ONE))
 
@@ -48,7 +47,7 @@ def _exponential(graph: Builder, x: ir.Value) -> ir.Value:
 def group_sums(graph: Builder, x: ir.Value, groups: int) -> tuple[ir.Value, int]:
     """Of each equal run of channels, and the bits dropped from them."""
     ones = np.ones((groups, graph.ranges[x].channels // groups), np.int64)
-    by_group = ir.Conv((), ones, np.zeros(groups), ir.Window((1, 1)), groups)
+    by_group = ir.Conv((), ones, np.zeros(groups), ir.POINTWISE, groups)
     dropped = int(shift_to_fit((graph.ranges[x].magnitude + 1) * ones.shape[1], 0.89 * graph.sum_limit))
     return matrix_product(graph, graph.requantize(x, dropped), ones, by_group if groups > 1 else None)[0], dropped
 

@@ -1,4 +1,4 @@
-"""A scale for each token, which keeps a loud token from taking the steps of the quiet ones."""
+"""A scale for each token, which keeps a large token from taking the steps of the small ones."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from hcompile.compiler import ir
-from hcompile.compiler.ir.builder import Builder
-from hcompile.compiler.ir.fixed_point import Fixed, shift_to_fit
+from hcompile.compiler.ir.builder import Builder, distinct_steps
+from hcompile.compiler.ir.fixed_point import Fixed, geometric_edges, shift_to_fit
 from hcompile.compiler.passes.attention import INT16
 
 GAIN_SPACING, GAIN_ERROR = 1.03, 0.0005  # between gains, and in a gain times its inverse
@@ -16,7 +16,7 @@ LEAST_INVERSE = 4
 NORM_PEAK = 2**14 - 1  # so that it is an int16 with its mean taken out
 ENERGY_SPACING = 1.0025  # between thresholds: 1/sigma is then 0.04% off, root mean square
 NORM_GAINS, NORM_GAIN_RANGE = 64, 2**10  # at least; massive tokens leave the others that far below them
-QUIETEST = 80  # the largest 1/sigma is for a sigma this many times below a token's peak
+SIGMA_RANGE = 80  # the largest 1/sigma is for a sigma this many times below a token's peak
 
 
 class TokenScaled(NamedTuple):
@@ -55,8 +55,7 @@ def token_scaled(graph: Builder, x: ir.Value, gains: np.ndarray, shift: int, lim
     ends = [graph.add(ir.ReduceMax((each,), 1)) for each in (x, graph.sum([(-1, x)]))]
     peak = graph.add(ir.ReduceMax((graph.concat(ends),), 1))
     starts = np.append(0, np.ceil((limit + 0.5) * 2**shift / gains[:-1]))
-    distinct = np.append(np.diff(starts) > 0, True)
-    starts, gains = starts[distinct], gains[distinct]
+    starts, gains = distinct_steps(starts, gains)
     product, dropped = wide_product(graph, x, graph.staircase(peak, starts, gains), graph.product)
     return TokenScaled(graph.requantize(product, shift - dropped, -limit, limit), peak, starts, gains, shift)
 
@@ -96,9 +95,9 @@ def normalized(graph: Builder, x: Fixed, eps: float, centred: bool) -> Fixed:
     squares = graph.dense(graph.product(rough, rough), np.ones(channels))
     energy = graph.sum([(1, squares), (1, scaled.by_gain(graph, (root * scaled.gains / 2**shift) ** 2))])
 
-    least = (NORM_PEAK >> coarser) ** 2 * min(channels / QUIETEST**2, 1 / 4)
+    least = (NORM_PEAK >> coarser) ** 2 * min(channels / SIGMA_RANGE**2, 1 / 4)
     most = max(graph.ranges[energy].magnitude, least) + 1
-    ends = np.unique(np.ceil(np.geomspace(least, most, int(np.log(most / least) / np.log(ENERGY_SPACING)) + 2)))
+    ends = geometric_edges(least, most, ENERGY_SPACING)
     gains = np.sqrt(channels / ((ends[:-1] + ends[1:] - 1) / 2 - channels / 12)) / 2**coarser  # less the rounding's
     bits, fraction = int(np.log2(INT16 / gains.max())), int(np.log2(INT16 / np.sqrt(channels)))
     product = graph.product(value, graph.staircase(energy, ends[:-1], gains * 2**bits))

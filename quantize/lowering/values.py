@@ -19,7 +19,7 @@ SHIFT_WASTE = 5  # times the ideal step
 # Without calibration data:
 FINE_STEP = 2.0**-9
 FEWEST_BITS, MOST_BITS = 16, 22
-TRUSTED_PROOF = 512  # a wider proven range is mostly pessimism, so the range comes from loud noise instead
+TRUSTED_PROOF = 512  # a wider proven range is mostly pessimism, so the range comes from large noise instead
 
 
 class Values(dict[ir.Value, Fixed]):

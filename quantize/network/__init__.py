@@ -14,10 +14,10 @@ from hcompile.quantize.network.check import checked_errors
 from hcompile.quantize.network.fake import fake_quantized
 from hcompile.quantize.network.joining import join
 from hcompile.quantize.network.planner import NetworkPlanner
-from hcompile.quantize.network.result import QuantizedNetwork
 from hcompile.quantize.objective import SquaredError
 from hcompile.quantize.plan import describe_plan
 from hcompile.quantize.planner import Planner
+from hcompile.quantize.result import QuantizedNetwork
 from hcompile.quantize.transformer import has_attention, quantize_transformer
 from hcompile.settings import Settings
 
@@ -35,8 +35,7 @@ def quantize_network(
     if images is None:
         return _like_a_head(graph, settings)
     if has_attention(graph):
-        integer, fake, rows = quantize_transformer(graph, images, settings, progress)
-        network, probed = QuantizedNetwork(integer, lambda: fake, rows, {}), 1  # the interpreter is slow on these
+        network, probed = quantize_transformer(graph, images, settings, progress), 1  # the interpreter is slow on these
     else:
         network, probed = _in_bytes(graph, images, settings, progress), min(PROBED_IMAGES, len(images))
     return network._replace(errors=checked_errors(graph, network, batch_of(images, range(probed)), settings))

@@ -17,7 +17,7 @@ def fake_quantized(
     """`scales` are those of each matrix's input, and `more` adds roundings. Values wider than a byte stay in float."""
     new, moved = FloatBuilder(graph.input), dict[ir.Value, ir.Value]()
     for value, (old, new.label) in enumerate(zip(graph.ops, graph.labels, strict=True)):
-        op = replace(old, inputs=tuple(moved[source] for source in old.inputs))
+        op = old.renumbered(moved)
         if isinstance(op, ir.Dense | ir.Conv):
             weights, scale, (x,) = plan.weights[value], scales[value], op.inputs
             if weights.channels is not None:

@@ -1,6 +1,5 @@
 """A backbone and a head as one graph."""
 
-from dataclasses import replace
 from typing import TypeVar
 
 import numpy as np
@@ -37,7 +36,7 @@ def _append(new: Builder | FloatBuilder, graph: ir.Graph | FloatGraph, first: ir
     """Where each of the graph's values went, with `first` as its input."""
     moved = [first]
     for op, new.label in zip(graph.ops[1:], graph.labels[1:], strict=True):
-        moved.append(new.add(replace(op, inputs=tuple(moved[source] for source in op.inputs))))
+        moved.append(new.add(op.renumbered(moved)))
     return moved
 
 

@@ -8,8 +8,6 @@ from hcompile.compiler import ir
 from hcompile.compiler.ir.expression import X
 from hcompile.compiler.ir.floatgraph import Activation, FloatGraph, GroupNormalize, Normalize, Softmax
 
-MATRICES = ir.Dense, ir.Conv
-
 
 def clip_top(op: ir.Op) -> float | None:
     """If the op clips to 0 and this, as ReLU and ReLU6 do. A rounding's own limits can then do its work."""
@@ -58,7 +56,7 @@ class Layers:
         for value, op in reversed(list(enumerate(graph.ops))):
             for source in op.inputs:
                 self.readers[source].append(value)
-            if value in self.body or isinstance(op, MATRICES):
+            if value in self.body or isinstance(op, ir.MATRICES):
                 self.body.update(op.inputs)
         self.fused: set[ir.Value] = set()  # terms that their one reader takes unrounded
         self.rounded: set[ir.Value] = set()

@@ -10,7 +10,7 @@ from hcompile.quantize.calibration import is_depthwise
 from hcompile.quantize.matrices import mean_error
 from hcompile.quantize.network.epilogue import LEAST_SHIFT, MOST_SHIFT, half_up, usual_shift
 from hcompile.quantize.plan import Weights
-from hcompile.quantize.weights import DEPTHWISE_BITS, fitted_stencils, integers_and_scales, rounded_layer, row_peaks
+from hcompile.quantize.weights import DEPTHWISE_BITS, integers_and_scales, rounded_depthwise, rounded_layer, row_peaks
 from hcompile.settings import Settings
 
 USUAL_GAIN = 12  # at least; rounding a smaller one up would waste much of a row's range
@@ -20,7 +20,7 @@ MOST_COPIES = 1 / 8  # of the channels
 PEAK_POWER = 8
 
 
-class Target(NamedTuple):
+class ResultSteps(NamedTuple):
     """The steps that a matrix's rows are rounded to afterwards, and their width."""
 
     scale: np.ndarray
@@ -31,16 +31,16 @@ def rounded_matrix(
     op: ir.Dense | ir.Conv,
     weight: np.ndarray,
     samples: torch.Tensor,
-    target: Target | None,
+    result: ResultSteps | None,
     settings: Settings,
     paired: bool,
 ) -> Weights:
     """`weight` and `samples` are for the input's integers. The mean error goes into the bias."""
     peaks, bits = row_peaks(weight), DEPTHWISE_BITS if is_depthwise(op) else settings.weight_bits
     finest = peaks / (2 ** (bits - 1) - 1)
-    unit = target and _unit(finest, target, settings.accumulator_bits)
+    unit = result and _unit(finest, result, settings.accumulator_bits)
     if is_depthwise(op):
-        integers, scale = fitted_stencils(weight, None if settings.rounding == "nearest" else samples, unit)
+        integers, scale = rounded_depthwise(weight, None if settings.rounding == "nearest" else samples, unit)
     else:
         rows, centred = weight / peaks[:, None], samples - samples.mean(0)
         layer = rounded_layer(rows, bits, paired, centred, settings.rounding, None if unit is None else unit / peaks)
@@ -50,17 +50,17 @@ def rounded_matrix(
     return Weights(integers, scale, mean_error(weight - integers * scale[:, None], samples))
 
 
-def _unit(finest: np.ndarray, target: Target, accumulator_bits: int | None) -> np.ndarray:
+def _unit(finest: np.ndarray, result: ResultSteps, accumulator_bits: int | None) -> np.ndarray:
     """What each row's scale is a whole multiple of: a gain of 1, at the shift that the layer will have."""
-    gains = finest / target.scale
+    gains = finest / result.scale
     needed = int(np.ceil(np.log2(USUAL_GAIN / np.median(gains))))
-    spare = (accumulator_bits or 31) - 1 - target.bits - LEAST_SPREAD_BITS
+    spare = (accumulator_bits or 31) - 1 - result.bits - LEAST_SPREAD_BITS
     if not accumulator_bits or spare < LEAST_SHIFT:
-        return target.scale / 2 ** int(np.clip(needed, usual_shift(target.bits), MOST_SHIFT))
+        return result.scale / 2 ** int(np.clip(needed, usual_shift(result.bits), MOST_SHIFT))
     # One clip before the gain keeps all rows within a narrow accumulator only if their gains are alike.
     shift = int(np.clip(needed, LEAST_SHIFT, min(spare, MOST_SHIFT)))
     least = np.ceil(MARGIN * gains.max() * 2**shift / 2 ** (spare + LEAST_SPREAD_BITS - shift))
-    return target.scale / 2**shift * np.where(gains * 2**shift < least, least, 1)
+    return result.scale / 2**shift * np.where(gains * 2**shift < least, least, 1)
 
 
 def with_input_error(weights: Weights, samples: torch.Tensor) -> Weights:
@@ -72,7 +72,7 @@ def with_input_error(weights: Weights, samples: torch.Tensor) -> Weights:
 def with_copies(sizes: np.ndarray, harms: np.ndarray) -> list[tuple[np.ndarray, float]]:
     """Channels to read, some several times, and the share of the squared error that is left then. The fewest first.
 
-    `sizes` [rows, channels] are the largest weights. A channel that towers over the rest sets every row's scale,
+    `sizes` [rows, channels] are the largest weights. One that is far larger than the rest sets every row's scale,
     unless copies of it share its weights. `harms` says what each row's squared scale costs.
     """
     channels, options = sizes.shape[1], []

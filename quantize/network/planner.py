@@ -7,10 +7,9 @@ from hcompile.compiler import ir
 from hcompile.compiler.ir.fixed_point import by_weight
 from hcompile.compiler.ir.floatgraph import FloatGraph
 from hcompile.quantize.calibration import Calibration
-from hcompile.quantize.network.layers import MATRICES
 from hcompile.quantize.network.lowering import NetworkLowering
-from hcompile.quantize.network.matrices import Target, copied, rounded_matrix, with_input_error
-from hcompile.quantize.network.roundings import BYTE, FINAL_BITS, Choice, Roundings
+from hcompile.quantize.network.matrices import ResultSteps, copied, rounded_matrix, with_input_error
+from hcompile.quantize.network.roundings import BYTE, FINAL_BITS, OpRoundings, Roundings
 from hcompile.quantize.network.widening import Widening
 from hcompile.quantize.plan import InputPlan, Plan, Rounding, Weights
 from hcompile.settings import Settings
@@ -27,7 +26,7 @@ class NetworkPlanner:
         self.choices = {value: self.roundings.choice(value, bits) for value in range(len(graph.ops))}
         if head:
             form = head.format
-            self.choices[0] = Choice(None, Rounding(head.bits, form.scale.astype(float), form.low, form.high))
+            self.choices[0] = OpRoundings(None, Rounding(head.bits, form.scale.astype(float), form.low, form.high))
         self.widening = Widening(self.roundings, self.choices)
         if not settings.activation_bits:
             self.widening.widen(self.roundings.layers.body - ({0} if head else set()))
@@ -41,7 +40,7 @@ class NetworkPlanner:
         lowering, scales, deep = NetworkLowering(self.graph, self._plan(weights)), {}, set[ir.Value]()
         for value in counted("round", range(len(self.graph.ops)), progress, "layer"):
             op = self.graph.ops[value]
-            if isinstance(op, MATRICES):
+            if isinstance(op, ir.MATRICES):
                 scales[value] = lowering.values.operand(op.inputs[0]).scale
                 weights[value] = self._weights(value, op, scales[value], op.inputs[0] not in deep, paired)
             if value in weights or not deep.isdisjoint(op.inputs):
@@ -79,9 +78,9 @@ class NetworkPlanner:
             weight = copied(weight / np.tile(np.bincount(channels), taps), channels, taps)
             samples = torch.from_numpy(copied(samples.numpy(), channels, taps))
         end, gain = self.roundings.layers.end(value)
-        rounding, target = self.choices[end].operand or self.choices[end].result, None
+        rounding, result = self.choices[end].operand or self.choices[end].result, None
         if rounding and len(rounding.scale) == len(weight):
-            target = Target(rounding.scale / np.where(gain, np.abs(gain), 1), rounding.bits)
-        weights = rounded_matrix(op, weight, samples, target, self.settings, paired)
+            result = ResultSteps(rounding.scale / np.where(gain, np.abs(gain), 1), rounding.bits)
+        weights = rounded_matrix(op, weight, samples, result, self.settings, paired)
         weights = weights._replace(channels=channels)
         return with_input_error(weights, samples) if reads_input else weights

@@ -11,7 +11,7 @@ from hcompile.compiler.ir.host import InputFormat
 from hcompile.quantize.calibration import Calibration, arrays_of
 from hcompile.quantize.lowering.softmax import LOGIT_STEP
 from hcompile.quantize.network import pixels, tables
-from hcompile.quantize.network.layers import MATRICES, Layers, clip_top, is_curve, needs_one_scale, unsigned_values
+from hcompile.quantize.network.layers import Layers, clip_top, is_curve, needs_one_scale, unsigned_values
 from hcompile.quantize.network.ranges import deviations, expected_span, spanning, spanning_all
 from hcompile.quantize.plan import InputPlan, Rounding, Span
 
@@ -19,7 +19,7 @@ BYTE, WIDE_BITS, NORM_INPUT_BITS, FINAL_BITS = 8, 12, 13, 16
 LEAST_DERIVED_RANGE = 1 / 32  # of the median channel's
 
 
-class Choice(NamedTuple):
+class OpRoundings(NamedTuple):
     """How one op rounds."""
 
     operand: Rounding | None
@@ -37,7 +37,7 @@ class Roundings:
         return {
             value: spanning(*self._span(value, BYTE), BYTE)
             for value in layers.fused & layers.body
-            if isinstance(ops[value], MATRICES) and not clip_top(ops[layers.readers[value][0]])
+            if isinstance(ops[value], ir.MATRICES) and not clip_top(ops[layers.readers[value][0]])
         }
 
     def _span(self, value: ir.Value, bits: int) -> Span:
@@ -66,13 +66,13 @@ class Roundings:
                 levels[value] = given[op.channels]
         return levels
 
-    def choice(self, value: ir.Value, bits: int) -> Choice:
+    def choice(self, value: ir.Value, bits: int) -> OpRoundings:
         op = self.graph.ops[value]
         bits = bits if value in self.layers.body else FINAL_BITS
         operand = self._operand(op, value, bits) if needs_one_scale(op) else None
         if value not in self.layers.rounded and value not in self.graph.inputs:
-            return Choice(operand, None)
-        return Choice(operand, self.result(value, operand, bits))
+            return OpRoundings(operand, None)
+        return OpRoundings(operand, self.result(value, operand, bits))
 
     def result(self, value: ir.Value, operand: Rounding | None, bits: int) -> Rounding:
         op = self.graph.ops[value]

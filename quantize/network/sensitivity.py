@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from hcompile.compiler import ir
-from hcompile.compiler.ir.floatgraph import FloatGraph, Softmax
+from hcompile.compiler.ir.floatgraph import FloatGraph, Softmax, random_signs
 from hcompile.compiler.ir.interpreter import Outputs
 from hcompile.quantize.calibration import Calibration, arrays_of
 from hcompile.quantize.network.layers import Layers, is_curve
@@ -64,7 +64,7 @@ def sensitivities(graph: FloatGraph, calibration: Calibration) -> list[np.ndarra
             values, probe = graph.evaluate([torch.tensor(x)[None] for x in image], watched, True), torch.zeros(())
             for output, spread in zip(graph.outputs.values(), spreads, strict=True):
                 y = torch.cat([values[x].flatten(0, 2) for x in output.values]) / torch.tensor(spread).float()
-                signs = (torch.rand(y.shape, generator=random) - 0.5).sign()
+                signs = random_signs(y, random)
                 probe = probe + (y * signs).sum() / (y.numel() * len(spreads)) ** 0.5
             probe.backward()
     factors = (max(own / (each @ step**2 / 12 or 1), 1) for own, each, step in zip(real, totals, steps, strict=True))

@@ -6,9 +6,9 @@ import numpy as np
 import torch
 
 from hcompile.compiler import ir
-from hcompile.quantize.network.layers import MATRICES, clip_top, is_curve, only_moves
+from hcompile.quantize.network.layers import clip_top, is_curve, only_moves
 from hcompile.quantize.network.matrices import with_copies
-from hcompile.quantize.network.roundings import BYTE, WIDE_BITS, Choice, Roundings
+from hcompile.quantize.network.roundings import BYTE, WIDE_BITS, OpRoundings, Roundings
 from hcompile.quantize.network.sensitivity import error_shares, sensitivities
 from hcompile.quantize.plan import Rounding
 
@@ -24,7 +24,7 @@ CORRECTED_SHARE = 0.5  # of the nearest weights' squared error: about what GPTQ 
 class Widening:
     """`error` is the outputs' estimated squared error under `choices`, in spreads."""
 
-    def __init__(self, roundings: Roundings, choices: dict[ir.Value, Choice]) -> None:
+    def __init__(self, roundings: Roundings, choices: dict[ir.Value, OpRoundings]) -> None:
         self.roundings, self.choices = roundings, choices
         self.graph, self.calibration, self.layers = roundings.graph, roundings.calibration, roundings.layers
         self.sensitivities = sensitivities(self.graph, self.calibration)
@@ -76,14 +76,14 @@ class Widening:
             if share > (LEAST_SHARE**2 if self.error > aim else max(WORTH * added / self.work, LEAST_SHARE)):
                 self.choices[value], errors[value], self.error = choice, left, self.error * (1 - share)
 
-    def _wider(self, value: ir.Value) -> list[Choice]:
+    def _wider(self, value: ir.Value) -> list[OpRoundings]:
         """A curve may keep a byte for its result, with a scale for each channel."""
         wide = self.roundings.choice(value, WIDE_BITS)
         if is_curve(self.graph.ops[value]):
-            return [Choice(wide.operand, self.roundings.result(value, wide.operand, BYTE)), wide]
+            return [OpRoundings(wide.operand, self.roundings.result(value, wide.operand, BYTE)), wide]
         return [wide]
 
-    def _squared_error(self, value: ir.Value, choice: Choice) -> float:
+    def _squared_error(self, value: ir.Value, choice: OpRoundings) -> float:
         op, error = self.graph.ops[value], 0.0
         if choice.operand:
             error += self.sensitivities[op.inputs[0]] @ choice.operand.scale**2 / 12
@@ -93,11 +93,11 @@ class Widening:
 
     def _work(self, value: ir.Value) -> float:
         op, (grid, channels), products = self.graph.ops[value], self.graph.shapes[value], 0
-        if isinstance(op, MATRICES):
-            products = op.weight.shape[1] * (GROUPED_WORK if getattr(op, "groups", 1) > 1 else 1)
+        if isinstance(op, ir.MATRICES):
+            products = op.weight.shape[1] * (GROUPED_WORK if ir.groups_of(op) > 1 else 1)
         return math.prod(grid) * channels * (products + ELEMENT_WORK * (not only_moves(op)))
 
-    def _added_work(self, value: ir.Value, choice: Choice) -> float:
+    def _added_work(self, value: ir.Value, choice: OpRoundings) -> float:
         """What reads more than a byte takes about twice as long."""
         grid, channels = self.graph.shapes[value]
         own = 2 * ELEMENT_WORK * math.prod(grid) * channels

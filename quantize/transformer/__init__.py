@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -10,8 +10,9 @@ from hcompile.compiler import ir
 from hcompile.compiler.ir.floatgraph import FloatGraph, TrainedDense
 from hcompile.compiler.ir.interpreter import Images
 from hcompile.compiler.ir.storage import packed_bits
-from hcompile.errors import InputError, refuse_unused
-from hcompile.quantize.calibration import arrays_of, batch_of
+from hcompile.errors import refuse_unused
+from hcompile.quantize.calibration import finite_image, refuse_empty
+from hcompile.quantize.result import QuantizedNetwork
 from hcompile.quantize.transformer.lowering import WIDE, TransformerLowering
 from hcompile.quantize.transformer.rounding import Rounder
 from hcompile.quantize.transformer.statistics import Image, measure_extents, measure_moments
@@ -24,19 +25,12 @@ __all__ = ["has_attention", "quantize_transformer"]
 MOMENT_TOKENS, EXTENT_TOKENS, MOST_IMAGES = 10_000, 16_000, 64  # more changes little, and takes longer
 
 
-class QuantizedTransformer(NamedTuple):
-    graph: ir.Graph
-    fake_quantized: FloatGraph
-    plan: list[tuple[str, str]]
-
-
 def quantize_transformer(
     graph: FloatGraph, images: Images, settings: Settings, progress: bool = False
-) -> QuantizedTransformer:
+) -> QuantizedNetwork:
     """`graph` is folded."""
     _refuse_unsupported(settings)
-    if not len(images):
-        raise InputError("the calibration set is empty")
+    refuse_empty(images)
     graph = split_matrices(graph)
     tokens = max(math.prod(graph.shapes[x].grid) for x, op in enumerate(graph.ops) if isinstance(op, ir.MatMul))
     for_moments, for_extents = (_spread_over(len(images), budget / tokens) for budget in (MOMENT_TOKENS, EXTENT_TOKENS))
@@ -49,7 +43,7 @@ def quantize_transformer(
         lowering = TransformerLowering(fake, measure_extents(fake, _read(images, for_extents, bar)))
     for value in range(len(fake.ops)):
         lowering.add(value)
-    return QuantizedTransformer(lowering.finish(), fake, _describe(fake, lowering))
+    return QuantizedNetwork(lowering.finish(), lambda: fake, _describe(fake, lowering), {})
 
 
 def _refuse_unsupported(settings: Settings) -> None:
@@ -69,10 +63,7 @@ def _spread_over(count: int, wanted: float) -> list[int]:
 
 def _read(images: Images, indices: list[int], bar: Any) -> Iterator[Image]:
     for index in indices:
-        image = arrays_of(batch_of(images, [index]))
-        if not all(np.isfinite(x).all() for x in image):
-            raise InputError(f"calibration sample {index} holds NaN or infinity")
-        yield image
+        yield finite_image(images, index)
         bar.update()
 
 

@@ -1,12 +1,11 @@
 """GELU and its kin as 64 straight lines. Two short tables then give far more than a byte's precision."""
 
 import numpy as np
-import torch
 
 from hcompile.compiler import ir
 from hcompile.compiler.ir.builder import Builder
 from hcompile.compiler.ir.fixed_point import Fixed
-from hcompile.quantize.lowering.activations import Function
+from hcompile.quantize.lowering.activations import Function, heights_of
 
 LINES, POINTS = 64, 65
 TOLERATED_ERROR = 0.02  # anywhere, as a share of the result's typical size
@@ -36,8 +35,7 @@ def _fit(
     edges = (np.arange(LINES + 1) - LINES // 2 - 0.5) * 2**bits
     edges[[0, -1]] = min(edges[0], -magnitude), max(edges[-1], magnitude)
     points = np.linspace(edges[:-1], edges[1:] - 1, POINTS, axis=1)
-    with torch.no_grad():
-        exact = function(torch.tensor(points * scale)).numpy()
+    exact = heights_of(function, points * scale)
     if not np.isfinite(exact).all():
         return np.inf, edges, edges, edges
     middles, heights = points.mean(axis=1), exact.mean(axis=1)

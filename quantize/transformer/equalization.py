@@ -1,7 +1,7 @@
 """Changes of basis that leave a transformer's function as it is, and its values easier to round.
 
 Rounding adds the same noise to each channel of a token. That costs least where each channel is as large as it is
-sensitive, which is equalization, and where none towers over the others, which a rotation sees to.
+sensitive, which is equalization, and where none is an outlier, which a rotation sees to.
 """
 
 from collections.abc import Mapping
@@ -58,7 +58,7 @@ class Basis:
             return x
         runs = len(self.gains) // size
         weight = np.tile(self.blocks[0], (runs, 1))
-        return new.add(ir.Conv((x,), weight, np.zeros(runs * size), ir.Window((1, 1)), runs))
+        return new.add(ir.Conv((x,), weight, np.zeros(runs * size), ir.POINTWISE, runs))
 
 
 def _by_blocks(x: Tensor, blocks: np.ndarray) -> Tensor:

@@ -147,7 +147,7 @@ class TransformerLowering(Lowering):
     def _hadamard(self, op: ir.Conv) -> Fixed | None:
         """The gains before it are whole numbers, so nothing is rounded until after it."""
         graph, (source,), size = self.graph, op.inputs, op.weight.shape[1]
-        if op.window != ir.Window((1, 1)) or not np.array_equal(op.weight, np.tile(hadamard(size)[0], (op.groups, 1))):
+        if op.window != ir.POINTWISE or not np.array_equal(op.weight, np.tile(hadamard(size)[0], (op.groups, 1))):
             return None
         if multiples := self.values.whole_multiples(x := self.values[source]):
             gains, unit = multiples

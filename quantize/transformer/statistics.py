@@ -12,7 +12,7 @@ from torch import Tensor
 
 from hcompile.compiler import ir
 from hcompile.compiler.ir.dataflow import last_uses
-from hcompile.compiler.ir.floatgraph import FloatGraph, FloatInput, apply
+from hcompile.compiler.ir.floatgraph import FloatGraph, FloatInput, apply, random_signs
 from hcompile.errors import InputError
 from hcompile.quantize.transformer.structure import PlainAttention, plain_attentions
 
@@ -83,7 +83,7 @@ def measure_moments(graph: FloatGraph, images: Iterable[Image]) -> dict[Site, Mo
         watched: dict[Site, Tensor] = {}
         with torch.enable_grad():
             outputs = [x for x in _evaluate(graph, attentions, image, watched=watched) if x.requires_grad]
-            noise = [(torch.rand(x.shape, generator=random) - 0.5).sign() / (_size(x) or 1) for x in outputs]
+            noise = [random_signs(x, random) / (_size(x) or 1) for x in outputs]
             gradients = torch.autograd.grad(outputs, list(watched.values()), noise, materialize_grads=True)
         for (site, x), gradient in zip(watched.items(), gradients, strict=True):
             own = moments.setdefault(site, Moments(site.reader is not None or site.value in attentions))

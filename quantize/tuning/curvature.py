@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from hcompile.compiler import ir
-from hcompile.compiler.ir.floatgraph import FloatGraph
+from hcompile.compiler.ir.floatgraph import FloatGraph, random_signs
 from hcompile.compiler.ir.interpreter import Images
-from hcompile.quantize.calibration import _patches, arrays_of, batch_of
+from hcompile.quantize.calibration import arrays_of, batch_of, patches_at
 from hcompile.quantize.objective import TINY, Objective, named_outputs
 
 KEPT_LOCATIONS = 24_000  # of each matrix's input
@@ -72,7 +72,7 @@ def measure_curvatures(
         found = named_outputs(graph, values)
         wanted = {name: x.detach() for name, x in found.items()}
         errors = objective.errors(found, wanted)
-        signs = [(torch.rand(x.shape, generator=random) - 0.5).sign() for x in errors]
+        signs = [random_signs(x, random) for x in errors]
         probe = torch.stack([(x * sign).sum() for x, sign in zip(errors, signs, strict=True)]).sum()
         gradients = torch.autograd.grad(probe, [values[x] for x in matrices], materialize_grads=True)
         by_matrix = {value: each.flatten(0, 2) for value, each in zip(matrices, gradients, strict=True)}
@@ -99,5 +99,5 @@ def _read(graph: FloatGraph, value: ir.Value, values: Sequence[Tensor], kept: Te
     op, (_, width) = graph.ops[value], graph.shapes[value].grid
     x = values[op.inputs[0]].detach()[0]
     if isinstance(op, ir.Conv):
-        return _patches(op, x, np.divmod(np.flatnonzero(kept), width))[:, 0]
+        return patches_at(op, x, np.divmod(np.flatnonzero(kept), width))[:, 0]
     return x.flatten(0, 1)[kept]

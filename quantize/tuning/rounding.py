@@ -43,7 +43,7 @@ class WeightedRounding:
         usable = images is not None and settings.rounding == "gptq"
         self.ops = {value: op for value, op in enumerate(graph.ops) if isinstance(op, ir.Dense | ir.Conv)}
         self.stored = {value: op for value, op in self.ops.items() if owners.get(value, value) == value}
-        self.owners = {x: own for x, own in owners.items() if usable and getattr(self.ops[x], "groups", 1) == 1}
+        self.owners = {x: own for x, own in owners.items() if usable and ir.groups_of(self.ops[x]) == 1}
         self.extra_bits = EXTRA_BITS.get(self.bits, 0) if settings.extra_bits is None else settings.extra_bits
         if settings.extra_bits and not usable:
             refuse_unused("extra_bits", "it needs --calib" if images is None else "it needs --rounding gptq")

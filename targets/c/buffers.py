@@ -124,5 +124,5 @@ def operand_bits(weight: np.ndarray) -> int:
 
 def _reads_padding(op: ir.Op) -> bool:
     if isinstance(op, ir.Conv | Patches):
-        return any(op.window.before + op.window.after)
+        return op.window.is_padded
     return isinstance(op, ir.Gather) and op.index.min() < 0

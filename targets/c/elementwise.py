@@ -10,13 +10,13 @@ from hcompile.targets.c.isa import PORTABLE
 from hcompile.targets.c.layout import Layout
 from hcompile.targets.c.loops import Ends, Lanes, Nest, Run
 from hcompile.targets.c.ops import BLOCK, Butterflies, Deliver, Magnitude, only_adds
-from hcompile.targets.c.windows import Window
+from hcompile.targets.c.windows import WindowReader
 
 LONGEST_LOOKUP = 8192  # inputs between a Threshold's first step and its last; beyond that it is searched
 REGISTER_LOOKUP, PERMUTED = 256, 64  # 16-bit levels that fit in registers, and that one permutation chooses from
 
 
-class Expression(Run):
+class VectorExpression(Run):
     """`first` is always the channel of a value that c = 0 stands for."""
 
     def __init__(self, layout: Layout, nest: Nest, span: range) -> None:
@@ -120,7 +120,7 @@ class Expression(Run):
                 return self._butterflies(op)
         grid = self.layout.ranges[op.inputs[0]].grid
         assert grid
-        window = Window(self, self.layout.buffers[op.inputs[0]], grid, first)
+        window = WindowReader(self, self.layout.buffers[op.inputs[0]], grid, first)
         match op:
             case ir.Resample():
                 return window.resample(op, wanted if op.is_copy else bits)
@@ -162,8 +162,8 @@ class Expression(Run):
         if wanted < 32 or not isinstance(shift, ir.Requantize) or value in self.layout.stored or self.is_narrow(value):
             return None
         x = self.layout.ranges[shift.inputs[0]]
-        is_unclipped = shift.low <= shift.unclipped(x.low).min() and shift.unclipped(x.high).max() <= shift.high
-        return shift if is_unclipped and np.abs(op.bias).max() << shift.shift < ir.SUM_LIMIT else None
+        has_room = np.abs(op.bias).max() << shift.shift < ir.SUM_LIMIT
+        return shift if has_room and shift.never_clips(x.low, x.high) else None
 
     def _requantize(self, op: ir.Requantize, first: int, wanted: int, added: np.ndarray | None = None) -> Lanes:
         """Packing saturates, so a result that is wanted narrow is clipped by it, or after it in fewer vectors."""
@@ -217,7 +217,7 @@ class Expression(Run):
         op = self.layout.ops[value]
         assert isinstance(op, ir.Threshold)
         proven = self.layout.ranges[op.inputs[0]]
-        low, high = int(proven.low.min()), int(proven.high.max())
+        low, high = proven.bounds
         first, last = (int(each) for each in np.clip([op.thresholds[0] - 1, op.thresholds[-1]], low, high))
         is_as_short = high - low < REGISTER_LOOKUP and (high - low) // PERMUTED <= 2 * ((last - first) // PERMUTED) + 1
         return range(low, high + 1) if is_as_short else range(first, last + 1)

@@ -29,7 +29,7 @@ def files(graph: ir.Graph, description: Description, prefix: str) -> dict[str, b
     """By name. The sources are written with the prefix `head`, which `prefix` then replaces."""
     prefix = prefix.rstrip("_")
     layout, tables = Layout(graph), Tables()
-    plan, inputs = schedule(layout), [floats.Intake(layout, value) for value in layout.inputs]
+    plan, inputs = schedule(layout), [floats.InputLoader(layout, value) for value in layout.inputs]
     paths, host_parts = {isa: Functions(isa, tables) for isa in ISAS}, {isa: Lines() for isa in ISAS}
     for isa, code in host_parts.items():
         floats.emit_floats(code, inputs, tables, isa)
@@ -77,7 +77,7 @@ def files(graph: ir.Graph, description: Description, prefix: str) -> dict[str, b
     return {name: text.encode() for name, text in texts.items()} | ({WEIGHTS: weights} if weights else {})
 
 
-def _path(layout: Layout, inputs: list[floats.Intake], functions: Functions, host_part: Lines) -> str:
+def _path(layout: Layout, inputs: list[floats.InputLoader], functions: Functions, host_part: Lines) -> str:
     name = functions.isa.name
     stages = ", ".join(stage_function(layout, functions, stage) for stage in layout.stages)
     quantizers = [f"quantize{each.number}" for each in inputs if not each.is_bytes]

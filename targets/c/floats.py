@@ -18,15 +18,15 @@ PLANES_AHEAD = 12  # no processor guesses so long a stride
 TILES_AHEAD = 6
 
 
-def emit_floats(code: Lines, inputs: Sequence["Intake"], tables: Tables, isa: Isa) -> None:
-    for intake in inputs:
-        if not intake.is_bytes:
-            _Quantizer(code, intake, tables, isa).emit()
+def emit_floats(code: Lines, inputs: Sequence["InputLoader"], tables: Tables, isa: Isa) -> None:
+    for loader in inputs:
+        if not loader.is_bytes:
+            _Quantizer(code, loader, tables, isa).emit()
     _peak(code, isa)
     _scale(code, isa)
 
 
-class Intake:
+class InputLoader:
     """How one input reaches its buffer."""
 
     def __init__(self, layout: Layout, value: ir.Value) -> None:
@@ -60,12 +60,12 @@ class _Quantizer:
     Each word has sixteen lanes for either, which its channels take in turn.
     """
 
-    def __init__(self, code: Lines, intake: Intake, tables: Tables, isa: Isa) -> None:
-        self.code, self.intake, self.tables, self.isa = code, intake, tables, isa
-        self.buffer, self.form, self.channels = intake.buffer, intake.form, intake.channels
+    def __init__(self, code: Lines, loader: InputLoader, tables: Tables, isa: Isa) -> None:
+        self.code, self.loader, self.tables, self.isa = code, loader, tables, isa
+        self.buffer, self.form, self.channels = loader.buffer, loader.form, loader.channels
         self.per_word, self.element = 32 // self.buffer.bits, ELEMENTS[self.buffer.bits]
-        self.plane = intake.stage.locations if intake.channels_first else FEATURE_TILE
-        self.padded = np.minimum(np.arange(intake.words * self.per_word), self.channels - 1)
+        self.plane = loader.stage.locations if loader.channels_first else FEATURE_TILE
+        self.padded = np.minimum(np.arange(loader.words * self.per_word), self.channels - 1)
         scales, self.scaling = (
             (1 / self.form.scale, "mul") if self.form.has_exact_reciprocals() else (self.form.scale, "div")
         )
@@ -73,10 +73,10 @@ class _Quantizer:
 
     def emit(self) -> None:
         arguments = f"const float *features, int count, float power, {self.element} *tile, i32 *extremes"
-        with self.code.block(f"{self.isa.prefix} void quantize{self.intake.number}_{self.isa.name}({arguments})"):
+        with self.code.block(f"{self.isa.prefix} void quantize{self.loader.number}_{self.isa.name}({arguments})"):
             if self.isa is PORTABLE:
                 self.by_channel()
-            elif self.intake.is_one_word:
+            elif self.loader.is_one_word:
                 self.by_word()
             else:
                 self.by_quad()
@@ -138,7 +138,7 @@ class _Quantizer:
             channel = f"(at * {self.per_word} + {j})"
             scale, low, high = self.constants(channel)
             ahead = f"{j * self.plane + TILES_AHEAD * FEATURE_TILE}"
-            ahead = ahead if self.intake.is_one_word else f"({channel} + {PLANES_AHEAD}) * {self.plane}"
+            ahead = ahead if self.loader.is_one_word else f"({channel} + {PLANES_AHEAD}) * {self.plane}"
             code(f"FETCH((uintptr_t)features + {ahead} * sizeof(float), 1);")
             floats = [code.let(isa.floats, isa("float_load", f"planes + {j} * step + {start}")) for start in starts]
             code(*(f"HOLD({x});" for x in floats))
@@ -184,7 +184,7 @@ class _Quantizer:
 
     def keep_extremes(self, most: list[str], least: list[str], lane: str) -> None:
         isa = self.isa
-        for merged, larger, start in ((most, "max32", 0), (least, "max_unsigned", 16 * self.intake.words)):
+        for merged, larger, start in ((most, "max32", 0), (least, "max_unsigned", 16 * self.loader.words)):
             while len(merged) > 1:
                 merged = [self.code.let(isa.vector, isa(larger, *pair)) for pair in _zipped(isa, merged)]
             where = f"extremes + {start} + {lane}"

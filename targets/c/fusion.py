@@ -4,8 +4,8 @@ from collections import Counter
 
 from hcompile.compiler import ir
 from hcompile.targets.c.attention import Attend, PackKeys
-from hcompile.targets.c.cut import WINDOWS, Cut
 from hcompile.targets.c.ops import BLOCK, Butterflies, Deliver, GroupedDense, Patches
+from hcompile.targets.c.partition import WINDOWS, Partition
 
 TOTAL_COST = 4  # of adding up a vector's lanes, in products
 # Counted in vector operations: what is worth computing again for each reader, and the longest loop body.
@@ -17,7 +17,7 @@ FUSED = (ir.Dense, Butterflies)  # these are computed once: in the one loop that
 Part = tuple[ir.Value, int]  # what one loop stores: a value, or that input of a Concat
 
 
-class Fusion(Cut):
+class Fusion(Partition):
     def __init__(self, graph: ir.Graph) -> None:
         super().__init__(graph)
         self.stored = {value for value in self.stage_of if self._must_store(value)}

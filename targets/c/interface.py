@@ -7,9 +7,8 @@ from hcompile.targets.c.standalone import Interface, Tensor
 
 def takes_bytes(graph: ir.Graph, value: ir.Value) -> bool:
     """Whether the input comes as bytes that are its integers already. Any other comes as float32."""
-    form, spec = graph.format_of(value), graph.specs.get(graph.inputs[value].name)
-    is_whole = (form.scale == 1).all() and (form.low == 0).all() and (form.high == 255).all() and not form.max_exponent
-    return bool(spec and spec.dtype == "uint8" and is_whole)
+    spec = graph.specs.get(graph.inputs[value].name)
+    return spec is not None and spec.dtype == "uint8" and graph.format_of(value).keeps_bytes()
 
 
 def interface(graph: ir.Graph) -> Interface:

@@ -8,8 +8,8 @@ import math
 from hcompile.compiler import ir
 from hcompile.targets.c.attention import QUERY_TILE, Attend, PackKeys
 from hcompile.targets.c.buffers import Buffers, round_up
-from hcompile.targets.c.cut import READ_ELSEWHERE, WINDOWS, Stage
 from hcompile.targets.c.ops import Deliver
+from hcompile.targets.c.partition import READ_ELSEWHERE, WINDOWS, Stage
 
 FEATURE_TILE, MATRIX_TILE, PLAIN_TILE = 48, 24, 8  # locations; each divides the first
 # A network's tile should fit the first cache, unless its weights come from so far that they must serve a long one.

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, replace
 
 import numpy as np
+from scipy.linalg import hadamard
 
 from hcompile.compiler import ir
 from hcompile.compiler.ir.ranges import Range, prove
@@ -80,7 +81,7 @@ def rewritten(graph: ir.Graph) -> tuple[list[ir.Op], list[Range]]:
 
     known = prove(graph)
     for value, (old, proven) in enumerate(zip(graph.ops, known, strict=True)):
-        op = replace(old, inputs=tuple(moved[source] for source in old.inputs))
+        op = old.renumbered(moved)
         if fused := fusable(graph.ops, known, value):
             found, packing = fused
             keys = add(PackKeys(tuple(moved[x] for x in found.by_key), packing, found.late), known[found.keys])
@@ -120,10 +121,9 @@ def _is_input(op: ir.Op, channels: int) -> bool:
 
 def _is_hadamard(op: ir.Conv) -> bool:
     size = op.weight.shape[1]
-    if op.window != ir.Window((1, 1)) or size not in BUTTERFLY_SIZES or len(op.bias) != size * op.groups:
+    if op.window != ir.POINTWISE or size not in BUTTERFLY_SIZES or len(op.bias) != size * op.groups:
         return False
-    signs = [[(-1) ** (row & column).bit_count() for column in range(size)] for row in range(size)]
-    return not op.bias.any() and bool((op.weight.reshape(-1, size, size) == signs).all())
+    return not op.bias.any() and bool((op.weight.reshape(-1, size, size) == hadamard(size)).all())
 
 
 def _merged_groups(op: ir.Conv) -> tuple[np.ndarray, int]:

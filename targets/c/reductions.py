@@ -4,7 +4,7 @@ import numpy as np
 
 from hcompile.compiler import ir
 from hcompile.targets.c.buffers import LINE, Buffer, fits
-from hcompile.targets.c.elementwise import Expression
+from hcompile.targets.c.elementwise import VectorExpression
 from hcompile.targets.c.isa import PORTABLE
 from hcompile.targets.c.layout import Layout
 from hcompile.targets.c.loops import Nest
@@ -20,7 +20,7 @@ def squares(layout: Layout, kernel: Kernel, value: ir.Value) -> None:
     isa, largest = nest.isa, max(proven.magnitude, (np.abs(op.weight) * proven.magnitudes).max())
     sums = [nest.first.let(isa.vector, isa("splat32", 0)) for _ in op.bias]
     for span in nest.spans():
-        run = Expression(layout, nest, span)
+        run = VectorExpression(layout, nest, span)
         bits = 16 if run.is_narrow(source) and largest < 2**15 else 32
         x = run.exact(source, 0, bits)
         for row, total in zip(op.weight, sums, strict=True):
@@ -45,7 +45,7 @@ def reduce_max(layout: Layout, kernel: Kernel, value: ir.Value) -> None:
     if op.groups > 1:
         return _group_maxima(kernel, layout.buffers[source], y, op.groups)
     nest = Nest(kernel, proven.channels, layout.stage_of[value].grid[1])
-    runs, isa = [Expression(layout, nest, span) for span in nest.spans()], nest.isa
+    runs, isa = [VectorExpression(layout, nest, span) for span in nest.spans()], nest.isa
     bits = 16 if runs[0].is_narrow(source) and fits(proven.low, proven.high, 16) else 32
     largest = nest.first.let(isa.vector, isa(f"splat{bits}", f"INT{bits}_MIN"))
     for run in runs:
@@ -97,18 +97,18 @@ def _element(kernel: Kernel, x: Buffer, origin: str, location: str, channel: str
     return f"({stored} + {kernel.table(x.offset, 32)}[{channel}])" if x.offset.any() else f"(int32_t){stored}"
 
 
-def _is_ragged(run: Expression, bits: int) -> bool:
+def _is_ragged(run: VectorExpression, bits: int) -> bool:
     return run.span[-1] + run.starts(bits)[-1] + run.starts(bits).step > run.channels
 
 
-def _masking(run: Expression, bits: int, values: np.ndarray, beyond: int) -> list[str]:
+def _masking(run: VectorExpression, bits: int, values: np.ndarray, beyond: int) -> list[str]:
     """A constant with `beyond` in the lanes past the last channel."""
     table = run.kernel.table(np.pad(values, (0, LINE), constant_values=beyond), bits)
     places = (f"{table} + c + {start}" for start in run.starts(bits))
     return [run.each_turn.let(run.isa.vector, run.isa(f"load{bits}_{bits}", place)) for place in places]
 
 
-def _combined(run: Expression, operation: str, vectors: list[str]) -> str:
+def _combined(run: VectorExpression, operation: str, vectors: list[str]) -> str:
     while len(vectors) > 1:
         vectors = [*vectors[2:], *run.apply(operation, vectors[:1], vectors[1])]
     return vectors[0]

@@ -8,9 +8,9 @@ import numpy as np
 
 from hcompile.compiler import ir
 from hcompile.targets.c.buffers import LINE, Buffer, round_up
-from hcompile.targets.c.cut import READ_ELSEWHERE, WINDOWS, Stage
 from hcompile.targets.c.layout import FEATURE_TILE, Layout
 from hcompile.targets.c.ops import Patches
+from hcompile.targets.c.partition import READ_ELSEWHERE, WINDOWS, Stage
 
 SHARES = 2**15  # threads divide an image in these
 SLACK = 2 * LINE  # vectors read, and copies write, a little beyond the channels that count

@@ -7,14 +7,14 @@ from functools import partial
 from hcompile.compiler import ir
 from hcompile.targets.c import attention, moves, reductions
 from hcompile.targets.c.buffers import round_up
-from hcompile.targets.c.cut import Stage
 from hcompile.targets.c.dense import MatrixProduct
-from hcompile.targets.c.elementwise import Expression
+from hcompile.targets.c.elementwise import VectorExpression
 from hcompile.targets.c.fusion import Part
 from hcompile.targets.c.isa import PORTABLE
 from hcompile.targets.c.layout import MATRIX_TILE, Layout
 from hcompile.targets.c.loops import Nest
 from hcompile.targets.c.ops import BLOCK, Butterflies, Deliver, GroupedDense, Patches
+from hcompile.targets.c.partition import Stage
 from hcompile.targets.c.source import Functions, Kernel, Lines, address
 
 CHANNEL_BY_CHANNEL = (ir.Dense, ir.Sum, ir.Product, ir.Requantize, ir.Threshold, Deliver)  # a Dense gives its sums so
@@ -67,7 +67,7 @@ def _part(layout: Layout, kernel: Kernel, part: Part) -> str:
     nest.abreast = _locations_a_turn(layout, nest, part)
     sums = kernel.scratch("i32", 4 * MATRIX_TILE * spans[0].step) if product else ""
     for span in spans:
-        run = Expression(layout, nest, span if nest.abreast == 1 else range(0, *[nest.abreast * span.step] * 2))
+        run = VectorExpression(layout, nest, span if nest.abreast == 1 else range(0, *[nest.abreast * span.step] * 2))
         if product:
             run.product, run.sums = partial(product.fuse, span.step, sums), f"{sums} + (i - at) * {span.step}"
         result = run.compute(root, 0, y.bits) if root == value else run.read(root, 0, y.bits)

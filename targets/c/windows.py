@@ -35,7 +35,7 @@ def _words(op: ir.Conv, x: Buffer) -> int:
     return -(-op.window.kernel[0] * x.bits // 32) * op.window.kernel[1]
 
 
-class Window:
+class WindowReader:
     """Reads the channels from `first` of a stored value on `grid`."""
 
     def __init__(self, run: Run, x: Buffer, grid: ir.Grid, first: int) -> None:

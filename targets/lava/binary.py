@@ -10,7 +10,7 @@ from hcompile.compiler.ir.ranges import Range
 from hcompile.targets.lava import encoding
 from hcompile.targets.lava.bundle.network import Drive, Strips, Synapses
 from hcompile.targets.lava.lanes import Lanes
-from hcompile.targets.lava.mapping import Form, Mapper, Price, gate_bias
+from hcompile.targets.lava.mapping import Form, Mapper, ReadCost, gate_bias
 from hcompile.targets.lava.netlist import identity, is_binary, mixed, plus, scaled, spread, total
 from hcompile.targets.lava.widths import NEURON_LIMIT
 
@@ -67,7 +67,7 @@ class BinaryMapper(Mapper):
         return super().is_stored(value) and (_is_encoded(drive) or not self.wants_encoding(value, drive))
 
     def port(self, name: str, result: Range) -> Drive:
-        low, high = int(result.low.min()), int(result.high.max())
+        low, high = result.bounds
         digits = self.input_code.digits(min(low, -1), max(high, 1))
         code = np.concatenate(encoding.encode(digits, np.arange(low, high + 1)), axis=1).T
         shape = (len(code), *self.shape(result)[1:])
@@ -78,10 +78,10 @@ class BinaryMapper(Mapper):
         if not self.wants_encoding(value, form.drive):
             return super().store(value, form, least, most)
         drive, proven = form.drive, self.ranges[value]
-        low, high = int(proven.low.min()), int(proven.high.max())
+        low, high = proven.bounds
         if low == high:
             return self.encoded(Drive((), drive.cells, np.full_like(drive.bias, low)), 0, low, high, low, high)
-        if not is_binary(drive) and form.price == Price.COSTLY:
+        if not is_binary(drive) and form.cost == ReadCost.HIGH:
             drive = self.summed(form, least, most)
         return self.encoded(drive, form.shift, least, most, low, high)
 
@@ -134,10 +134,10 @@ class BinaryMapper(Mapper):
             worth = np.triu(worth) + np.triu(worth, 1)
         pairs = np.nonzero(worth)
         if not worth.size:
-            return Form(Drive((), shape[1], np.zeros((1, shape[2]), np.int64)), Price.STORED)
+            return Form(Drive((), shape[1], np.zeros((1, shape[2]), np.int64)), ReadCost.STORED)
         both = [mixed(x, "wires", identity(x.shape[0])[at]) for x, at in zip((first, second), pairs, strict=True)]
         return Form(
-            mixed(self.netlist.neurons("gate", 1, plus(total(both), -1)), "wires", worth[pairs][None]), Price.CHEAP
+            mixed(self.netlist.neurons("gate", 1, plus(total(both), -1)), "wires", worth[pairs][None]), ReadCost.LOW
         )
 
     def resample(self, value: ir.Value, lanes: Lanes) -> Drive:

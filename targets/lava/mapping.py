@@ -19,19 +19,19 @@ from hcompile.targets.lava.schedule import schedule
 from hcompile.targets.lava.widths import NEURON_LIMIT
 
 
-class Price(IntEnum):
+class ReadCost(IntEnum):
     """What each further reader of a drive would cost."""
 
     STORED = 0  # neurons hold the value, so that a matrix can take the drive's place
-    CHEAP = 1  # a few synapses a neuron
-    COSTLY = 2
+    LOW = 1  # a few synapses a neuron
+    HIGH = 2
 
 
 class Form(NamedTuple):
     """A value is drive >> shift. It gets neurons only once a reader needs them."""
 
     drive: Drive
-    price: Price
+    cost: ReadCost
     shift: int = 0
 
 
@@ -48,7 +48,7 @@ class Mapper:
         for value, op in enumerate(graph.ops):
             self.netlist.value = value
             form = self.map(op, value)
-            self.forms.append(form if form.drive.synapses or form.shift else Form(form.drive, Price.STORED))
+            self.forms.append(form if form.drive.synapses or form.shift else Form(form.drive, ReadCost.STORED))
             if self.is_shared(value):
                 self.stored(value)
         readouts = tuple(self.readouts())
@@ -78,18 +78,18 @@ class Mapper:
         return len(self.readers[value]) > 1
 
     def is_stored(self, value: ir.Value) -> bool:
-        return self.forms[value].price == Price.STORED
+        return self.forms[value].cost == ReadCost.STORED
 
     def stored(self, value: ir.Value) -> Drive:
         if not self.is_stored(value):
             reader, self.netlist.value = self.netlist.value, value
             proven = self.ranges[value]
-            drive = self.store(value, self.forms[value], int(proven.low.min()), int(proven.high.max()))
-            self.forms[value], self.netlist.value = Form(drive, Price.STORED), reader
+            drive = self.store(value, self.forms[value], *proven.bounds)
+            self.forms[value], self.netlist.value = Form(drive, ReadCost.STORED), reader
         return self.forms[value].drive
 
-    def unshifted(self, value: ir.Value, most: Price = Price.COSTLY) -> Form:
-        if self.forms[value].shift or self.forms[value].price > most:
+    def unshifted(self, value: ir.Value, most: ReadCost = ReadCost.HIGH) -> Form:
+        if self.forms[value].shift or self.forms[value].cost > most:
             self.stored(value)
         return self.forms[value]
 
@@ -137,22 +137,22 @@ class Mapper:
         match op:
             case ir.Input() | ir.Exponent():
                 # Not the input's own name, which could be that of one of a Process's attributes.
-                return Form(self.port("features" if isinstance(op, ir.Input) else "exponent", result), Price.STORED)
+                return Form(self.port("features" if isinstance(op, ir.Input) else "exponent", result), ReadCost.STORED)
             case ir.Constant():
-                return Form(self.constant(op.values), Price.COSTLY)
+                return Form(self.constant(op.values), ReadCost.HIGH)
             case ir.Gather():
                 source = self.ranges[op.inputs[0]].grid
                 assert source
-                return Form(self.resample(op.inputs[0], gather_lanes(op, source, self.netlist.strips)), Price.STORED)
+                return Form(self.resample(op.inputs[0], gather_lanes(op, source, self.netlist.strips)), ReadCost.STORED)
             case ir.Dense():
-                x = self.stored(op.inputs[0]) if len(op.bias) > 1 else self.unshifted(op.inputs[0], Price.CHEAP).drive
-                return Form(plus(mixed(x, "channels", op.weight), op.bias), Price.COSTLY)
+                x = self.stored(op.inputs[0]) if len(op.bias) > 1 else self.unshifted(op.inputs[0], ReadCost.LOW).drive
+                return Form(plus(mixed(x, "channels", op.weight), op.bias), ReadCost.HIGH)
             case ir.Resample():
                 source = self.ranges[op.inputs[0]].grid
                 assert source
                 lanes = find_lanes(op, source, self.netlist.strips)
                 moves = all(w.min() >= 0 and w.sum(axis=1).max() <= 1 for w in (op.row_weight, op.column_weight))
-                return Form(self.resample(op.inputs[0], lanes), Price.STORED if moves else Price.COSTLY)
+                return Form(self.resample(op.inputs[0], lanes), ReadCost.STORED if moves else ReadCost.HIGH)
             case ir.Sum():
                 return self.sum(op, result)
             case ir.Threshold():
@@ -163,13 +163,13 @@ class Mapper:
                 return self.product(op, value)
             case ir.Select():
                 repeats = len(set(op.channels)) < len(op.channels)
-                form = self.unshifted(op.inputs[0], Price.CHEAP) if repeats else self.forms[op.inputs[0]]
+                form = self.unshifted(op.inputs[0], ReadCost.LOW) if repeats else self.forms[op.inputs[0]]
                 return form._replace(drive=mixed(form.drive, "channels", identity(form.drive.shape[2])[op.channels]))
             case ir.Concat():
                 parts, places = [self.unshifted(x) for x in op.inputs], identity(result.channels)
                 ends = np.cumsum([0, *(part.drive.shape[2] for part in parts)])
                 terms = [mixed(p.drive, "channels", places[:, ends[k] : ends[k + 1]]) for k, p in enumerate(parts)]
-                return Form(total(terms), max(part.price for part in parts))
+                return Form(total(terms), max(part.cost for part in parts))
         raise TypeError(f"there is no Lava rule for {type(op).__name__}")
 
     def port(self, name: str, result: Range) -> Drive:
@@ -188,7 +188,7 @@ class Mapper:
 
     def sum(self, op: ir.Sum, result: Range) -> Form:
         """One term may keep its shift: y + (d >> s) = ((y << s) + d) >> s, and -(d >> s) = (2^s - 1 - d) >> s."""
-        shape, shift, bias, price = self.shape(result), 0, op.bias, Price.CHEAP
+        shape, shift, bias, cost = self.shape(result), 0, op.bias, ReadCost.LOW
         shifted, terms, latest = [], [], ready_at(*(self.forms[x].drive for x in op.inputs))
         for gains, x in zip(op.gains, op.inputs, strict=True):
             form = self.forms[x]
@@ -199,16 +199,16 @@ class Mapper:
                 shifted.append(plus(scaled(form.drive, sign), 2**shift - 1 if sign < 0 else 0))
             else:
                 waits = ready_at(form.drive) + 1 < latest and not is_binary(form.drive)  # so it had better be summed
-                form = self.unshifted(x, Price.COSTLY if once and not waits else Price.CHEAP)
+                form = self.unshifted(x, ReadCost.HIGH if once and not waits else ReadCost.LOW)
                 terms.append(mixed(spread(form.drive, shape), "channels", sparse.diags(gains, dtype=np.int64)))
-            price = max(price, form.price)
-        return Form(plus(total([*shifted, *(scaled(term, 2**shift) for term in terms)]), bias << shift), price, shift)
+            cost = max(cost, form.cost)
+        return Form(plus(total([*shifted, *(scaled(term, 2**shift) for term in terms)]), bias << shift), cost, shift)
 
     def threshold(self, op: ir.Threshold) -> Form:
         """One gate a threshold, firing above 0. Those up to 0 fire when x is below them, so that 0 sends nothing."""
-        x = self.unshifted(op.inputs[0], Price.COSTLY if op.steps.size <= self.direct_gates else Price.STORED).drive
+        x = self.unshifted(op.inputs[0], ReadCost.HIGH if op.steps.size <= self.direct_gates else ReadCost.STORED).drive
         source = self.ranges[op.inputs[0]]
-        low, high = int(source.low.min()), int(source.high.max())
+        low, high = source.bounds
         thresholds = op.thresholds.clip(low, high + 1)[:, None]
         signs = np.where(thresholds > 0, 1, -1)
         drive, bias = mixed(x, "wires", signs), gate_bias(signs, thresholds)
@@ -219,8 +219,8 @@ class Mapper:
             drive, ends = mixed(sides, "wires", signs == [1, -1]), np.array([-source.magnitude, source.magnitude])
         gates = self.netlist.neurons("gate", 1, plus(drive, bias), span=(int(ends.min()), int(ends.max())))
         at_zero = op.base + int(op.steps[signs[:, 0] < 0].sum())
-        price = Price.CHEAP if op.steps.size == 1 else Price.COSTLY
-        return Form(plus(mixed(gates, "wires", signs.T * op.steps), at_zero), price)
+        cost = ReadCost.LOW if op.steps.size == 1 else ReadCost.HIGH
+        return Form(plus(mixed(gates, "wires", signs.T * op.steps), at_zero), cost)
 
     def requantize(self, op: ir.Requantize, value: ir.Value) -> Form:
         """Shifts add up: ((d >> s) + half) >> t = (d + (half << s)) >> (s + t)."""
@@ -228,24 +228,24 @@ class Mapper:
         if (source.magnitude + op.half + 1) << x.shift >= NEURON_LIMIT:
             x = self.unshifted(op.inputs[0])
         if op.shift:
-            x = Form(plus(x.drive, op.half << x.shift), max(x.price, Price.CHEAP), x.shift + op.shift)
+            x = Form(plus(x.drive, op.half << x.shift), max(x.cost, ReadCost.LOW), x.shift + op.shift)
         least, most = int(op.unclipped(source.low).min()), int(op.unclipped(source.high).max())
         if op.low <= least and most <= op.high:
             return x
-        return Form(self.store(value, x, least, most), Price.STORED)
+        return Form(self.store(value, x, least, most), ReadCost.STORED)
 
     def product(self, op: ir.Product, value: ir.Value) -> Form:
         result = self.ranges[value]
         factors = [spread(self.stored(x), self.shape(result)) for x in dict.fromkeys(op.inputs)]
         neurons = self.netlist.neurons("product" if factors[1:] else "square", result.magnitude, *factors)
-        return Form(neurons, Price.STORED)
+        return Form(neurons, ReadCost.STORED)
 
     def resample(self, value: ir.Value, lanes: Lanes) -> Drive:
         """A lane whose weight changes from strip to strip goes through neurons that multiply it by a clock."""
         x, magnitude = self.stored(value), self.ranges[value].magnitude
         if x.bias.any():  # its sum over the taps would differ from place to place
             x = self.netlist.neurons("linear", magnitude, x)
-            self.forms[value] = Form(x, Price.STORED)
+            self.forms[value] = Form(x, ReadCost.STORED)
         steady = lanes.is_steady(even_when_idle=False)
         terms = [lanes.only(steady).steady(x)]
         if not steady.all():

@@ -17,31 +17,31 @@ from hcompile.terminal import plain
 
 
 @dataclass(frozen=True, eq=False)
-class Mix:
+class LinearForm:
     """bias + the sum of matrix @ node. Sums and rearrangements of channels gather here, and cost no node each."""
 
     terms: dict[Node, np.ndarray]
     bias: np.ndarray
 
     @classmethod
-    def of(cls, node: Node) -> "Mix":
+    def of(cls, node: Node) -> "LinearForm":
         return cls({node: np.eye(node.shape[0])}, np.zeros(node.shape[0], np.int64))
 
-    def through(self, matrix: np.ndarray, bias: np.ndarray | int = 0) -> "Mix":
+    def through(self, matrix: np.ndarray, bias: np.ndarray | int = 0) -> "LinearForm":
         terms = {node: matrix @ each for node, each in self.terms.items()}
-        return Mix(terms, matrix.astype(np.int64) @ self.bias + bias)
+        return LinearForm(terms, matrix.astype(np.int64) @ self.bias + bias)
 
-    def __add__(self, other: "Mix") -> "Mix":
+    def __add__(self, other: "LinearForm") -> "LinearForm":
         terms = {node: self.terms.get(node, 0) + other.terms.get(node, 0) for node in self.terms | other.terms}
-        return Mix(terms, self.bias + other.bias)  # type: ignore[arg-type]
+        return LinearForm(terms, self.bias + other.bias)  # type: ignore[arg-type]
 
 
-def _stacked(parts: Sequence[Mix]) -> Mix:
+def _stacked(parts: Sequence[LinearForm]) -> LinearForm:
     terms = {
         node: np.vstack([part.terms.get(node, np.zeros((len(part.bias), node.shape[0]))) for part in parts])
         for node in dict.fromkeys(node for part in parts for node in part.terms)
     }
-    return Mix(terms, np.concatenate([part.bias for part in parts]))
+    return LinearForm(terms, np.concatenate([part.bias for part in parts]))
 
 
 class Lowering:
@@ -55,7 +55,7 @@ class Lowering:
         self.reach = 0.0  # of any sum on the way
         own = self.ranges[: planes - first.channels + 1]
         self.planes = self.within(self.network.input, np.hstack([x.low for x in own]), np.hstack([x.high for x in own]))
-        self.mixes: dict[tuple[ir.Value, ir.Grid], Mix] = {}
+        self.forms: dict[tuple[ir.Value, ir.Grid], LinearForm] = {}
         self.gates: dict[tuple[ir.Value, ir.Grid], Node] = {}
 
     def run(self) -> tuple[nir.NIRGraph, bool]:
@@ -69,11 +69,11 @@ class Lowering:
         for value, label in enumerate(graph.labels):
             network.scope = f"v{value}_"
             with prefixed(f"NIR cannot express the layer {plain(label)}"):
-                self.mixes |= {(value, grid): self.lower(value, grid) for grid in grids[value]}
+                self.forms |= {(value, grid): self.lower(value, grid) for grid in grids[value]}
         network.scope, placed = "", []
         sizes = [self.ranges[parts[0].value].locations for parts in self.parts]
         for number, parts in enumerate(self.parts):
-            outputs = [self.mixes[output.value, grid] for output in parts for grid in grids[output.value]]
+            outputs = [self.forms[output.value, grid] for output in parts for grid in grids[output.value]]
             node = self.materialized(_stacked(outputs))
             placed.append(rearranging.place(network, node, sum(sizes[:number]), sum(sizes[number + 1 :])))
         last = network.convolve(placed, np.eye(placed[0].shape[0])) if len(placed) > 1 else placed[0]
@@ -81,9 +81,9 @@ class Lowering:
         has_neurons = self.reach <= ir.FLOAT32_LIMIT and network.use_neurons()
         return network.finish(last), has_neurons
 
-    def lower(self, value: ir.Value, grid: ir.Grid) -> Mix:
+    def lower(self, value: ir.Value, grid: ir.Grid) -> LinearForm:
         op, result = self.graph.ops[value], self.ranges[value]
-        inputs = [self.mixes[source, self.ranges[source].grid or grid] for source in op.inputs]
+        inputs = [self.forms[source, self.ranges[source].grid or grid] for source in op.inputs]
         match op:
             case ir.Input():
                 return self.planes.through(np.eye(result.channels, len(self.planes.bias)))
@@ -92,7 +92,7 @@ class Lowering:
             case ir.Dense():
                 x = inputs[0]
                 if np.count_nonzero(np.hstack(list(x.terms.values())), axis=1).max() > 1:
-                    x = Mix.of(self.materialized(x))  # two matrices stay two
+                    x = LinearForm.of(self.materialized(x))  # two matrices stay two
                 return x.through(op.weight, op.bias)
             case ir.Resample():
                 return self.resampled(inputs[0], self.ranges[op.inputs[0]].grid or grid, op, result)
@@ -112,13 +112,13 @@ class Lowering:
                 return _stacked(inputs)
         raise TypeError(f"there is no NIR rule for {type(op).__name__}")
 
-    def within(self, node: Node, low: ArrayLike, high: ArrayLike, reach: float = 0) -> Mix:
+    def within(self, node: Node, low: ArrayLike, high: ArrayLike, reach: float = 0) -> LinearForm:
         """Records what is known of a new node."""
         self.ends[node] = np.stack([np.broadcast_to(end, node.shape[0]) for end in (low, high)])
         self.reach = max(self.reach, reach)
-        return Mix.of(node)
+        return LinearForm.of(node)
 
-    def materialized(self, x: Mix) -> Node:
+    def materialized(self, x: LinearForm) -> Node:
         """x as one node."""
         convolve, identity = self.network.convolve, np.eye(len(x.bias))
         (node, matrix), *others = x.terms.items()
@@ -132,15 +132,15 @@ class Lowering:
         self.within(node, least.sum(axis=1) + x.bias, most.sum(axis=1) + x.bias, reach.max())
         return node
 
-    def resampled(self, x: Mix, grid: ir.Grid, op: ir.Resample, result: Range) -> Mix:
+    def resampled(self, x: LinearForm, grid: ir.Grid, op: ir.Resample, result: Range) -> LinearForm:
         node = rearranging.resample(self.network, self.materialized(x), grid, op)
         return self.within(node, result.low, result.high, result.reach)
 
-    def requantized(self, x: Mix, shift: int, low: np.ndarray, high: np.ndarray) -> Mix:
+    def requantized(self, x: LinearForm, shift: int, low: np.ndarray, high: np.ndarray) -> LinearForm:
         node = self.network.requantize(self.materialized(x), shift, low, high)
         return self.within(node, low, high, (int(np.max([-low, high, high - low])) + 1) << shift)
 
-    def exponent(self, grid: ir.Grid) -> Mix:
+    def exponent(self, grid: ir.Grid) -> LinearForm:
         """The input's last channel."""
         plane, own_grid = self.planes.through(np.eye(len(self.planes.bias))[-1:]), self.graph.input.grid
         if grid == own_grid:
@@ -148,7 +148,7 @@ class Lowering:
         taps = [fill((side, 1), np.int64) for side in grid for fill in (np.zeros, np.ones)]
         return self.resampled(plane, own_grid, ir.Resample((), *taps), self.ranges[1])
 
-    def threshold(self, x: Mix, op: ir.Threshold, value: ir.Value, grid: ir.Grid) -> Mix:
+    def threshold(self, x: LinearForm, op: ir.Threshold, value: ir.Value, grid: ir.Grid) -> LinearForm:
         """One gate for each channel and step."""
         thresholds, levels = reachable_steps(op, self.ranges[op.inputs[0]])
         identity = np.eye(len(x.bias))
@@ -160,9 +160,9 @@ class Lowering:
             [self.network.convolve([self.materialized(x)], copies, offsets)]
         )
         self.within(gates, 0, 1, np.abs(offsets).max())
-        return Mix({gates: np.kron(np.diff(levels), identity)}, np.full(len(x.bias), levels[0]))
+        return LinearForm({gates: np.kron(np.diff(levels), identity)}, np.full(len(x.bias), levels[0]))
 
-    def product(self, op: ir.Product, inputs: list[Mix], grid: ir.Grid) -> Mix:
+    def product(self, op: ir.Product, inputs: list[LinearForm], grid: ir.Grid) -> LinearForm:
         """By a staircase, step by step. With x in low..high, g * x = clip(x - high + (high - low) * g) + low * g."""
         for side in range(2):
             factor, other = op.inputs[side], op.inputs[1 - side]
@@ -172,13 +172,15 @@ class Lowering:
                 self.network.check_room((len(steps) * known.channels) ** 2)
                 low, high = np.tile(known.low, len(steps)), np.tile(known.high, len(steps))
                 each, identity = np.eye(len(steps)).repeat(known.channels, axis=0), np.eye(known.channels)
-                lifted = _stacked([x] * len(steps)) + Mix({gates: each * (high - low)[:, None]}, -high)
-                gated = self.requantized(lifted, 0, 0 * low, high - low) + Mix({gates: each * low[:, None]}, 0 * low)
+                lifted = _stacked([x] * len(steps)) + LinearForm({gates: each * (high - low)[:, None]}, -high)
+                gated = self.requantized(lifted, 0, 0 * low, high - low) + LinearForm(
+                    {gates: each * low[:, None]}, 0 * low
+                )
                 passed = self.within(self.materialized(gated), np.minimum(low, 0), np.maximum(high, 0))
                 return x.through(base * identity) + passed.through(np.kron(steps, identity))
         raise InputError("NIR has no product of two values, which a LayerNorm needs; qonnx and verilog take this head")
 
 
-def _diagonal(gains: np.ndarray, x: Mix) -> np.ndarray:
+def _diagonal(gains: np.ndarray, x: LinearForm) -> np.ndarray:
     """A single channel is repeated."""
     return np.diag(gains) if len(x.bias) > 1 else gains[:, None]

@@ -6,6 +6,7 @@ from functools import reduce
 import numpy as np
 
 from hcompile.compiler import ir
+from hcompile.compiler.ir.fixed_point import by_weight
 from hcompile.compiler.ir.ranges import Range, exact_type
 from hcompile.targets.onnx_builder import ints, window_attributes
 from hcompile.targets.onnx_int8 import arithmetic, channels, runs, spatial
@@ -16,7 +17,7 @@ MOST_SHARES, MOST_GROUPED_SHARES = 2, 8  # more convolutions in float32 take lon
 
 
 def convolve(nodes: Nodes, op: ir.Conv, x: Encoded, result: Range, wanted: Wanted) -> Encoded:
-    outputs, groups, is_pointwise = len(op.bias), op.groups, op.window == ir.Window((1, 1))
+    outputs, groups, is_pointwise = len(op.bias), op.groups, op.window == ir.POINTWISE
     by_group = op.weight.reshape(groups, outputs // groups, -1)
     if is_pointwise and (by_group == by_group[0]).all():
         return runs.convolve(nodes, op, x, result, wanted)
@@ -59,7 +60,7 @@ def reduce_max(nodes: Nodes, op: ir.ReduceMax, x: Encoded, result: Range) -> Enc
 
 def _exact_shares(op: ir.Conv, x: Range, most: int) -> list[np.ndarray] | None:
     """A few weights that add up to the op's, each of whose sums stay within float32."""
-    sizes = x.magnitudes[op.read_channels].repeat(len(op.bias) // op.groups, axis=0)
+    sizes = by_weight(op, x.magnitudes)
     for count in range(1, most + 1):
         shares = [(op.weight + number) // count for number in range(count)]
         if max(x.magnitude, (np.abs(shares) * sizes).sum(axis=2).max()) <= ir.FLOAT32_LIMIT:

@@ -20,11 +20,6 @@ def exponent(nodes: Nodes, name: str, form: InputFormat) -> str:
     return nodes("ReduceSum", nodes.cast(nodes("Greater", peak, form.exponent_limits()), F32), ints(3))
 
 
-def is_unrounded(form: InputFormat) -> bool:
-    """Whether bytes are taken as they are."""
-    return not form.max_exponent and bool(((form.scale == 1) & (form.low == 0) & (form.high == 255)).all())
-
-
 def product(nodes: Nodes, name: str, form: InputFormat, weight: np.ndarray, base: int, result: Range) -> Encoded | None:
     """round(weight @ input / base), from two bytes that come straight from the features."""
     gain = int(np.abs(weight).sum(axis=1).max())

@@ -9,6 +9,7 @@ import numpy as np
 
 from hcompile.compiler import ir
 from hcompile.compiler.ir import interpreter
+from hcompile.compiler.ir.fixed_point import by_weight
 from hcompile.compiler.ir.ranges import Range
 from hcompile.targets.onnx_builder import ints, window_attributes
 from hcompile.targets.onnx_int8 import channels, spatial
@@ -24,7 +25,7 @@ def layer(nodes: Nodes, chain: list[ir.Op], x: Encoded, sums: Range, result: Ran
         return None
     if not (rounding := _float_rounding(chain[1:], sums, base)) or not (given := as_bytes(nodes, x)):
         return None
-    if any(op.window.before + op.window.after) and (given.offset.min() < -255 or given.offset.max() > 0):
+    if op.window.is_padded and (given.offset.min() < -255 or given.offset.max() > 0):
         return None
     bias, scale, limits = rounding
     op = replace(op, bias=op.bias + bias)
@@ -69,12 +70,12 @@ def _convolved(nodes: Nodes, op: ir.Conv, x: Encoded, scale: np.ndarray) -> Sele
         source, offset = channels.packed(nodes, source._replace(channels=source.channels[read])), offset[read]
     else:
         source = Selection.of(x.name, x.range.channels)
-    if any(window.before + window.after):
+    if window.is_padded:
         zero = -int(offset[0])
         if np.ptp(offset):  # the runtime pads all channels with one byte
             source = spatial.padded(nodes, source, x.grid, window, -offset)
             window = window._replace(before=(0, 0), after=(0, 0))
-    bias = op.bias + (op.weight * (x.offset + zero)[op.read_channels].repeat(outputs // op.groups, axis=0)).sum(axis=1)
+    bias = op.bias + (op.weight * by_weight(op, x.offset + zero)).sum(axis=1)
     rows = source.scattered(np.arange(outputs)) if is_depthwise else np.arange(outputs)  # spare ones repeat the first
     kernels = source.scattered(op.kernels) if op.groups == 1 else op.kernels[rows]
     attributes = window_attributes(window) | {"group": source.width if is_depthwise else op.groups}
@@ -106,7 +107,7 @@ def _in_blocks(nodes: Nodes, op: ir.Conv, x: Encoded, scale: np.ndarray) -> Sele
 
 def _as_convolution(op: ir.Op, x: Range) -> ir.Conv | None:
     if isinstance(op, ir.Dense):
-        return ir.Conv(op.inputs, op.weight, op.bias, ir.Window((1, 1)), 1)
+        return ir.Conv(op.inputs, op.weight, op.bias, ir.POINTWISE, 1)
     if not isinstance(op, ir.Resample) or not x.grid:
         return cast(ir.Conv, op)
     indices, grid = (op.row_index, op.column_index), x.grid

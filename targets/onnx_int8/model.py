@@ -10,13 +10,13 @@ from hcompile.targets.onnx_builder import ints
 from hcompile.targets.onnx_int8.encoding import Encoded, fits_float32, real, with_offset
 from hcompile.targets.onnx_int8.nodes import F32, REFUSAL
 from hcompile.targets.onnx_int8.rules import Rules
-from hcompile.targets.onnx_int8.saturation import made_safe
+from hcompile.targets.onnx_int8.saturation import without_saturation
 from hcompile.targets.onnx_interface import Interface
 
 
 def build_model(graph: ir.Graph) -> onnx.ModelProto:
     emitter = Emitter(graph)
-    return made_safe(emitter.interface.model(emitter.nodes), emitter.nodes)
+    return without_saturation(emitter.interface.model(emitter.nodes), emitter.nodes)
 
 
 class Emitter:

@@ -22,7 +22,7 @@ def requantize(nodes: Nodes, op: ir.Requantize, x: Encoded, result: Range) -> En
     """A half is added first. That leaves no ties, so rounding to even is rounding halves up."""
     half, step = 0.5 if op.shift else 0, 2.0**op.shift
     matters = min(x.range.magnitude, wanted_by(op).window)
-    low, high = int(result.low.min()), int(result.high.max())
+    low, high = result.bounds
     unclipped_low, unclipped_high = op.unclipped(x.range.low), op.unclipped(x.range.high)
 
     if result.span < 256 and result.channels >= FEWEST_BYTE_CHANNELS and matters + 256 * step < HALVES_LIMIT:

@@ -61,7 +61,7 @@ class Rules:
         nodes, given = self.nodes, [self.tensor(x) for x in op.inputs]
         match op:
             case ir.Input():
-                if self.interface.specs[op.name].dtype == "uint8" and inputs.is_unrounded(self.graph.format_of(value)):
+                if self.interface.specs[op.name].dtype == "uint8" and self.graph.format_of(value).keeps_bytes():
                     return Encoded.of(self.interface.read(nodes, op.name, False, "uint8"), U8, result)
                 return inputs.quantize(nodes, *self.input(value), result)
             case ir.Exponent():

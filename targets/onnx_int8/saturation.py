@@ -17,7 +17,7 @@ FEWEST_WEIGHTS = 2**15  # fewer do not repay the choosing
 MOST_NODES = 2**12  # more spend their time elsewhere, and a second branch doubles the time that they take to load
 
 
-def made_safe(model: ModelProto, nodes: Nodes) -> ModelProto:
+def without_saturation(model: ModelProto, nodes: Nodes) -> ModelProto:
     """`model` is made of `nodes`, which know the products that can saturate."""
     graph, extra = model.graph, OnnxBuilder(nodes.reserved, "unsigned_")
     names = {node.input[WEIGHTS_AT[node.op_type]] for node in graph.node if node.output[0] in nodes.saturating}

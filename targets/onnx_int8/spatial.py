@@ -29,7 +29,7 @@ def copies(nodes: Nodes, ops: Sequence[ir.Resample], x: Encoded, result: Range) 
 
 def windows(nodes: Nodes, window: ir.Window, x: Encoded) -> Encoded:
     """The channels of each of the window's taps, side by side."""
-    if window == ir.Window((1, 1)):
+    if window == ir.POINTWISE:
         return x
     rows, columns = window.taps(x.grid)
     index = _locations(rows, columns, x.grid)

@@ -22,7 +22,7 @@ BUCKETS = 2**11
 
 
 def look_up(nodes: Nodes, op: ir.Threshold, x: Encoded, result: Range) -> Encoded:
-    low, high = int(x.range.low.min()), int(x.range.high.max())
+    low, high = x.range.bounds
     if high - low < LARGEST_TABLE:
         return tabulated(nodes, op.levels[op.reached(np.arange(low, high + 1))], x, result)
     dtype = exact_type(x.range.magnitude + LARGEST_TABLE * (x.range.span < LARGEST_TABLE))
@@ -31,7 +31,7 @@ def look_up(nodes: Nodes, op: ir.Threshold, x: Encoded, result: Range) -> Encode
     if high - low < LARGEST_TABLE:
         known = replace(x.range, low=x.range.low.clip(low, high), high=x.range.high.clip(low, high))
         return look_up(nodes, op, Encoded.of(clipped, dtype, known), result)
-    levels = op.levels.clip(result.low.min(), result.high.max()).astype(exact_type(result.magnitude))
+    levels = op.levels.clip(*result.bounds).astype(exact_type(result.magnitude))
     count = _count_reached(nodes, op.thresholds, nodes("Reshape", clipped, ints(1, -1)), dtype, low, high)
     found = nodes("Reshape", _take(nodes, levels, count), ints(-1, *x.grid, result.channels))
     return Encoded.of(found, levels.dtype, result)
@@ -39,7 +39,7 @@ def look_up(nodes: Nodes, op: ir.Threshold, x: Encoded, result: Range) -> Encode
 
 def tabulated(nodes: Nodes, table: np.ndarray, x: Encoded, result: Range) -> Encoded:
     """`table` has an entry for each integer from the least of x's range to the greatest."""
-    low, table = int(x.range.low.min()), table.clip(result.low.min(), result.high.max())
+    low, table = int(x.range.low.min()), table.clip(*result.bounds)
     offset, dtype = int(min(table.min(), 0)), U8
     if table.max() - offset > 255 or result.channels < FEWEST_BYTE_CHANNELS:
         offset, dtype = 0, exact_type(result.magnitude)

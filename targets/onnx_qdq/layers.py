@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 
 from hcompile.compiler import ir
+from hcompile.compiler.ir.fixed_point import by_weight
 from hcompile.compiler.ir.floatgraph import Quantize, Shape, Trained
 from hcompile.targets.onnx_builder import OnnxBuilder, ints, window_attributes
 from hcompile.targets.onnx_qdq.tensors import Tensor, arranged, moved, real, rounded, settled
 
-POINTWISE = ir.Window((1, 1))
 # On either side of 0. With more, the products that saturate on x86 without VNNI add more error than rounding does.
 TOKEN_STEPS = 104
 
@@ -43,9 +43,9 @@ def quantize_tokens(nodes: OnnxBuilder, x: Tensor) -> Tensor:
 
 
 def matrix(nodes: OnnxBuilder, op: ir.Dense | ir.Conv, x: Tensor, shape: Shape) -> Tensor:
-    conv = op if isinstance(op, ir.Conv) else ir.Conv((), op.weight, op.bias, POINTWISE, 1)
+    conv = op if isinstance(op, ir.Conv) else ir.Conv((), op.weight, op.bias, ir.POINTWISE, 1)
     by_group = conv.weight.reshape(conv.groups, -1, conv.weight.shape[1])
-    if x.is_rows and conv.window == POINTWISE and conv.groups > 1 and (by_group == by_group[0]).all():
+    if x.is_rows and conv.window == ir.POINTWISE and conv.groups > 1 and (by_group == by_group[0]).all():
         runs = nodes("Reshape", real(nodes, x), ints(0, -1, by_group.shape[2]))
         sums = nodes("MatMul", runs, by_group[0].T.astype(np.float32))
         return Tensor(nodes("Reshape", sums, ints(0, -1, shape.channels)), shape, True, bias=op.bias)
@@ -53,7 +53,7 @@ def matrix(nodes: OnnxBuilder, op: ir.Dense | ir.Conv, x: Tensor, shape: Shape) 
     integers = op.integers if isinstance(op, Trained) else None
     if x.remade or (x.factor and np.any(x.bias)) or _row_scales(_folded(conv, x).weight, integers) is None:
         x = settled(nodes, x)
-    if any(conv.window.before + conv.window.after) and x.is_biased:
+    if conv.window.is_padded and x.is_biased:
         if x.zero is None or not np.all(x.gain):
             x = settled(nodes, x)
         else:
@@ -69,8 +69,7 @@ def matrix(nodes: OnnxBuilder, op: ir.Dense | ir.Conv, x: Tensor, shape: Shape) 
 
 def _folded(op: ir.Conv, x: Tensor) -> ir.Conv:
     """The same function of x's tensor, away from the padding."""
-    read = op.read_channels.repeat(len(op.bias) // op.groups, axis=0)
-    gain, bias = (np.broadcast_to(each, x.shape.channels)[read] for each in (x.gain, x.bias))
+    gain, bias = (by_weight(op, np.broadcast_to(each, x.shape.channels)) for each in (x.gain, x.bias))
     return replace(op, weight=op.weight * gain, bias=op.bias + (op.weight * bias).sum(axis=1))
 
 

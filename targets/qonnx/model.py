@@ -79,7 +79,7 @@ class Lowering:
             case ir.Threshold():
                 return self.threshold(x, *reachable_steps(op, self.ranges[op.inputs[0]]))
             case ir.Requantize():
-                return self.requantize(x, op, int(result.low.min()), int(result.high.max()))
+                return self.requantize(x, op, *result.bounds)
             case ir.Product():
                 return tensors.multiply(x, inputs[1], bounds)
             case ir.Select() if value in (parts := self.partition(op.inputs[0])):

@@ -10,7 +10,7 @@ from hcompile.compiler import ir
 from hcompile.compiler.ir.ranges import Range, prove, reachable_steps
 from hcompile.targets.integer_io import input_ports, output_ports
 from hcompile.targets.verilog.netlist import Netlist, Stream, Unit, bits_of
-from hcompile.targets.verilog.schedule import Schedule, Source, window
+from hcompile.targets.verilog.schedule import Schedule, Source, ring_of
 
 SLACK = 32  # words of a queue beyond its need, which hide the other path's registers
 
@@ -126,7 +126,7 @@ class Lowering:
         matrix = ir.tap_matrix(index, weight, size)
         if np.array_equal(matrix, np.eye(size)):
             return x
-        ring, rom = window(matrix), self.netlist.rom
+        ring, rom = ring_of(matrix), self.netlist.rom
         if axis == 0:
             grid, block, needs = (len(matrix), columns), columns * x.channels, np.repeat(ring.needed * columns, columns)
         else:

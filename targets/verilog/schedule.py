@@ -23,7 +23,7 @@ class Source:
 
 
 @dataclass(frozen=True, eq=False)
-class Window:
+class Ring:
     """For each output position of one axis of taps: the inputs that it needs, and those that fit beside them."""
 
     needed: np.ndarray
@@ -31,7 +31,7 @@ class Window:
     weights: np.ndarray  # by output position and buffer
 
 
-def window(matrix: np.ndarray) -> Window:
+def ring_of(matrix: np.ndarray) -> Ring:
     """The ring of buffers for a tap matrix. One is spare, to be filled while the others are read."""
     size, used = matrix.shape[1], matrix != 0
     positions = np.arange(size)
@@ -39,7 +39,7 @@ def window(matrix: np.ndarray) -> Window:
     oldest = np.minimum.accumulate(np.where(used, positions, size).min(axis=1)[::-1])[::-1]
     slots = min(size, max((needed - oldest).max(), 0) + 1)
     weights = ir.tap_matrix(np.broadcast_to(positions % slots, matrix.shape), matrix, slots)
-    return Window(needed, np.minimum(oldest + slots, size), weights)
+    return Ring(needed, np.minimum(oldest + slots, size), weights)
 
 
 class Schedule:

@@ -1,7 +1,8 @@
 """A recorded forward pass as plain data, and the loop that replays it."""
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -31,7 +32,22 @@ SIZE_ARITHMETIC = ("add", "sub", "mul", "floordiv", "truediv", "mod", "neg", "eq
 
 
 class Unsupported(InputError):
-    """Says why; the loop adds which op and where."""
+    """Says why; `naming_op` adds which op and where."""
+
+
+@contextmanager
+def naming_op(op: str, place: str) -> Iterator[None]:
+    """Whatever goes wrong in an op's rule is reported with the op and its place in the model."""
+    try:
+        yield
+    except (Unsupported, RuntimeError, LookupError, ValueError, TypeError, ArithmeticError) as error:
+        cause = " ".join(str(error).split()) if isinstance(error, Unsupported | RuntimeError) else repr(error)
+        raise InputError(f"cannot compile {op} at {place}: {cause}") from error
+
+
+def limit_elements(*counts: int) -> None:
+    if max(counts, default=0) > MAX_ELEMENTS:
+        raise Unsupported(f"a tensor may have {MAX_ELEMENTS:,} elements")
 
 
 class Call(msgspec.Struct):
@@ -42,6 +58,11 @@ class Call(msgspec.Struct):
     results: list[str | None]
     label: str
     line: str = ""
+
+    @property
+    def name(self) -> str:
+        """`add`, of aten.add.Tensor."""
+        return [*self.op.split("."), ""][1]
 
     @property
     def reads(self) -> list[str]:
@@ -55,7 +76,6 @@ class Placeholder(msgspec.Struct):
     name: str
     shape: list[int | None]  # None where it was exported as dynamic
     dtype: Literal["float32", "float16", "float64", "uint8"] = "float32"
-    channels_first: bool | None = None  # None leaves it to how the first layer reads it
 
 
 class Listing(msgspec.Struct):
@@ -142,7 +162,7 @@ def replay(
         return argument
 
     def run(call: Call) -> dict[str, Any]:
-        try:
+        with naming_op(call.op, f"{call.label} ({call.line})" if call.line else call.label):
             given = {name: resolve(each) for name, each in call.arguments.items()}
             if (name := call.op.removeprefix("_operator.")) in SIZE_ARITHMETIC:
                 result = _size_arithmetic(name, list(given.values()))
@@ -151,10 +171,6 @@ def replay(
                 result = perform(call, op, op.ordered(given))
             several = result if isinstance(result, list | tuple) else [result]
             return {name: cast(each) for name, each in zip(call.results, several, strict=False) if name}
-        except (Unsupported, RuntimeError, LookupError, ValueError, TypeError, ArithmeticError) as error:
-            cause = " ".join(str(error).split()) if isinstance(error, Unsupported | RuntimeError) else repr(error)
-            place = f"{call.label} ({call.line})" if call.line else call.label
-            raise InputError(f"cannot compile {call.op} at {place}: {cause}") from error
 
     for call in listing.calls:
         values.update(run(call))

@@ -80,7 +80,7 @@ def _layout(listing: Listing, given: Placeholder) -> tuple[bool, bool]:
     for call in listing.calls:
         if name not in call.reads:
             continue
-        op, arguments = [*call.op.split("."), ""][1], list(call.arguments.values())
+        op, arguments = call.name, list(call.arguments.values())
         try:
             if op == "permute":
                 axes = [axes[axis] for axis in arguments[1]]
@@ -100,8 +100,6 @@ def _layout(listing: Listing, given: Placeholder) -> tuple[bool, bool]:
             break
         name = name if op.startswith("sym_") else call.results[0] or name
     is_batched = axes[0] is not None or given.shape[0] in (None, 1)
-    if given.channels_first is not None:
-        return is_batched, given.channels_first
     if channel is not None:
         return is_batched, channel < rank - 1
     return is_batched, rank > 3 and not (given.shape[-1] or 0) <= MOST_COLOURS < (given.shape[1] or 0)

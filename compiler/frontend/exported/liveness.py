@@ -43,8 +43,7 @@ def _owners(listing: Listing) -> dict[str, str]:
 
 
 def _is_in_place(call: Call) -> bool:
-    name = [*call.op.split("."), ""][1]
-    return bool(call.reads) and name.endswith("_") and not name.endswith("__")
+    return bool(call.reads) and call.name.endswith("_") and not call.name.endswith("__")
 
 
 def _is_view(call: Call) -> bool:

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from hcompile.compiler import ir
-from hcompile.compiler.frontend.exported.calls import MAX_ELEMENTS, Unsupported
+from hcompile.compiler.frontend.exported.calls import Unsupported, limit_elements
 from hcompile.compiler.frontend.exported.decompositions import Do
 from hcompile.compiler.frontend.exported.index_tensor import IndexTensor, Tracker, collapsed, varies
 from hcompile.compiler.ir.floatgraph import Softmax
@@ -25,7 +25,7 @@ def dense(graph: Tracker, x: ir.Value, weight: Any, bias: Any = None, groups: in
     weight = np.ascontiguousarray(weight, float)
     offsets = np.zeros(len(weight)) + (0 if bias is None else np.asarray(bias, float))
     if groups > 1:
-        return graph.add(ir.Conv((x,), weight, offsets, ir.Window((1, 1)), groups))
+        return graph.add(ir.Conv((x,), weight, offsets, ir.POINTWISE, groups))
     return graph.add(ir.Dense((x,), weight, offsets))
 
 
@@ -163,8 +163,7 @@ def _rows(graph: Tracker, x: Any) -> ir.Value:
         return graph.constant(x[:1].transpose(1, 2).flatten(2))
     if not holds_places(x, -1):
         return graph.from_tokens(x.map(lambda part: part.transpose(1, 2).flatten(2)))
-    if heads * rows * rows > MAX_ELEMENTS:
-        raise Unsupported(f"a tensor may have {MAX_ELEMENTS:,} elements")
+    limit_elements(heads * rows * rows)
     # Locations become channels in a product with the identity.
     identity = graph.constant(np.tile(np.eye(rows), heads)[None])
     return graph.add(ir.MatMul((identity, _rows(graph, _transposed(x))), heads, "channels"))

@@ -11,7 +11,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from hcompile.compiler.frontend.exported import comparisons, elementwise, joining, matrices, reductions, spatial
-from hcompile.compiler.frontend.exported.calls import MAX_ELEMENTS, NO_RULE, Call, Operator, Unsupported
+from hcompile.compiler.frontend.exported.calls import NO_RULE, Call, Operator, Unsupported, limit_elements
 from hcompile.compiler.frontend.exported.decompositions import DECOMPOSITIONS, Do, by_constant_mask
 from hcompile.compiler.frontend.exported.index_tensor import IndexTensor, Tracker
 from hcompile.compiler.ir.expression import COMPARISONS
@@ -115,8 +115,7 @@ class Rules:
         graph, leaves = self.graph, tree_leaves(arguments)
         known = op.name in KNOWN or elementwise.is_elementwise(op)
         sizes = [each for each in arguments if isinstance(each, list) and all(type(x) is int for x in each)]
-        if any(abs(math.prod(each)) > MAX_ELEMENTS for each in sizes):
-            raise Unsupported(f"a tensor may have {MAX_ELEMENTS:,} elements")
+        limit_elements(*(abs(math.prod(each)) for each in sizes))
         if op.name in DROPOUTS and arguments[2]:
             raise Unsupported("it is random while training; export it after .eval()")
         if op.name in LIKES:
@@ -177,8 +176,7 @@ class Rules:
         mover = Operator.find("aten.reshape.default") if op.name in ("view", "_unsafe_view") else op
 
         def stored(result: torch.Tensor) -> torch.Tensor:
-            if result.numel() > MAX_ELEMENTS:
-                raise Unsupported(f"a tensor may have {MAX_ELEMENTS:,} elements")
+            limit_elements(result.numel())
             return graph.stored(result)
 
         parts = [

@@ -13,7 +13,7 @@ from onnx.reference import ReferenceEvaluator
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from hcompile.compiler.frontend.exported.calls import DTYPES, MAX_ELEMENTS, NO_RULE, Call, Unsupported
+from hcompile.compiler.frontend.exported.calls import DTYPES, NO_RULE, Call, Unsupported, limit_elements, naming_op
 from hcompile.compiler.frontend.onnx.file import STANDARD_DOMAINS, needed_nodes
 from hcompile.compiler.frontend.onnx.nodes import Node, Operand
 from hcompile.compiler.frontend.onnx.rules import RULES
@@ -91,16 +91,13 @@ def _run(
         counts[proto.op_type] += 1
         label = proto.name or f"{proto.op_type}_{counts[proto.op_type]}"
         recorder.label, recorder.op_type = label, proto.op_type
-        try:
+        with naming_op(proto.op_type, label):
             node = Node(proto, [values[name] for name in proto.input], opset)
             if proto.op_type == "If":
                 branch = node.get("then_branch" if node.number("condition", None, 0) else "else_branch")
                 results = _run(branch, values, [each.name for each in branch.output], opset, recorder)
             else:
                 results = list(_apply(node))
-        except (Unsupported, RuntimeError, LookupError, ValueError, TypeError, ArithmeticError) as error:
-            cause = " ".join(str(error).split()) if isinstance(error, Unsupported | RuntimeError) else repr(error)
-            raise InputError(f"cannot compile {proto.op_type} at {label}: {cause}") from error
         values |= {name: each for name, each in zip(proto.output, results, strict=False) if name}
     if missing := [name for name in outputs if name not in values]:
         raise InputError(f"cannot compile {missing[0]}, which is only a by-product of its op")
@@ -123,8 +120,7 @@ def _apply(node: Node) -> Sequence[Operand]:
         raise Unsupported(REASONS.get(kind, f"{NO_RULE}. If it is part of decoding, {stop}").format(stop=stop))
     result = RULES[kind](node)
     results = [result] if isinstance(result, torch.Tensor) else result
-    if any(each.numel() > MAX_ELEMENTS for each in results):
-        raise Unsupported(f"a tensor may have {MAX_ELEMENTS:,} elements")
+    limit_elements(*(each.numel() for each in results))
     return [each if each.is_meta else each.numpy() for each in results]
 
 

@@ -12,7 +12,7 @@ SUMMARIES = {
     "demo": "compile a shipped head to both targets, and print its parity table",
     "budget": "choose widths for each tensor under a limit on mAP drop, size or accumulators",
     "cost": "count a head's neurons, synapses and spikes, and fit it to Loihi 2's limits",
-    "train": "train a head on cached features",
+    "train": "train a head on annotated images",
     "fit": "solve for a head, or a small one-class circuit, in closed form",
     "prune": "zero as many weights as a head's mAP allows",
     "arena": "train, compile and rank several heads on several data sets",

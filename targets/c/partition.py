@@ -39,13 +39,13 @@ class Stage:
         return {last, self.tile} if self.tiles > 1 else {last}
 
 
-class Cut:
+class Partition:
     def __init__(self, graph: ir.Graph) -> None:
         self.graph, (self.ops, self.ranges) = graph, rewritten(graph)
         self.inputs = [value for value, op in enumerate(self.ops) if isinstance(op, ir.Input)]
         self.is_deep = any(isinstance(op, READ_ELSEWHERE) and not isinstance(op, ir.Resample) for op in self.ops)
-        self._cut({})
-        self._cut(self._early_values())
+        self._assign_stages({})
+        self._assign_stages(self._early_values())
         self.handed_on = {x for x, own in self.stage_of.items() if self.reading_stages(x) - {own}} | {*self.inputs}
 
     def original(self, value: ir.Value) -> ir.Value:
@@ -76,7 +76,7 @@ class Cut:
                 depths[value] = self.stage_of[origin].depth - 1
         return depths
 
-    def _cut(self, least_depths: dict[ir.Value, int]) -> None:
+    def _assign_stages(self, least_depths: dict[ir.Value, int]) -> None:
         """Each op runs as late as it can. An input is a stage of its own."""
         self.readers: list[list[ir.Value]] = [[] for _ in self.ops]
         self.stage_of: dict[ir.Value, Stage] = {}
