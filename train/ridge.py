@@ -8,9 +8,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hcompile.errors import InputError
-from hcompile.heads.models import CofiberHead
+from hcompile.heads.cofiber_family import CofiberHead
+from hcompile.heads.models import decoder_for
 from hcompile.terminal import counted
-from hcompile.train.examples import Examples, make_decoder
+from hcompile.train.examples import Examples
 from hcompile.train.objectives import Fcos
 
 RIDGE = 0.02
@@ -71,7 +72,7 @@ def centerness_logits(fitted: Linear) -> Linear:
 @torch.no_grad()
 def gather(head: CofiberHead, examples: Examples, seed: int, progress: bool) -> tuple[Moments, Moments]:
     """Over the positive locations, each weighted by its centerness, and over a sample of the background."""
-    objective = Fcos(examples.category_ids, make_decoder(head.settings, head.layout.bands))
+    objective = Fcos(examples.category_ids, decoder_for(head.layout, head.settings))
     width, random = head.cls_weight.shape[1], np.random.default_rng(seed)
     positives, background = Moments(width, 5 + head.classes), Moments(width, 0)
     for index in counted("fit", range(len(examples)), progress):

@@ -1,6 +1,6 @@
 """From labelled features to a checkpoint, in closed form."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -13,15 +13,17 @@ from hcompile.data.features import FeaturesLike
 from hcompile.errors import InputError
 from hcompile.files import StrPath
 from hcompile.heads.base import Layout
-from hcompile.heads.expanded import NEIGHBOURS
-from hcompile.heads.models import LAYOUTS, count_parameters, make_head, settings_for
+from hcompile.heads.expanded import NEIGHBOURS, Expanded
+from hcompile.heads.models import LAYOUTS, count_parameters, decoder_for, make_head, settings_for
 from hcompile.settings import Given, Settings
 from hcompile.train import circuits, saving
-from hcompile.train.examples import HELD_OUT, Examples, labelled_categories, make_decoder, open_training_set
+from hcompile.train.examples import HELD_OUT, Examples, labelled_categories, open_training_set
+from hcompile.train.expansion import prepare
 from hcompile.train.recipe import parse_recipe
 from hcompile.train.ridge import RIDGE, gather, solve
 
 LINEAR_HEADS = [name for name, layout in LAYOUTS.items() if layout.is_standard and not layout.hidden]
+MOST_MULTIPLIED, MOST_FOURIER = 64, 2048  # X'X grows as the square of the inputs
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,9 @@ def fit_head(
     features: FeaturesLike,
     head: str | None = None,
     neighbours: str | Sequence[str] | None = None,
+    products: int | None = None,
+    fourier: int | None = None,
+    projections: int | None = None,
     ridge: float | None = None,
     circuit: str | None = None,
     channels: int | None = None,
@@ -62,10 +67,9 @@ def fit_head(
 ) -> Fitted:
     """Solve for a linear head; or, for the class named by `circuit`, for a threshold unit on a few `channels`."""
     path, seed = Path(output), parse_recipe("sampled", {"seed": seed, "device": "cpu"}).seed
-    for_heads, for_circuits = (
-        {"head": head, "neighbours": neighbours, "ridge": ridge},
-        {"channels": channels, "search": search},
-    )
+    counts = {"products": products, "fourier": fourier, "projections": projections}
+    for_heads = {"head": head, "neighbours": neighbours, **counts, "ridge": ridge}
+    for_circuits = {"channels": channels, "search": search}
     for name, value in (for_circuits if circuit is None else for_heads).items():
         if value is not None:
             raise InputError(f"--{name} {'needs' if circuit is None else 'does not go with'} --circuit")
@@ -81,12 +85,16 @@ def fit_head(
         count = min(20, examples.channels) if channels is None else channels
         return _fit_circuit(path, examples, resolved, count, search or "greedy", seed, progress)
 
-    layout, ridge = _layout(head or "prototype", neighbours or ()), RIDGE if ridge is None else ridge
+    layout = _expanded(_layout(head or "prototype", neighbours or ()), counts, examples.channels)
+    ridge = RIDGE if ridge is None else ridge
     if not 0 < ridge < 1e6:
         raise InputError(f"--ridge must be above 0 and below a million, not {ridge}")
     module = make_head(layout, examples.channels, len(examples.category_ids), settings_for(layout, resolved))
+    if isinstance(module, Expanded):
+        prepare(module, examples, seed, progress)
     solve(module, *gather(module, examples, seed, progress), ridge)
-    saving.save_head(path, module, examples, resolved, {"command": "fit", "images": len(examples), "ridge": ridge})
+    record = {"command": "fit", "images": len(examples), "ridge": ridge, "seed": seed}
+    saving.save_head(path, module, examples, resolved, record)
     return Fitted(path, count_parameters(module), examples.class_names)
 
 
@@ -97,7 +105,7 @@ def _fit_circuit(
         raise InputError(f"--channels must be from 1 to the features' {examples.channels}, not {count}")
     if search not in circuits.SEARCHES:
         raise InputError(f"there is no search {search!r}; choose from {', '.join(circuits.SEARCHES)}")
-    (seen, held_out), decoder = examples.split(HELD_OUT, seed), make_decoder(settings, 1)
+    (seen, held_out), decoder = examples.split(HELD_OUT, seed), decoder_for(Layout(bands=1), settings)
     moments = circuits.ClassMoments(seen, decoder, progress)
     module = moments.circuit(circuits.SEARCHES[search](moments, count, seed))
     score = circuits.score_unit(module, held_out, decoder)
@@ -114,6 +122,18 @@ def _layout(head: str, neighbours: str | Sequence[str]) -> Layout:
     if unknown := wanted - NEIGHBOURS.keys():
         raise InputError(f"--neighbours takes {' and '.join(NEIGHBOURS)}, not {min(unknown)!r}")
     return replace(LAYOUTS[head], neighbours=tuple(name for name in NEIGHBOURS if name in wanted))
+
+
+def _expanded(layout: Layout, counts: Mapping[str, Any], channels: int) -> Layout:
+    limits = {"products": min(MOST_MULTIPLIED, channels), "fourier": MOST_FOURIER, "projections": channels}
+    given: dict[str, Any] = {}
+    for name, count in counts.items():
+        if count is not None:
+            if isinstance(count, bool) or count not in range(1, limits[name] + 1):
+                most = f"the features' {channels} channels" if limits[name] == channels else limits[name]
+                raise InputError(f"--{name} must be a whole number from 1 to {most}, not {count!r}")
+            given[name] = int(count)
+    return replace(layout, **given)
 
 
 def _category_named(name: str, dataset: Dataset) -> list[int]:
