@@ -54,9 +54,8 @@ def measure(arguments, name, forms, rivals):
     exact, results = peers.start("torch", path, calibration, None), {}
     for form, options in forms.items():
         with tempfile.TemporaryDirectory() as scratch:
-            options = {"calib": calibration, "activation": "gelu", "grid": calibration.shape[2:], **options}
-            program = hcompile.compile_head(path, "onnx-int8", Path(scratch, "head"), **options).program
-            results[form] = score(arguments, name, hcompile.load(Path(scratch, "head"), threads=1), exact, program)
+            program = common.compile_head(arguments, name, "onnx-int8", scratch, **options).program
+            results[form] = score(arguments, name, hcompile.load(scratch, threads=1), exact, program)
         widest = max(proven.reach for proven in prove(program.graph))
         results[form] |= {"bytes": weight_bytes(program.graph), "bits": widest.bit_length() + 1}
     folder = arguments.cache / name / str(calibration.shape[2])

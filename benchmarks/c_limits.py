@@ -128,10 +128,8 @@ def main():
         os.environ["XDG_CACHE_HOME"] = str(work / "cache")  # so that each build is a first one
 
         def compiled(head, calibrated):
-            calibration = common.features(arguments, head, "calib")
-            options = {"calib": calibration if calibrated else None, "grid": calibration.shape[2], "activation": "gelu"}
             folder = work / f"{head.replace('/', '_')}_{calibrated}"
-            artifact = hcompile.compile_head(common.checkpoint(arguments, head), "c", folder, **options)
+            artifact = common.compile_head(arguments, head, "c", folder, calibrated)
             if "dim20" in head:
                 sizes.append([f"`{head}`", *cortex_m(folder, work)])
             return folder, artifact.program.graph
@@ -139,8 +137,9 @@ def main():
         for head, calibrated in CASES:
             images = common.features(arguments, head, "calib")
             features = images[np.arange(STREAM_BYTES // (4 * images[0].size)) % len(images)].astype(np.float32)
-            label = f"`{head}`{'' if calibrated else ', uncalibrated'}"
-            speeds.append({"head": label} | measure(*compiled(head, calibrated), features, work))
+            speeds.append(
+                {"head": common.label(head, calibrated)} | measure(*compiled(head, calibrated), features, work)
+            )
         compiled("small/dim20", True)
 
     def version(*program):

@@ -6,10 +6,13 @@ import platform
 import re
 import subprocess
 import sys
+from importlib.metadata import version
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+
+import hcompile
 
 DOCS = Path(__file__).resolve().parents[1] / "docs"
 KINDS = ("prototype", "cofiber_linear", "linear", "box32", "box32_pruned", "dim20")
@@ -55,6 +58,17 @@ def annotations(arguments, head, split):
     return arguments.data / f"data/coco/instances_{split}.json"
 
 
+def compile_head(arguments, head, target, folder, calibrated=True, **settings):
+    """A sample head, on the grid that it was trained on."""
+    calibration = features(arguments, head, "calib")
+    usual = {"calib": calibration if calibrated else None, "grid": calibration.shape[2:], "activation": "gelu"}
+    return hcompile.compile_head(checkpoint(arguments, head), target, folder, **usual | settings)
+
+
+def label(head, calibrated=True):
+    return f"`{head}`{'' if calibrated else ', uncalibrated'}"
+
+
 class Usage(NamedTuple):
     seconds: float
     cpu_seconds: float
@@ -84,6 +98,14 @@ def hardware():
     name = re.search(r"model name\s*: (.*)", details)
     vnni = "with" if "vnni" in details else "without"
     return f"{name[1] if name else platform.machine()} {vnni} VNNI, {os.cpu_count()} cores"
+
+
+def measured_with(*packages):
+    return f"{hardware()}; {', '.join(f'{name} {version(name)}' for name in packages)}."
+
+
+def on_one_thread():
+    return f"One thread of an {hardware()}."
 
 
 def publish(arguments, page, name, rows, note=""):

@@ -35,8 +35,8 @@ def main():
             cells, circuits, positives = [], [], sum(map(len, wanted))
             for bits in WIDTHS.values():
                 with tempfile.TemporaryDirectory() as folder:
-                    options = {"activation": "gelu", "decisions": form, "activation_bits": bits}
-                    graph = hcompile.compile_head(path, "onnx-int8", folder, calib=calibration, **options).program.graph
+                    options = {"decisions": form, "activation_bits": bits}
+                    graph = common.compile_head(arguments, name, "onnx-int8", folder, **options).program.graph
                     head = hcompile.load(folder, threads=1)
                 found = [np.flatnonzero(head(image[None])[0]) for image in images]
                 both = sum(len(np.intersect1d(a, b)) for a, b in zip(found, wanted, strict=True))

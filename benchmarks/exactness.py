@@ -23,9 +23,8 @@ RUNS = {"ONNX Runtime": ("onnx-int8", False), "Lava, vectorised": ("lava", False
 
 def count(arguments, name, calibrated, scratch):
     real = common.features(arguments, name, "val")[: None if name == IN_FULL and calibrated else IMAGES]
-    options = {"calib": common.features(arguments, name, "calib") if calibrated else None, "grid": real.shape[2:]}
-    path, onnx = common.checkpoint(arguments, name), scratch / "onnx-int8"
-    graph = hcompile.compile_head(path, "onnx-int8", onnx, activation="gelu", **options).program.graph
+    onnx = scratch / "onnx-int8"
+    graph = common.compile_head(arguments, name, "onnx-int8", onnx, calibrated).program.graph
     hcompile.compile_head(onnx, "lava", scratch / "lava")
     batches = [extreme_features(graph), *(real[start : start + BATCH] for start in range(0, len(real), BATCH))]
     wanted = [interpreter.run(graph, batch) for batch in batches]

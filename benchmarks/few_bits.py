@@ -50,10 +50,9 @@ def measure(arguments, name, form, results):
     (_, most, settings), path, own = FORMS[form], common.checkpoint(arguments, name), results.setdefault(name, {})
     images, start = calibration(arguments, name, most), time.process_time()
     with tempfile.TemporaryDirectory() as scratch:
-        options = {"calib": images, "activation": "gelu", **settings}
-        program = hcompile.compile_head(path, "onnx-int8", Path(scratch, "head"), **options).program
+        program = common.compile_head(arguments, name, "onnx-int8", scratch, calib=images, **settings).program
         seconds, weights = time.process_time() - start, sum(each.size for each in stored_weights(program.graph))
-        found = maps(arguments, name, hcompile.load(Path(scratch, "head"), threads=1), program)
+        found = maps(arguments, name, hcompile.load(scratch, threads=1), program)
     if "float" not in own:
         own["float"] = {"maps": maps(arguments, name, peers.start("torch", path, images, None), program)}
     bits = 8 * weight_bytes(program.graph) / weights
@@ -73,7 +72,7 @@ def publish(arguments, results):
         heads = [results[name] for name in FORMS[form][0]]
         bits, seconds = ([each[form][key] for each in heads] for key in ("bits", "seconds"))
         rows.append([form, len(heads), pooled(heads, form), f"{max(bits):.2f}", f"{np.median(seconds):.0f}"])
-    common.publish(arguments, "results/few-bits.md", "pooled", rows, f"One thread of an {common.hardware()}.")
+    common.publish(arguments, "results/few-bits.md", "pooled", rows, common.on_one_thread())
     rows = [["head", "calibration images", "float", *arguments.forms]]
     for name, own in results.items():
         cells = (f"{100 * own[form]['maps'][0]:.2f}" if form in own else "" for form in ("float", *arguments.forms))

@@ -7,15 +7,13 @@ from pathlib import Path
 
 import common
 
-import hcompile
 from hcompile.targets.verilog.simulation import Simulation, call
 
 HEADS = ("small/prototype", "small/cofiber_linear")
 
 
 def measure(arguments, head, folder):
-    settings = {"calib": common.features(arguments, head, "calib"), "activation": "gelu"}
-    graph = hcompile.compile_head(common.checkpoint(arguments, head), "verilog", folder, **settings).program.graph
+    graph = common.compile_head(arguments, head, "verilog", folder).program.graph
     totals = call(["yosys", "cells.ys"], folder).rpartition("=== design hierarchy ===")[2]
     cells = {name: int(count) for name, count in re.findall(r"^\s+\$_(\w+)_\s+(\d+)$", totals, re.MULTILINE)}
     flip_flops = sum(count for name, count in cells.items() if "DFF" in name)

@@ -9,7 +9,6 @@ from pathlib import Path
 import common
 import numpy as np
 
-import hcompile
 from hcompile import cli
 
 HEADS = ("small/prototype", "small/cofiber_linear")
@@ -18,10 +17,8 @@ TARGETS = ("nir", "qonnx", "verilog")
 
 def mismatches(arguments, head, calibrated, work):
     """By target. NIR is left out for a head with a norm, which it refuses."""
-    images, calibration = work / "images.npy", common.features(arguments, head, "calib") if calibrated else None
-    np.save(images, features := common.features(arguments, head, "val")[: arguments.images])
-    settings = {"grid": features.shape[2:], "activation": "gelu", "calib": calibration}
-    hcompile.compile_head(common.checkpoint(arguments, head), "qonnx", work / "head", **settings)
+    np.save(images := work / "images.npy", common.features(arguments, head, "val")[: arguments.images])
+    common.compile_head(arguments, head, "qonnx", work / "head", calibrated)
     targets = [name for name in arguments.targets if name != "nir" or head.endswith(("prototype", "cofiber_linear"))]
     command = ["verify", work / "head", "--features", images, "--heads", ",".join(targets), "-o", work / "report"]
     with redirect_stdout(StringIO()):
@@ -40,13 +37,7 @@ def main():
             with tempfile.TemporaryDirectory() as work:
                 found[head, calibrated] = mismatches(arguments, head, calibrated, Path(work))
             print(head, "calibrated" if calibrated else "uncalibrated", found[head, calibrated], flush=True)
-    rows = [
-        [
-            f"`{head}`{'' if calibrated else ', uncalibrated'}",
-            *(counts.get(name, "refused") for name in arguments.targets),
-        ]
-        for (head, calibrated), counts in found.items()
-    ]
+    rows = [[common.label(*case), *(own.get(x, "refused") for x in arguments.targets)] for case, own in found.items()]
     note = f"Integer outputs that differ. Images a head: {arguments.images}."
     common.publish(arguments, "results/hardware.md", "exactness", [["head", *arguments.targets], *rows], note)
 

@@ -34,7 +34,7 @@ def main():
             rate = json.loads((reports / "estimate_network_performance.json").read_text())["estimated_throughput_fps"]
             counts = len(layers["hardware"]), len(layers["host"]) - 1, mismatches(found, interpreter.run(*case))
             figures = (f"{x:,.0f}" for x in (*counts, *(used[name] for name in RESOURCES), rate))
-            rows.append([f"`{head}`{'' if calibrated else ', uncalibrated'}", *figures])
+            rows.append([common.label(head, calibrated), *figures])
     common.publish(arguments, "results/hardware.md", "finn", rows, "Estimated by finn-plus 1.6.1. Images a head: 1.")
 
 

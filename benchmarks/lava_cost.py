@@ -2,11 +2,9 @@
 
 import tempfile
 from functools import cache
-from pathlib import Path
 
 import common
 
-import hcompile
 from hcompile.targets.lava import Options
 from hcompile.targets.lava.activity import measure
 from hcompile.targets.lava.building import read_network
@@ -62,10 +60,8 @@ def main():
 
     @cache
     def compiled(head, calibrated):
-        calib = common.features(arguments, head, "calib")
-        options = {"calib": calib if calibrated else None, "grid": calib.shape[2:], "activation": "gelu"}
         with tempfile.TemporaryDirectory() as scratch:
-            artifact = hcompile.compile_head(common.checkpoint(arguments, head), "lava", Path(scratch, "x"), **options)
+            artifact = common.compile_head(arguments, head, "lava", scratch, calibrated)
             return artifact.program.graph, read_network(artifact.folder)
 
     for name in arguments.tables:

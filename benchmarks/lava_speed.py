@@ -39,9 +39,7 @@ def main():
         for head, calibrated, options, stock_models, batch in RUNS:
             folder = Path(scratch, f"{head.replace('/', '_')}_{calibrated}")
             if not folder.exists():
-                calib = common.features(arguments, head, "calib") if calibrated else None
-                model = common.checkpoint(arguments, head)
-                hcompile.compile_head(model, "onnx-int8", folder, calib=calib, activation="gelu")
+                common.compile_head(arguments, head, "onnx-int8", folder, calibrated)
             artifact = hcompile.compile_head(folder, "lava", Path(scratch, "run"), **options)
             features = np.float32(common.features(arguments, head, "val")[:batch])
             runner, start = timed(hcompile.load, artifact.folder, stock_models=stock_models)
@@ -49,10 +47,9 @@ def main():
                 outputs, seconds = timed(runner, features)
             wanted = interpreter.run(artifact.program.graph, features[-1:])
             assert all(np.array_equal(found[-1:], each) for found, each in zip(outputs, wanted, strict=True))
-            name = f"`{head}`" + ("" if calibrated else ", uncalibrated")
             steps = read_network(artifact.folder, quick=not stock_models).strips.steps
             setup = (options.get("spikes", "graded"), "stock" if stock_models else "vectorised", steps, batch)
-            rows.append([name, *setup, f"{seconds / batch:.3f}", f"{start:.1f}"])
+            rows.append([common.label(head, calibrated), *setup, f"{seconds / batch:.3f}", f"{start:.1f}"])
     common.publish(arguments, "results/lava.md", "speed", rows, f"{common.hardware()}; 768 x 40 x 40 features.")
 
 

@@ -1,7 +1,6 @@
 """Error and mAP of two whole detectors, beside other quantizers. Writes docs/results/network-accuracy.md."""
 
 import tempfile
-from importlib.metadata import version
 from pathlib import Path
 
 import common
@@ -112,15 +111,14 @@ def measure(arguments, case, folder):
     }
 
 
-def publish(arguments, case, results, seconds, megabytes):
+def publish(arguments, case, results, usage):
     rows = [["", "mAP", "AP50", *(f"error of {part}" for part in case.parts)]]
     for name, (figures, errors) in results.items():
         ratios = zip(errors, errors / results[BASELINE][1], strict=True)
         cells = ("" if name == FLOAT else f"{error:.3g} ({ratio:.2f})" for error, ratio in ratios)
         rows.append([PEERS.get(name, name), f"{100 * figures['AP']:.2f}", f"{100 * figures['AP50']:.2f}", *cells])
-    versions = ", ".join(f"{name} {version(name)}" for name in ("onnxruntime", "openvino", "nncf"))
-    note = f"Compiling for C took {seconds:.0f} CPU seconds and {megabytes:,} MB. {common.hardware()}; {versions}."
-    common.publish(arguments, PAGE, case.name, rows, note)
+    cost = f"Compiling for C took {usage.cpu_seconds:.0f} CPU seconds and {usage.peak_mb:,.0f} MB."
+    common.publish(arguments, PAGE, case.name, rows, f"{cost} {common.measured_with(*peers.RUNTIMES)}")
 
 
 def main():
@@ -134,7 +132,7 @@ def main():
             case, folder = kind(arguments), Path(scratch, "compiled")
             calibration = arguments.data / "data/coco/calib"
             cost = common.run_hcompile(case.model, "--target", "c", "--calib", calibration, *case.options, "-o", folder)
-            publish(arguments, case, measure(arguments, case, folder), *cost)
+            publish(arguments, case, measure(arguments, case, folder), cost)
 
 
 if __name__ == "__main__":

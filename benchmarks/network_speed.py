@@ -5,7 +5,6 @@ Every runner is made from one float ONNX file, and goes from a float32 image [1,
 
 import math
 import tempfile
-from importlib.metadata import version
 from pathlib import Path
 from typing import NamedTuple
 
@@ -169,8 +168,7 @@ def publish(arguments, results):
         share = " / ".join(f"{each[LIMIT] / each['C']:.0%}" for each in times.values())
         cells = (ratios(times, *sides) for sides in compared.values())
         rows.append([name, CASES[name].side, f"{work / 1e9:.3g}", *cells, share])
-    versions = ", ".join(f"{name} {version(name)}" for name in ("onnxruntime", "openvino", "nncf"))
-    common.publish(arguments, PAGE, "ratios", rows, f"{common.hardware()}; {versions}.")
+    common.publish(arguments, PAGE, "ratios", rows, common.measured_with(*peers.RUNTIMES))
     for threads in arguments.threads:
         rows = [[name, *(f"{x:.2f}" for x in times[threads].values())] for name, (*_, times) in results.items()]
         common.publish(arguments, PAGE, f"times-{threads}", [["network", *columns], *rows])

@@ -31,9 +31,9 @@ def errors(arguments, head, folder, inputs=None):
 def heads(arguments, folder):
     yield ["head", "ONNX Runtime", "OpenVINO", "ONNX Runtime, uncalibrated", "OpenVINO, uncalibrated"]
     for head in common.HEADS:
-        row, calibration = [f"`{head}`"], common.features(arguments, head, "calib")
-        for data in ({"calib": calibration}, {"grid": calibration.shape[2]}):
-            hcompile.compile_head(common.checkpoint(arguments, head), "onnx-qdq", folder, activation="gelu", **data)
+        row = [f"`{head}`"]
+        for calibrated in (True, False):
+            common.compile_head(arguments, head, "onnx-qdq", folder, calibrated)
             row += errors(arguments, head, folder)
         yield row
 
@@ -56,7 +56,7 @@ def main():
     for name in arguments.tables:
         with tempfile.TemporaryDirectory() as scratch:
             rows = list(tables[name](arguments, f"{scratch}/model"))
-        common.publish(arguments, PAGE, name, rows, f"{common.hardware()}; OpenVINO {openvino.__version__}.")
+        common.publish(arguments, PAGE, name, rows, common.measured_with("onnxruntime", "openvino"))
 
 
 if __name__ == "__main__":

@@ -16,6 +16,7 @@ from torch import nn
 ORT_PEERS = ("ORT float", "ORT static", "ORT dynamic")
 OPENVINO_PEERS = ("OpenVINO float", "OpenVINO int8")
 PEERS = ("torch", *ORT_PEERS, *OPENVINO_PEERS)
+RUNTIMES = ("onnxruntime", "openvino", "nncf")
 OUTPUTS = ["class_logits", "box_logs", "centerness_logits"]
 
 

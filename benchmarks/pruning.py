@@ -41,7 +41,7 @@ def main(arguments, folder):
         rows = rows or [["method", *headings[1:], "CPU seconds"], ["none", *before[1:], ""]]
         rows.append([f"`{method}`", *after[1:], f"{time.process_time() - start:.0f}"])
         curves[method] = [(trial.nonzero, trial.mAP) for trial in pruned.trials if trial.images == SEARCH]
-    common.publish(arguments, "results/few-bits.md", "pruning", rows, f"One thread of an {common.hardware()}.")
+    common.publish(arguments, "results/few-bits.md", "pruning", rows, common.on_one_thread())
     if arguments.write:
         (common.DOCS / "results/pruning.png").write_bytes(plot_sparsity(curves, 0.95))
 

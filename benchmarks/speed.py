@@ -4,7 +4,6 @@ import functools
 import hashlib
 import random
 import time
-from importlib.metadata import version
 from pathlib import Path
 from typing import NamedTuple
 
@@ -148,8 +147,7 @@ def publish(arguments, results):
             for rivals, ours in ratios.values()
         )
         rows.append([*label, *cells])
-    versions = ", ".join(f"{name} {version(name)}" for name in ("torch", "onnxruntime", "openvino", "nncf"))
-    common.publish(arguments, "results/speed.md", "ratios", rows, f"{common.hardware()}; {versions}.")
+    common.publish(arguments, "results/speed.md", "ratios", rows, common.measured_with("torch", *peers.RUNTIMES))
     for threads in arguments.threads:
         rows = [[*label, *(f"{each:.2f}" for each in times[threads].values())] for label, times in results]
         common.publish(arguments, "results/speed.md", f"times-{threads}", [["head", "grid", "batch", *first], *rows])

@@ -33,6 +33,7 @@ for k, image in enumerate(labels.dataset["images"]):
             "onnx": session.run(None, {"features": batch.numpy()}),
         }
     for name, output in outputs.items():
+        detections = decoder(*(each[0] for each in output), image["width"], image["height"])
         found[name] += [
             {
                 "image_id": image["id"],
@@ -40,9 +41,7 @@ for k, image in enumerate(labels.dataset["images"]):
                 "bbox": [x1, y1, x2 - x1, y2 - y1],
                 "score": score,
             }
-            for x1, y1, x2, y2, score, kind in decoder(
-                *(each[0] for each in output), image["width"], image["height"]
-            ).tolist()
+            for x1, y1, x2, y2, score, kind in detections.tolist()
         ]
 
 maps = {}
