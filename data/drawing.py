@@ -8,15 +8,19 @@ from PIL import Image, ImageDraw, ImageFont
 
 
 def class_colour(index: int) -> str:
-    return "#" + "".join(f"{round(255 * part):02x}" for part in colorsys.hsv_to_rgb(index * 0.618034 % 1, 0.7, 1))
+    """Light enough for black text."""
+    return "#" + "".join(f"{round(255 * part):02x}" for part in colorsys.hsv_to_rgb(index * 0.618034 % 1, 0.5, 1))
 
 
 def draw_boxes(image: Image.Image, detections: np.ndarray, class_names: Sequence[str]) -> None:
+    """A label sits above its box, where it hides no small object. The best are drawn last, and no box crosses one."""
     pen, weight = ImageDraw.Draw(image), max(2, max(image.size) // 320)
-    font = ImageFont.load_default(6 * weight)
-    for *corners, score, index in detections[::-1].tolist():
-        colour, label = class_colour(int(index)), f"{' '.join(class_names[int(index)].split())} {score:.2f}"
-        pen.rectangle(corners, outline=colour, width=weight)
-        at = (max(0, min(corners[0] + weight, image.width - pen.textlength(label, font))), corners[1] + weight)
-        pen.rectangle(pen.textbbox(at, label, font), fill=colour)
-        pen.text(at, label, "black", font)
+    font, height, rows = ImageFont.load_default(7 * weight), 8 * weight, detections[::-1].tolist()
+    for *corners, _, index in rows:
+        pen.rectangle(corners, outline=class_colour(int(index)), width=weight)
+    for left, top, _, _, score, index in rows:
+        label = f"{' '.join(class_names[int(index)].split())} {score:.2f}"
+        width = pen.textlength(label, font) + 2 * weight
+        x, y = int(max(0, min(left, image.width - width))), int(max(0, top - height))
+        pen.rectangle((x, y, x + width, y + height), fill=class_colour(int(index)))
+        pen.text((x + weight, y + height // 2), label, "black", font, anchor="lm")

@@ -166,7 +166,14 @@ def test_a_box_is_drawn_at_its_edges_whatever_its_class_is_called():
     image = Image.new("RGB", (200, 200))
     draw_boxes(image, np.float32([[50, 60, 150, 180, 0.9, 0]]), ["two\nlines 猫\0"])
     lit = np.asarray(image).any(axis=2)
-    assert lit[120, [50, 150]].all() and lit[[60, 180], 100].all() and not lit[120, 100] and not lit[:59].any()
+    assert lit[120, [50, 150]].all() and lit[[60, 180], 100].all() and not lit[:43].any()
+    assert lit[44:60, 50].all() and not lit[62:179, 52:149].any()  # the label is above the box
+
+
+def test_the_label_of_a_box_in_a_corner_stays_in_the_picture():
+    image = Image.new("RGB", (200, 200))
+    draw_boxes(image, np.float32([[190, 0, 199, 40, 0.9, 0]]), ["fish"])
+    assert np.asarray(image)[0, 150:].any(axis=1).all() and np.asarray(image)[15, 150:].any()
 
 
 @pytest.mark.parametrize("suffix", OTHERS)
