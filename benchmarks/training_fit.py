@@ -17,6 +17,10 @@ RUNS = {
     "fit": (hcompile.fit_head, {}),
     "fit --neighbours mean": (hcompile.fit_head, {"neighbours": "mean"}),
     "fit --neighbours mean,differences": (hcompile.fit_head, {"neighbours": "mean,differences"}),
+    "fit --products 30": (hcompile.fit_head, {"products": 30}),
+    "fit --neighbours differences --products 30": (hcompile.fit_head, {"neighbours": "differences", "products": 30}),
+    "fit --fourier 256": (hcompile.fit_head, {"fourier": 256}),
+    "fit --projections 200": (hcompile.fit_head, {"projections": 200}),
     "fit --head linear": (hcompile.fit_head, {"head": "linear"}),
 }
 
@@ -30,15 +34,18 @@ def accuracy(arguments, examples, folder):
     sample = common.checkpoint(arguments, COCO)
     before = float_matches(sample, examples, activation="gelu")
     draws = resampled_maps(before)
-    rows = [["made by", "parameters", "CPU seconds", "mAP %", "AP50 %", "against the sample (99% interval)"]]
-    rows.append(["the sample `box32`", "45,944", "", *figures(before), ""])
+    columns = ["made by", "parameters", "CPU seconds", "float mAP %", "AP50 %", "against the sample (99% interval)"]
+    rows = [[*columns, "integer mAP %", "weight bytes"]]
+    rows.append(["the sample `box32`", "45,944", "", *figures(before), "", "", ""])
     for number, (name, (make, options)) in enumerate(RUNS.items()):
         with timed() as clock:
             made = make(output=folder / f"{number}.pt", **labelled(arguments, "train"), **options)
         matches = float_matches(made.path, examples)
         change = paired_interval(draws, resampled_maps(matches), before)
         against = f"{change.change:+.0%} ({change.low:+.0%}, {change.high:+.0%})"
-        rows.append([f"`{name}`", f"{made.parameters:,}", clock.seconds, *figures(matches), against])
+        with compiled(arguments, made.path) as head:
+            integer = figures(evaluate(head, examples, head.decoder))[0], f"{weight_bytes(head.program.graph):,}"
+        rows.append([f"`{name}`", f"{made.parameters:,}", clock.seconds, *figures(matches), against, *integer])
     common.publish(arguments, PAGE, "training", rows, measured_on())
 
 
