@@ -5,7 +5,7 @@ import math
 from contextlib import suppress
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -57,11 +57,14 @@ def _adapted(model: Any) -> _Adapted:
         for name in ("patch_size", "num_hidden_layers")
     )
     if _is_from(model, "timm") and hasattr(model, "num_prefix_tokens"):
-        return _Adapted(_TimmTransformer(model), model.patch_embed.patch_size[0], len(model.blocks))
+        stride = patch_size or model.feature_info[-1]["reduction"]
+        return _Adapted(_TimmTransformer(model), stride, len(model.blocks))
     if _is_from(model, "timm") or (_is_from(model, "transformers") and not hasattr(model.config, "hidden_size")):
         return _shortened(model)
     if _is_from(model, "transformers") and not (patch_size and isinstance(patch_size, int)):
         raise ValueError("it is neither a CNN nor a vision transformer with one patch size")
+    if _is_from(model, "transformers") and getattr(model.config, "num_detection_tokens", 0):
+        raise ValueError("its detection tokens follow its patches, which is unsupported")
     patch_size = patch_size or DEFAULT_PATCH
     return _Adapted(_Module(model, patch_size, depth) if isinstance(model, nn.Module) else model, patch_size, depth)
 
@@ -83,6 +86,8 @@ class _Module(nn.Module):
         self.options = {"interpolate_pos_encoding": True} if "interpolate_pos_encoding" in takes else {}
         self.options |= {"output_hidden_states": True} if _is_from(model, "transformers") and depth else {}
         self.is_masked = _is_from(model, "transformers") and "noise" in takes
+        if self.is_masked:
+            cast(Any, model).config.mask_ratio = 0.0
 
     def forward(self, images: torch.Tensor) -> Any:
         images, options = _moved(images, self.model), dict[str, Any](self.options)
@@ -116,8 +121,8 @@ class _EarlyStages(nn.Module):
     def forward(self, images: torch.Tensor) -> torch.Tensor:
         found = []
 
-        def stop(_: nn.Module, __: object, output: torch.Tensor) -> None:
-            found.append(output.clone())
+        def stop(_: nn.Module, __: object, output: Any) -> None:
+            found.append(_first(output).clone())
             if not torch.compiler.is_exporting():  # it cannot follow that, and the front end drops unused calls
                 raise _Reached
 
@@ -126,12 +131,17 @@ class _EarlyStages(nn.Module):
         return found[0]
 
 
+def _first(output: Any) -> Any:
+    """Hugging Face's blocks may return a tuple."""
+    return output[0] if isinstance(output, tuple) and output else output
+
+
 def _shortened(model: nn.Module) -> _Adapted:
     """To the last stage whose stride is nearest to 16. A stage is the outermost part that gives such a map."""
     ended: list[tuple[str, tuple[int, ...]]] = []  # each part, and the shape of its output
 
     def note(name: str, output: Any) -> None:
-        ended.append((name, tuple(getattr(output, "shape", ()))))
+        ended.append((name, tuple(getattr(_first(output), "shape", ()))))
 
     parts = list(model.named_modules())[1:]
     hooks = [part.register_forward_hook(lambda _, __, y, name=name: note(name, y)) for name, part in parts]
@@ -141,8 +151,13 @@ def _shortened(model: nn.Module) -> _Adapted:
     finally:
         for hook in hooks:
             hook.remove()
+    ran = {name for name, _ in ended}  # a list of parts never runs, so its members lie no deeper for it
+
+    def nesting(name: str) -> int:
+        return sum(name[:end] in ran for end, letter in enumerate(name) if letter == ".")
+
     maps = [
-        (abs(math.log2(stride / DEFAULT_PATCH)), name.count("."), -position, name, stride)
+        (abs(math.log2(stride / DEFAULT_PATCH)), nesting(name), -position, name, stride)
         for position, (name, shape) in enumerate(ended, 1)
         for stride in (DEFAULT_PATCH // 2, DEFAULT_PATCH, 2 * DEFAULT_PATCH)
         if tuple(side * stride for side in shape[2:]) == TRIAL_SIZE and position >= LEAST_DEPTH * len(ended)
@@ -210,11 +225,10 @@ def _statistics(model: Any, name: str) -> tuple[Any, Any]:
     found: dict[str, Any] = {}
     with suppress(*() if Path(name, PROCESSOR).exists() else [OSError]):
         found = ImageProcessingMixin.get_image_processor_dict(name)[0] if model.name_or_path else {}
-    gain = 255 * found.get("rescale_factor", 1 / 255) if found.get("do_rescale", True) else 255
-    if found.get("do_normalize") is False:
-        return 0, 1 / gain
-    if None not in (found.get("image_mean"), found.get("image_std")):
-        return np.divide(found["image_mean"], gain), np.divide(found["image_std"], gain)
+    if any(map(found.get, ("do_flip_channel_order", "do_flip_channels"))):
+        raise InputError(f"the backbone {name} takes BGR images, which is unsupported")
+    if stated := _stated_statistics(found):
+        return stated
     if usual := USUAL_STATISTICS.get(kind := model.config.model_type):
         complain(f"{name} states no mean and deviation, so those usual for {kind} are assumed: {usual}")
         return usual
@@ -223,6 +237,19 @@ def _statistics(model: Any, name: str) -> tuple[Any, Any]:
         f"the backbone {name} does not say how its images are normalised; "
         + (remedy if model.name_or_path else "set its attributes image_mean and image_std")
     )
+
+
+def _stated_statistics(processor: dict[str, Any]) -> tuple[Any, Any] | None:
+    """EfficientNet's processor may subtract 1 as it rescales, and may divide by the deviation once more."""
+    rescales = processor.get("do_rescale", True)
+    gain = 255 * processor.get("rescale_factor", 1 / 255) if rescales else 255
+    mean, deviation = processor.get("image_mean"), processor.get("image_std")
+    again = deviation if processor.get("include_top") else 1
+    if processor.get("do_normalize") is False:
+        mean, deviation = 0, 1
+    if mean is None or deviation is None:
+        return None
+    return np.add(mean, bool(rescales and processor.get("rescale_offset"))) / gain, np.multiply(deviation, again) / gain
 
 
 def _load(name: str) -> Any:
@@ -262,6 +289,4 @@ def _pretrained(name: str) -> Any:
     # The library fills in random numbers for these. Patch features use neither a pooler nor a mask token.
     if missing := sorted(key for key in loading["missing_keys"] if "pooler" not in key and "mask_token" not in key):
         raise InputError(f"the backbone {name} has no weights for {missing[0]}")
-    if hasattr(model.config, "mask_ratio"):
-        model.config.mask_ratio = 0.0
     return model.float()

@@ -1,6 +1,7 @@
 """Backbones of each kind, alone and compiled together with their heads."""
 
 import json
+import os
 import re
 import subprocess
 import sys
@@ -18,6 +19,7 @@ from torch import nn
 import hcompile
 from hcompile import InputError
 from hcompile.compiler.ir import interpreter
+from hcompile.data.backbone import open_backbone
 from hcompile.data.features import open_features
 from hcompile.data.sources import FeatureReader, Requirements
 from hcompile.job.backbone import prepare_backbone
@@ -101,6 +103,83 @@ def test_a_cnn_of_transformers_stops_at_its_stage_of_stride_16(family):
     model.save_pretrained("saved")
     Path("saved/preprocessor_config.json").write_text(json.dumps({"image_mean": 0.4, "image_std": 0.3}))
     assert_close(cached("saved")[0], model(normalised(0.4, 0.3), output_hidden_states=True).hidden_states[3])
+
+
+def test_a_stage_that_is_a_list_of_blocks_is_run_to_its_end():
+    transformers = pytest.importorskip("transformers")
+    model = transformers.PoolFormerModel(
+        transformers.PoolFormerConfig(hidden_sizes=[8] * 4, layer_scale_init_value=1.0)
+    )
+    model.image_mean, model.image_std = IMAGENET
+    assert_close(cached(model)[0], model(normalised(), output_hidden_states=True).hidden_states[2])
+
+
+@pytest.mark.parametrize(
+    ("architecture", "options", "grid"),
+    [("vit_tiny_r_s16_p8_224", {"dynamic_img_size": True}, (2, 3)), ("xcit_nano_12_p16_224", {}, GRID)],
+)
+def test_a_timm_transformer_with_a_convolutional_stem_has_the_stride_of_that_stem(architecture, options, grid):
+    model = pytest.importorskip("timm").create_model(architecture, depth=1, **options)
+    found, _ = cached(model, grid=grid)
+    tokens = model.forward_features(normalised(model.pretrained_cfg["mean"], model.pretrained_cfg["std"]))
+    assert_close(found, tokens[:, 1:].mT.unflatten(2, grid))
+
+
+def test_a_masked_autoencoder_given_as_a_module_keeps_every_patch():
+    transformers = pytest.importorskip("transformers")
+    model = transformers.ViTMAEModel(
+        transformers.ViTMAEConfig(hidden_size=8, num_hidden_layers=1, num_attention_heads=1)
+    )
+    found, _ = cached(model)
+    whole = model(normalised(), interpolate_pos_encoding=True)
+    tokens = torch.take_along_dim(whole.last_hidden_state[:, 1:], whole.ids_restore[..., None], 1)
+    assert_close(found, tokens.mT.unflatten(2, GRID))
+
+
+def test_tokens_after_the_patches_are_refused():
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "num_detection_tokens": 5}
+    model = transformers.YolosModel(transformers.YolosConfig(**sizes))
+    model.image_mean, model.image_std = IMAGENET
+    with pytest.raises(InputError, match="detection tokens follow its patches"):
+        cached(model)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"include_top": False}, {"rescale_offset": True, "rescale_factor": 1 / 127.5, "do_normalize": False}],
+)
+def test_images_are_normalised_as_the_saved_processor_does_it(options):
+    transformers = pytest.importorskip("transformers")
+    name, (mean, deviation) = small_vit(transformers), IMAGENET
+    processor = transformers.EfficientNetImageProcessor(
+        do_resize=False, image_mean=mean, image_std=deviation, **options
+    )
+    processor.save_pretrained(name)
+    backbone = open_backbone(name)
+    wanted = processor(list(pixels()), return_tensors="pt").pixel_values
+    assert_close(normalised(backbone.mean, backbone.deviation), wanted)
+
+
+def test_a_model_that_takes_bgr_is_refused():
+    transformers = pytest.importorskip("transformers")
+    transformers.MobileViTImageProcessor().save_pretrained(name := small_vit(transformers))
+    with pytest.raises(InputError, match="takes BGR images"):
+        open_backbone(name)
+
+
+def test_a_timm_folder_never_runs_the_code_in_its_weights():
+    timm = pytest.importorskip("timm")
+    timm.models._hub.save_for_hf(timm.create_model("test_resnet"), Path("saved"), safe_serialization=False)
+
+    class MakesAFolder:
+        def __reduce__(self):
+            return os.mkdir, ("ran",)
+
+    torch.save(MakesAFolder(), "saved/pytorch_model.bin")
+    with pytest.raises(InputError, match="cannot load the backbone saved"):
+        open_backbone("saved")
+    assert not Path("ran").exists()
 
 
 def test_a_pt2_backbone_brings_its_own_grid_and_refuses_another():
