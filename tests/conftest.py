@@ -11,6 +11,15 @@ import hcompile
 from hcompile import cli
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup():
+    """Layers draw their weights from torch's own generator, which would depend on the process and on earlier tests."""
+    torch.manual_seed(0)
+
+
+pytest_collectstart = pytest_runtest_setup  # some are made as a file is imported
+
+
 @pytest.fixture(scope="session")
 def shared():
     """The folder of real heads and images."""
