@@ -218,7 +218,7 @@ def convert_options(values: Mapping[str, Any], kind: type[T], source: str = "") 
             raise InputError(f"{where}there is no option {name}{did_you_mean(str(name), fields)}")
         try:
             msgspec.convert(value, fields[name], strict=False)
-        except msgspec.ValidationError as error:
+        except (msgspec.ValidationError, UnicodeError) as error:
             choices = " or ".join(choices_of(fields[name]))
             rule = next((x.title for x in get_args(fields[name]) if isinstance(x, Meta)), None)
             wanted = (

@@ -14,29 +14,38 @@ import shutil
 import tempfile
 import time
 import traceback
+import zipfile
 from pathlib import Path
 
 import msgspec
 import numpy as np
 import psutil
 import safetensors.numpy
+import torch
 from faults import limited
+from fuzz_onnx import mutated_model, read_and_compare
+from modules import SlimFcos, ready
 from PIL import Image
 from random_graphs import random_graph
+from reference import CHANNELS
 from safetensors import safe_open
 
 from hcompile import InputError
 from hcompile.cli.commands import SUMMARIES
 from hcompile.cli.config import configured
+from hcompile.compiler.frontend.head import read_head
 from hcompile.compiler.ir import interpreter, storage
 from hcompile.compiler.ir.printer import format_graph
 from hcompile.data.features import open_features
 from hcompile.data.labels import read_dataset
+from hcompile.files import read_versioned
 from hcompile.outputs import check_replaceable
 from hcompile.runtime.artifact import altered_files, read_artifact
 from hcompile.runtime.preprocess import preprocess
+from hcompile.verify.report import FORMAT_VERSION, Report
 
 SAMPLES = Path(__file__).with_name("formats") / "v1"
+VERSIONS = [SAMPLES.with_name(name) for name in ("v1", "v2", "v3")]
 ODD = [0, 1, -1, 2, 3, 30, 513, 2**31, 2**63, -(2**63), 10**30, 10**400, 0.5, 1e308, float("nan"), True, None]
 ODD += ["", "1", "a\0b", "\ud800", "../..", "/", "x" * 5000, [], {}, [[]], [0, 0], [1, 1, 1], {"a": 1}]
 SLOW_SECONDS = 2
@@ -152,7 +161,73 @@ def labels(rng):
     read_dataset(Path(name)).category_ids(2, rng.choice([None, ["b", "a"], ["b", "c"]]))
 
 
-READERS = {each.__name__: each for each in (graph, manifest, descriptions, cache, config, labels)}
+def report(rng):
+    Path("report.json").write_bytes(mutated_json(rng.choice(VERSIONS) / "report.json", rng))
+    read_versioned(Path("report.json"), Report, FORMAT_VERSION)
+
+
+def checkpoint(rng):
+    source = rng.choice([SAMPLES / "program.pt", *(each / "model.pt" for each in VERSIONS)])
+    content = torch.load(source)
+    state, record = content["state_dict"], content["hcompile"]
+    program, name, kind = record.pop("program", None), rng.choice(list(state)), rng.random()
+    if kind < 0.3:
+        x = state.pop(name)
+        changed = [x[None], x.flatten()[1:], x.flatten()[:0], x.sum(), x * 1e30, x / 0, x * 0, x.long(), x > 0, 1, [x]]
+        state[rng.choice([name] * 4 + [f"{name}_orig", f"a.{name}", 0])] = rng.choice(changed)
+    elif kind < 0.85 and program:
+        program = json.dumps(mutated_tree(json.loads(program[0]), rng)), program[1]
+    elif kind < 0.85:
+        record = mutated_tree(record, rng)
+    torch.save({"state_dict": state, "hcompile": record | ({"program": program} if program else {})}, "model.pt")
+    if kind >= 0.85:
+        rezip("model.pt", "model.pt", "data.pkl", lambda pickled: mutated_bytes(pickled, rng))
+    run_head_in("model.pt")
+
+
+def exported(rng):
+    if not Path("sound.pt2").exists():
+        torch.export.save(torch.export.export(ready(SlimFcos, 4), (torch.zeros(1, CHANNELS, 8, 8),)), "sound.pt2")
+
+    def mutated(content):
+        tree = json.loads(content)
+        # Most of a program is notes that nothing reads.
+        part = rng.choice(tree["graph_module"]["graph"]["nodes"]) if "graph_module" in tree else tree
+        part = part if rng.random() < 0.8 else tree
+        part |= mutated_tree({key: value for key, value in part.items() if key != "metadata"}, rng)
+        return json.dumps(tree).encode()
+
+    rezip("sound.pt2", "model.pt2", rng.choice(["models/model.json"] * 4 + ["weights_config.json"]), mutated)
+    if rng.random() < 0.1:
+        Path("model.pt2").write_bytes(mutated_bytes(Path("model.pt2").read_bytes(), rng))
+    run_head_in("model.pt2")
+
+
+def rezip(source, destination, ending, change):
+    with zipfile.ZipFile(source) as archive:
+        entries = {name: archive.read(name) for name in archive.namelist()}
+    with zipfile.ZipFile(destination, "w") as archive:
+        for name, content in entries.items():
+            archive.writestr(name, change(content) if name.endswith(ending) else content)
+
+
+def run_head_in(path):
+    head = read_head(path, {})
+    graph = head.on_grid(head.settings.grid or (8, 8)).graph
+    graph(np.ones((1, graph.input.channels, *graph.input.grid), np.float32))
+
+
+def onnx(rng):
+    content = mutated_model(Path("model.onnx"), rng)
+    if rng.random() < 0.15:  # weights fill the middle
+        content = mutated_bytes(content[:300], rng) + content[300:-60] + mutated_bytes(content[-60:], rng)
+    read_and_compare(content)
+
+
+READERS = {
+    each.__name__: each
+    for each in (graph, manifest, descriptions, cache, config, labels, report, checkpoint, exported, onnx)
+}
 
 
 def fuzz(name, seeds):

@@ -12,11 +12,14 @@ import numpy as np
 import pytest
 import torch
 from fuzz import SAMPLES
+from fuzz_onnx import read_and_compare
+from onnx_cases import write
 from reference import forward, make_state, mismatches
 from safetensors import safe_open
 
 import hcompile
 from hcompile.compiler.frontend.head import read_head
+from hcompile.compiler.frontend.onnx.rules import RULES
 from hcompile.compiler.ir import interpreter
 from hcompile.data.cache import read_index
 from hcompile.data.features import open_features
@@ -124,13 +127,45 @@ def test_the_version_1_files_of_other_targets_quantize_as_their_graph_does():
         np.testing.assert_equal(saved.input_format.quantize(FEATURES), wanted)
 
 
-@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("reader", fuzz.READERS)
+@pytest.mark.parametrize(
+    "reader", [name if name == "onnx" else pytest.param(name, marks=pytest.mark.slow) for name in fuzz.READERS]
+)
 def test_mutated_files_are_read_or_refused(reader, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     accepted, faults = fuzz.fuzz(reader, range(150))
     assert faults == [] and 0 < accepted < 150
+
+
+def test_the_fuzzer_notices_an_onnx_rule_that_is_wrong_only_below_zero(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setitem(RULES, "Abs", lambda node: node.x)
+    model = write(tmp_path / "abs.onnx", "a = Abs(image) y = Tanh(a)")
+    with pytest.raises(AssertionError, match="Not equal"):
+        read_and_compare(model.read_bytes())
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"weight": None}, "cannot compile aten.conv2d"),
+        ({"stride": [1.5, 1]}, "stride is .1.5, 1., and must be whole numbers"),
+        (None, "inputs"),
+    ],
+)
+def test_a_damaged_program_is_refused(change, message, tmp_path):
+    content = torch.load(NETWORK / "model.pt")
+    listing, tensors = json.loads(content["hcompile"]["program"][0]), content["hcompile"]["program"][1]
+    next(call for call in listing["calls"] if "conv2d" in call["op"])["arguments"].update(change or {})
+    content["hcompile"]["program"] = json.dumps(listing if change else listing | {"inputs": []}), tensors
+    torch.save(content, tmp_path / "model.pt")
+    with pytest.raises(hcompile.InputError, match=message):
+        read_head(tmp_path / "model.pt", {}).on_grid(None)
+
+
+def test_a_setting_that_is_not_unicode_is_refused():
+    with pytest.raises(hcompile.InputError, match="--stride cannot be"):
+        read_head(SAMPLES / "model.pt", {"stride": "\ud800"})
 
 
 @pytest.mark.slow

@@ -9,7 +9,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 from faults import refused_cheaply
-from onnx import helper, numpy_helper, parser
+from onnx import helper
+from onnx_cases import NODES, floats, ints, resize, write
 from torch import nn
 
 from hcompile.compiler import ir
@@ -17,49 +18,13 @@ from hcompile.compiler.frontend.onnx.convert import convert_onnx
 from hcompile.compiler.frontend.onnx.file import OnnxFile
 from hcompile.errors import InputError
 
-RANDOM = np.random.default_rng(0)
-WEIGHTS = {
-    "first": (8, 3, 3, 3),
-    "kernel": (6, 8, 3, 3),
-    "even": (6, 8, 2, 4),
-    "grouped": (8, 2, 3, 3),
-    "up": (8, 3, 4, 4),
-    "gain": (8,),
-    "shift": (8,),
-    "pair": (2,),
-    "slopes": (8, 1, 1),
-    "matrix": (8, 5),
-    "grid": (1, 8, 9, 12),
-}
-
-
-def write(
-    path, body, opset=13, inputs="float[1,3,9,12] image", outputs="y", first="x = Conv<pads=[1,1,1,1]>(image, first)"
-):
-    """`body` is in ONNX's own text form. It reads x, which is [1, 8, 9, 12], and any of WEIGHTS."""
-    head = f'<ir_version: 9, opset_import: ["": {opset}, "other": 1]>'
-    model = parser.parse_model(f"{head} model ({inputs}) => ({outputs}) {{ {first}\n {body} }}")
-    for name, shape in WEIGHTS.items():
-        weight = np.random.default_rng(len(name)).normal(0, 0.4, shape).astype(np.float32)
-        model.graph.initializer.append(numpy_helper.from_array(weight, name))
-    onnx.save(model, path)
-    return path
-
-
-def ints(name, *values):
-    return f"{name} = Constant<value = int64[{len(values)}] {{{','.join(map(str, values))}}}>()\n"
-
-
-def floats(name, *values):
-    shape = f"[{len(values)}]" * (len(values) > 1)
-    return f"{name} = Constant<value = float{shape} {{{','.join(map(str, values))}}}>()\n"
-
 
 def assert_reads(path, shapes=None, tolerance=1e-4):
     graph, specs = network = convert_onnx(OnnxFile(path), shapes)
     session = onnxruntime.InferenceSession(path)
     held = [specs[op.name] for op in graph.inputs.values()]
-    inputs = [np.abs(RANDOM.normal(0, 40 if x.dtype == "uint8" else 1.5, x.shape)).astype(x.dtype) for x in held]
+    random = np.random.default_rng(0)
+    inputs = [np.abs(random.normal(0, 40 if x.dtype == "uint8" else 1.5, x.shape)).astype(x.dtype) for x in held]
     wanted = session.run(None, {spec.name: x for spec, x in zip(held, inputs, strict=True)})
     maps = [spec.to_maps(x, op.grid) for spec, x, op in zip(held, inputs, graph.inputs.values(), strict=True)]
     assert [specs[name].name for name in graph.outputs] == [each.name for each in session.get_outputs()]
@@ -68,103 +33,6 @@ def assert_reads(path, shapes=None, tolerance=1e-4):
         assert (found.shape, found.dtype) == (expected.shape, expected.dtype)
         np.testing.assert_allclose(found, expected, rtol=0, atol=tolerance * max(np.abs(expected).max(), 1))
     return network
-
-
-def resize(attributes, scales=(1, 1, 2, 2)):
-    return floats("s", *scales) + f"y = Resize<{attributes}>(x, , s)"
-
-
-def resize_to(attributes):
-    return ints("s", 1, 8, 14, 7) + f"y = Resize<{attributes}>(x, , , s)"
-
-
-ACTIVATIONS = "Relu Sigmoid Tanh Erf Abs Neg Softplus Softsign HardSwish Mish Elu Selu Celu LeakyRelu HardSigmoid Gelu"
-NODES = [
-    *((20, f"y = {name}(x)") for name in ACTIVATIONS.split()),
-    (9, "y = Clip<min=0.0, max=0.6>(x)"),
-    (13, floats("top", 0.6) + "y = Clip(x, , top)"),
-    (9, "y = PRelu(x, slopes)"),
-    (13, floats("two", 2) + "a = Pow(x, two) b = Sigmoid(x) c = Mul(x, b) y = Sum(a, b, c)"),
-    (13, "a = Max(x, slopes) b = Neg(x) y = Min(a, b)"),
-    (13, floats("zero", 0) + "a = Greater(x, zero) b = Tanh(x) y = Where(a, x, b)"),
-    (13, "a = Mul(x, grid) y = Sub(grid, a)"),
-    (9, "y = Conv<strides=[2,1], dilations=[1,2], pads=[0,1,2,0]>(x, kernel)"),
-    (11, 'y = Conv<strides=[2,2], auto_pad="SAME_UPPER">(x, even)'),
-    (11, 'y = Conv<auto_pad="SAME_LOWER">(x, even)'),
-    (11, 'y = Conv<group=4, auto_pad="VALID">(x, grouped, shift)'),
-    (11, "y = ConvTranspose<strides=[2,2], pads=[1,1,1,1]>(x, up)"),
-    (11, "y = ConvTranspose<strides=[3,2], pads=[0,1,2,1], output_padding=[1,0]>(x, up)"),
-    (11, 'y = ConvTranspose<strides=[2,3], auto_pad="SAME_UPPER">(x, up)'),
-    (9, "y = MaxPool<kernel_shape=[5,5], pads=[2,2,2,2]>(x)"),
-    (10, "y = MaxPool<kernel_shape=[3,3], strides=[2,2], ceil_mode=1>(x)"),
-    (11, 'y = MaxPool<kernel_shape=[2,2], auto_pad="SAME_UPPER">(x)'),
-    (11, "y = AveragePool<kernel_shape=[3,3], strides=[2,2], pads=[1,1,1,1]>(x)"),
-    (11, "y = AveragePool<kernel_shape=[3,3], pads=[1,1,1,1], count_include_pad=1>(x)"),
-    (11, 'y = AveragePool<kernel_shape=[2,2], strides=[2,2], auto_pad="SAME_UPPER">(x)'),
-    (11, "y = AveragePool<kernel_shape=[2,2], strides=[2,2], ceil_mode=1>(x)"),
-    (9, "a = GlobalAveragePool(x) b = Sigmoid(a) y = Mul(x, b)"),
-    (
-        9,
-        "a = GlobalMaxPool(x) b = Flatten(a) y = Gemm<alpha=0.5>(b, matrix, c)".replace(
-            "a =", floats("c", 1) + "a =", 1
-        ),
-    ),
-    (9, 'y = Pad<pads=[0,0,1,2,0,0,0,1], mode="reflect">(x)'),
-    (13, ints("p", 0, 0, 1, 2, 0, 0, 0, 1) + "a = Pad(x, p) y = Conv(a, kernel)"),
-    (18, ints("p", 1, 2) + ints("axes", -1) + 'y = Pad<mode="edge">(x, p, , axes)'),
-    (9, floats("s", 1, 1, 2, 3) + "y = Upsample(x, s)"),
-    (9, floats("s", 1, 1, 2, 2) + 'y = Upsample<mode="linear">(x, s)'),
-    (10, floats("s", 1, 1, 0.5, 1.5) + "y = Resize(x, s)"),
-    (13, resize('coordinate_transformation_mode="asymmetric", nearest_mode="floor"')),
-    (13, resize('mode="nearest"', (1, 1, 1.7, 0.6))),
-    (13, resize('mode="linear"', (1, 1, 1.5, 2))),
-    (13, resize('mode="cubic"')),
-    (13, resize_to('mode="linear", coordinate_transformation_mode="pytorch_half_pixel"')),
-    (13, resize_to('mode="linear", coordinate_transformation_mode="align_corners"')),
-    (13, resize_to('mode="linear", coordinate_transformation_mode="asymmetric"')),
-    (13, resize_to('coordinate_transformation_mode="align_corners", nearest_mode="round_prefer_ceil"')),
-    (9, "v = Abs(gain) y = BatchNormalization(x, gain, shift, shift, v)"),
-    (9, "y = InstanceNormalization(x, gain, shift)"),
-    (21, "y = GroupNormalization<num_groups=2>(x, gain, shift)"),
-    (
-        11,
-        ints("s", 0, 2, -1)
-        + "a = Reshape(x, s) b = InstanceNormalization(a, pair, pair) t = Shape(x) y = Reshape(b, t)",
-    ),
-    (17, "a = Transpose<perm=[0,2,3,1]>(x) b = LayerNormalization(a, gain, shift) y = MatMul(b, matrix)"),
-    (13, "y = LpNormalization<axis=1>(x)"),
-    (11, "a = Transpose<perm=[0,2,3,1]>(x) y = Softmax<axis=3>(a)"),
-    (11, ints("s", 1, 2, 4, -1) + "a = Reshape(x, s) b = Transpose<perm=[0,3,1,2]>(a) y = Softmax<axis=2>(b)"),
-    (13, "y = Softmax<axis=1>(x)"),
-    (13, "y = LogSoftmax<axis=1>(x)"),
-    (11, "a = ReduceMean<axes=[2,3]>(x) y = Sub(x, a)"),
-    (
-        18,
-        ints("axes", 1)
-        + "a = ReduceMax(x, axes) b = ReduceMin(x, axes) c = ReduceSum(x, axes) y = Concat<axis=1>(a, b, c)",
-    ),
-    (9, "a, b = Split<axis=1, split=[3,5]>(x) y = Concat<axis=1>(b, a)"),
-    (18, "a, b, c = Split<axis=1, num_outputs=3>(x) y = Concat<axis=-3>(c, a)"),
-    (9, "y = Slice<starts=[1,-5], ends=[1000,-1], axes=[1,3]>(x)"),
-    (
-        13,
-        ints("a", 1, -1) + ints("b", 2**62, -(2**62)) + ints("c", 2, 1) + ints("d", 2, -1) + "y = Slice(x, a, b, c, d)",
-    ),
-    (13, ints("index", 7, -8, 3) + "y = Gather<axis=1>(x, index)"),
-    (11, "a = Unsqueeze<axes=[1,-1]>(x) y = Squeeze<axes=[-1]>(a)"),
-    (13, ints("s", 1, 2, 1, 1) + "y = Tile(x, s)"),
-    (13, "a = GlobalAveragePool(x) s = Shape(x) y = Expand(a, s)"),
-    (11, "y = DepthToSpace<blocksize=2>(x)"),
-    (11, 'y = DepthToSpace<blocksize=2, mode="CRD">(x)'),
-    (13, "y = SpaceToDepth<blocksize=3>(x)"),
-    (13, 'y = Einsum<equation="nchw,ck->nkhw">(x, matrix)'),
-    (13, "a = Dropout(x) b = Cast<to=1>(a) y = Identity(b)"),
-    (
-        13,
-        "s = Size(x) n = Constant<value = int64 {864}>() same = Equal(s, n) "
-        "y = If(same) <then_branch = a () => (p) { p = Relu(x) }, else_branch = b () => (q) { q = Neg(x) }>",
-    ),
-]
 
 
 @pytest.mark.parametrize(("opset", "body"), NODES, ids=lambda each: str(each)[-50:])
@@ -247,7 +115,7 @@ def test_a_fixed_batch_is_kept_and_any_number_of_images_runs(tmp_path):
     )
     graph, specs = convert_onnx(file)
     assert [(spec.batch, spec.shape[0]) for spec in specs.values()] == [(2, 1), (2, 1)]
-    x = RANDOM.random((3, 3, 9, 12), np.float32)
+    x = np.random.default_rng(0).random((3, 3, 9, 12), np.float32)
     np.testing.assert_allclose(specs["y"].from_rows(graph(x)[0]), file(x)[0], atol=1e-5)
 
 
@@ -294,6 +162,20 @@ def test_a_model_that_chooses_boxes_compiles_up_to_the_tensors_that_the_message_
         ({"body": ints("s", 2**20, 2**20) + "a = ConstantOfShape(s) b = ReduceSum(a) y = Add(x, b)"}, "may have"),
         ({"body": ints("s", 1, 1, 2**20, 2**10) + "y = Tile(x, s)"}, "may have"),
         ({"body": floats("s", 1, 1, 1e9, 1) + "y = Resize(x, , s)"}, "may have"),
+        ({"body": 'y = Conv(x, "")'}, "Conv at Conv_2: .*input 1 is marked single but has an empty string"),
+        ({"body": "y = MaxPool<kernel_shape=[2,2], auto_pad=1>(x)"}, "Mismatched attribute type"),
+        ({"body": "y = Relu(a) a = Neg(x)"}, "it reads a, which is no input"),
+        ({"body": ints("n", 1) + "y = CastLike(x, n)", "opset": 15}, "integers"),
+        ({"body": "y = AveragePool<kernel_shape=[3,3], pads=[30000,30000,0,0]>(x)"}, "may have"),
+        ({"body": resize('mode="linear", coordinate_transformation_mode="asymmetric"', (1, 1, 1.5, 2))}, "no whole"),
+        (
+            {"body": resize('mode="linear", coordinate_transformation_mode="pytorch_half_pixel"', (1, 1, 1, 0.1))},
+            "to 1",
+        ),
+        ({"inputs": "uint8[1,3,9,12] image", "first": "x = Div(image, image)", "opset": 14}, "divides integers"),
+        ({"body": ints("a", 3) + ints("b", 1) + "y = Slice(x, a, a, b)"}, "empty"),
+        ({"body": resize('mode="linear"', (1, 1, 1.05, 2))}, "no whole size"),
+        ({"body": "a, y = Split<axis=1, num_outputs=1>(x)", "opset": 18}, "num_outputs is 1"),
         ({"opset": 7}, "its opset is 7"),
         ({"inputs": "int64[1,3,9,12] image"}, "image is int64"),
         ({"inputs": "float[1,3,H,W] image"}, "is open"),
@@ -304,6 +186,38 @@ def test_what_cannot_be_read_is_refused_by_cause(tmp_path, change, message):
     path = write(tmp_path / "model.onnx", **{"body": "y = Relu(x)"} | change)
     with refused_cheaply(message):
         convert_onnx(OnnxFile(path))
+
+
+def test_an_output_that_is_not_floats_is_refused(tmp_path):
+    path = write(tmp_path / "model.onnx", floats("c", 0) + "y = Less(x, c)", outputs="bool[1,8,9,12] y, x")
+    with pytest.raises(InputError, match="y is bool, not floats; leave it out with --outputs"):
+        convert_onnx(OnnxFile(path))
+    assert list(convert_onnx(OnnxFile(path, ["x"])).graph.outputs) == ["x"]
+
+
+def test_many_constants_are_refused_though_each_is_small_enough(tmp_path, monkeypatch):
+    monkeypatch.setattr("hcompile.compiler.frontend.onnx.recording.MAX_HELD", 1 << 20)
+    computed = ints("s", 2**16) + "a0 = ConstantOfShape(s)" + "".join(f" a{k + 1} = Neg(a{k})" for k in range(5))
+    copied = "a0 = Relu(x)" + "".join(f" a{k + 1} = Add(a{k}, grid)" for k in range(400))
+    for body in (f"{computed} b = ReduceSum(a5) y = Add(x, b)", f"{copied} y = Relu(a400)"):
+        with refused_cheaply("constants come to more than 1 MiB"):
+            convert_onnx(OnnxFile(write(tmp_path / "model.onnx", body)))
+
+
+def test_a_side_file_counts_by_what_would_be_read_of_it(tmp_path):
+    model = onnx.load(write(tmp_path / "model.onnx", "y = Relu(x)"))
+    onnx.external_data_helper.set_external_data(model.graph.initializer[0], "weights")
+    (tmp_path / "model.onnx").write_bytes(model.SerializeToString())
+    with (tmp_path / "weights").open("wb") as file:
+        file.truncate(2 << 30)
+    with refused_cheaply("with its side files, it is larger than"):
+        OnnxFile(tmp_path / "model.onnx")
+
+
+def test_a_node_that_no_output_needs_never_runs_and_an_output_named_twice_is_given_once(tmp_path):
+    body = ints("s", 2**20, 2**20) + "unused = Expand(image, s) y = Relu(x)"
+    graph, _ = convert_onnx(OnnxFile(write(tmp_path / "model.onnx", body, outputs="y, y, x")))
+    assert list(graph.outputs) == ["y", "x"]
 
 
 def test_functions_are_written_out_unless_that_would_never_end(tmp_path):
@@ -319,20 +233,3 @@ def test_functions_are_written_out_unless_that_would_never_end(tmp_path):
     assert_reads(nested(1))
     with refused_cheaply("more than 50,000 nodes"):
         OnnxFile(nested(40))
-
-
-def test_damaged_files_are_refused_or_read(tmp_path):
-    body = ints("s", 1, 2, 4, -1) + "a = MaxPool<kernel_shape=[2,2]>(x) b = Reshape(a, s) y = Softmax<axis=2>(b)"
-    model = onnx.load(write(tmp_path / "model.onnx", body))
-    del model.graph.initializer[1:]
-    content, random, refused = np.frombuffer(model.SerializeToString(), np.uint8), np.random.default_rng(0), 0
-    structure = np.r_[:300, len(content) - 100 : len(content)]
-    for _ in range(150):
-        damaged = content.copy()
-        damaged[random.choice(structure)] = random.choice([0, 1, 2, 7, 99, 255])
-        (tmp_path / "model.onnx").write_bytes(damaged.tobytes())
-        try:
-            convert_onnx(OnnxFile(tmp_path / "model.onnx"))
-        except InputError:
-            refused += 1
-    assert refused > 75

@@ -4,7 +4,7 @@ import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 import torch
@@ -28,6 +28,7 @@ DTYPES = {
     13: torch.bfloat16,
 }
 MEMORY_FORMATS = {1: torch.contiguous_format, 2: torch.channels_last}  # they decide which views can follow
+MISFITS = (LookupError, ValueError, TypeError, AttributeError, ArithmeticError, AssertionError)  # of an op's arguments
 SIZE_ARITHMETIC = ("add", "sub", "mul", "floordiv", "truediv", "mod", "neg", "eq", "ne", "ge", "gt", "le", "lt")
 
 
@@ -40,8 +41,9 @@ def naming_op(op: str, place: str) -> Iterator[None]:
     """Whatever goes wrong in an op's rule is reported with the op and its place in the model."""
     try:
         yield
-    except (Unsupported, RuntimeError, LookupError, ValueError, TypeError, ArithmeticError) as error:
-        cause = " ".join(str(error).split()) if isinstance(error, Unsupported | RuntimeError) else repr(error)
+    except (Unsupported, RuntimeError, *MISFITS) as error:
+        text = " ".join(str(error).partition("Exception raised from")[0].split())  # torch's C++ stack follows that
+        cause = text if isinstance(error, Unsupported | RuntimeError) else f"{type(error).__name__}: {text}"
         raise InputError(f"cannot compile {op} at {place}: {cause}") from error
 
 
@@ -79,7 +81,7 @@ class Placeholder(msgspec.Struct):
 
 
 class Listing(msgspec.Struct):
-    inputs: list[Placeholder]
+    inputs: Annotated[list[Placeholder], msgspec.Meta(min_length=1)]
     calls: list[Call]
     outputs: list[tuple[list[str], str]]  # the keys and positions that lead to a tensor, and its name
 
@@ -114,7 +116,12 @@ class Operator:
         return cls(name, overload, in_place)
 
     def ordered(self, given: dict[str, Any]) -> list[Any]:
-        return [given.get(each.name, each.default_value) for each in self.overload._schema.arguments]
+        arguments = self.overload._schema.arguments
+        for each in arguments:
+            value = given.get(each.name)
+            if str(each.type) == "List[int]" and any(isinstance(x, float | bool) for x in tree_leaves(value)):
+                raise Unsupported(f"its {each.name} is {value}, and must be whole numbers")
+        return [given.get(each.name, each.default_value) for each in arguments]
 
     def __call__(self, *values: Any) -> Any:
         given = zip(self.overload._schema.arguments, values, strict=True)
@@ -179,6 +186,8 @@ def replay(
                 values.pop(name, None)
     if missing := [name for _, name in listing.outputs if name not in values and name not in exported.tensors]:
         raise InputError(f"cannot compile the output {missing[0]}, which is only a by-product of its op")
+    if empty := [name for _, name in listing.outputs if 0 in getattr(value_of(name), "shape", ())]:
+        raise InputError(f"cannot compile the output {empty[0]}, which is empty")
     return [(path, value_of(name)) for path, name in listing.outputs]
 
 

@@ -63,6 +63,8 @@ def _check(file: OnnxFile, network: Network) -> None:
     ours = graph([specs[op.name].to_maps(x, op.grid) for op, x in inputs.items()])
     for name, rows, theirs in zip(graph.outputs, ours, file(*inputs.values()), strict=True):
         spec = specs[name]
+        if theirs.dtype.kind != "f":
+            raise InputError(f"its output {spec.name} is {theirs.dtype}, not floats; leave it out with --outputs")
         if not np.isfinite(theirs).all():
             raise InputError(f"its output {spec.name} is not finite on an ordinary input")
         found = spec.from_rows(rows)

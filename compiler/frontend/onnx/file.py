@@ -11,6 +11,7 @@ import onnx
 import onnxruntime
 from google.protobuf.message import DecodeError
 from onnx import helper, inliner, numpy_helper
+from onnx.external_data_helper import ExternalDataInfo, _get_all_tensors, uses_external_data
 
 from hcompile.errors import InputError, blaming, did_you_mean, reading
 from hcompile.settings import Origin
@@ -40,8 +41,10 @@ class OnnxFile:
                 each.name: _declared(each, (*FLOATS, "uint8")) for each in graph.input if each.name not in weights
             }
             self.origin = _origin(path, self.model)
-            if outputs:
-                _stop_at(graph, outputs)
+            made = {name for node in graph.node for name in node.output}
+            for name in set(outputs or ()) - made:
+                raise ValueError(f"it has no tensor {name} for --outputs{did_you_mean(name, made)}")
+            _stop_at(graph, outputs or [each.name for each in graph.output])
             self.outputs = {each.name: _declared(each, None) for each in graph.output}
 
     @cached_property
@@ -73,7 +76,7 @@ def _load(path: Path) -> onnx.ModelProto:
     model = onnx.load(path, "protobuf", load_external_data=False)
     if not model.graph.node:
         raise ValueError("it holds no ONNX graph")
-    if sum(np.prod(each.dims, dtype=float) for each in model.graph.initializer) * 4 > MAX_BYTES:
+    if path.stat().st_size + sum(_side_bytes(each, path.parent) for each in _get_all_tensors(model)) > MAX_BYTES:
         raise too_large
     opset = next((each.version for each in model.opset_import if each.domain in STANDARD_DOMAINS), 0)
     if opset < FIRST_OPSET:
@@ -82,6 +85,13 @@ def _load(path: Path) -> onnx.ModelProto:
         raise ValueError(f"it has more than {MAX_NODES:,} nodes")
     onnx.load_external_data_for_model(model, str(path.parent))
     return inliner.inline_local_functions(model) if model.functions else model
+
+
+def _side_bytes(tensor: onnx.TensorProto, folder: Path) -> int:
+    """What onnx would read for it. That need not agree with its shape."""
+    if not uses_external_data(tensor) or not (side := folder / (place := ExternalDataInfo(tensor)).location).is_file():
+        return 0
+    return place.length if (place.length or 0) > 0 else max(side.stat().st_size - (place.offset or 0), 0)
 
 
 def _origin(path: Path, model: onnx.ModelProto) -> Origin:
@@ -106,9 +116,8 @@ def _node_count(model: onnx.ModelProto) -> int:
 
 
 def _stop_at(graph: onnx.GraphProto, names: Sequence[str]) -> None:
-    made, own = {name for node in graph.node for name in node.output}, {each.name: each for each in graph.output}
-    for name in set(names) - made:
-        raise ValueError(f"it has no tensor {name} for --outputs{did_you_mean(name, made)}")
+    """Nodes that these do not need are dropped, since ONNX Runtime would run them, whatever they cost."""
+    own = {each.name: each for each in graph.output}
     ends = [own.get(name) or helper.make_empty_tensor_value_info(name) for name in dict.fromkeys(names)]
     kept = onnx.GraphProto(node=needed_nodes(graph.node, names), output=ends)
     for field in ("node", "output"):

@@ -13,13 +13,22 @@ from onnx.reference import ReferenceEvaluator
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from hcompile.compiler.frontend.exported.calls import DTYPES, NO_RULE, Call, Unsupported, limit_elements, naming_op
-from hcompile.compiler.frontend.onnx.file import STANDARD_DOMAINS, needed_nodes
+from hcompile.compiler.frontend.exported.calls import (
+    DTYPES,
+    MISFITS,
+    NO_RULE,
+    Call,
+    Unsupported,
+    limit_elements,
+    naming_op,
+)
+from hcompile.compiler.frontend.onnx.file import MAX_BYTES, STANDARD_DOMAINS, needed_nodes
 from hcompile.compiler.frontend.onnx.nodes import Node, Operand
 from hcompile.compiler.frontend.onnx.rules import RULES
 from hcompile.errors import InputError
 
 MAX_CONSTANT = 2**26  # elements that one node may compute
+MAX_HELD = 2 * MAX_BYTES  # of all constants, as computed and as used
 CHOOSING = "it chooses among boxes, which is the decoder's work; {stop}"
 ROUNDED = "the model is quantized already; give the float model"
 REASONS = {
@@ -37,12 +46,20 @@ class Recorder(TorchDispatchMode):
         self.constants: dict[str, torch.Tensor] = {}
         self.names: dict[torch.Tensor, str] = {}
         self.label = self.op_type = ""
+        self.held = 0
+
+    def hold(self, size: int) -> None:
+        """Counts a constant's bytes. Each is within its own limit, but a small file can compute or copy many."""
+        self.held += size
+        if self.held > MAX_HELD:
+            raise Unsupported(f"the model's constants come to more than {MAX_HELD >> 20:,} MiB")
 
     def name_of(self, tensor: torch.Tensor) -> str:
         if tensor not in self.names:
             self.names[tensor] = name = f"{self.label}:{len(self.names)}"
             if not tensor.is_meta:
                 self.constants[name] = tensor
+                self.hold(tensor.nbytes)
         return self.names[tensor]
 
     def __torch_dispatch__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -52,6 +69,7 @@ class Recorder(TorchDispatchMode):
         arguments = {name: self._encoded(each) for name, each in given.items()}
         args, kwargs = tree_map_only(torch.Tensor, lambda x: x.to("meta"), (args, kwargs or {}))
         result = function(*args, **kwargs)
+        limit_elements(*(each.numel() for each in tree_leaves(result)))
         results: list[str | None] = [self.name_of(each) for each in tree_leaves(result)]
         self.calls.append(Call(str(function), arguments, results, self.label, f"an ONNX {self.op_type}"))
         return result
@@ -92,12 +110,15 @@ def _run(
         label = proto.name or f"{proto.op_type}_{counts[proto.op_type]}"
         recorder.label, recorder.op_type = label, proto.op_type
         with naming_op(proto.op_type, label):
+            if unknown := [name for name in proto.input if name not in values]:
+                raise Unsupported(f"it reads {unknown[0]}, which is no input, weight or supported result before it")
             node = Node(proto, [values[name] for name in proto.input], opset)
             if proto.op_type == "If":
                 branch = node.get("then_branch" if node.number("condition", None, 0) else "else_branch")
                 results = _run(branch, values, [each.name for each in branch.output], opset, recorder)
             else:
                 results = list(_apply(node))
+                recorder.hold(sum(each.nbytes for each in results if isinstance(each, np.ndarray)))
         values |= {name: each for name, each in zip(proto.output, results, strict=False) if name}
     if missing := [name for name in outputs if name not in values]:
         raise InputError(f"cannot compile {missing[0]}, which is only a by-product of its op")
@@ -118,10 +139,23 @@ def _apply(node: Node) -> Sequence[Operand]:
     if kind not in RULES:
         stop = "name the tensors before it with --outputs"
         raise Unsupported(REASONS.get(kind, f"{NO_RULE}. If it is part of decoding, {stop}").format(stop=stop))
-    result = RULES[kind](node)
+    try:
+        result = RULES[kind](node)
+    except MISFITS:
+        _check_schema(node)
+        raise
     results = [result] if isinstance(result, torch.Tensor) else result
-    limit_elements(*(each.numel() for each in results))
     return [each if each.is_meta else each.numpy() for each in results]
+
+
+def _check_schema(node: Node) -> None:
+    """ONNX's checker names a missing input or a wrong attribute better than the rule that it broke."""
+    context = onnx.checker.C.CheckerContext()
+    context.ir_version, context.opset_imports = onnx.IR_VERSION, dict.fromkeys(STANDARD_DOMAINS, node.opset)
+    try:
+        onnx.checker.check_node(node.proto, context)
+    except onnx.checker.ValidationError as error:
+        raise Unsupported(str(error)) from error
 
 
 def _folded(node: Node) -> Sequence[np.ndarray]:

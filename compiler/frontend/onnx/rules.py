@@ -21,7 +21,7 @@ Rule = Callable[[Node], torch.Tensor | Sequence[torch.Tensor]]
 PLAIN: dict[str, Callable[..., torch.Tensor]] = {
     **{name: getattr(torch, name.lower()) for name in ("Abs", "Neg", "Sign", "Reciprocal", "Sqrt", "Exp", "Log")},
     **{name: getattr(torch, name.lower()) for name in ("Erf", "Tanh", "Sin", "Cos", "Atan", "Floor", "Ceil", "Round")},
-    **{name: getattr(torch, name.lower()) for name in ("Add", "Sub", "Mul", "Div", "Pow", "MatMul", "Where")},
+    **{name: getattr(torch, name.lower()) for name in ("Add", "Sub", "Mul", "Pow", "MatMul", "Where")},
     **{name: getattr(torch, name.lower()) for name in ("Relu", "Sigmoid")},
     **{name: getattr(F, name.lower()) for name in ("HardSwish", "Softplus", "Mish")},
     "Greater": torch.gt,
@@ -30,7 +30,6 @@ PLAIN: dict[str, Callable[..., torch.Tensor]] = {
     "LessOrEqual": torch.le,
     "Softsign": lambda x: x / (1 + x.abs()),
     "Identity": lambda x: x,
-    "CastLike": lambda x, _: x,
     "Dropout": lambda x, *_: x,
     "PRelu": lambda x, slope: x * slope + x.relu() * (1 - slope),
     "Sum": lambda *terms: reduce(operator.add, terms),
@@ -53,14 +52,20 @@ REDUCTIONS: dict[str, Callable[..., torch.Tensor]] = {
 def _reduce(function: Callable[..., torch.Tensor], node: Node) -> torch.Tensor:
     axes = node.get("axes", position=1)
     if not axes and node.get("noop_with_empty_axes"):
-        return node.x
+        return function(node.x[..., None], [-1], False)  # a norm still takes the size, and a sum of squares the square
     return function(node.x, axes or list(range(node.x.ndim)), bool(node.get("keepdims", 1)))
 
 
-def _cast(node: Node) -> torch.Tensor:
-    if helper.tensor_dtype_to_np_dtype(node.get("to")).kind in "iub":
+def _cast(node: Node, is_float: bool) -> torch.Tensor:
+    if not is_float:
         raise Unsupported("it turns features into integers")
     return node.x.float()
+
+
+def _divide(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    if not a.is_floating_point():
+        raise Unsupported("it divides integers, which rounds down; cast the input to float first")
+    return a / b
 
 
 def _clip(node: Node) -> torch.Tensor:
@@ -120,15 +125,17 @@ def _unsqueeze(node: Node) -> torch.Tensor:
 def _slice(node: Node) -> torch.Tensor:
     x, starts, ends = node.x, node.get("starts", position=1), node.get("ends", position=2)
     axes, steps = node.get("axes", range(len(starts)), 3), node.get("steps", [1] * len(starts), 4)
-    for axis, *bounds in zip(axes, starts, ends, steps, strict=True):
-        kept = range(x.shape[axis])[slice(*bounds)]
+    for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
+        kept = range(x.shape[axis])[max(start, -x.shape[axis]) : end : step]  # backwards too, a start is clamped to 0
         x = x.index_select(axis, torch.tensor(kept, dtype=torch.long))
     return x
 
 
 def _split(node: Node) -> Sequence[torch.Tensor]:
-    axis = node.get("axis", 0)
-    return node.x.split(node.get("split", -(-node.x.shape[axis] // len(node.proto.output)), 1), axis)
+    axis, count = node.get("axis", 0), len(node.proto.output)
+    if node.get("num_outputs", count) != count:  # ONNX Runtime would abort
+        raise Unsupported(f"it has {count} outputs, but its num_outputs is {node.get('num_outputs')}")
+    return node.x.split(node.get("split", -(-node.x.shape[axis] // count), 1), axis)
 
 
 def _gather(node: Node) -> torch.Tensor:
@@ -167,7 +174,8 @@ def _plain(function: Callable[..., torch.Tensor], node: Node) -> Any:
 RULES: dict[str, Rule] = {
     **{name: partial(_plain, function) for name, function in PLAIN.items()},
     **{name: partial(_reduce, function) for name, function in REDUCTIONS.items()},
-    "Cast": _cast,
+    "Cast": lambda node: _cast(node, helper.tensor_dtype_to_np_dtype(node.get("to")).kind not in "iub"),
+    "CastLike": lambda node: _cast(node, node.tensor(1).is_floating_point()),
     "Clip": _clip,
     "LeakyRelu": lambda node: F.leaky_relu(node.x, node.get("alpha", 0.01)),
     "Elu": lambda node: F.elu(node.x, node.get("alpha", 1.0)),
@@ -178,6 +186,7 @@ RULES: dict[str, Rule] = {
     "HardSigmoid": lambda node: (node.x * node.get("alpha", 0.2) + node.get("beta", 0.5)).clamp(0, 1),
     "Softmax": partial(_softmax, torch.softmax),
     "LogSoftmax": partial(_softmax, torch.log_softmax),
+    "Div": partial(_plain, _divide),
     "Gemm": _gemm,
     "Einsum": lambda node: torch.einsum(node.get("equation"), *node.tensors),
     "Conv": spatial.conv,

@@ -125,12 +125,19 @@ def _interpolated(node: Node, sizes: np.ndarray, scales: np.ndarray, mapping: st
     mode = "bicubic" if node.get("mode") == "cubic" else "bilinear"
     if mode == "bicubic" and (node.get("cubic_coeff_a", -0.75) != -0.75 or node.get("exclude_outside")):
         raise Unsupported("its cubic kernel is not torch's")
+    is_whole = np.allclose(np.array(node.x.shape) * scales, sizes, rtol=1e-6)
+    if mapping == "pytorch_half_pixel" and 1 in sizes[scales != 1]:
+        raise Unsupported("it shrinks a side to 1 by pytorch_half_pixel, which is unsupported")
+    keeps_a_side = ((sizes == node.x.shape) & (scales != 1)).any()  # which torch would copy
+    if not is_whole and (mapping == "asymmetric" or keeps_a_side):
+        raise Unsupported("its scales give no whole size, which is unsupported here; export it with sizes")
     if mapping == "asymmetric":  # the same as aligning the corners of maps with one more row and column
         y = F.interpolate(F.pad(x, (0, 1, 0, 1), "replicate"), (rows + 1, columns + 1), None, mode, True)[..., :-1, :-1]
-    elif mapping == "align_corners" or (mapping.endswith("half_pixel") and not node.get("scales", position=2)):
+    elif mapping == "align_corners" or (mapping.endswith("half_pixel") and is_whole):
         y = F.interpolate(x, (rows, columns), None, mode, mapping == "align_corners")
     elif mapping.endswith("half_pixel"):
-        y = F.interpolate(x, None, scales[order[2:]].tolist(), mode, False)
+        enough = np.maximum(scales, (sizes + 1e-9) / node.x.shape)  # torch finds the size in float64, and rounds down
+        y = F.interpolate(x, None, enough[order[2:]].tolist(), mode, False)
     else:
         raise Unsupported(f"the coordinate transformation {mapping} is unsupported")
     return y.permute(np.argsort(order).tolist())
@@ -146,6 +153,8 @@ def _window(node: Node, kernel: Sequence[int]) -> ir.Window:
         sides = np.array(node.x.shape[2:])
         reach = (-(-sides // stride) - 1) * stride + (np.array(kernel) - 1) * dilation + 1
         before, after = _halves((reach - sides).clip(0), mode == "SAME_UPPER")
+    elif mode == "VALID":
+        before = after = (0, 0)
     return ir.Window((kernel[0], kernel[1]), stride, dilation, before, after)
 
 
