@@ -10,8 +10,10 @@ from training_data import PAGE, measured_on, timed
 import hcompile
 from hcompile.compiler.frontend.checkpoint import read_checkpoint
 from hcompile.heads.loading import load_head
+from hcompile.heads.models import DEFAULT_HEAD, LAYOUTS
 from hcompile.settings import Given
 from hcompile.train import caching
+from hcompile.train.blocks import default_blocks
 from hcompile.train.evaluation import evaluate, mean_precision
 from hcompile.train.examples import open_training_set
 from hcompile.verify.scoring import class_precisions
@@ -32,7 +34,11 @@ def cached(arguments, name, split):
     folder, views = arguments.features / "training" / name.lower() / split, caching.default_views(IMAGES[name])
     if not (folder / "cache.json").exists():
         folder.parent.mkdir(parents=True, exist_ok=True)
-        options = {"grid": GRID, "blocks": caching.default_blocks(DEPTH), "views": views if split == "train" else 1}
+        options = {
+            "grid": GRID,
+            "blocks": default_blocks(LAYOUTS[DEFAULT_HEAD], DEPTH),
+            "views": views if split == "train" else 1,
+        }
         hcompile.extract_features(images, BACKBONE, folder, annotations=labels, progress=True, **options)
     return {"annotations": labels, "features": folder}
 

@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 from torch import nn
 
-from hcompile.errors import InputError, refuse_unused
+from hcompile.errors import InputError
 from hcompile.heads import mutual_attention, prototypes, pyramids, queries, readouts, windows
 from hcompile.heads.base import BuiltInHead, Layout
 from hcompile.heads.cofiber_family import Adaptive, CenterNet, CofiberHead
@@ -46,8 +46,6 @@ def settings_for(layout: Layout, settings: Settings) -> Settings:
     if settings.bands not in (None, layout.bands):
         raise InputError(f"this head has {layout.bands} bands, not {settings.bands}")
     module = module_of(layout)
-    if module.BOX_FORM != "logs" and settings.box_units != "pixels":
-        refuse_unused("box_units", f"the boxes of {layout.variant} are shares of the frame")
     activation = (settings.activation or module.ACTIVATION) if layout.hidden else None
     return msgspec.structs.replace(settings, activation=activation, box_form=module.BOX_FORM)
 

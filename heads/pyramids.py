@@ -14,7 +14,7 @@ from hcompile.compiler.detector import Band
 from hcompile.errors import InputError
 from hcompile.heads.base import BuiltInHead, Layout, Outputs
 from hcompile.heads.folding import Standardised, normalised
-from hcompile.heads.towers import Predictor, StemmedHead, Tower, last_layer, normed, pooled
+from hcompile.heads.towers import Predictor, StemmedHead, Tower, group_norm, last_layer, normed, pooled
 from hcompile.settings import Settings
 
 HAAR = [[1, 1, 1, 1], [1, -1, 1, -1], [1, 1, -1, -1], [1, -1, -1, 1]]  # of a 2 x 2 block: its mean, and three details
@@ -29,13 +29,13 @@ class SlimFcos(BuiltInHead):
     def __init__(self, layout: Layout, channels: int, classes: int, settings: Settings) -> None:
         super().__init__(layout, channels, classes, settings)
         self.entries = nn.ModuleList(self.make_entries(channels))
-        self.smooth = nn.ModuleList(normed(nn.Conv2d(self.width, self.width, 3, 1, 1, bias=False)) for _ in range(3))
-        self.coarser = nn.ModuleList(_halving(self.width, self.width) for _ in range(3, layout.bands))
+        self.smooth = nn.ModuleList(Tower(self.width, 1) for _ in self.entries)
+        self.coarser = nn.ModuleList(_halving(self.width, self.width) for _ in range(len(self.entries), layout.bands))
         self.predict = Predictor(self, self.width, self.DEPTH, 3)
 
     def make_entries(self, channels: int) -> list[nn.Module]:
-        convs = _doubling(channels, self.width), nn.Conv2d(channels, self.width, 1), _halving(channels, self.width)
-        return [normed(each) for each in convs]
+        width = self.width
+        return [_doubling(channels, width), normed(nn.Conv2d(channels, width, 1)), normed(_halving(channels, width))]
 
     @classmethod
     def bands(cls, layout: Layout, grid: ir.Grid) -> list[Band]:
@@ -46,9 +46,10 @@ class SlimFcos(BuiltInHead):
         return [Band(each, math.ceil(grid[0] / each), math.ceil(grid[1] / each)) for each in reductions]
 
     def forward(self, features: Tensor) -> Outputs:
-        bands = [smooth(entry(features)) for entry, smooth in zip(self.entries, self.smooth, strict=True)]
+        bands = [self.activate(entry(features)) for entry in self.entries]
+        bands = [smooth(band, self.activate) for smooth, band in zip(self.smooth, bands, strict=True)]
         for halve in self.coarser:
-            bands.append(halve(self.activate(bands[-1])))
+            bands.append(self.activate(halve(bands[-1])))
         return self.predict(bands, self.activate)
 
 
@@ -59,13 +60,8 @@ class BaselineFcos(SlimFcos):
     RATE, DEPTH = 0.1, 4
 
     def make_entries(self, channels: int) -> list[nn.Module]:
-        def resampled(conv: nn.Conv2d | nn.ConvTranspose2d) -> nn.Module:
-            return nn.Sequential(normed(conv), nn.GELU(), narrowing())
-
-        def narrowing() -> nn.Module:
-            return normed(nn.Conv2d(channels, self.width, 1, bias=False))
-
-        return [resampled(_doubling(channels, channels)), narrowing(), resampled(_halving(channels, channels))]
+        resamplers = [_doubling(channels, channels), nn.GELU()], [], [normed(_halving(channels, channels)), nn.GELU()]
+        return [nn.Sequential(*each, normed(nn.Conv2d(channels, self.width, 1))) for each in resamplers]
 
 
 class HookFcos(BuiltInHead):
@@ -136,8 +132,9 @@ def haar_step(x: Tensor) -> list[Tensor]:
     return [F.conv2d(x, each, stride=2, groups=x.shape[1]) for each in kernels]
 
 
-def _doubling(inputs: int, outputs: int) -> nn.ConvTranspose2d:
-    return nn.ConvTranspose2d(inputs, outputs, 2, 2)
+def _doubling(inputs: int, outputs: int) -> nn.Module:
+    """A 2 x 2 transposed convolution and a norm, written so that its weight has a row for each output."""
+    return nn.Sequential(nn.Conv2d(inputs, 4 * outputs, 1), nn.PixelShuffle(2), group_norm(outputs))
 
 
 def _halving(inputs: int, outputs: int) -> nn.Conv2d:

@@ -64,9 +64,12 @@ def pooled(x: Tensor, count: int) -> list[Tensor]:
     return [F.avg_pool2d(x, 2**band) if band else x for band in range(count)]
 
 
-def normed(conv: nn.Conv2d | nn.ConvTranspose2d) -> nn.Sequential:
-    groups = math.gcd(GROUPS, conv.out_channels, max(conv.out_channels // FEWEST_IN_GROUP, 1))
-    return nn.Sequential(conv, nn.GroupNorm(groups, conv.out_channels))
+def normed(conv: nn.Conv2d) -> nn.Sequential:
+    return nn.Sequential(conv, group_norm(conv.out_channels))
+
+
+def group_norm(width: int) -> nn.GroupNorm:
+    return nn.GroupNorm(math.gcd(GROUPS, width, max(width // FEWEST_IN_GROUP, 1)), width)
 
 
 def last_layer(inputs: int, outputs: int, bias: float, kernel: int = 1) -> nn.Conv2d:

@@ -2,8 +2,10 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -15,21 +17,21 @@ from hcompile.emission import emit
 from hcompile.errors import InputError, prefixed
 from hcompile.files import StrPath, write_json
 from hcompile.heads.base import Layout
-from hcompile.heads.models import count_parameters, decoder_for, settings_for
+from hcompile.heads.models import count_parameters, settings_for
 from hcompile.outputs import replacing_folder
 from hcompile.pipeline import compile_model
 from hcompile.runtime.decode import Decoder
 from hcompile.runtime.loader import load
 from hcompile.settings import Given, Settings
 from hcompile.targets.lava.activity import synaptic_operations
-from hcompile.targets.support import supported_graph
+from hcompile.targets.support import UnsupportedOp, supported_graph
 from hcompile.train.candidates import CustomHead, make_custom
 from hcompile.train.evaluation import evaluate, mean_precision
 from hcompile.train.examples import HELD_OUT, Examples, open_training_set, open_validation_set
 from hcompile.train.ranking import Entry, Ranking
 from hcompile.train.recipe import Recipe
 from hcompile.train.saving import save_head
-from hcompile.train.trainer import Trainer
+from hcompile.train.trainer import Trainer, new_head
 from hcompile.train.validation import hold_out
 from hcompile.verify.render import markdown_table
 from hcompile.verify.scoring import operating_point
@@ -45,6 +47,17 @@ class ArenaDataset:
     scored: Examples
     settings: Settings
     weight_bits: int | None
+
+
+class Run(NamedTuple):
+    """One head on one set."""
+
+    name: str
+    dataset: ArenaDataset
+    place: str  # within the output
+    head: Layout | nn.Module
+    settings: Settings
+    decoder: Decoder
 
 
 def open_dataset(
@@ -78,67 +91,69 @@ def rank(
     for dataset, place in zip(datasets, _folder_names([each.name for each in datasets]), strict=True):
         for (name, candidate), own_place in zip(candidates.items(), _folder_names(list(candidates)), strict=True):
             with prefixed(f"{name} on {dataset.name}"):
-                runs.append((name, dataset, f"{place}/{own_place}", *_prepare(candidate, dataset, recipe)))
+                runs.append(Run(name, dataset, f"{place}/{own_place}", *prepare(candidate, dataset, recipe)))
     with replacing_folder(folder, KIND) as draft:
         entries = []
-        for name, dataset, place, head, decoder in runs:
-            with prefixed(f"{name} on {dataset.name}"):
-                module = _train(name, head, decoder, dataset, recipe, draft / place, progress)
-                entries.append(_measure(name, module, decoder, dataset, draft, place))
+        for run in runs:
+            with prefixed(f"{run.name} on {run.dataset.name}"):
+                entries.append(_measure(run, _train(run, recipe, draft / run.place, progress), draft / run.place))
         ranking = Ranking(recipe=recipe, entries=entries)
         write_json(draft / "arena.json", ranking)
         (draft / "arena.md").write_text(markdown_table(ranking.table()) + "\n", "utf-8")
     return ranking
 
 
-def _prepare(
+def prepare(
     candidate: Layout | CustomHead, dataset: ArenaDataset, recipe: Recipe
-) -> tuple[Layout | nn.Module, Decoder]:
+) -> tuple[Layout | nn.Module, Settings, Decoder]:
     if isinstance(candidate, Layout):
-        return candidate, decoder_for(candidate, settings_for(candidate, dataset.settings))
+        settings = settings_for(candidate, dataset.settings)
+        return candidate, settings, new_head(candidate, dataset.training, settings, recipe)[1]
     if dataset.weight_bits:
         raise InputError("--weight-bits trains only the built-in heads for few bits; build your own of Brevitas layers")
     return make_custom(candidate, dataset.training, dataset.settings, recipe.seed)
 
 
-def _train(
-    name: str,
-    head: Layout | nn.Module,
-    decoder: Decoder,
-    dataset: ArenaDataset,
-    recipe: Recipe,
-    folder: Path,
-    progress: bool,
-) -> nn.Module:
-    settings = settings_for(head, dataset.settings) if isinstance(head, Layout) else dataset.settings
-    trainer = Trainer(*hold_out(dataset.training, recipe.seed), settings, recipe, progress=progress, label=name)
-    module = (
-        trainer.train(head, dataset.weight_bits) if isinstance(head, Layout) else trainer.train_module(head, decoder)
-    )
+def _train(run: Run, recipe: Recipe, folder: Path, progress: bool) -> nn.Module:
+    head, examples = run.head, run.dataset.training
+    trainer = Trainer(*hold_out(examples, recipe.seed), run.settings, recipe, progress=progress, label=run.name)
+    if isinstance(head, Layout):
+        head = trainer.train(head, run.dataset.weight_bits)
+    else:
+        trainer.train_module(head, run.decoder)
     folder.mkdir(parents=True)
-    save_head(folder / "model.pt", module, dataset.training, settings, trainer.record("arena", name))
-    return module
+    save_head(folder / "model.pt", head, examples, run.settings, trainer.record("arena", run.name))
+    return head
 
 
-def _measure(name: str, module: nn.Module, decoder: Decoder, dataset: ArenaDataset, draft: Path, place: str) -> Entry:
-    program, _ = compile_model(draft / place / "model.pt", {}, calib=_spread(dataset.training, CALIBRATION_IMAGES))
-    origin = msgspec.structs.replace(program.manifest.checkpoint, path="model.pt")  # beside it, wherever they move
-    emit(program.with_manifest(checkpoint=origin), TARGET, draft / place / TARGET)
-    with load(draft / place / TARGET) as compiled:
-        matches = evaluate(compiled, dataset.scored, decoder)
-    point, spiking = operating_point(matches), supported_graph("lava", program.graph)
+def _measure(run: Run, module: nn.Module, folder: Path) -> Entry:
+    scored, checkpoint = run.dataset.scored, folder / "model.pt"
+    matches = in_float = evaluate(module, scored, run.decoder)
+    figures: dict[str, Any]
+    try:
+        program, _ = compile_model(checkpoint, {}, calib=_spread(run.dataset.training, CALIBRATION_IMAGES))
+    except InputError as error:
+        figures = {"refusal": str(error).removeprefix(f"{checkpoint}: ")}
+    else:
+        origin = msgspec.structs.replace(program.manifest.checkpoint, path="model.pt")  # beside it, wherever they move
+        emit(program.with_manifest(checkpoint=origin), TARGET, folder / TARGET)
+        with load(folder / TARGET) as compiled:
+            matches = evaluate(compiled, scored, run.decoder)
+        figures = {"bytes": weight_bytes(program.graph), "integer_mAP": mean_precision(matches)}
+        with suppress(UnsupportedOp):
+            spiking = supported_graph("lava", program.graph)
+            figures["synaptic_operations"] = synaptic_operations(spiking, _spread(scored, COSTED_IMAGES))
+    point = operating_point(matches)
     return Entry(
-        head=name,
-        set=dataset.name,
-        folder=place,
-        images=len(dataset.scored),
+        head=run.name,
+        set=run.dataset.name,
+        folder=run.place,
+        images=len(scored),
         parameters=count_parameters(module),
-        bytes=weight_bytes(program.graph),
         precision=point.precision,
         recall=point.recall,
-        float_mAP=mean_precision(evaluate(module, dataset.scored, decoder)),
-        integer_mAP=mean_precision(matches),
-        synaptic_operations=synaptic_operations(spiking, _spread(dataset.scored, COSTED_IMAGES)),
+        float_mAP=mean_precision(in_float),
+        **figures,
     )
 
 

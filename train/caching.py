@@ -10,17 +10,11 @@ from hcompile.data.cache import INDEX, check_cache_output, resumed
 from hcompile.data.extraction import fill_cache, index_for
 from hcompile.data.features import Features, open_features
 from hcompile.errors import InputError, writing
-from hcompile.provenance import LAST
 from hcompile.terminal import say
 from hcompile.train.examples import Examples
 
 FOLDER = "hcompile_cache"
 WANTED_VIEWS, MOST_VIEWS = 1800, 8  # of all the images, and of one
-
-
-def default_blocks(depth: int) -> list[int]:
-    """A middle block knows where an object ends, and the last knows what it is."""
-    return [depth // 2 - 1, LAST] if depth > 1 else [LAST]
 
 
 def default_views(images: int) -> int:

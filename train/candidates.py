@@ -9,21 +9,27 @@ import msgspec
 import torch
 from torch import nn
 
+from hcompile.compiler.detector import Band, NotAHead
+from hcompile.compiler.frontend.exported.outputs import IN_ORDER
 from hcompile.compiler.frontend.head import read_head
+from hcompile.compiler.frontend.tracing import trace
 from hcompile.errors import InputError
-from hcompile.heads.base import Layout
-from hcompile.heads.models import find_layout
-from hcompile.runtime.decode import Decoder
+from hcompile.heads.base import BuiltInHead, Layout
+from hcompile.heads.models import LAYOUTS, find_layout
+from hcompile.runtime.decode import FRAME_LOGITS, Decoder
 from hcompile.settings import Settings
+from hcompile.terminal import complain
 from hcompile.train.examples import Examples
 from hcompile.train.trainer import seeded
 
+ALL = "all"
 CustomHead = nn.Module | Callable[[int, int], nn.Module]  # a module, or what makes one for so many channels and classes
 
 
 def find_candidates(
     heads: Sequence[str | CustomHead] | Mapping[str, str | CustomHead],
-) -> dict[str, Layout | CustomHead]:
+) -> tuple[dict[str, Layout | CustomHead], list[str]]:
+    """With the names of those that only the word `all` brought in."""
     if not isinstance(heads, Mapping):
         listed = heads.split(",") if isinstance(heads, str) else heads
         names = [x.strip() if isinstance(x, str) else getattr(x, "__name__", type(x).__name__) for x in listed]
@@ -32,7 +38,9 @@ def find_candidates(
         heads = dict(zip(names, listed, strict=True))
     if not heads:
         raise InputError("there are no heads to rank")
-    return {name: _find(head) for name, head in heads.items()}
+    named = {name: _find(head) for name, head in heads.items() if not (isinstance(head, str) and head.strip() == ALL)}
+    rest = {name: layout for name, layout in LAYOUTS.items() if name not in named and len(named) < len(heads)}
+    return {**rest, **named}, list(rest)
 
 
 def _find(given: str | CustomHead) -> Layout | CustomHead:
@@ -50,8 +58,10 @@ def _find(given: str | CustomHead) -> Layout | CustomHead:
     return maker
 
 
-def make_custom(own: CustomHead, examples: Examples, settings: Settings, seed: int) -> tuple[nn.Module, Decoder]:
-    """A fresh module. It is traced now, so that one which would not compile is refused before any training."""
+def make_custom(
+    own: CustomHead, examples: Examples, settings: Settings, seed: int
+) -> tuple[nn.Module, Settings, Decoder]:
+    """A fresh module, which is checked now, before any training."""
     classes = len(examples.category_ids)
     try:
         with seeded(seed):
@@ -60,15 +70,33 @@ def make_custom(own: CustomHead, examples: Examples, settings: Settings, seed: i
         raise InputError(f"it must take the numbers of channels and classes: {error}") from error
     if not (isinstance(module, nn.Module) and any(each.requires_grad for each in module.parameters())):
         raise InputError("it is not an nn.Module with parameters to train")
-    head = read_head(module, {"outputs": "0,1,2", "box_form": "logs"})
-    _, detector, _ = head.on_grid(settings.grid, examples.channels)
-    if detector.class_count != classes:
-        raise InputError(f"it has {detector.class_count} classes, and {examples.features.label} has {classes}")
-    image = examples.image(0).contiguous()
+    if (box_form := getattr(module, "BOX_FORM", "logs")) not in ("logs", FRAME_LOGITS):
+        raise InputError(f"its BOX_FORM must be logs or {FRAME_LOGITS}, not {box_form!r}")
+    settings = msgspec.structs.replace(settings, box_form=box_form)
+    trace(module, (examples.channels, *examples.features.grid))  # its checkpoint will need that
     with torch.no_grad():
-        outputs = module.cpu().eval()(image)
-    decoder = Decoder(msgspec.structs.asdict(settings), detector.bands)
-    shapes = [(1, len(decoder.centres), *width) for width in ((classes,), (4,), ())]
-    if not isinstance(outputs, tuple | list) or [getattr(each, "shape", None) for each in outputs] != shapes:
+        outputs = module.cpu().eval()(examples.image(0).contiguous())
+    found = [tuple(getattr(each, "shape", ())) for each in outputs] if isinstance(outputs, tuple | list) else []
+    if not (found and len(found[0]) == 3 and found[1:] == [(*found[0][:2], 4), found[0][:2]]):
         raise InputError("it must return class logits [N, L, K], box logs [N, L, 4] and centerness logits [N, L]")
-    return module, decoder
+    if found[0][2] != classes:
+        raise InputError(f"it has {found[0][2]} classes, and {examples.features.label} has {classes}")
+    bands = _bands(module, examples, settings, found[0][1])
+    return module, settings, Decoder(msgspec.structs.asdict(settings), bands)
+
+
+def _bands(module: nn.Module, examples: Examples, settings: Settings, locations: int) -> list[Band]:
+    """As the compiler finds them. A module that it refuses can still be ranked, if its locations leave no doubt."""
+    grid = examples.features.grid
+    try:
+        head = read_head(module, {"outputs": IN_ORDER, "box_form": settings.box_form})
+        return head.on_grid(grid, examples.channels).detector.bands
+    except NotAHead:
+        raise
+    except InputError as error:
+        pyramids = (BuiltInHead.bands(Layout(count), grid) for count in range(1, min(grid).bit_length() + 1))
+        fitting = (each for each in pyramids if sum(band.rows * band.columns for band in each) == locations)
+        if not (bands := [Band(1, 1, locations)] if settings.box_form == FRAME_LOGITS else next(fitting, None)):
+            raise
+        complain(f"{error}; it will be ranked in float alone")
+        return bands

@@ -18,7 +18,7 @@ from hcompile.train.batches import StepLosses
 from hcompile.train.recipe import GRADIENT_LIMIT, Recipe, learning_rate
 
 FORMAT_VERSION = 2
-SAVE_SECONDS = 5
+SAVE_SECONDS, SAVE_BYTES = 5, 20_000_000  # a larger state is saved as much less often
 AVERAGED_SHARE = 0.05  # of the steps: how far back the moving average of the weights reaches
 VALIDATIONS, LEAST_STEPS_BETWEEN = 10, 50
 WIDE_RATE = 0.25  # of the aligned recipe's learning rate: a step on each of so many weights adds up
@@ -39,7 +39,7 @@ class ResumeCheckpoint:
     """The state of each phase of one run. Without a path, nothing is kept."""
 
     def __init__(self, path: Path | None = None) -> None:
-        self.path, self.saved_at = path, time.monotonic()
+        self.path, self.saved_at, self.size = path, time.monotonic(), 0
         self.phases: dict[str, Any] = {}
         if path and path.exists():
             content = load_safely(path, "resume checkpoint")
@@ -56,7 +56,7 @@ class ResumeCheckpoint:
         return History(self.phases[phase]["losses"].tolist(), self.phases[phase]["maps"])
 
     def is_due(self) -> bool:
-        return time.monotonic() - self.saved_at >= SAVE_SECONDS
+        return time.monotonic() - self.saved_at >= SAVE_SECONDS * max(self.size / SAVE_BYTES, 1)
 
     def save(self, phase: str, parts: dict[str, Any], history: History) -> None:
         if self.path:
@@ -64,6 +64,7 @@ class ResumeCheckpoint:
             self.phases[phase] |= {"losses": torch.tensor(history.losses), "maps": history.maps}
             with replacing_file(self.path) as draft:
                 torch.save({"format_version": FORMAT_VERSION, "phases": self.phases}, draft)
+            self.size = self.path.stat().st_size
         self.saved_at = time.monotonic()
 
 

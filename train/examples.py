@@ -159,7 +159,7 @@ def open_training_set(
     given.refuse(["channels", "outputs"], "it is for reading someone else's head")
     given.refuse([*NETWORK_ONLY, "with_backbone"], "it is for compiling")
     if given.get("box_form", "logs") != "logs":
-        raise InputError("the heads that are made here give logs of distances, so box_form cannot be another")
+        raise InputError("a head that is made here gives logs of distances unless it has queries; leave out box_form")
     default_grid = GRID if features is None else None
     needs = Requirements(given.get("letterbox"), given.get("grid"), backbone, default_grid, blocks=blocks)
     examples = open_examples(annotations, features, needs, limit, categories, True, images, reader)

@@ -2,22 +2,24 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
 import torch
 from torch import nn
 
+from hcompile.compiler.frontend.checkpoint import MAX_VALUES
 from hcompile.errors import InputError
 from hcompile.heads.base import BuiltInHead, Layout
 from hcompile.heads.cofiber_family import CofiberHead
-from hcompile.heads.models import LAYOUTS, decoder_for, make_head, module_of
-from hcompile.runtime.decode import Decoder
+from hcompile.heads.models import LAYOUTS, count_parameters, decoder_for, make_head, module_of
+from hcompile.runtime.decode import FRAME_LOGITS, Decoder
 from hcompile.settings import Settings
 from hcompile.terminal import progress_bar
 from hcompile.train.alignment import Aligned
 from hcompile.train.batches import SampledLocations, StepLosses, whole_images
+from hcompile.train.blocks import with_blocks_of
 from hcompile.train.descent import History, ResumeCheckpoint, descend
 from hcompile.train.evaluation import evaluate, mean_precision
 from hcompile.train.examples import Examples
@@ -60,10 +62,11 @@ def check_recipe(recipe: Recipe, name: str, head: object) -> None:
 
 
 def new_head(layout: Layout, examples: Examples, settings: Settings, recipe: Recipe) -> tuple[Any, Decoder]:
-    record = examples.features.record
-    layout = replace(layout, blocks=len(record.blocks)) if record else layout
+    layout = with_blocks_of(layout, examples.features)
     with seeded(recipe.seed):
         head = make_head(layout, examples.channels, len(examples.category_ids), settings)
+    if (count := count_parameters(head)) > MAX_VALUES:
+        raise InputError(f"the head would have {count:,} parameters here, and a checkpoint holds {MAX_VALUES:,}")
     return head.to(recipe.device), decoder_for(layout, settings)
 
 
@@ -124,6 +127,7 @@ class Trainer:
     def losses_for(self, head: nn.Module, decoder: Decoder) -> StepLosses:
         views, ids = self.examples.with_views(), self.examples.category_ids
         own = head.LOSS if isinstance(head, BuiltInHead) else None
+        own = "set matching" if decoder.settings["box_form"] == FRAME_LOGITS else own
         objective = OBJECTIVES[own or ("aligned" if self.recipe.name == "aligned" else "fcos")](ids, decoder)
         if self.recipe.batch:
             return whole_images(views, objective, self.recipe)

@@ -1,7 +1,7 @@
 """From labelled images, or their features, to a trained checkpoint."""
 
 import glob
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,11 +12,13 @@ from hcompile.data.features import FeaturesLike
 from hcompile.data.sources import FeatureReader
 from hcompile.errors import InputError, refuse_unused
 from hcompile.files import StrPath
+from hcompile.heads.base import Layout
 from hcompile.heads.loading import load_head
-from hcompile.heads.models import DEFAULT_HEAD, count_parameters, find_layout, settings_for
-from hcompile.provenance import Provenance
+from hcompile.heads.models import DEFAULT_HEAD, count_parameters, find_layout, module_of, settings_for
+from hcompile.provenance import Provenance, format_blocks
 from hcompile.terminal import complain, say
 from hcompile.train import caching, saving
+from hcompile.train.blocks import blocks_read, blocks_to_make
 from hcompile.train.descent import ResumeCheckpoint
 from hcompile.train.examples import Examples, open_training_set, open_validation_set
 from hcompile.train.plots import plot_history
@@ -72,6 +74,8 @@ def train_head(
         raise InputError(f"training would replace {start}, which it starts from; choose another -o")
     if not layout.hidden:
         given.refuse(["activation"], f"{head} has no hidden layer")
+    if module_of(layout).BOX_FORM != "logs":
+        given.refuse(["box_form", "box_units"], f"the boxes of {head} are shares of the frame")
     if not val_annotations:
         _refuse("it needs --val-annotations", val_features=val_features, val_images=val_images)
     if features is not None:
@@ -88,7 +92,7 @@ def train_head(
         _refuse("the head to start from has its own", blocks=blocks)
         stacked = None
     elif features is None:
-        stacked = stacked or caching.default_blocks(reader.given.depth)
+        stacked = blocks_to_make(layout, reader.given, stacked)
     examples, settings = open_training_set(
         annotations, features, given, limit, backbone=inherited.backbone, images=images, reader=reader, blocks=stacked
     )
@@ -110,7 +114,7 @@ def train_head(
     run = learned.digest(*choices, validation.digest())
     resume = ResumeCheckpoint(path.with_name(f"{path.name}.{run}.resume"))
     if progress:
-        say(_plan(learned, validation), *[f"Resuming from {resume.path}"] * bool(resume.phases))
+        say(*_plan(layout, learned, validation), *[f"Resuming from {resume.path}"] * bool(resume.phases))
     trainer = Trainer(learned, validation, settings, recipe, resume, progress, aloud=progress)
     module = trainer.train(layout, weight_bits, source)
 
@@ -132,7 +136,9 @@ def _refuse(reason: str, **options: object) -> None:
             refuse_unused(name, reason)
 
 
-def _plan(learned: Examples, validation: Examples) -> str:
-    views = len(learned.with_views())
+def _plan(layout: Layout, learned: Examples, validation: Examples) -> Iterator[str]:
+    views, record = len(learned.with_views()), learned.features.record
     training = f"Training on {len(learned):,} images" + f" in {views:,} views" * (views > len(learned))
-    return training + (f", and validating on {len(validation):,} others" if validation else ", too few to validate on")
+    yield training + (f", and validating on {len(validation):,} others" if validation else ", too few to validate on")
+    if record and (read := blocks_read(layout, record.blocks)) != record.blocks:
+        yield f"Of the blocks {format_blocks(record.blocks)}, this head reads {format_blocks(read)}"

@@ -7,6 +7,7 @@ import numpy as np
 from hcompile.compiler import ir
 from hcompile.compiler.ir.interpreter import Images
 from hcompile.targets.lava.building import build_network
+from hcompile.targets.lava.bundle.dynamics import relays_of
 from hcompile.targets.lava.bundle.network import Network
 from hcompile.targets.lava.bundle.wiring import blocks_into
 from hcompile.targets.lava.playback import play
@@ -39,17 +40,22 @@ class Activity:
 
 def measure(network: Network, features: Images) -> Activity:
     count, steps = len(features), network.strips.steps
-    fired = {layer: np.zeros(layer.shape, np.int32) for layer in network.layers}
+    relays = relays_of(network)
+    fired = {layer: np.zeros(layer.shape, np.int32) for layer in network.layers if layer not in relays}
     duration = count * steps + max(layer.latency for layer in network.layers)
     for step, spikes in zip(range(duration), play(network, (features[k] for k in range(count))), strict=False):
         for layer, counts in fired.items():
             if 0 <= step - layer.latency < count * steps:
                 counts += spikes[layer] != 0
+    sent = {layer: int(counts.sum(dtype=np.int64)) / count for layer, counts in fired.items()}
     operations = {True: 0, False: 0}
-    for block in (block for layer in network.layers for block in blocks_into(layer)):
+    blocks = [block for layer in fired for block in blocks_into(layer)]
+    for relay, source in relays.items():  # most layers of a deep network. Each spike that one hears is one operation
+        fired[relay], sent[relay] = fired[source], sent[source]
+        operations[source.one_bit] += round(sent[source] * count)
+    for block in blocks:
         wires, cells, channels = (np.bincount(each.indices, minlength=each.shape[1]) for each in block.factors)
         operations[block.source.one_bit] += int(wires @ np.einsum("wlc,c->wl", fired[block.source], channels) @ cells)
-    sent = {layer: int(counts.sum(dtype=np.int64)) / count for layer, counts in fired.items()}
     updates = steps * sum(layer.size for layer in network.layers if layer.drives)
     return Activity(
         images=count,
@@ -63,5 +69,5 @@ def measure(network: Network, features: Images) -> Activity:
 
 
 def synaptic_operations(graph: ir.Graph, features: Images) -> float:
-    """Effective operations an image of the graph's default network."""
-    return measure(build_network(graph), features).synaptic_operations
+    """Effective operations an image, of the network that takes a row of the grid in each time step."""
+    return measure(build_network(graph, steps=graph.input.grid[0]), features).synaptic_operations

@@ -8,7 +8,7 @@ from hcompile.terminal import say
 from hcompile.train.recipe import OPTIONS, RECIPES, Recipe
 from hcompile.verify.tables import percentage
 
-HEADS_HELP = "dilated, prototype, cofiber_linear, linear, box32, dim20 (or any dimN), scale5, adaptive or centernet"
+HEADS_HELP = "dilated, prototype, linear, box32, dim20 (or any dimN), slim_fcos or another built-in head"
 
 
 def add_examples(parser: Parser, **each: Any) -> None:
@@ -38,7 +38,9 @@ def add_options(parser: Parser) -> None:
     add_examples(parser)
     parser.option("--backbone", "NAME", "makes and caches the features, if none are given: a model's name or folder")
     parser.option("--images", "FOLDER", "the images (default: where the labels say)")
-    add_blocks_and_views(parser, "the middle one and the last", "from 8 for few images to 1 for many")
+    add_blocks_and_views(
+        parser, "the head's own, or the middle one and the last", "from 8 for few images to 1 for many"
+    )
     parser.option("--cache", "DIR", "where to keep the features that are made (default: hcompile_cache)")
     parser.option("--val-annotations", "FILE", "the labels that choose the best weights (default: a tenth held out)")
     parser.option("--val-features", "DATA", "their features (default: made from their images)")

@@ -23,7 +23,7 @@ class Neurons:
 
     def __init__(self, network: Network) -> None:
         driven = [layer for layer in network.layers if layer.drives]
-        self.relays = {layer: layer.drives[0].synapses[0].source for layer in driven if _is_relay(layer)}
+        self.relays = relays_of(network)
         self.dendrites = {layer: list(map(Dendrite, layer.drives)) for layer in driven if layer not in self.relays}
         self.silence = silence(self.dendrites)
         self.flags, self.steps = [port.flag for port in network.inputs if port.flag], network.strips.steps
@@ -50,6 +50,11 @@ class Neurons:
                 sent = sent * sent
             spikes[layer] = sent if layer.kind == "gate" else sent.astype(np.int32, copy=False)
         return spikes
+
+
+def relays_of(network: Network) -> dict[Layer, Layer]:
+    """The layers that only repeat another, a step later."""
+    return {each: each.drives[0].synapses[0].source for each in network.layers if each.drives and _is_relay(each)}
 
 
 def _is_relay(layer: Layer) -> bool:
