@@ -40,7 +40,7 @@ class Activity:
 
 def measure(network: Network, features: Images) -> Activity:
     count, steps = len(features), network.strips.steps
-    relays = relays_of(network)
+    relays = {relay: source for relay, source in relays_of(network).items() if relay.latency == source.latency + 1}
     fired = {layer: np.zeros(layer.shape, np.int32) for layer in network.layers if layer not in relays}
     duration = count * steps + max(layer.latency for layer in network.layers)
     for step, spikes in zip(range(duration), play(network, (features[k] for k in range(count))), strict=False):

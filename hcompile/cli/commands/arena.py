@@ -10,9 +10,7 @@ from hcompile.terminal import format_table, say
 def add_options(parser: Parser) -> None:
     each = {"action": "append"}
     parser.epilog = "For several sets, repeat each option that names data, in the same order."
-    parser.option(
-        "--head", "LIST", f"{HEADS_HELP}; all; or FILE.py:CLASS, your own (default: the 12 small heads)", **each
-    )
+    parser.option("--head", "LIST", f"{HEADS_HELP}; all; or your FILE.py:CLASS (default: the small heads)", **each)
     parser.option("--output", "DIR", "the folder for the table and the heads (default: arena)")
     add_examples(parser, **each)
     parser.option("--val-annotations", "FILE", "the labels to rank by (default: a fifth of the images)", **each)

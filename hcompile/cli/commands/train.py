@@ -38,9 +38,7 @@ def add_options(parser: Parser) -> None:
     add_examples(parser)
     parser.option("--backbone", "NAME", "makes and caches the features, if none are given: a model's name or folder")
     parser.option("--images", "FOLDER", "the images (default: where the labels say)")
-    add_blocks_and_views(
-        parser, "the head's own, or the middle one and the last", "from 8 for few images to 1 for many"
-    )
+    add_blocks_and_views(parser, "the head's own, or the middle and last", "from 8 for few images to 1 for many")
     parser.option("--cache", "DIR", "where to keep the features that are made (default: hcompile_cache)")
     parser.option("--val-annotations", "FILE", "the labels that choose the best weights (default: a tenth held out)")
     parser.option("--val-features", "DATA", "their features (default: made from their images)")
