@@ -12,7 +12,15 @@ from hcompile.settings import Settings
 
 ATTENTION_HEADS = 4
 EXPANSION = 4  # of the hidden layer in a feed-forward block
+QUIET = 0.25  # the gain of a layer that would otherwise change too much with each step of training
 MOST_WAVES = 8  # across the frame, in an encoded position
+
+
+class QuietLinear(nn.Linear):
+    """It starts by giving little, and learns slowly. Its gain compiles to nothing."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(x) * QUIET
 
 
 class TokenHead(StemmedHead):
@@ -23,8 +31,10 @@ class TokenHead(StemmedHead):
     def __init__(self, layout: Layout, channels: int, classes: int, settings: Settings, box_outputs: int = 4) -> None:
         super().__init__(layout, channels, classes, settings)
         self.first_norm, self.last_norm = nn.LayerNorm(self.width), nn.LayerNorm(self.width)
-        self.classify = quiet_linear(self.width, classes, logit(CLASS_PRIOR))
-        self.boxes, self.centerness = quiet_linear(self.width, box_outputs), quiet_linear(self.width, 1)
+        self.classify, self.centerness = nn.Linear(self.width, classes), QuietLinear(self.width, 1)
+        self.boxes = QuietLinear(self.width, box_outputs)
+        self.classify.weight.data *= QUIET
+        self.classify.bias.data.fill_(logit(CLASS_PRIOR))
 
     def patches(self, features: Tensor) -> Tensor:
         """[N, H, W, width]"""
@@ -46,40 +56,38 @@ class FeedForward(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
         self.norm, self.up = nn.LayerNorm(width), nn.Linear(width, EXPANSION * width)
-        self.down = quiet_linear(EXPANSION * width, width)
+        self.down = QuietLinear(EXPANSION * width, width)
 
     def forward(self, x: Tensor, activate: Activation) -> Tensor:
         return x + self.down(activate(self.up(self.norm(x))))
 
 
 class AttentionBlock(nn.Module):
-    """Attention and then a feed-forward block. Without a `memory`, the tokens attend to one another."""
+    """Attention and then a feed-forward block. By itself, it makes the tokens attend to one another."""
 
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.norm, self.out, self.feed_forward = nn.LayerNorm(width), quiet_linear(width, width), FeedForward(width)
-        self.query, self.key, self.value = (nn.Linear(width, width) for _ in range(3))
+        self.norm, self.query, self.key = nn.LayerNorm(width), QuietLinear(width, width), nn.Linear(width, width)
+        self.value, self.out, self.feed_forward = nn.Linear(width, width), QuietLinear(width, width), FeedForward(width)
 
-    def attend(self, x: Tensor, memory: Tensor | None = None, prior: Tensor | None = None) -> Tensor:
-        """`prior` is added to the scores, which are [heads, tokens, keys]."""
+    def split(self, x: Tensor, memory: Tensor | None = None) -> list[Tensor]:
+        """Queries, keys and values, as [N, heads, tokens, channels]."""
         x = self.norm(x)
         memory = x if memory is None else memory
         parts = self.query(x), self.key(memory), self.value(memory)
-        q, k, v = (each.unflatten(2, (ATTENTION_HEADS, -1)).transpose(1, 2) for each in parts)
-        return self.out(F.scaled_dot_product_attention(q, k, v, prior).transpose(1, 2).flatten(2))
+        return [each.unflatten(2, (ATTENTION_HEADS, -1)).transpose(1, 2) for each in parts]
 
-    def forward(
-        self, x: Tensor, activate: Activation, memory: Tensor | None = None, prior: Tensor | None = None
-    ) -> Tensor:
-        return self.feed_forward(x + self.attend(x, memory, prior), activate)
+    def finish(self, x: Tensor | int, mixed: Tensor, activate: Activation) -> Tensor:
+        """`mixed` is what attention made of the values."""
+        return self.feed_forward(x + self.out(mixed.transpose(1, 2).flatten(2)), activate)
+
+    def forward(self, x: Tensor, activate: Activation) -> Tensor:
+        queries, keys, values = self.split(x)
+        return self.finish(x, F.scaled_dot_product_attention(queries, keys, values), activate)
 
 
-def quiet_linear(inputs: int, outputs: int, bias: float = 0) -> nn.Linear:
-    """One that starts by giving little but `bias`."""
-    layer = nn.Linear(inputs, outputs)
-    layer.weight.data *= 0.2
-    layer.bias.data.fill_(bias)
-    return layer
+def normed_linear(inputs: int, outputs: int) -> nn.Sequential:
+    return nn.Sequential(nn.LayerNorm(inputs), nn.Linear(inputs, outputs))
 
 
 def cell_centres(rows: int, columns: int) -> Tensor:

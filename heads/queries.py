@@ -1,33 +1,41 @@
 """Heads with queries: a fixed number of tokens, each of which attends to the patches and gives one box."""
 
 import math
+from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from hcompile.compiler import ir
 from hcompile.compiler.detector import Band
 from hcompile.heads.base import CERTAIN, Layout, Outputs, logit
-from hcompile.heads.blocks import AttentionBlock, TokenHead, cell_centres, encoded, leads, quiet_linear
+from hcompile.heads.blocks import QUIET, AttentionBlock, TokenHead, cell_centres, encoded, leads, normed_linear
 from hcompile.runtime.decode import FRAME_LOGITS
 from hcompile.settings import Settings
 
 CORNERS = (-1, -1), (1, -1), (-1, 1), (1, 1)  # from a query's point, towards which each attention head first looks
-NEAREST_LOOK = 0.025  # of the frame: how far that is in the first block. It doubles with each further one
-FIRST_SIZE = 0.12  # of a box, as a share of the frame
-CENTRE_GAIN = 0.25  # a box's centre must move far less than the logit of its size does
+SPREAD = 0.04  # of the frame: how far away it looks, and how widely
+FIRST_SIZE = 0.08  # of a box, as a share of the frame
+CENTRE_GAIN = 0.4  # a box's centre must move less than the logit of its size does
 FADE = 0.5  # a query that makes a cut by less than this, in logits, counts in proportion
 
 
+class Patches(NamedTuple):
+    tokens: Tensor  # [N, patches, width]
+    places: Tensor  # [patches, 2], as the logits of shares of the frame
+    prior: Tensor  # [1, heads, queries, patches], which is added to attention's scores
+
+
 class QueryHead(TokenHead):
-    """Its queries' reference points are a square lattice. Each attends around its point, and puts its box near it."""
+    """Each query attends around its own point of a square lattice. Its box lies near the mean place that it looks at."""
 
     LOSS, BOX_FORM = "set matching", FRAME_LOGITS
     QUERIES, DEPTH = 100, 2
 
     def __init__(self, layout: Layout, channels: int, classes: int, settings: Settings) -> None:
         super().__init__(layout, channels, classes, settings)
-        self.queries = nn.Parameter(encoded(self.points(), self.width) / 4)
+        self.queries = nn.Parameter(encoded(self.points(), self.width) * QUIET)
         self.blocks = nn.ModuleList(AttentionBlock(self.width) for _ in range(self.DEPTH))
 
     @classmethod
@@ -37,22 +45,26 @@ class QueryHead(TokenHead):
     def points(self) -> Tensor:
         return cell_centres(*[math.isqrt(self.QUERIES)] * 2)
 
-    def prior(self, features: Tensor, depth: int) -> Tensor:
-        """[1, heads, queries, patches]: the log of a Gaussian around the place that each attention head looks at."""
-        spread = NEAREST_LOOK * 2**depth
-        places = (self.points() + spread * torch.tensor(CORNERS)[:, None]) / spread
-        patches = cell_centres(*features.shape[2:]) / spread
-        closeness = places @ patches.T - (places.square().sum(2, keepdim=True) + patches.square().sum(1)) / 2
-        return closeness[None].to(features.device)
+    def start(self, features: Tensor) -> tuple[Tensor, Patches]:
+        """The queries, and what they attend to. The prior is the log of a Gaussian, at least half a cell wide."""
+        cells, spread = cell_centres(*features.shape[2:]), max(SPREAD, 0.5 / min(features.shape[2:]))
+        targets = self.points() + spread * torch.tensor(CORNERS)[:, None]
+        squares = targets.square().sum(2, keepdim=True) + cells.square().sum(1) - 2 * targets @ cells.T
+        places, prior = (each.to(features.device) for each in (cells.logit(), squares[None] / (-2 * spread**2)))
+        return self.queries.expand(len(features), -1, -1), Patches(self.placed_patches(features), places, prior)
 
-    def first_queries(self, features: Tensor) -> Tensor:
-        return self.queries.expand(len(features), -1, -1)
+    def look(self, block: nn.Module, x: Tensor, patches: Patches, is_residual: bool = True) -> tuple[Tensor, Tensor]:
+        """The queries after a block, and the mean of the places that each attended to."""
+        assert isinstance(block, AttentionBlock)
+        queries, keys, values = block.split(x, patches.tokens)
+        values = torch.cat([values, patches.places.expand(*values.shape[:3], 2)], 3)
+        mixed = F.scaled_dot_product_attention(queries, keys, values, patches.prior)
+        return block.finish(x if is_residual else 0, mixed[..., :-2], self.activate), mixed[..., -2:].mean(1)
 
-    def predict(self, tokens: Tensor) -> Outputs:
-        classes, boxes, centerness = super().predict(tokens)
-        points = self.points().to(tokens.device)
-        centres = boxes[..., :2] * CENTRE_GAIN + (points / (1 - points)).log()
-        return classes, torch.cat([centres, boxes[..., 2:] + logit(FIRST_SIZE)], 2), centerness
+    def detect(self, x: Tensor, centres: Tensor) -> Outputs:
+        classes, boxes, centerness = self.predict(x)
+        centres, sizes = centres + boxes[..., :2] * CENTRE_GAIN, boxes[..., 2:] + logit(FIRST_SIZE)
+        return classes, torch.cat([centres, sizes], 2), centerness
 
 
 class SparseQuery(QueryHead):
@@ -61,22 +73,21 @@ class SparseQuery(QueryHead):
     LAYOUT = Layout(bands=1, norm=False, hidden=256, variant="sparse_query")
 
     def forward(self, features: Tensor) -> Outputs:
-        patches, x = self.placed_patches(features), self.first_queries(features)
-        for depth, block in enumerate(self.blocks):
-            x = block(x, self.activate, patches, self.prior(features, depth))
-        return self.predict(x)
+        x, patches = self.start(features)
+        for block in self.blocks:
+            x, centres = self.look(block, x, patches)
+        return self.detect(x, centres)
 
 
 class AdaptiveQuery(QueryHead):
-    """A query is only what a learned probe pools from the patches. The queries then attend to one another."""
+    """A query is only what attention pools from the patches for it. The queries then attend to one another."""
 
     LAYOUT = Layout(bands=1, norm=False, hidden=192, variant="adaptive_query")
 
     def forward(self, features: Tensor) -> Outputs:
-        pooling, mixing = self.get_submodule("blocks.0"), self.blocks[1]
-        assert isinstance(pooling, AttentionBlock)
-        x = pooling.attend(self.first_queries(features), self.placed_patches(features), self.prior(features, 0))
-        return self.predict(mixing(pooling.feed_forward(x, self.activate), self.activate))
+        pooling, mixing = self.blocks
+        x, centres = self.look(pooling, *self.start(features), is_residual=False)
+        return self.detect(mixing(x, self.activate), centres)
 
 
 class CascadePool(QueryHead):
@@ -87,20 +98,22 @@ class CascadePool(QueryHead):
 
     def __init__(self, layout: Layout, channels: int, classes: int, settings: Settings) -> None:
         super().__init__(layout, channels, classes, settings)
-        judges = (nn.Sequential(nn.LayerNorm(self.width), quiet_linear(self.width, 1)) for _ in self.CUTS)
-        self.judges = nn.ModuleList(judges)
+        self.judges = nn.ModuleList(normed_linear(self.width, 1) for _ in self.CUTS)
 
     def forward(self, features: Tensor) -> Outputs:
-        patches = self.placed_patches(features)
-        x = self.blocks[0](self.first_queries(features), self.activate, patches, self.prior(features, 0))
+        (x, patches), (first, *later) = self.start(features), self.blocks
+        x, centres = self.look(first, x, patches)
         scores, kept = 0, 1
-        for depth, (count, judge) in enumerate(zip(self.CUTS, self.judges, strict=True), start=1):
-            scores = scores + kept * judge(x)[..., 0]
-            kept = kept * (leads(scores, count) / FADE).clamp(max=1)
-            x = x.lerp(self.blocks[depth](x, self.activate, patches, self.prior(features, depth)), kept[..., None])
-        classes, boxes, centerness = self.predict(x)
+        for block, judge, count in zip(later, self.judges, self.CUTS, strict=True):
+            scores = scores + kept * judge(x)
+            kept = kept * (leads(scores[..., 0], count)[..., None] / FADE).clamp(max=1)
+            x, centres = (
+                old.lerp(new, kept) for old, new in zip((x, centres), self.look(block, x, patches), strict=True)
+            )
+        classes, boxes, centerness = self.detect(x, centres)
         # The scores are part of the centerness, so that the loss teaches the judges.
-        return classes, boxes, (scores + centerness).clamp(max=CERTAIN / 2) + CERTAIN * (kept - 1)
+        centerness = (scores + centerness[..., None]).clamp(max=CERTAIN / 2) + CERTAIN * (kept - 1)
+        return classes, boxes, centerness[..., 0]
 
 
 HEADS = [AdaptiveQuery, CascadePool, SparseQuery]

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from hcompile.heads.base import Layout, Outputs
-from hcompile.heads.blocks import FeedForward, TokenHead, leads, quiet_linear
+from hcompile.heads.blocks import QUIET, FeedForward, QuietLinear, TokenHead, leads, normed_linear
 from hcompile.heads.towers import Activation, box_starts
 from hcompile.settings import Settings
 
@@ -18,7 +18,7 @@ STAR = [(x * far, y * far) for far in (1, 2, 4) for x, y in itertools.product((-
 HALF_SIZES = [(x, y) for x, y in itertools.product((0, 1, 2, 4, 8), repeat=2)]
 NARROWING = 8  # how many times narrower than a token is what it shows to others
 NEAREST = 8
-AGREEMENT = 2.0  # cells, across plus down, within which two votes are for one centre
+AGREEMENT = 1.0  # cells, across plus down, within which two votes are for one centre
 MARGIN_LOGS = -2, 3  # of the cells by which a box at least reaches past a patch that votes for it
 
 
@@ -40,10 +40,6 @@ def weighted_sum(x: Tensor, weights: Tensor) -> Tensor:
     """Of what `around` gives, with a weight for each step."""
     steps = weights.shape[3]
     return (x * weights.repeat_interleave(x.shape[3] // steps, 3)).unflatten(3, (steps, -1)).sum(3)
-
-
-def normed_linear(inputs: int, outputs: int) -> nn.Sequential:
-    return nn.Sequential(nn.LayerNorm(inputs), nn.Linear(inputs, outputs))
 
 
 class MessagePassing(nn.Module):
@@ -68,7 +64,7 @@ class FeatureGraph(TokenHead):
         super().__init__(layout, channels, classes, settings)
         self.embed = nn.Linear(self.width, self.width // NARROWING)
         self.rounds = nn.ModuleList(MessagePassing(self.width) for _ in range(self.ROUNDS))
-        self.boxes.bias.data += box_starts(self)
+        self.boxes.bias.data += box_starts(self) / QUIET
 
     def forward(self, features: Tensor) -> Outputs:
         x = self.patches(features)
@@ -90,7 +86,7 @@ class PatchAssembly(TokenHead):
         super().__init__(layout, channels, classes, settings, box_outputs=2)
         width, narrow = self.width, self.width // NARROWING
         self.before, self.after = (nn.ModuleList(FeedForward(width) for _ in range(self.DEPTH)) for _ in range(2))
-        self.vote = nn.Sequential(nn.LayerNorm(width), quiet_linear(width, 2))  # in cells, from the patch
+        self.vote = nn.Sequential(nn.LayerNorm(width), QuietLinear(width, 2))  # in cells, from the patch
         self.send, self.receive = normed_linear(width, narrow), nn.Linear(narrow + len(self.GROUP), width)
         self.unit = float(box_starts(self).exp()) / 2  # a cell, in the boxes' units
 

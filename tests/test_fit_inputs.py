@@ -1,7 +1,6 @@
 """The further inputs of `fit`: products, Fourier features and projections."""
 
 import itertools
-import json
 import shutil
 
 import numpy as np
@@ -107,13 +106,13 @@ def test_they_compile_exactly_and_stay_close_to_float(head, calibrated, command,
     if not shutil.which("cc"):
         pytest.skip("cc is not installed")
     assert command("fit", *flags(labelled | EVERY | {"head": head}))[0] == 0
-    held_out = write_labelled(tmp_path / "held out", 6, seed=1)
+    held_out = write_labelled(tmp_path / "held out", 200, seed=1)
     folder = compiled(tmp_path / "model.pt", calib=labelled["features"] if calibrated else None)
-    hcompile.verify_head(folder, "parity", **held_out, heads="integer,onnx,c,spiking")
-    report = json.loads((tmp_path / "parity/report.json").read_text())
-    assert report["mismatches"] == {"onnx": 0, "c": 0, "spiking": 0} and report["verdict"] != "fail"
-    before, after = (report["heads"][name]["mAP"] for name in ("float", "integer"))
-    assert before > 0.05 and after == pytest.approx(before, abs=0.02)
+    exact = hcompile.verify_head(folder, features=held_out["features"], limit=2, heads="integer,onnx,c,spiking")
+    assert exact.sets[0].mismatches == {"onnx": 0, "c": 0, "spiking": 0}
+    report = hcompile.verify_head(folder, **held_out)
+    before, after = (report.sets[0].heads[name].mAP for name in ("float", "integer"))
+    assert report.verdict != "fail" and before > 0.05 and after == pytest.approx(before, rel=0.03)
 
 
 @pytest.mark.slow

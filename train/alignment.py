@@ -38,7 +38,7 @@ class Aligned:
     def image_losses(self, outputs: Outputs, samples: Sequence[Sample]) -> Tensor:
         class_logits, box_logs, centerness = outputs
         labels, centres = self._labels(samples, box_logs.device), box_logs.new_tensor(self.decoder.centres)
-        scores = class_logits.sigmoid() * (centerness.sigmoid() * BELOW_ONE)[..., None]
+        scores = decoder_scores(class_logits, centerness)
         units = box_logs.new_tensor(self.decoder.strides) if self.decoder.settings["box_units"] == "strides" else 1
         distances = box_logs.clamp(-LARGEST_LOG, LARGEST_LOG).exp() * units
         found = torch.cat([centres - distances[..., :2], centres + distances[..., 2:]], 2).permute(2, 0, 1)
@@ -51,20 +51,28 @@ class Aligned:
             overlaps = overlap(found[:, labels.image], labels.corners[..., None]) * (nearness > 0)
             box, location, quality = choose(scores[labels.image, :, labels.class_index], overlaps, labels.image)
         own, total = scores[labels.image[box], location, labels.class_index[box]], quality.sum().clamp(min=1)
-        # Every score is first charged as background, which needs no array of targets. Then a few are put right.
-        classes = _background(scores) - _background(own)
-        classes += F.binary_cross_entropy(own, quality, reduction="none") @ (own - quality).square()
         # The chosen few are too few to learn boxes from a small set, so all that lie in a box learn it a little.
         inside = nearness.nonzero(as_tuple=True)
         spread = box_loss(*inside) @ nearness[inside] / max(len(nearness), 1)
         boxes = BOX_WEIGHT * box_loss(box, location) @ quality / total + SPREAD_WEIGHT * spread
-        return torch.stack([classes / total, boxes])
+        return torch.stack([quality_focal_loss(scores, own, quality) / total, boxes])
 
     def _labels(self, samples: Sequence[Sample], device: torch.device) -> Labels:
         corners, classes = zip(*(boxes_in_frame(x, self.category_ids, self.decoder) for x in samples), strict=True)
         image = np.repeat(np.arange(len(samples)), [len(each) for each in classes])
         columns = image, np.concatenate(classes), np.concatenate(corners).T
         return Labels(*(torch.as_tensor(each, device=device) for each in columns))
+
+
+def decoder_scores(class_logits: Tensor, centerness: Tensor) -> Tensor:
+    return class_logits.sigmoid() * (centerness.sigmoid() * BELOW_ONE)[..., None]
+
+
+def quality_focal_loss(scores: Tensor, own: Tensor, quality: Tensor) -> Tensor:
+    """`own` are those of the scores that should equal `quality`. The others should be 0."""
+    # Every score is first charged as background, which needs no array of targets. Then a few are put right.
+    background = _background(scores) - _background(own)
+    return background + F.binary_cross_entropy(own, quality, reduction="none") @ (own - quality).square()
 
 
 def choose(scores: Tensor, overlaps: Tensor, image: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -109,7 +109,8 @@ def _as_locations(graph: Tracker, x: Any, width: int | None) -> tuple[list[ir.Va
     rows_third = last == 3 and varies(collapsed(x.place) >> ROW & SIDE_MASK, 2)
     single = [axis for axis in (ends[::-1] if rows_third else ends) if shape[axis] == 1]
     fits = [axis for axis in ends if shape[axis] == (width or shape[axis])]
-    axis = next(iter([each for each in fits if varies(x.channel, each)] or single or fits[-1:]), None)
+    stacked = [each for each in fits[::-1] if not varies(x.place, each)]  # from values of one channel
+    axis = next(iter([each for each in fits if varies(x.channel, each)] or single or stacked or fits[-1:]), None)
     x = x.map(lambda part: channels_last(part, axis))
     if width and x.shape[-1] != width:
         raise Unsupported(f"it needs {width} a location, and has the shape {list(shape)}")
