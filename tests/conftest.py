@@ -1,9 +1,12 @@
 import os
 from pathlib import Path
 
+import backbone_cases
 import numpy as np
 import pytest
 import torch
+from detectors import write_sets
+from marks import need
 from reference import features_like_a_backbone, make_state
 from synthetic import write_labelled
 
@@ -60,3 +63,20 @@ def tiny(tmp_path_factory):
 @pytest.fixture(scope="module")
 def labelled(tmp_path_factory):
     return write_labelled(tmp_path_factory.mktemp("labelled"))
+
+
+@pytest.fixture(scope="module")
+def c_compiler(tmp_path_factory):
+    """With an empty cache of builds."""
+    need("cc")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture
+def photographed(tmp_path, monkeypatch):
+    """Works in a folder with images in `calib` and `val`, and a box32 `model.pt`."""
+    monkeypatch.chdir(tmp_path)
+    write_sets(tmp_path, backbone_cases.SIZE)
+    torch.save(make_state("box32"), "model.pt")

@@ -6,7 +6,7 @@ import subprocess
 from pathlib import Path
 
 import numpy as np
-from hardware_cases import examples
+from pages import examples
 from reference import emit
 
 from hcompile.targets.integer_io import Host

@@ -2,8 +2,6 @@
 
 import json
 import os
-import re
-import shutil
 import subprocess
 import sys
 from contextlib import closing
@@ -12,43 +10,24 @@ from pathlib import Path
 
 import modules
 import numpy as np
-import pytest
+from pages import examples
 from reference import (
     emit,
     extreme_features,
     features_like_a_backbone,
     finish_bands,
     integer_head,
+    integer_input,
     make_state,
     mismatches,
 )
 
 from hcompile.compiler import ir
 from hcompile.compiler.ir import interpreter
-from hcompile.compiler.ir.builder import Builder
 from hcompile.compiler.passes.decompose import decompose
 from hcompile.outputs import files_in
 from hcompile.pipeline import compile_model
 from hcompile.targets.base import RunOptions
-
-
-def need(*programs):
-    for program in programs:
-        if not shutil.which(program):
-            missing(program)
-
-
-def mostly_slow(values, quick=1):
-    return [*values[:quick], *(pytest.param(each, marks=pytest.mark.slow) for each in values[quick:])]
-
-
-def missing(tool):
-    """CI installs every tool, so there a missing one is a failure."""
-    (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{tool} is not installed; see .ci/run and .ci/tools")
-
-
-def examples(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
 
 
 def follow_readme(folder, features, *steps):
@@ -126,13 +105,6 @@ def verified_mismatches(command, shared, head, column):
     return json.loads(Path("report/report.json").read_text())["mismatches"]
 
 
-def integer_input(channels, grid, most):
-    graph, ones = Builder(), np.ones(channels, np.float32)
-    limits = np.full(channels, most)
-    graph.add(ir.Input((), "features", grid, ones, -limits, limits, -most * ones, most * ones))
-    return graph
-
-
 def as_class_logits(graph, value):
     values = [value, graph.select(value, [0] * 4), graph.select(value, [0])]
     outputs = (ir.Part(each, np.ones(graph.ranges[each].channels, np.float32)) for each in values)
@@ -146,7 +118,7 @@ def one_hot_weights():
     weight = np.random.default_rng(0).integers(-128, 128, (5, 6))
     weight[0, 1], weight[3, 2] = -128, 127
     bias = np.array([0, 32767, 32768, 131040, -131040])
-    graph = integer_input(6, (2, 3), 1)
+    graph = integer_input(-1, 1, 6, (2, 3))
     return as_class_logits(graph, graph.add(ir.Dense((0,), weight, bias))), np.eye(6).reshape(6, 2, 3), weight.T + bias
 
 
@@ -154,7 +126,7 @@ def one_hot_kernel():
     """Channel c is 1 at location c alone, so the outputs spell out the whole stencil."""
     rows, columns = np.array([[2, 0, -3], [0, 5, 0]]), np.array([[1, -7], [0, 4], [6, 0]])
     taps = [part for each in (rows, columns) for part in (np.indices(each.shape)[1], each)]
-    graph = integer_input(6, (3, 2), 1)
+    graph = integer_input(-1, 1, 6, (3, 2))
     return (
         as_class_logits(graph, graph.add(ir.Resample((0,), *taps))),
         np.eye(6).reshape(6, 3, 2),
@@ -163,14 +135,14 @@ def one_hot_kernel():
 
 
 def saturating_bytes():
-    graph = integer_input(64, (1, 1), 255)
+    graph = integer_input(-255, 255, 64, (1, 1))
     return as_class_logits(graph, graph.dense(0, np.full((2, 64), 127))), np.full((64, 1, 1), 255), [[2_072_640] * 2]
 
 
 def _accumulators(centres):
     """One location for each of t - 1, t and t + 1, as 8192 * x0 + x1."""
     sums = np.add.outer(centres, [-1, 0, 1]).ravel()
-    graph = integer_input(2, (1, len(sums)), 65535)
+    graph = integer_input(-65535, 65535, 2, (1, len(sums)))
     return graph, graph.dense(0, [8192, 1]), np.stack(np.divmod(sums, 8192))[:, None], sums.tolist()
 
 

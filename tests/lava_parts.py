@@ -1,11 +1,21 @@
-"""The stock processes that Lava's compiler makes of an emitted folder, as plain records. Lava stays in a subprocess."""
+"""Checks of Lava networks, and the stock processes that Lava compiles a folder to. Lava stays in a subprocess."""
 
+import itertools
 import pickle
 import subprocess
 import sys
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
+from reference import emit, mismatches
+
+from hcompile.compiler.ir import interpreter
+from hcompile.compiler.ir.ranges import signed_bits
+from hcompile.targets.base import RunOptions
+from hcompile.targets.lava import backend as lava
+from hcompile.targets.lava.bundle.dynamics import Dendrite
+from hcompile.targets.lava.playback import play, probe
 
 
 def built_parts(folder):
@@ -54,3 +64,31 @@ def _describe(folder):
 
 if __name__ == "__main__":
     sys.stdout.buffer.write(pickle.dumps(_describe(Path(sys.argv[1]))))
+
+
+def assert_every_value_is_exact(graph, network, features):
+    for image in features[:, None]:
+        found, wanted = probe(network, image), interpreter.evaluate(graph, image)
+        assert set(graph.output_values) <= set(found)
+        assert [value for value in found if not np.array_equal(found[value], wanted[value])] == []
+
+
+def widest_sum(network, features):
+    """The bits that the neurons' sums and spikes need on these images, in a layout of one step. None passes its own."""
+    dendrites = {layer: [Dendrite(drive) for drive in layer.drives] for layer in network.layers if layer.bits}
+    steps, widest = list(itertools.islice(play(network, features), len(features) + network.latency)), 0
+    for layer, each in dendrites.items():
+        for step in range(layer.latency, layer.latency + len(features)):
+            for x in (steps[step][layer], *(dendrite(steps[step - 1]) for dendrite in each)):
+                bits = signed_bits(int(x.min()), int(x.max()))
+                assert bits <= layer.bits or layer.kind == "product"  # a factor's own neurons answer for it
+                widest = max(widest, bits)
+    return widest
+
+
+def assert_simulated_exactly(graph, features, folder, stock_models, **settings):
+    emit(lava, graph, folder, **settings)
+    with closing(lava.start(folder, graph, RunOptions(stock_models=stock_models))) as head:
+        # Two requests, as the pipeline has to be in step again after the first.
+        for batch in (features[:3], features[3:]):
+            assert mismatches(head(batch), interpreter.run(graph, batch)) == 0

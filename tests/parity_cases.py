@@ -8,7 +8,6 @@ import shutil
 
 import numpy as np
 import onnx
-import pytest
 import torch
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
@@ -109,6 +108,16 @@ def failures(report):
     return [check.name for each in report.sets for check in each.checks if check.verdict == "fail"]
 
 
-def needs(*programs):
-    missing = [each for each in programs if not shutil.which(each)]
-    return pytest.mark.skipif(bool(missing), reason=f"{' and '.join(missing)} not installed")
+DEFAULTS = {
+    "stride": 16,
+    "letterbox": "top-left",
+    "box_units": "pixels",
+    "score_threshold": 0.05,
+    "max_candidates": 1000,
+    "nms_iou": 0.5,
+    "max_detections": 100,
+}
+
+
+def decoder_for(grid, bands=1, **settings):
+    return Decoder(DEFAULTS | {"grid": grid} | settings, [(2**k, grid[0] >> k, grid[1] >> k) for k in range(bands)])

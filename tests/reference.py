@@ -4,9 +4,11 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
+from hcompile.compiler import ir
 from hcompile.compiler.detector import OUTPUT_NAMES, Band, Detector
 from hcompile.compiler.frontend.cofiber import build_head
 from hcompile.compiler.frontend.roles import assign_roles
+from hcompile.compiler.ir.builder import Builder
 from hcompile.compiler.ir.ranges import output_grids
 from hcompile.job import CompileJob
 from hcompile.pipeline import lower_and_check, make_planner
@@ -146,3 +148,11 @@ def errors(found, wanted):
 def mismatches(found, wanted):
     assert [each.shape for each in found] == [each.shape for each in wanted]
     return sum(int((a != b).sum()) for a, b in zip(found, wanted, strict=True))
+
+
+def integer_input(low, high, channels=1, grid=(1, 1), scale=1):
+    """A builder, with one input."""
+    graph, scale = Builder(), np.full(channels, scale, np.float32)
+    low, high = np.full(channels, low), np.full(channels, high)
+    graph.add(ir.Input((), "features", grid, scale, low, high, np.float32(low * scale), np.float32(high * scale)))
+    return graph

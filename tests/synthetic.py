@@ -3,6 +3,7 @@
 import json
 
 import numpy as np
+import torch
 from parity_cases import coco_evaluation
 
 import hcompile
@@ -54,3 +55,7 @@ def coco_map(folder, labelled):
     return coco_evaluation(
         json.loads(labelled["annotations"].read_text()), hcompile.run_head(folder, **labelled)
     ).stats[0]
+
+
+def weights(path):
+    return torch.load(path)["state_dict"]

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from c_programs import SANITIZED, arm, avx_vnni, begin, finish, native
 from reference import emit, extreme_features
-from test_c_paths import SANITIZED, arm, avx_vnni, begin, finish, native
 
 from hcompile.compiler import ir
 from hcompile.compiler.ir import interpreter

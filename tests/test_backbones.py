@@ -10,7 +10,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from detectors import write_labels, write_sets
+from backbone_cases import GRID, HEAD, SIZE, cached, small_cnn
+from detectors import write_labels
 from faults import refusal
 from PIL import Image
 from reference import CHANNELS, CLASSES, errors, forward, make_state, mismatches
@@ -20,23 +21,12 @@ import hcompile
 from hcompile import InputError
 from hcompile.compiler.ir import interpreter
 from hcompile.data.backbone import open_backbone
-from hcompile.data.features import open_features
 from hcompile.data.sources import FeatureReader, Requirements
 from hcompile.job.backbone import prepare_backbone
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("photographed")]
 
-GRID, SIZE = (4, 6), (96, 64)
-HEAD = {"activation": "gelu", "grid": GRID}
 IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
-
-
-@pytest.fixture(autouse=True)
-def project(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    write_sets(tmp_path, SIZE)
-    torch.save(make_state("box32"), "model.pt")
-    torch.manual_seed(0)
 
 
 def pixels(folder="val"):
@@ -47,19 +37,8 @@ def normalised(mean=IMAGENET[0], deviation=IMAGENET[1]):
     return torch.tensor((pixels() / 255 - mean) / deviation).float().permute(0, 3, 1, 2)
 
 
-def cached(backbone, name="cache", **options):
-    hcompile.extract_features("val", backbone, name, **{"grid": GRID} | options)
-    features = open_features(name, None)
-    return np.float32([features[k] for k in range(len(features))]), features.record
-
-
 def assert_close(found, wanted):
     np.testing.assert_allclose(found, wanted.detach(), atol=2e-3 * wanted.abs().max().item())
-
-
-def small_cnn():
-    layers = nn.Conv2d(3, 16, 5, 4, 2), nn.BatchNorm2d(16), nn.ReLU(), nn.MaxPool2d(2), nn.Conv2d(16, CHANNELS, 3, 2, 1)
-    return nn.Sequential(*layers).eval()
 
 
 def small_vit(transformers):

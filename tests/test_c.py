@@ -13,10 +13,11 @@ from pathlib import Path
 import numpy as np
 import psutil
 import pytest
-from hardware_cases import follow_readme, mostly_slow, need, renamed, small_head
+from c_programs import STRICT, call, each_path
+from hardware_cases import follow_readme, renamed, small_head
+from marks import mostly_slow, need
 from random_graphs import random_graph
 from reference import KINDS, emit, extreme_features, integer_head, make_state, mismatches
-from test_c_paths import STRICT, call
 
 import hcompile
 from hcompile.compiler.ir import interpreter
@@ -27,13 +28,7 @@ from hcompile.targets.base import RunOptions
 from hcompile.targets.c import backend as c
 from hcompile.targets.c import standalone
 
-
-@pytest.fixture(scope="module", autouse=True)
-def cache(tmp_path_factory):
-    need("cc")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
-        yield
+pytestmark = pytest.mark.usefixtures("c_compiler")
 
 
 @pytest.fixture(scope="module")
@@ -49,12 +44,6 @@ def graph(folder):
 @pytest.fixture
 def features(tiny):
     return np.load(tiny / "features.npy")
-
-
-def each_path(runner):
-    """Makes a runner with all paths take each that this processor has."""
-    library = runner.library
-    return (path for path in range(5) if library.library.head_use_path(library.state, path) == 0)
 
 
 def assert_exact_on_each_path(graph, features, folder):

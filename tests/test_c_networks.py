@@ -10,18 +10,20 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 from c_networks import NETWORKS, mobile, picture
-from hardware_cases import follow_readme, mostly_slow, need
+from c_programs import CPU, SANITIZED, STRICT, call, each_path
+from hardware_cases import follow_readme
+from marks import mostly_slow, need
 from random_cnns import Cnn, random_cnn, shuffle_net
 from random_graphs import random_inputs, random_network
 from reference import mismatches
-from test_c import cache, each_path  # noqa: F401
-from test_c_paths import CPU, SANITIZED, STRICT, call
 
 from hcompile.compiler.ir import interpreter
 from hcompile.errors import InputError
 from hcompile.targets.base import RunOptions
 from hcompile.targets.c import Options, layout, source, standalone
 from hcompile.targets.c import backend as c
+
+pytestmark = pytest.mark.usefixtures("c_compiler")
 
 DRIVER = """
 #include <stdio.h>

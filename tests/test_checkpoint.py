@@ -55,8 +55,8 @@ def test_any_grid_bands_and_classes_equal_a_plain_forward_pass(tmp_path, kind, g
         np.testing.assert_allclose(ours, theirs, atol=2e-4)
 
 
-def prefixed(prefix):
-    return {prefix + name: tensor for name, tensor in STATE.items()}
+def prefixed(prefix, state=STATE):
+    return {prefix + name: tensor for name, tensor in state.items()}
 
 
 def after_training(key):
@@ -202,10 +202,6 @@ def test_an_object_beside_the_weights_is_skipped_without_running(tmp_path):
 RAW = {name: tensor + 1 for name, tensor in STATE.items()}
 
 
-def under(prefix, state):
-    return {prefix + name: tensor for name, tensor in state.items()}
-
-
 def averaged_by_torch(state, updates):
     head = make_head(LAYOUTS["dim20"], 48, 6, Settings())
     head.load_state_dict(state)
@@ -220,13 +216,13 @@ AVERAGED = {
     "beside the raw ones": {"model": RAW, "ema": {"module": STATE, "updates": 9}},
     "alone": {"ema": {"module": STATE, "updates": 9}},
     "AveragedModel": {"model": RAW, "swa_model": averaged_by_torch(STATE, 1)},
-    "by prefix": {"train_model": under("model.", RAW) | under("ema_model.model.", STATE)},
+    "by prefix": {"train_model": prefixed("model.", RAW) | prefixed("ema_model.model.", STATE)},
     "timm": {"state_dict": RAW, "state_dict_ema": STATE},
     "torchvision": {"model": RAW, "model_ema": averaged_by_torch(STATE, 1)},
-    "mmengine, which swaps them": {"state_dict": STATE, "ema_state_dict": under("module.", RAW) | {"steps": COUNT}},
+    "mmengine, which swaps them": {"state_dict": STATE, "ema_state_dict": prefixed("module.", RAW) | {"steps": COUNT}},
     "ema_state_dict, not swapped": {"state_dict": RAW, "ema_state_dict": STATE},
     "Lightning": {"state_dict": STATE, "current_model_state": RAW, "averaging_state": {"n_averaged": COUNT}},
-    "ema-pytorch": {"ema": under("online_model.", RAW) | under("ema_model.", STATE) | {"step": COUNT}},
+    "ema-pytorch": {"ema": prefixed("online_model.", RAW) | prefixed("ema_model.", STATE) | {"step": COUNT}},
     "a list": {"model": RAW, "ema": {"shadow_params": list(STATE.values())}},
     "a list that starts with a backbone's": {"model": RAW, "ema": {"shadow_params": [torch.ones(3), *STATE.values()]}},
     "AveragedModel alone": averaged_by_torch(STATE, 1),
@@ -361,7 +357,7 @@ def read(tmp_path, state, sample=None, **settings):
 @pytest.mark.parametrize("name", ["proj", "proj.0", "fc1"])
 def test_an_activation_follows_a_shared_layer_or_the_head_is_refused(tmp_path, name):
     shared, state = torch.nn.Conv2d(48, 64, 1).requires_grad_(False), make_state("prototype", 64)
-    both = state | under(f"{name}.", shared.state_dict())
+    both = state | prefixed(f"{name}.", shared.state_dict())
     with pytest.raises(InputError, match=f"may follow its layer {name}.*--activation relu"):
         read(tmp_path, both)
     (graph, _, settings), notes = read(tmp_path, both, activation="relu")
@@ -371,13 +367,13 @@ def test_an_activation_follows_a_shared_layer_or_the_head_is_refused(tmp_path, n
     assert max(errors([each.numpy() for each in trainable(torch.tensor(FEATURES))], wanted)) < 1e-5
     with_hidden = {name: tensor for name, tensor in make_state("box32", 64).items() if "norms" not in name}
     with pytest.raises(InputError, match=rf"may follow its layer {name}; save the head with torch\.export"):
-        read(tmp_path, with_hidden | under(f"{name}.", shared.state_dict()), activation="relu")
+        read(tmp_path, with_hidden | prefixed(f"{name}.", shared.state_dict()), activation="relu")
 
 
 @pytest.mark.parametrize("bias", [True, False])
 def test_a_shared_layer_is_linear_only_if_that_is_said(tmp_path, bias):
     shared, state = torch.nn.Conv2d(48, 64, 1, bias=bias).requires_grad_(False), make_state("prototype", 64)
-    both = state | under("proj.", shared.state_dict())
+    both = state | prefixed("proj.", shared.state_dict())
     with pytest.raises(InputError, match="--activation none"):
         read(tmp_path, both)
     (graph, _, settings), _ = read(tmp_path, both, activation="none")

@@ -1,20 +1,18 @@
 """Features from a backbone that is compiled to C."""
 
-import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
+from backbone_cases import GRID, HEAD, SIZE, cached, small_cnn
 from detectors import write_labels
 from reference import CLASSES
-from test_backbones import GRID, HEAD, SIZE, cached, small_cnn
-from test_backbones import project as project
 
 import hcompile
 from hcompile import InputError
 from hcompile.compiler.frontend.head import read_head
 
-pytestmark = [pytest.mark.slow, pytest.mark.skipif(not shutil.which("cc"), reason="there is no C compiler")]
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("c_compiler", "photographed")]
 
 
 def test_the_cache_says_that_it_was_compiled_and_is_not_mixed_with_floats(monkeypatch):

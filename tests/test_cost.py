@@ -6,9 +6,8 @@ import numpy as np
 import pytest
 import torch
 from fuzz import SAMPLES
-from lava_parts import built_parts, connections, neurons
+from lava_parts import assert_every_value_is_exact, built_parts, connections, neurons, widest_sum
 from reference import CHANNELS, extreme_features, features_like_a_backbone, integer_head, make_state
-from test_lava_mapping import assert_every_value_is_exact, widest_sum
 
 import hcompile
 from hcompile.compiler import ir

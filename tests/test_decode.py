@@ -3,26 +3,12 @@ import runpy
 
 import numpy as np
 import pytest
+from parity_cases import decoder_for
 from PIL import Image
 from reference import features_like_a_backbone
 
 import hcompile
-from hcompile.runtime.decode import Decoder
 from hcompile.runtime.preprocess import letterboxed
-
-DEFAULTS = {
-    "stride": 16,
-    "letterbox": "top-left",
-    "box_units": "pixels",
-    "score_threshold": 0.05,
-    "max_candidates": 1000,
-    "nms_iou": 0.5,
-    "max_detections": 100,
-}
-
-
-def decoder_for(grid, bands=1, **settings):
-    return Decoder(DEFAULTS | {"grid": grid} | settings, [(2**k, grid[0] >> k, grid[1] >> k) for k in range(bands)])
 
 
 def plain_decode(classes, boxes, centerness, size, grid, bands, settings):

@@ -1,12 +1,12 @@
 """The default head, and the task-aligned objective that it learns by."""
 
 import math
-import shutil
 
 import numpy as np
 import pytest
 import reference
 import torch
+from marks import need
 from synthetic import CHANNELS, GRID, coco_map, compiled, write_labelled
 
 import hcompile
@@ -127,8 +127,8 @@ def test_it_compiles_for_grids_that_it_was_not_trained_on(model, grid, target, t
 @pytest.mark.slow
 @pytest.mark.parametrize("target", ["c", "qonnx"])
 def test_other_targets_equal_onnx_bit_for_bit(model, labelled, target, tmp_path):
-    if target == "c" and not shutil.which("cc"):
-        pytest.skip("cc is not installed")
+    if target == "c":
+        need("cc")
     features = np.load(labelled["features"])[:8, :, 4:7, 3:8]
     onnx = hcompile.compile_head(model, "onnx-int8", tmp_path / "onnx", calib=features).folder
     with (

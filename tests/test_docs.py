@@ -10,6 +10,8 @@ import numpy as np
 import pytest
 import torch
 from detectors import prepared, write_detector, write_labels
+from marks import need
+from pages import examples
 from reference import CHANNELS, CLASSES, make_state
 from scenery import write_images
 
@@ -36,13 +38,8 @@ class MyHead(nn.Module):
 """
 
 
-def blocks(page, *languages):
-    found = re.findall(r"^```(\w*)\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
-    return [text for language, text in found if language in languages]
-
-
 def commands(page):
-    lines = "".join(blocks(page, "", "sh")).replace("\\\n", " ").replace("--grid 32", f"--grid {GRID}").splitlines()
+    lines = "".join(examples(page, "", "sh")).replace("\\\n", " ").replace("--grid 32", f"--grid {GRID}").splitlines()
     return [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("hcompile ")]
 
 
@@ -101,7 +98,7 @@ def stand_ins(tmp_path_factory):
         folder / "FastestDet.onnx", "onnx-int8", folder / "own", calib=folder / "calib", decoder="fastestdet"
     )
     write_labels(folder / "labels.json", hcompile.run_head(folder / "own", images=folder / "val"), SIZE)
-    (folder / "my_decoder.py").write_text(blocks(ROOT / "docs/detectors.md", "python")[-1])
+    (folder / "my_decoder.py").write_text(examples(ROOT / "docs/detectors.md", "python")[-1])
     (folder / "my_head.py").write_text(OWN_HEAD)
     (folder / "hcompile.toml").write_text("[train]\nsteps = 20\n[arena]\nsteps = 20\n[budget]\nfine-tune = 0\n")
     return folder
@@ -112,8 +109,8 @@ def stand_ins(tmp_path_factory):
     "page", [p for p in PAGES if commands(p) and p.name not in RUN_ELSEWHERE], ids=lambda p: p.name
 )
 def test_the_commands_run(page, stand_ins, command, tmp_path):
-    if page.name in NEEDS and not shutil.which(NEEDS[page.name]):
-        pytest.skip(f"{NEEDS[page.name]} is not installed")
+    if page.name in NEEDS:
+        need(NEEDS[page.name])
     shutil.copytree(stand_ins, tmp_path, dirs_exist_ok=True)
     hcompile.extract_features("val", BACKBONE, "val_cache", grid=GRID)
     if page.name == "nir.md":
@@ -131,9 +128,8 @@ def test_the_commands_run(page, stand_ins, command, tmp_path):
 @pytest.mark.parametrize("page", [p for p in PAGES if p.name in WITH_WHOLE_PYTHON_EXAMPLES], ids=lambda p: p.name)
 def test_the_python_examples_run(page, stand_ins, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(stand_ins, tmp_path / "here"))
-    examples = blocks(page, "python")
-    assert examples
-    for example in examples:
+    assert examples(page, "python")
+    for example in examples(page, "python"):
         exec(example, {"__name__": "example"})
 
 
@@ -149,5 +145,5 @@ def test_links_lead_somewhere_and_tables_are_filled(page):
 
 
 def test_ci_runs_the_readmes_test_command():
-    (line,) = (line for line in "".join(blocks(ROOT / "README.md", "sh")).splitlines() if "pytest" in line)
+    (line,) = (line for line in "".join(examples(ROOT / "README.md", "sh")).splitlines() if "pytest" in line)
     assert line in (ROOT / ".ci/run").read_text()

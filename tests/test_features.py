@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from faults import contents, edited_json, full_disk, python, refusal, refused_cheaply
 from PIL import Image
 from reference import CHANNELS, features_like_a_backbone
-from scenery import patch_backbone, write_images
+from scenery import patch_backbone, stacked, write_images
 
 import hcompile
 from hcompile import InputError
@@ -29,11 +29,6 @@ def images(tmp_path):
 
 def extract(images, backbone, name="cache", **options):
     return hcompile.extract_features(images, backbone, images.parent / name, **{"grid": GRID} | options)
-
-
-def stacked(source, grid=None):
-    features = open_features(source, grid)
-    return np.stack([features[row] for row in range(len(features))])
 
 
 def test_a_cache_holds_the_backbones_features_of_the_normalised_images(images):

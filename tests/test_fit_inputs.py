@@ -1,12 +1,12 @@
 """The further inputs of `fit`: products, Fourier features and projections."""
 
 import itertools
-import shutil
 
 import numpy as np
 import pytest
 import torch
 from faults import contents, refusal
+from marks import need
 from parity_cases import flags
 from synthetic import CHANNELS, GRID, coco_map, compiled, write_labelled
 
@@ -103,8 +103,7 @@ def test_the_seed_decides_and_is_recorded(labelled, tmp_path):
 @pytest.mark.parametrize("calibrated", [True, False])
 @pytest.mark.parametrize("head", ["prototype", "linear"])
 def test_they_compile_exactly_and_stay_close_to_float(head, calibrated, command, labelled, tmp_path):
-    if not shutil.which("cc"):
-        pytest.skip("cc is not installed")
+    need("cc")
     assert command("fit", *flags(labelled | EVERY | {"head": head}))[0] == 0
     held_out = write_labelled(tmp_path / "held out", 200, seed=1)
     folder = compiled(tmp_path / "model.pt", calib=labelled["features"] if calibrated else None)

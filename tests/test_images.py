@@ -4,9 +4,9 @@ import zlib
 import numpy as np
 import pytest
 from faults import refused_cheaply
+from parity_cases import decoder_for
 from PIL import Image
 from scenery import write_images
-from test_decode import decoder_for
 
 from hcompile import InputError
 from hcompile.data.drawing import draw_boxes

@@ -7,11 +7,10 @@ import numpy as np
 import pytest
 import torch
 from random_graphs import NETWORK_OPS, random_graph, random_inputs, random_network
-from reference import extreme_features, finish_bands
+from reference import extreme_features, finish_bands, integer_input
 
 from hcompile.compiler import ir
 from hcompile.compiler.ir import floatgraph, interpreter, storage
-from hcompile.compiler.ir.builder import Builder
 from hcompile.compiler.ir.printer import format_graph
 from hcompile.compiler.ir.ranges import InvalidGraph, prove
 from hcompile.compiler.passes.decompose import DECOMPOSABLE, decompose
@@ -108,14 +107,8 @@ def test_the_float_graph_reads_the_shared_ops_as_the_interpreter_does(seed):
             assert (*shape.grid, shape.channels) == wanted.shape[1:]
 
 
-def one_channel(low=-100, high=100):
-    graph, one = Builder(), np.ones(1, np.float32)
-    graph.add(ir.Input((), "features", (1, 1), one, np.array([low]), np.array([high]), low * one, high * one))
-    return graph
-
-
 def test_the_host_rounds_ties_to_even_and_clips():
-    form = ir.Graph(tuple(one_channel().ops), ("",), {}).input_format
+    form = ir.Graph(tuple(integer_input(-100, 100).ops), ("",), {}).input_format
     integers, _ = form.quantize(np.float32([-1e30, -1.5, -0.5, 0.5, 1.5, 2.5, 101]).reshape(-1, 1, 1, 1))
     assert integers.ravel().tolist() == [-100, -2, 0, 0, 2, 2, 100]
 
@@ -128,7 +121,7 @@ def test_a_requantize_is_a_sum_of_heaviside_steps():
 
 
 def test_a_sum_that_could_wrap_is_refused():
-    graph = one_channel(-(2**15), 2**15)
+    graph = integer_input(-(2**15), 2**15)
     graph.dense(0, [[2**15 - 1]])
     with pytest.raises(InvalidGraph, match="the limit is 2"):
         graph.dense(0, [[2**15]])
@@ -141,7 +134,7 @@ def test_an_op_that_reads_a_later_value_is_refused():
 
 
 def test_the_printed_form():
-    graph = one_channel()
+    graph = integer_input(-100, 100)
     graph.label = "head"
     sums = graph.requantize(graph.dense(0, [[3], [-2], [0], [1]]), 1, -128, 127)
     outputs = [(graph.select(sums, [0]), 1), (sums, 4), (0, 1)]

@@ -1,5 +1,4 @@
 import os
-import re
 import shutil
 import signal
 import subprocess
@@ -12,9 +11,18 @@ import numpy as np
 import psutil
 import pytest
 from hardware_cases import as_class_logits
+from lava_parts import assert_simulated_exactly
+from pages import examples
 from random_graphs import random_graph
-from reference import emit, extreme_features, features_like_a_backbone, integer_head, make_state, mismatches
-from test_lava_mapping import start
+from reference import (
+    emit,
+    extreme_features,
+    features_like_a_backbone,
+    integer_head,
+    integer_input,
+    make_state,
+    mismatches,
+)
 
 import hcompile
 from hcompile.compiler import ir
@@ -28,21 +36,13 @@ from hcompile.targets.lava.bundle.simulator import LavaError, Simulator
 pytestmark = pytest.mark.slow
 
 
-def assert_exact(graph, features, folder, stock_models, **settings):
-    emit(lava, graph, folder, **settings)
-    with closing(lava.start(folder, graph, RunOptions(stock_models=stock_models))) as head:
-        # Two requests, as the pipeline has to be in step again after the first.
-        for batch in (features[:3], features[3:]):
-            assert mismatches(head(batch), interpreter.run(graph, batch)) == 0
-
-
 @pytest.mark.parametrize(
     ("seed", "stock_models"), [(3, True), (5, True), (7, True), (0, False), (1, False), (2, False)]
 )
 def test_random_graphs_are_exact(seed, stock_models, tmp_path):
     graph = random_graph(seed)
     steps = 1 + seed % graph.input.grid[0]
-    assert_exact(graph, extreme_features(graph, seed), tmp_path, stock_models, time_steps=steps)
+    assert_simulated_exactly(graph, extreme_features(graph, seed), tmp_path, stock_models, time_steps=steps)
 
 
 @pytest.mark.parametrize(
@@ -57,7 +57,9 @@ def test_random_graphs_are_exact(seed, stock_models, tmp_path):
 def test_heads_are_exact_on_stock_models(kind, calibrated, grid, steps, tmp_path):
     features = features_like_a_backbone(3, grid=grid)
     graph = integer_head(make_state(kind), features if calibrated else None, grid)
-    assert_exact(graph, np.concatenate([features, extreme_features(graph)]), tmp_path, True, time_steps=steps)
+    assert_simulated_exactly(
+        graph, np.concatenate([features, extreme_features(graph)]), tmp_path, True, time_steps=steps
+    )
 
 
 @pytest.mark.parametrize("spikes", ["graded", "binary"])
@@ -65,7 +67,7 @@ def test_weights_biases_and_thresholds_at_their_edges(spikes, tmp_path):
     """One-hot inputs bring each weight back in its place; the last sum lands on either side of a threshold."""
     weight = np.array([[127, -128, 1], [-127, 255, -1], [-256, 0, 3], [1, 1, 1]])
     bias, threshold = np.array([32767, 32768, 131040, 0]), 2**24 + 1
-    graph = start(-1, 2, 3)
+    graph = integer_input(-1, 2, 3)
     gate = graph.add(
         ir.Threshold(
             (graph.add(ir.Dense((0,), weight[3:], np.array([threshold]))),), 0, np.array([threshold]), np.array([1])
@@ -81,18 +83,18 @@ def test_weights_biases_and_thresholds_at_their_edges(spikes, tmp_path):
 
 @pytest.mark.parametrize("stock_models", [True, False])
 def test_a_head_that_hears_none_of_its_inputs(stock_models, tmp_path):
-    graph = start(-9, 9, 2, (2, 2))
+    graph = integer_input(-9, 9, 2, (2, 2))
     graph.add(ir.Exponent((), 3))
     constant = graph.add(ir.Dense((0,), np.zeros((3, 2), np.int64), np.arange(3)))
-    assert_exact(
+    assert_simulated_exactly(
         as_class_logits(graph, graph.product(constant, constant)), np.ones((4, 2, 2, 2)), tmp_path, stock_models
     )
 
 
 def test_an_output_whose_weights_cancel(tmp_path):
-    graph = start(-9, 9, 2, (2, 2))
+    graph = integer_input(-9, 9, 2, (2, 2))
     nothing = graph.add(ir.Sum((0, 0), np.array([[1, 1], [-1, -1]]), np.zeros(2, np.int64)))
-    assert_exact(as_class_logits(graph, nothing), np.ones((4, 2, 2, 2)), tmp_path, stock_models=True)
+    assert_simulated_exactly(as_class_logits(graph, nothing), np.ones((4, 2, 2, 2)), tmp_path, stock_models=True)
 
 
 def test_probes_show_the_graphs_values(tmp_path):
@@ -129,7 +131,7 @@ def saved_outputs_are_exact(emitted, cwd):
 def test_the_readme_example_runs_on_stock_processes_and_runs_no_script_beside_it(emitted, folder, tmp_path):
     for place in (tmp_path, folder):
         (place / "my_training.py").write_text("open(__file__ + '.ran', 'w')")
-    example = re.search(r"```python\n(.*?)```", (folder / "README.md").read_text(), re.DOTALL)[1]
+    example = examples(folder / "README.md", "python")[0]
     ending = (
         "np.savez('outputs', class_logits, box_logs, centerness_logits)\n"
         "print({each.model_class.__module__.split('.')[0] for each in head.runtime._executable.proc_builders})\n"
@@ -231,7 +233,7 @@ def NxToPyAdapter(shape, num_message_bits):
 
 
 def test_a_hardware_configuration_puts_an_adapter_at_each_port(emitted, folder, tmp_path):
-    example = re.search(r"```python\n(.*?)```", (folder / "README.md").read_text(), re.DOTALL)[1]
+    example = examples(folder / "README.md", "python")[0]
     script = example.replace("SimCfg", "HwCfg") + "np.savez('outputs', class_logits, box_logs, centerness_logits)"
     assert "needs Intel's Loihi extension" in python(script, tmp_path).stderr.splitlines()[-1]
     (package := tmp_path / "lava/proc/embedded_io").mkdir(parents=True)

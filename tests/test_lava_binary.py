@@ -4,9 +4,8 @@ import json
 
 import numpy as np
 import pytest
-from lava_parts import built_parts, connections, neurons
+from lava_parts import assert_simulated_exactly, built_parts, connections, neurons
 from reference import extreme_features, features_like_a_backbone, integer_head, make_state
-from test_lava import assert_exact
 
 from hcompile.compiler import ir
 
@@ -19,7 +18,7 @@ def emit_and_run(kind, folder, stock_models=True, calibrated=True):
     graph = integer_head(make_state(kind, CHANNELS, 3, bands=2), features if calibrated else None, GRID)
     folder.mkdir()
     probes = np.concatenate([features[:1], extreme_features(graph)[[0, 1, 4, 5, 7]]])
-    assert_exact(graph, probes, folder, stock_models, spikes="binary", time_steps=2)
+    assert_simulated_exactly(graph, probes, folder, stock_models, spikes="binary", time_steps=2)
     return graph, json.loads((folder / "graded_links.json").read_text())["links"]
 
 

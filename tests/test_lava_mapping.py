@@ -1,6 +1,5 @@
 """The network alone, stepped in numpy, which is quick enough for many graphs."""
 
-import itertools
 import time
 from fractions import Fraction
 
@@ -8,13 +7,11 @@ import numpy as np
 import pytest
 from fuzz import SAMPLES
 from hardware_cases import as_class_logits
+from lava_parts import assert_every_value_is_exact, widest_sum
 from random_graphs import random_graph
-from reference import emit, extreme_features, features_like_a_backbone, integer_head, make_state
+from reference import emit, extreme_features, features_like_a_backbone, integer_head, integer_input, make_state
 
 from hcompile.compiler import ir
-from hcompile.compiler.ir import interpreter
-from hcompile.compiler.ir.builder import Builder
-from hcompile.compiler.ir.ranges import signed_bits
 from hcompile.errors import InputError
 from hcompile.runtime.artifact import read_artifact
 from hcompile.targets.lava import backend as lava
@@ -22,24 +19,14 @@ from hcompile.targets.lava import encoding
 from hcompile.targets.lava.binary import BinaryMapper
 from hcompile.targets.lava.building import build_network, graded_links, make_strips, read_network
 from hcompile.targets.lava.bundle import wiring
-from hcompile.targets.lava.bundle.dynamics import Dendrite
 from hcompile.targets.lava.bundle.streams import Streams
 from hcompile.targets.lava.grouping import assign_groups
-from hcompile.targets.lava.playback import play, probe
 
 CODES = (encoding.Code(2, Fraction(1)), encoding.NON_ADJACENT, encoding.RADIX_4, encoding.Code(8, Fraction(4, 7)))
 
 
-def start(low, high, channels=1, grid=(1, 1)):
-    graph, ones = Builder(), np.ones(channels, np.float32)
-    graph.add(
-        ir.Input((), "features", grid, ones, np.full(channels, low), np.full(channels, high), ones * low, ones * high)
-    )
-    return graph
-
-
 def convolution_and_max_pool():
-    random, graph = np.random.default_rng(0), start(-128, 127, 3, (6, 5))
+    random, graph = np.random.default_rng(0), integer_input(-128, 127, 3, (6, 5))
     x = 0
     for _ in range(2):
         shifted = []
@@ -50,26 +37,6 @@ def convolution_and_max_pool():
         x = graph.requantize(graph.dense(graph.concat(shifted), random.integers(-127, 128, (3, 27))), 9, -20, 100)
     excess = graph.requantize(graph.sum([(1, shifted[0]), (-1, x)]), 0, 0, 255)
     return as_class_logits(graph, graph.dense(graph.sum([(1, x), (1, excess)]), random.integers(-127, 128, (2, 3))))
-
-
-def assert_every_value_is_exact(graph, network, features):
-    for image in features[:, None]:
-        found, wanted = probe(network, image), interpreter.evaluate(graph, image)
-        assert set(graph.output_values) <= set(found)
-        assert [value for value in found if not np.array_equal(found[value], wanted[value])] == []
-
-
-def widest_sum(network, features):
-    """The bits that the neurons' sums and spikes need on these images, in a layout of one step. None passes its own."""
-    dendrites = {layer: [Dendrite(drive) for drive in layer.drives] for layer in network.layers if layer.bits}
-    steps, widest = list(itertools.islice(play(network, features), len(features) + network.latency)), 0
-    for layer, each in dendrites.items():
-        for step in range(layer.latency, layer.latency + len(features)):
-            for x in (steps[step][layer], *(dendrite(steps[step - 1]) for dendrite in each)):
-                bits = signed_bits(int(x.min()), int(x.max()))
-                assert bits <= layer.bits or layer.kind == "product"  # a factor's own neurons answer for it
-                widest = max(widest, bits)
-    return widest
 
 
 def assert_connections_add_up(network):
@@ -141,7 +108,7 @@ def test_the_all_binary_form_whose_cost_is_quoted_is_exact():
 @pytest.mark.parametrize("code", CODES)
 @pytest.mark.parametrize(("low", "high"), [(-128, 127), (0, 255), (5, 77), (-300, -171), (-1, 0), (-43, 11)])
 def test_gates_encode_and_clip_every_number(code, low, high):
-    graph = start(-640, 640, 1, (32, 40))
+    graph = integer_input(-640, 640, 1, (32, 40))
     clipped = graph.requantize(0, 1, low, high)
     graph = as_class_logits(graph, graph.dense(clipped, np.array([[1], [-127]])))
     network = BinaryMapper(graph, make_strips(graph, 1), code, code).run()
@@ -152,7 +119,7 @@ def test_gates_encode_and_clip_every_number(code, low, high):
 @pytest.mark.parametrize("limits", [(-5, 5), (2**22 - 9, 2**22), (-(2**22), 1 - 2**22)])
 @pytest.mark.parametrize("spikes", ["graded", "binary"])
 def test_clipping_sums_near_the_limit(spikes, limits):
-    graph = start(-(2**16), 2**16, 1, (1, 9))
+    graph = integer_input(-(2**16), 2**16, 1, (1, 9))
     clipped = graph.requantize(graph.sum([(2**14 - 1, 0)]), 7, *limits)
     graph = as_class_logits(graph, graph.dense(clipped, np.array([[1], [-1]])))
     features = np.array([-65536, -32770, -32769, -1, 0, 1, 32769, 32770, 65536]).reshape(1, 1, 1, 9)
@@ -168,7 +135,7 @@ def test_no_neuron_is_wider_than_its_layer_says(spikes, seed):
 
 @pytest.mark.parametrize("limits", [(-(2**22), 2**22), (2**21, 2**22), (-(2**22), -9), (-(2**23) + 1, 2**20)])
 def test_clips_and_thresholds_of_a_24_bit_value_stay_within_24_bits(limits):
-    graph = start(-127, 127, 1, (15, 17))
+    graph = integer_input(-127, 127, 1, (15, 17))
     wide = graph.sum([(2**16, 0)])
     stairs = graph.add(ir.Threshold((wide,), 3, np.array([-(2**29), -(2**22), 0, 1, 2**22, 2**29]), np.arange(1, 7)))
     graph = as_class_logits(graph, graph.concat([graph.requantize(wide, 0, *limits), stairs]))
@@ -178,7 +145,7 @@ def test_clips_and_thresholds_of_a_24_bit_value_stay_within_24_bits(limits):
 
 
 def test_a_value_waits_where_it_is_smallest():
-    graph = start(-9, 9, 100)
+    graph = integer_input(-9, 9, 100)
     late = graph.dense(0, np.ones((1, 100), np.int64))
     for _ in range(5):
         late = graph.requantize(graph.sum([(3, late)]), 0, 0, 50)
@@ -205,7 +172,7 @@ def test_every_band_of_every_output_has_a_port_and_all_have_one_latency():
     ],
 )
 def test_messages_that_hold_no_whole_images_are_refused(flags, words):
-    graph = start(-9, 9, 2, (2, 2))
+    graph = integer_input(-9, 9, 2, (2, 2))
     graph.add(ir.Exponent((), 3))
     with pytest.raises(ValueError, match=words):
         Streams(build_network(as_class_logits(graph, 0), "graded", 2)).decode({"start": np.array(flags)[:, None]})

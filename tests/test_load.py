@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import torch
 from faults import edited_json, python, refusal
+from marks import need
 from parity_cases import edited_copy
 from reference import CLASSES, errors, forward, make_state, mismatches
 
@@ -17,8 +18,8 @@ from hcompile.runtime.arrays import as_float32
 @pytest.fixture(scope="module", params=["onnx-int8", "c"])
 def head(request, tiny, tmp_path_factory):
     """The range is checked before ONNX Runtime runs, but from what the C head saw as it ran."""
-    if request.param == "c" and not shutil.which("cc"):
-        pytest.skip("there is no C compiler")
+    if request.param == "c":
+        need("cc")
     artifact = hcompile.compile_head(tiny / "onnx", request.param, tmp_path_factory.mktemp("loaded"))
     with hcompile.load(artifact.folder, threads=1) as loaded:
         yield loaded

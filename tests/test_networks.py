@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from backbone_cases import TIMM, TRANSFORMERS, from_transformers
 from modules import Step, tokens
 from networks import LAYERS, MAPS, FocalHead, ShuffleBlock, assert_equal_outputs, converted, kinds, run, shaken
 from torch import nn
@@ -220,23 +221,6 @@ def test_torchvisions_heads_convert_unchanged(kind, levels):
     assert not {"Gather", "Select", "Resample"} & {*kinds(network.graph)}
 
 
-SIZES = {"hidden_size": 32, "num_hidden_layers": 3, "num_attention_heads": 2, "patch_size": 8}
-TRANSFORMERS = {
-    "Dinov2": SIZES | {"image_size": 56, "use_swiglu_ffn": True},
-    "Dinov2WithRegisters": SIZES | {"image_size": 56},
-    "ViT": SIZES | {"image_size": 32, "intermediate_size": 64, "attn_implementation": "eager"},
-    "DINOv3ViT": SIZES | {"intermediate_size": 64, "num_register_tokens": 2, "use_gated_mlp": True},
-    "ResNet": {"embedding_size": 8, "hidden_sizes": [8, 16], "depths": [1, 2]},
-}
-
-
-def from_transformers(name):
-    import transformers
-
-    config = getattr(transformers, f"{name}Config")(**TRANSFORMERS[name])
-    return shaken(lambda: getattr(transformers, f"{name}Model")(config))
-
-
 @slow
 @pytest.mark.parametrize("name", TRANSFORMERS)
 def test_transformers_models_convert_as_modules_and_archives(name, tmp_path):
@@ -256,19 +240,6 @@ def test_blocks_that_no_output_reads_are_left_out():
 
     graph = folded(Step(early, from_transformers("Dinov2WithRegisters")), (1, 3, 32, 48))
     assert kinds(graph).count("Softmax") == 2 and graph.shapes[-1] == ((4, 6), 64)
-
-
-SMALL_VIT = {"img_size": 32, "embed_dim": 32, "depth": 2, "num_heads": 2}
-TIMM = {
-    "vit_tiny_patch16_224": SMALL_VIT
-    | {"reg_tokens": 2, "qk_norm": True, "init_values": 0.1, "norm_layer": nn.RMSNorm},
-    "vit_base_patch16_siglip_224": SMALL_VIT,
-    "eva02_tiny_patch14_224": SMALL_VIT | {"patch_size": 8},
-    "vit_small_patch16_dinov3": SMALL_VIT,
-    "convnextv2_atto": {"depths": (1, 1, 1, 1), "dims": (8, 8, 16, 16)},
-    "tf_mobilenetv3_small_075": {},
-    "resnet10t": {},
-}
 
 
 @slow

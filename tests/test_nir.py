@@ -12,16 +12,14 @@ from hardware_cases import (
     assert_exact,
     assert_readme_is_exact,
     decision_circuit,
-    integer_input,
-    missing,
-    mostly_slow,
     run,
     small_head,
     trained_head,
     verified_mismatches,
 )
+from marks import missing, mostly_slow
 from random_graphs import random_graph
-from reference import emit, extreme_features, features_like_a_backbone, make_state
+from reference import emit, extreme_features, features_like_a_backbone, integer_input, make_state
 
 from hcompile.compiler import ir
 from hcompile.compiler.ir import interpreter
@@ -94,7 +92,7 @@ def test_a_layer_norm_is_refused_by_layer(calibration, command, tmp_path):
 
 
 def test_a_graph_too_large_to_hold_is_refused_by_layer(tmp_path):
-    graph = integer_input(4, (512, 512), 1000)
+    graph = integer_input(-1000, 1000, 4, (512, 512))
     value = graph.add(ir.Threshold((0,), 0, np.arange(900), np.ones(900, np.int64)))
     with pytest.raises(InputError, match=r"the layer input.*2\^29"):
         emit(target, as_class_logits(graph, value), tmp_path)
@@ -148,7 +146,7 @@ def test_snntorch_runs_the_trained_heads_circuits_exactly(kind, decisions, share
 
 
 def test_a_graph_with_no_room_for_neurons_keeps_plain_gates(tmp_path, monkeypatch):
-    graph = integer_input(1, (64, 64), 100)
+    graph = integer_input(-100, 100, 1, (64, 64))
     graph = as_class_logits(graph, graph.requantize(0, 1))
     features = extreme_features(graph)
     monkeypatch.setattr("hcompile.targets.nir.network.MOST_NUMBERS", 64 * 64 * 8)
@@ -176,7 +174,7 @@ def test_the_readme_runs_the_graph(case, snntorch, tmp_path):
 
 
 def test_the_scale_nodes_of_older_folders_run(tmp_path):
-    graph = integer_input(1, (2, 3), 9)
+    graph = integer_input(-9, 9, 1, (2, 3))
     graph, features = as_class_logits(graph, graph.sum([(3, 0)])), np.arange(6.0).reshape(1, 1, 2, 3)
     emit(target, graph, tmp_path)
     copies = nir.Conv2d((2, 3), np.ones((6, 1, 1, 1)), 1, 0, 1, 1, np.zeros(6))

@@ -7,6 +7,8 @@ import onnx
 import onnxruntime
 import pytest
 import torch
+from marks import need
+from pages import examples
 from random_cnns import random_cnn, shuffle_net
 from random_graphs import random_graph, random_inputs, random_network
 from reference import (
@@ -15,6 +17,7 @@ from reference import (
     features_like_a_backbone,
     finish_bands,
     integer_head,
+    integer_input,
     make_state,
     mismatches,
 )
@@ -22,7 +25,6 @@ from reference import (
 import hcompile
 from hcompile.compiler import ir
 from hcompile.compiler.ir import interpreter
-from hcompile.compiler.ir.builder import Builder
 from hcompile.compiler.passes.patterns import joined
 from hcompile.targets.onnx_int8 import arithmetic, rounding, saturation
 from hcompile.targets.onnx_int8 import backend as onnx_int8
@@ -75,9 +77,7 @@ def test_random_graphs_are_exact_in_the_forms_for_large_ones(seed, eager, tmp_pa
 
 def graph_of(channels, grid, low, high, body):
     """`body` turns the features into the 3 classes, 4 boxes and centerness of 8 or more channels."""
-    graph, ones = Builder(), np.ones(channels, np.float32)
-    low, high = (np.broadcast_to(end, channels) for end in (low, high))
-    graph.add(ir.Input((), "features", grid, ones, low, high, low * ones, high * ones))
+    graph = integer_input(low, high, channels, grid)
     value = body(graph)
     rows = graph.ranges[value].channels
     parts = np.split(np.arange(rows), [rows - 5, rows - 1])
@@ -240,7 +240,7 @@ def test_the_readmes_example_runs(tiny, monkeypatch, tmp_path):
     for path in (tiny / "onnx" / "model.onnx", tiny / "features.npy"):
         shutil.copy(path, tmp_path)
     monkeypatch.chdir(tmp_path)
-    exec((tiny / "onnx" / "README.md").read_text().split("```")[1].removeprefix("python"), names := {})
+    exec(examples(tiny / "onnx/README.md", "python")[0], names := {})
     assert mismatches(names["outputs"], hcompile.load(tiny / "onnx")(np.load("features.npy"))) == 0
 
 
@@ -269,8 +269,7 @@ def test_a_row_of_a_batch_equals_its_single_run():
 
 def saturating_graph():
     """64 inputs of 255 against weights of 127."""
-    graph, ones = Builder(), np.ones(64, np.float32)
-    graph.add(ir.Input((), "features", (2, 2), ones, np.zeros(64, int), np.full(64, 255), 0 * ones, 255 * ones))
+    graph = integer_input(0, 255, 64, (2, 2))
     outputs = [ir.Part(graph.dense(0, np.full((rows, 64), 127)), np.ones(rows, np.float32)) for rows in (16, 4, 1)]
     return finish_bands(graph, [tuple(outputs)])
 
@@ -281,8 +280,8 @@ def test_large_weights_do_not_saturate():
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(not shutil.which("valgrind"), reason="valgrind, which hides VNNI, is not installed")
 def test_the_same_integers_on_a_cpu_without_vnni(tmp_path, eager, monkeypatch):
+    need("valgrind")  # which hides VNNI
     state, calibration = make_state("box32"), features_like_a_backbone(4)
     heads = [integer_head(state, calibration), integer_head(state), integer_head(make_state("prototype"))]
     graphs = [*heads, saturating_graph()]

@@ -6,6 +6,7 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
+from marks import mostly_slow
 from random_cnns import Cnn, random_cnn, shuffle_net
 from random_graphs import random_inputs, random_network
 from reference import mismatches
@@ -22,10 +23,6 @@ LEVELS = onnxruntime.GraphOptimizationLevel
 ALL_LEVELS = (LEVELS.ORT_DISABLE_ALL, LEVELS.ORT_ENABLE_BASIC, LEVELS.ORT_ENABLE_EXTENDED, LEVELS.ORT_ENABLE_ALL)
 
 
-def seeds(quick, slow):
-    return [*range(quick), *(pytest.param(x, marks=pytest.mark.slow) for x in range(quick, quick + slow))]
-
-
 def assert_exact(graph, inputs):
     model, wanted = build_model(graph), interpreter.run(graph, *inputs)
     feed = {graph.specs[op.name].name: x for op, x in zip(graph.inputs.values(), inputs, strict=True)}
@@ -39,13 +36,13 @@ def assert_exact(graph, inputs):
     return [node.op_type for node in saturation.without_branches(model).graph.node]
 
 
-@pytest.mark.parametrize("seed", seeds(6, 60))
+@pytest.mark.parametrize("seed", mostly_slow(range(66), quick=6))
 def test_random_networks_are_exact(seed):
     graph = random_network(seed, inputs=1 + seed % 2)
     assert_exact(graph, random_inputs(graph, seed))
 
 
-@pytest.mark.parametrize("seed", seeds(1, 12))
+@pytest.mark.parametrize("seed", mostly_slow(range(13), quick=1))
 def test_attention_is_exact_a_few_queries_at_a_time(seed, monkeypatch):
     graph = random_network(seed, (ir.MatMul, ir.MatMul, ir.ReduceMax), ops=16)
     whole = len(saturation.without_branches(build_model(graph)).graph.node)
@@ -56,7 +53,7 @@ def test_attention_is_exact_a_few_queries_at_a_time(seed, monkeypatch):
     assert len(assert_exact(graph, random_inputs(graph, seed))) > whole
 
 
-@pytest.mark.parametrize("seed", seeds(8, 60))
+@pytest.mark.parametrize("seed", mostly_slow(range(68), quick=8))
 def test_random_cnns_are_exact(seed, monkeypatch):
     monkeypatch.setattr(saturation, "FEWEST_WEIGHTS", seed % 2 * 2**30 + 1)
     graph = random_cnn(seed)

@@ -4,18 +4,19 @@ import json
 import shutil
 
 import pytest
-from parity_cases import HOSTILE, SIZE, edited_copy, needs, write_set
+from marks import need
+from parity_cases import HOSTILE, SIZE, edited_copy, write_set
 from scenery import write_images
 
 import hcompile
 from hcompile.terminal import plain
 
 webdriver = pytest.importorskip("selenium.webdriver")
-browser_needed = needs("chromium", "chromedriver")
 
 
 @pytest.fixture(scope="module")
 def browser():
+    need("chromium", "chromedriver")
     options = webdriver.ChromeOptions()
     options.binary_location = shutil.which("chromium")
     for flag in ("--headless", "--no-sandbox", "--disable-dev-shm-usage", "--host-resolver-rules=MAP * ~NOTFOUND"):
@@ -57,7 +58,6 @@ def cells(browser, table):
 
 
 @pytest.mark.slow
-@browser_needed
 def test_the_page_shows_the_reports_figures(browser, written):
     report, page = written
     show(browser, page)
@@ -74,7 +74,6 @@ def test_the_page_shows_the_reports_figures(browser, written):
 
 
 @pytest.mark.slow
-@browser_needed
 def test_the_interval_is_drawn_to_scale(browser, written):
     report, page = written
     show(browser, page)
@@ -85,7 +84,6 @@ def test_the_interval_is_drawn_to_scale(browser, written):
 
 
 @pytest.mark.slow
-@browser_needed
 def test_pictures_lie_side_by_side_and_need_no_other_file(browser, written):
     show(browser, written[1])
     groups = select(browser, ".panels")
@@ -100,7 +98,6 @@ def test_pictures_lie_side_by_side_and_need_no_other_file(browser, written):
 
 
 @pytest.mark.slow
-@browser_needed
 def test_hostile_names_stay_text(browser, written):
     show(browser, written[1])
     assert browser.title == "Parity: fail" and not select(browser, "script, img, i, [onerror]")
@@ -111,14 +108,12 @@ def test_hostile_names_stay_text(browser, written):
 
 
 @pytest.mark.slow
-@browser_needed
 def test_a_phone_needs_no_sideways_scrolling(browser, written):
     show(browser, written[1], width=375)
     assert browser.execute_script("return document.documentElement.scrollWidth") <= 375
 
 
 @pytest.mark.slow
-@browser_needed
 def test_several_sets_without_labels_and_with_a_target_that_differs(browser, tiny, tmp_path):
     head = edited_copy(tiny / "onnx", tmp_path / "head")
     hcompile.verify_head(head, tmp_path / "out", features=[tiny / "features.npy"] * 2, limit=3)

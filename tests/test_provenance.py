@@ -11,37 +11,17 @@ from faults import contents, edited_json, refusal
 from parity_cases import flags
 from PIL import Image
 from reference import CHANNELS, make_state
-from scenery import patch_backbone, write_images
+from scenery import patch_backbone, stacked, write_images, write_split
 from synthetic import write_labelled
 
 import hcompile
 from hcompile import InputError
 from hcompile.compiler.frontend.checkpoint import read_checkpoint
-from hcompile.data.features import open_features
 from hcompile.runtime.artifact import read_artifact
 
-GRID, NAMES = (4, 6), [f"{k}.png" for k in range(4)]
+GRID = 4, 6
 OURS, OTHER = patch_backbone(), patch_backbone(1)
 OURS.__qualname__, OTHER.__qualname__ = "ours", "other"
-
-
-def write_split(folder, seed, names=NAMES):
-    folder.mkdir()
-    for k, name in enumerate(names):
-        Image.fromarray(np.random.default_rng([seed, k]).integers(0, 256, (8, 12, 3), np.uint8)).resize((96, 64)).save(
-            folder / name
-        )
-    labels = {
-        "images": [{"id": k, "file_name": name, "width": 96, "height": 64} for k, name in enumerate(names)],
-        "categories": [{"id": 1, "name": "a"}, {"id": 2, "name": "b"}],
-        "annotations": [{"image_id": k, "category_id": 1 + k % 2, "bbox": [8, 8, 60, 40]} for k in range(len(names))],
-    }
-    (folder / "labels.json").write_text(json.dumps(labels))
-
-
-def stacked(cache):
-    features = open_features(cache, None)
-    return np.stack([features[row] for row in range(len(features))])
 
 
 @pytest.fixture(scope="module")

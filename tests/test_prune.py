@@ -6,7 +6,7 @@ import reference
 import torch
 from faults import contents, refusal
 from parity_cases import flags
-from synthetic import CHANNELS, NAMES, coco_map, compiled, write_labelled
+from synthetic import CHANNELS, NAMES, coco_map, compiled, weights, write_labelled
 
 import hcompile
 from hcompile.api import prune
@@ -31,10 +31,6 @@ def trained(tmp_path_factory):
 @pytest.fixture(scope="module")
 def unseen(tmp_path_factory):
     return write_labelled(tmp_path_factory.mktemp("unseen"), 40, seed=1)
-
-
-def weights(path):
-    return torch.load(path)["state_dict"]
 
 
 @pytest.mark.parametrize("kind", reference.KINDS)

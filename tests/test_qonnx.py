@@ -14,18 +14,16 @@ from hardware_cases import (
     assert_readme_is_exact,
     convolutional_head,
     decision_circuit,
-    examples,
-    integer_input,
-    missing,
-    mostly_slow,
     renamed,
     run,
     small_head,
     trained_head,
     verified_mismatches,
 )
+from marks import missing, mostly_slow
+from pages import examples
 from random_graphs import random_graph
-from reference import KINDS, emit, extreme_features
+from reference import KINDS, emit, extreme_features, integer_input
 
 from hcompile.compiler import ir
 from hcompile.errors import InputError
@@ -179,7 +177,7 @@ def test_ports_may_have_the_names_of_inner_tensors_but_not_of_each_other(tmp_pat
 
 def finn_traps():
     """What FINN's steps get wrong, or cannot take, if it is written the plain way."""
-    graph = integer_input(3, (6, 7), 127)
+    graph = integer_input(-127, 127, 3, (6, 7))
     scaled = graph.sum([([3, 0, -7], 0)])
     steps = np.array([-300, -1, 0, 100, 101]), np.array([5, -2, 1, 1, 64])
     parts = [

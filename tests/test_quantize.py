@@ -57,7 +57,7 @@ def test_the_integer_head_follows_the_float_head(kind, calibration):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("bits", [9, 10, 11, 12])
-def test_loud_locations_keep_their_precision_at_every_input_width(bits):
+def test_large_locations_keep_their_precision_at_every_input_width(bits):
     state = make_state("linear", channels=384)
     state["cls_weight"] *= 4
     features = features_like_a_backbone(6, channels=384)
@@ -145,8 +145,8 @@ def test_24_bits_keep_the_largest_logits_at_any_input_width(bits):
     features[:, :, 2, 3] += 8 * state["cls_weight"][0].numpy() / state["cls_weight"][0].std().item() / 10
     graph = integer_head(state, features, activation_bits=bits, accumulator_bits=24)
     found, wanted = interpreter.run(graph, features)[0], forward(state, features)[0]
-    loudest = np.abs(wanted - wanted.mean(axis=1, keepdims=True)) > 4 * wanted.std(axis=1, keepdims=True)
-    assert widest(graph) < 2**23 and loudest.any() and np.abs(found - wanted)[loudest].max() < 0.1
+    outliers = np.abs(wanted - wanted.mean(axis=1, keepdims=True)) > 4 * wanted.std(axis=1, keepdims=True)
+    assert widest(graph) < 2**23 and outliers.any() and np.abs(found - wanted)[outliers].max() < 0.1
 
 
 @pytest.mark.parametrize("kind", ["prototype", "box32"])
@@ -169,7 +169,7 @@ UNRESOLVED = {
     "token": _spoilt(np.s_[:, :, 2, 3], 1e4),
     "channel": _spoilt(np.s_[:, 5], 1e4),
     "offset": _spoilt(np.s_[:], offset=2e4),
-    "quiet half": _spoilt(np.s_[:, :, 4:], 3e3),
+    "tiny half": _spoilt(np.s_[:, :, 4:], 3e3),
 }
 
 
@@ -177,8 +177,8 @@ UNRESOLVED = {
 def test_features_that_one_scale_cannot_resolve_are_refused(kind):
     form = integer_head(make_state(kind)).input_format
     assert [name for name, features in UNRESOLVED.items() if not form.objection(features[0])] == []
-    narrow, loud = integer_head(make_state(kind), activation_bits=8).input_format, _spoilt(np.s_[:, :, 2, 3], 30)[0]
-    assert "8 bits take steps of 1, too coarse" in narrow.objection(loud) and not form.objection(loud)
+    narrow, large = integer_head(make_state(kind), activation_bits=8).input_format, _spoilt(np.s_[:, :, 2, 3], 30)[0]
+    assert "8 bits take steps of 1, too coarse" in narrow.objection(large) and not form.objection(large)
 
 
 @pytest.mark.slow

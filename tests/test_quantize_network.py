@@ -5,8 +5,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from test_quantize_ops import CHANNELS, GRID, LAYERS, PADDED, conv, dense, float_graph, images, relative_error, relu
-from test_quantize_ops import quantized as quantized_head
+from float_graphs import CHANNELS, GRID, LAYERS, PADDED, conv, dense, float_graph, images, relative_error, relu
+from float_graphs import quantized as quantized_head
+from networks import kinds
 
 from hcompile.compiler import ir
 from hcompile.compiler.frontend.exported.convert import convert_network
@@ -86,10 +87,6 @@ def test_a_curve_is_close_as_a_short_table_and_closer_when_wide(curve, bits):
     graph = network(lambda new, x: dense(new, new.add(Activation((conv(new, x),), CURVES[curve]))))
     result = quantized(graph, pixels(24, 0) / 64 - 2, activation_bits=bits)
     assert relative_error(graph, result.graph, pixels(2, 1) / 64 - 2) < (0.03 if bits == 8 else 0.012)
-
-
-def kinds(graph):
-    return [type(op).__name__ for op in graph.ops]
 
 
 @pytest.fixture(scope="module")
@@ -200,7 +197,7 @@ def test_dead_channels_do_no_harm(calibrated):
     assert not calibrated or "Select" not in kinds(integer)
 
 
-def test_a_towering_channel_is_read_several_times():
+def test_an_outlier_channel_is_read_several_times():
     def spike(op):  # it fires in few places, and far above the rest
         op.weight[0] *= 400
         op.bias[0] = -np.quantile(plain(pixels(24, 0) / 255)[0][..., 0] - op.bias[0], 0.9995) * 400

@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 import pytest
+from pages import examples
 
 import hcompile
 from hcompile.cli.commands import SUMMARIES
@@ -64,10 +65,6 @@ def refreshed(text):
     return text
 
 
-def examples(language):
-    return re.findall(rf"```{language}\n(.*?)```", PAGE.read_text(), re.DOTALL)
-
-
 def test_every_command_option_and_function_is_listed_as_it_is():
     assert PAGE.read_text() == refreshed(PAGE.read_text()), f"run: python {__file__}"
 
@@ -76,7 +73,7 @@ def test_every_method_of_a_loaded_head_is_named():
     assert [n for n in vars(CompiledHead) if n[0] != "_" and not re.search(rf"head\.{n}[(.]", PAGE.read_text())] == []
 
 
-@pytest.mark.parametrize("line", [line for block in examples("sh") for line in block.splitlines()])
+@pytest.mark.parametrize("line", [line for block in examples(PAGE, "sh") for line in block.splitlines()])
 def test_the_example_commands_parse(line):
     words = line.partition("#")[0].split()[1:]
     named = words[0] in SUMMARIES
@@ -85,7 +82,7 @@ def test_the_example_commands_parse(line):
 
 def test_the_example_configuration_is_valid(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    Path("hcompile.toml").write_text(*examples("toml"))
+    Path("hcompile.toml").write_text(*examples(PAGE, "toml"))
     assert configured("compile")["target"] == "onnx-int8" and configured("verify")["max_drop"] == "2%"
 
 
@@ -93,7 +90,7 @@ def test_the_python_example_runs(tiny, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     for name in ("model.pt", "calib.npy", "features.npy"):
         Path(name).symlink_to(tiny / name)
-    exec(*examples("python"), {})
+    exec(*examples(PAGE, "python"), {})
     assert capsys.readouterr().out.startswith("class ")
 
 

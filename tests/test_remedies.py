@@ -23,7 +23,7 @@ def run(tiny, command, tmp_path):
     shutil.copytree(tiny, tmp_path, dirs_exist_ok=True)
     write_labelled(tmp_path / "set", 100)
     write_labelled(tmp_path / "unseen", 12, seed=1)
-    np.save("loud.npy", np.load("features.npy") * 100)
+    np.save("large.npy", np.load("features.npy") * 100)
     np.save("small.npy", np.load("features.npy")[..., :4, :4])
     return lambda line: command(*line.split())
 
@@ -39,15 +39,15 @@ def run(tiny, command, tmp_path):
         ),
         (
             "",
-            "run onnx --features loud.npy",
+            "run onnx --features large.npy",
             "calibrate on features like these",
-            f"{COMPILE} --calib loud.npy -o a; run a --features loud.npy",
+            f"{COMPILE} --calib large.npy -o a; run a --features large.npy",
         ),
         (
             "",
-            "run onnx --features loud.npy",
+            "run onnx --features large.npy",
             "compile without --calib",
-            f"{COMPILE} --grid 8x12 -o a; run a --features loud.npy",
+            f"{COMPILE} --grid 8x12 -o a; run a --features large.npy",
         ),
         (
             "",

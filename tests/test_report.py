@@ -11,7 +11,8 @@ import msgspec
 import pytest
 import yaml
 from markdown_it import MarkdownIt
-from parity_cases import HOSTILE, check_named, edited_copy, flags, needs, write_set
+from marks import need
+from parity_cases import HOSTILE, check_named, edited_copy, flags, write_set
 
 import hcompile
 from hcompile.settings import describe_settings
@@ -108,15 +109,15 @@ def test_names_cannot_drive_the_terminal(failed):
     assert "\\x1b[31m" in text and all(line.isprintable() for line in text.split("\n"))
 
 
-@needs("actionlint")
 def test_actionlint_accepts_the_workflow():
+    need("actionlint")
     result = subprocess.run(["actionlint", WORKFLOW], capture_output=True, text=True, timeout=60)
     assert (result.returncode, result.stdout) == (0, "")
 
 
 @pytest.mark.slow
-@needs("bash")
 def test_the_workflow_fails_an_edited_head_and_still_summarises(tiny, tmp_path):
+    need("bash")
     workflow, data = yaml.safe_load(WORKFLOW.read_text()), write_set(tiny, tmp_path, 4)
     paths = [WORKFLOW.parents[1], edited_copy(tiny / "onnx", tmp_path / "head"), tiny / "model.pt", *data.values()]
     variables = os.environ | dict(zip(workflow["env"], map(str, paths), strict=True))

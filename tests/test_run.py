@@ -83,9 +83,9 @@ def test_a_run_that_gives_nothing_leaves_the_earlier_results(scene, tiny, tmp_pa
     features = np.load(tiny / "features.npy")
     assert command("run", tiny / "onnx", "--features", tiny / "features.npy")[0] == 0
     features *= 100
-    np.save("loud.npy", features)
+    np.save("large.npy", features)
     before = contents(tmp_path)
-    assert "loud.npy: the features of image 0" in refusal(command("run", tiny / "onnx", "--features", "loud.npy"))
+    assert "large.npy: the features of image 0" in refusal(command("run", tiny / "onnx", "--features", "large.npy"))
     with pytest.raises(InputError, match="cannot write detections"), full_disk():
         hcompile.run_head(scene / "head", "detections", features=scene / "cache")
     assert contents(tmp_path) == before
@@ -124,8 +124,8 @@ def test_an_image_out_of_range_is_named_and_the_rest_are_run(tiny, tmp_path, com
     features = np.load(tiny / "features.npy")
     wanted = [each for each in hcompile.run_head(tiny / "onnx", features=features) if each["image_id"] != 17]
     features[17] *= factor
-    np.save("loud.npy", features)
-    assert "loud.npy: the features of image 17" in refusal(command("run", tiny / "onnx", "--features", "loud.npy"))
+    np.save("large.npy", features)
+    assert "large.npy: the features of image 17" in refusal(command("run", tiny / "onnx", "--features", "large.npy"))
     assert json.loads((tmp_path / "detections/results.json").read_text()) == wanted
 
 

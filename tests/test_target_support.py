@@ -1,13 +1,13 @@
 """Every op of a network on every exact target: it equals the interpreter, or is refused by name."""
 
 import itertools
-import shutil
 from contextlib import closing
 from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from marks import need
 from random_graphs import NETWORK_OPS, random_inputs, random_network
 
 from hcompile.compiler import ir
@@ -64,8 +64,8 @@ def test_lava_runs_a_network_on_its_own_input(seed, stock_models, tmp_path):
 @pytest.mark.parametrize("kind", DECOMPOSABLE)
 @pytest.mark.parametrize("target", ["qonnx", "verilog"])
 def test_hardware_targets_run_convolutions_and_maxima(target, kind, tmp_path):
-    if target == "verilog" and not shutil.which("iverilog"):
-        pytest.skip("iverilog not installed")
+    if target == "verilog":
+        need("iverilog")
     graphs = (last_output_of(random_network(seed, (kind,), ops=4)) for seed in itertools.count())
     small = (graph for graph in graphs if graph.input.scale.size < 7)
     assert_exact(target, next(graph for graph in small if any(isinstance(op, kind) for op in graph.ops)), tmp_path)

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from faults import contents, edited_json, refusal
 from parity_cases import flags
-from synthetic import CHANNELS, GRID, NAMES, coco_map, compiled, write_labelled
+from synthetic import CHANNELS, GRID, NAMES, coco_map, compiled, weights, write_labelled
 
 import hcompile
 from hcompile.compiler import ir
@@ -32,10 +32,6 @@ SETTINGS = Settings(grid=GRID, activation="gelu")
 @pytest.fixture(scope="module")
 def held_out(tmp_path_factory):
     return write_labelled(tmp_path_factory.mktemp("held_out"), 16, seed=1)
-
-
-def weights(path):
-    return torch.load(path)["state_dict"]
 
 
 def same_weights(a, b):

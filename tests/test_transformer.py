@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from backbone_cases import TIMM, TRANSFORMERS, from_transformers
 from modules import Step
 from networks import shaken
-from test_networks import TIMM, TRANSFORMERS, from_transformers
 from torch import nn
 
 from hcompile.compiler import ir
@@ -50,12 +50,12 @@ class Block(nn.Module):
 
 
 class Vit(nn.Module):
-    """`loudness` multiplies two channels of the class token."""
+    """`token_gain` multiplies two channels of the class token."""
 
-    def __init__(self, width=WIDTH, loudness=1, **options):
+    def __init__(self, width=WIDTH, token_gain=1, **options):
         super().__init__()
         self.patches, self.token = nn.Conv2d(3, width, 4, 4), nn.Parameter(torch.randn(1, 1, width))
-        self.token.data[..., :2] *= loudness
+        self.token.data[..., :2] *= token_gain
         self.blocks = nn.Sequential(Block(width, **options), Block(width, **options), nn.LayerNorm(width))
 
     def forward(self, pixels):
@@ -93,7 +93,7 @@ def _capped(q, k, v):
 
 KINDS = {
     "plain": ({}, 2),
-    "massive token": ({"loudness": 3000}, 2),
+    "massive token": ({"token_gain": 3000}, 2),
     "bias and mask": pytest.param({"attend": _with_bias}, 0, marks=slow),
     "post-norm": pytest.param({"post_norm": True, "activation": F.relu}, 2, marks=slow),
     "no rotation fits": pytest.param({"width": 21, "heads": 3, "activation": F.silu}, 2, marks=slow),
@@ -177,7 +177,7 @@ def evaluated(graph, given, *values):
 
 
 @pytest.mark.parametrize(("bits", "limit"), [(16, 127), (18, 127), (20, 127), (16, 511), (20, 511)])
-def test_loud_and_quiet_tokens_both_fill_their_bytes(bits, limit):
+def test_large_and_small_tokens_both_fill_their_bytes(bits, limit):
     graph, x, exact, given = wide_tokens(64, bits, np.geomspace(1 / 4, 1 / 60, 50))
     scaled, inverse = with_inverse(graph, Fixed.plain(x, np.ones(64)), limit)
     found, inverses = evaluated(graph, given, scaled.value, inverse)
@@ -190,7 +190,7 @@ def test_loud_and_quiet_tokens_both_fill_their_bytes(bits, limit):
 @pytest.mark.parametrize(
     ("channels", "bits", "step"), [(5, 16, 1e-3), (384, 20, 2e-5), (768, 24, 1e-4), (4096, 20, 1e-7), (64, 18, 1e-9)]
 )
-def test_a_norm_follows_torch_at_every_loudness(channels, bits, step, centred):
+def test_a_norm_follows_torch_at_every_magnitude(channels, bits, step, centred):
     graph, x, exact, given = wide_tokens(channels, bits, [0, *np.geomspace(1, 2.0 ** min(10 - bits, -8), 30)])
     norm = normalized(graph, Fixed.plain(x, np.full(channels, step)), 1e-5, centred)
     wanted = (F.layer_norm if centred else F.rms_norm)(torch.tensor(exact * step), [channels], eps=1e-5).numpy()

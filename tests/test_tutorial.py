@@ -1,9 +1,9 @@
 import json
-import re
 import shlex
 from pathlib import Path
 
 import pytest
+from pages import examples
 
 TUTORIAL = Path(__file__).parents[1] / "docs" / "tutorial.md"
 IMAGES = {"train": 24, "valid": 8}
@@ -25,7 +25,7 @@ def test_the_tutorial_ends_in_a_verified_lava_network(command, shared, tmp_path)
             (folder / image["file_name"]).write_bytes((source / image["file_name"]).read_bytes())
 
     (tmp_path / "hcompile.toml").write_text("[train]\nviews = 2\nsteps = 200\n")
-    lines = "".join(re.findall(r"```sh\n(.*?)```", TUTORIAL.read_text(), re.DOTALL)).splitlines()
+    lines = "".join(examples(TUTORIAL, "sh")).splitlines()
     assert len(lines) == 3
     for line in lines:
         program, *arguments = shlex.split(line.replace("--grid 32", "--grid 12"))

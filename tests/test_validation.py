@@ -8,9 +8,8 @@ import pytest
 import torch
 from faults import contents, edited_json, refusal
 from parity_cases import flags
+from scenery import deep, write_split
 from synthetic import write_labelled
-from test_provenance import write_split
-from test_views import deep
 
 import hcompile
 from hcompile import InputError

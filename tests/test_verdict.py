@@ -124,8 +124,10 @@ def test_each_limit_catches_what_the_others_miss(broken_limits):
     assert broken_limits(in_the_background(-0.25)) == {"class-logit error"}
     assert broken_limits(lambda a, b, c: (a + np.float32([0.22, 0, 0, 0, 0, 0]), b, c)) == {"worst class's error"}
     assert broken_limits(nudge_the_last_band) == {"worst band's error"}
-    quiet_boxes = broken_limits(lambda a, b, c: (a, b + 0.3 * (a.max(axis=1) < -1.3)[:, None], c), score_threshold=0.22)
-    assert quiet_boxes == {"box-log error"}
+    low_scoring_boxes = broken_limits(
+        lambda a, b, c: (a, b + 0.3 * (a.max(axis=1) < -1.3)[:, None], c), score_threshold=0.22
+    )
+    assert low_scoring_boxes == {"box-log error"}
     assert broken_limits(lambda a, b, c: (a, b, c + 0.15)) == {"centerness error"}
     assert "detection agreement" in broken_limits(swap_two_classes)
     assert "class-logit error" in broken_limits(lambda a, b, c: (a * np.nan, b, c))

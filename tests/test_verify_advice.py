@@ -83,12 +83,12 @@ def test_narrow_sums_are_blamed_on_the_accumulator(tiny, data, options, tmp_path
 
 @pytest.mark.slow
 def test_unlike_features_are_blamed_and_calibrating_on_their_like_mends_it(tiny, options):
-    def quiet(seed):
+    def small(seed):
         return features_like_a_backbone(12, seed=seed) * 0.1
 
-    report = hcompile.verify_head(tiny / "onnx", features=quiet(5))
+    report = hcompile.verify_head(tiny / "onnx", features=small(5))
     assert report.verdict == "fail" and "give --calib the features of other images like these" in notes(report)
-    assert not hcompile.verify_head(tiny / "model.pt", features=quiet(5), **options | {"calib": quiet(6)}).problems()
+    assert not hcompile.verify_head(tiny / "model.pt", features=small(5), **options | {"calib": small(6)}).problems()
 
 
 def test_the_drop_that_unproven_names_passes_and_a_smaller_one_does_not(command, tiny, data):

@@ -16,11 +16,10 @@ from hardware_cases import (
     assert_readme_is_exact,
     convolutional_head,
     decision_circuit,
-    mostly_slow,
-    need,
     renamed,
     small_head,
 )
+from marks import mostly_slow, need
 from random_graphs import random_graph
 from reference import KINDS, emit, extreme_features
 

@@ -9,8 +9,7 @@ import torch
 import torch.nn.functional as F
 from PIL import Image
 from reference import CHANNELS
-from scenery import patch_backbone, write_images
-from test_provenance import stacked, write_split
+from scenery import STAGES, deep, patch_backbone, stacked, write_images, write_split
 
 import hcompile
 from hcompile import InputError
@@ -18,14 +17,7 @@ from hcompile.data.dataset import Box, Sample
 from hcompile.data.features import open_features
 from hcompile.data.views import choose_view
 
-GRID, STAGES = (4, 6), [patch_backbone(seed) for seed in range(4)]
-
-
-def deep(pixels):
-    return SimpleNamespace(last_hidden_state=STAGES[3](pixels), hidden_states=[stage(pixels) for stage in STAGES[:3]])
-
-
-deep.num_hidden_layers = 2
+GRID = 4, 6
 
 
 @pytest.mark.parametrize("number", range(1, 25))
