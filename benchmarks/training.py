@@ -5,7 +5,7 @@ from pathlib import Path
 
 import common
 import torch
-from training_data import PAGE, measured_on, timed
+from training_data import PAGE, SETS, cached, timed
 
 import hcompile
 from hcompile.compiler.frontend.checkpoint import read_checkpoint
@@ -19,28 +19,17 @@ from hcompile.train.examples import open_training_set
 from hcompile.verify.scoring import class_precisions
 from hcompile.verify.tables import percentage
 
-BACKBONE, GRID, DEPTH, CALIBRATION_IMAGES = "facebook/dinov2-small", 32, 12, 48
-SETS = {
-    "aquarium": {split: (f"aquarium/{x}", f"aquarium/{x}") for split, x in (("train", "train"), ("val", "valid"))},
-    "COCO": {split: (f"coco/instances_{split}.json", f"coco/{split}") for split in ("train", "val")},
-}
+GRID, DEPTH, CALIBRATION_IMAGES = 32, 12, 48
 IMAGES = {"aquarium": 300, "COCO": 1000}
 STEPS = {"dilated": None, "prototype": 600, "box32": 2000}  # fewer than the default, to keep this script short
 
 
-def cached(arguments, name, split):
-    """The features that `train --backbone` would make. Making them is slow, so they are kept."""
-    labels, images = (arguments.data / "data" / each for each in SETS[name][split])
-    folder, views = arguments.features / "training" / name.lower() / split, caching.default_views(IMAGES[name])
-    if not (folder / "cache.json").exists():
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        options = {
-            "grid": GRID,
-            "blocks": default_blocks(LAYOUTS[DEFAULT_HEAD], DEPTH),
-            "views": views if split == "train" else 1,
-        }
-        hcompile.extract_features(images, BACKBONE, folder, annotations=labels, progress=True, **options)
-    return {"annotations": labels, "features": folder}
+def features(arguments, name, split):
+    """As `train --backbone --compiled` makes them. Those that are scored come from the float backbone."""
+    options = {"grid": GRID, "blocks": default_blocks(LAYOUTS[DEFAULT_HEAD], DEPTH)}
+    if split == "train":
+        options |= {"views": caching.default_views(IMAGES[name]), "compiled": True}
+    return cached(arguments, "training", name, split, **options)
 
 
 def examples(data):
@@ -48,12 +37,12 @@ def examples(data):
 
 
 def measure(arguments, name, run, folder):
-    training, path = cached(arguments, name, "train"), folder / f"{name}-{run}.pt"
+    training, path = features(arguments, name, "train"), folder / f"{name}-{run}.pt"
     with timed() as clock:
         trained = hcompile.train_head(run, path, **training, steps=STEPS[run], progress=True)
     calib = examples(training).spread(CALIBRATION_IMAGES).images().contiguous().numpy()
     compiled = hcompile.compile_head(path, "onnx-int8", path.with_suffix(""), calib=calib)
-    scored = examples(cached(arguments, name, "val"))
+    scored = examples(features(arguments, name, "val"))
     with hcompile.load(compiled.folder, threads=1) as head:
         module = load_head(read_checkpoint(path), head.program.manifest.settings)
         floats, integers = (evaluate(each, scored, head.decoder) for each in (module, head))
@@ -75,7 +64,7 @@ def main():
     with tempfile.TemporaryDirectory() as scratch:
         folder = arguments.keep or Path(scratch)
         rows += [measure(arguments, name, run, folder) for run in arguments.heads for name in arguments.sets]
-    common.publish(arguments, PAGE, "heads", rows, measured_on())
+    common.publish(arguments, PAGE, "heads", rows, common.on_one_thread())
 
 
 if __name__ == "__main__":

@@ -4,7 +4,7 @@ import tempfile
 from pathlib import Path
 
 import common
-from training_data import PAGE, compiled, labelled, measured_on, start, timed
+from training_data import PAGE, compiled, labelled, start, timed
 
 from hcompile.settings import Given
 from hcompile.train import circuits
@@ -34,7 +34,7 @@ def main(arguments, path):
         with compiled(arguments, path) as integer:
             scores = [f"{circuits.score_unit(unit, unseen, decoder).f1:.3f}" for unit in (greedy, evolved, integer)]
         rows.append([count, f"{circuits.GATES_A_CHANNEL * count:,}", *scores, clock.seconds])
-    common.publish(arguments, PAGE, "circuits", rows, measured_on())
+    common.publish(arguments, PAGE, "circuits", rows, common.on_one_thread())
 
 
 if __name__ == "__main__":

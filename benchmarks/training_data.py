@@ -16,7 +16,11 @@ from hcompile.train.evaluation import evaluate
 from hcompile.train.examples import make_decoder, open_training_set
 
 PAGE = "results/training.md"
-COCO, AQUARIUM = "small/box32", "small/aquarium_box32"
+COCO, BACKBONE = "small/box32", "facebook/dinov2-small"
+SETS = {
+    "aquarium": {split: (f"aquarium/{x}", f"aquarium/{x}") for split, x in (("train", "train"), ("val", "valid"))},
+    "COCO": {split: (f"coco/instances_{split}.json", f"coco/{split}") for split in ("train", "val")},
+}
 
 
 def start(description):
@@ -24,10 +28,21 @@ def start(description):
     return common.make_parser(description).parse_args()
 
 
-def labelled(arguments, split, head=COCO):
+def cached(arguments, purpose, name, split, **options):
+    """A set's labels, and a cache of its features. Making one is slow, so it is kept."""
+    labels, images = (arguments.data / "data" / each for each in SETS[name][split])
+    folder = arguments.features / purpose / name.lower() / split
+    if not (done := folder.with_suffix(".done")).exists():
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        hcompile.extract_features(images, BACKBONE, folder, annotations=labels, progress=True, **options)
+        done.touch()
+    return {"annotations": labels, "features": folder}
+
+
+def labelled(arguments, split):
     return {
-        "annotations": common.annotations(arguments, head, split),
-        "features": common.features_path(arguments, head, split),
+        "annotations": common.annotations(arguments, COCO, split),
+        "features": common.features_path(arguments, COCO, split),
     }
 
 
@@ -38,8 +53,8 @@ def timed():
     clock.seconds = f"{time.process_time() - before:.0f}"
 
 
-def validation(arguments, head=COCO):
-    return open_training_set(*labelled(arguments, "val", head).values(), Given({}))[0]
+def validation(arguments):
+    return open_training_set(*labelled(arguments, "val").values(), Given({}))[0]
 
 
 def float_matches(checkpoint, examples, **given):
@@ -54,7 +69,3 @@ def compiled(arguments, checkpoint, **settings):
     return hcompile.load(
         hcompile.compile_head(checkpoint, "onnx-int8", folder, calib=calib, **settings).folder, threads=1
     )
-
-
-def measured_on():
-    return f"One thread of an {common.hardware()}."

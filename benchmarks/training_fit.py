@@ -4,7 +4,7 @@ import tempfile
 from pathlib import Path
 
 import common
-from training_data import COCO, PAGE, compiled, float_matches, labelled, measured_on, start, timed, validation
+from training_data import COCO, PAGE, compiled, float_matches, labelled, start, timed, validation
 
 import hcompile
 from hcompile.compiler.ir.storage import weight_bytes
@@ -46,7 +46,7 @@ def accuracy(arguments, examples, folder):
         with compiled(arguments, made.path) as head:
             integer = figures(evaluate(head, examples, head.decoder))[0], f"{weight_bytes(head.program.graph):,}"
         rows.append([f"`{name}`", f"{made.parameters:,}", clock.seconds, *figures(matches), against, *integer])
-    common.publish(arguments, PAGE, "training", rows, measured_on())
+    common.publish(arguments, PAGE, "training", rows, common.on_one_thread())
 
 
 def few_bits(arguments, examples, trained):

@@ -17,7 +17,7 @@ from hcompile.errors import InputError, SkippedImagesError, writing
 from hcompile.files import write_array, write_json
 from hcompile.outputs import DRAFTS, replacing_file, sole_writer
 from hcompile.runtime import shards
-from hcompile.terminal import counted, say
+from hcompile.terminal import counted, format_duration, say
 
 TIMED = 5  # images
 
@@ -106,7 +106,7 @@ def _compute(images: Features, work: Work, total: int, folder: Path, progress: b
                 "put it on another disk, or use a lower --limit"
             )
         if progress and len(seconds) == min(TIMED, len(work)):
-            wait = about(len(work) * statistics.median(seconds))  # the first may be in memory, or slow to start
+            wait = format_duration(len(work) * statistics.median(seconds))  # the first may be unlike the rest
             with tqdm.external_write_mode():
                 say(f"Caching {total:,} feature grids in {folder}: {_size(needed)} of disk, and {wait}")
         with replacing_file(path) as draft:
@@ -116,10 +116,6 @@ def _compute(images: Features, work: Work, total: int, folder: Path, progress: b
 
 def _size(count: int) -> str:
     return tqdm.format_sizeof(count, "B")
-
-
-def about(seconds: float) -> str:
-    return f"about {max(1, round(seconds))} s" if seconds < 100 else f"about {seconds / 60:,.0f} minutes"
 
 
 def _write_index(folder: Path, index: Index) -> None:

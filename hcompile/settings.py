@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar, get_args, get_origin
+from typing import TYPE_CHECKING, Annotated, Any, Final, Literal, TypeVar, get_args, get_origin
 
 import msgspec
 from msgspec import Meta
@@ -11,6 +11,7 @@ from hcompile.errors import InputError, did_you_mean, refuse_unused
 from hcompile.provenance import Provenance
 from hcompile.targets import option_types
 
+FRAME_LOGITS: Final = "cxcywh-logits"  # a box form: the logits of centre and size, as shares of the frame
 MAX_GRID_SIDE = 512
 DEFAULT_GRID = (40, 40)
 ASSUMED = ("grid", "activation", "bands", "stride", "letterbox", "box_form", "box_units", "norm_eps")

@@ -41,3 +41,7 @@ def counted(label: str, items: Collection[T], wanted: bool, unit: str = "image")
         for item in items:
             yield item
             bar.update()
+
+
+def format_duration(seconds: float) -> str:
+    return f"about {max(1, round(seconds))} s" if seconds < 100 else f"about {seconds / 60:,.0f} minutes"

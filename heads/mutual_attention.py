@@ -3,7 +3,7 @@
 from torch import Tensor, nn
 
 from hcompile.heads.base import Layout, Outputs
-from hcompile.heads.blocks import QUIET, AttentionBlock, TokenHead
+from hcompile.heads.tokens import SMALL_GAIN, AttentionBlock, TokenHead
 from hcompile.heads.towers import box_starts
 from hcompile.settings import Settings
 
@@ -18,7 +18,7 @@ class MutualAttention(TokenHead):
     def __init__(self, layout: Layout, channels: int, classes: int, settings: Settings) -> None:
         super().__init__(layout, channels, classes, settings)
         self.blocks = nn.ModuleList(AttentionBlock(self.width) for _ in range(DEPTH))
-        self.boxes.bias.data += box_starts(self) / QUIET
+        self.boxes.bias.data += box_starts(self) / SMALL_GAIN
 
     def forward(self, features: Tensor) -> Outputs:
         x = self.placed_patches(features)

@@ -10,9 +10,8 @@ from torch import Tensor, nn
 from hcompile.compiler import ir
 from hcompile.compiler.detector import Band
 from hcompile.heads.base import CERTAIN, Layout, Outputs, logit
-from hcompile.heads.blocks import QUIET, AttentionBlock, TokenHead, cell_centres, encoded, leads, normed_linear
-from hcompile.runtime.decode import FRAME_LOGITS
-from hcompile.settings import Settings
+from hcompile.heads.tokens import SMALL_GAIN, AttentionBlock, TokenHead, cell_centres, encoded, leads, normed_linear
+from hcompile.settings import FRAME_LOGITS, Settings
 
 CORNERS = (-1, -1), (1, -1), (-1, 1), (1, 1)  # from a query's point, towards which each attention head first looks
 SPREAD = 0.04  # of the frame: how far away it looks, and how widely
@@ -28,14 +27,14 @@ class Patches(NamedTuple):
 
 
 class QueryHead(TokenHead):
-    """Each query attends around its own point of a square lattice. Its box lies near the mean place that it looks at."""
+    """Each query attends around its own point of a square lattice. Its box lies near where it looks."""
 
-    LOSS, BOX_FORM = "set matching", FRAME_LOGITS
+    BOX_FORM = FRAME_LOGITS  # so it learns by set matching
     QUERIES, DEPTH = 100, 2
 
     def __init__(self, layout: Layout, channels: int, classes: int, settings: Settings) -> None:
         super().__init__(layout, channels, classes, settings)
-        self.queries = nn.Parameter(encoded(self.points(), self.width) * QUIET)
+        self.queries = nn.Parameter(encoded(self.points(), self.width) * SMALL_GAIN)
         self.blocks = nn.ModuleList(AttentionBlock(self.width) for _ in range(self.DEPTH))
 
     @classmethod

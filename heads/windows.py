@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from hcompile.heads.base import Layout, Outputs
-from hcompile.heads.blocks import QUIET, FeedForward, QuietLinear, TokenHead, leads, normed_linear
+from hcompile.heads.tokens import SMALL_GAIN, FeedForward, ScaledLinear, TokenHead, leads, normed_linear
 from hcompile.heads.towers import Activation, box_starts
 from hcompile.settings import Settings
 
@@ -64,7 +64,7 @@ class FeatureGraph(TokenHead):
         super().__init__(layout, channels, classes, settings)
         self.embed = nn.Linear(self.width, self.width // NARROWING)
         self.rounds = nn.ModuleList(MessagePassing(self.width) for _ in range(self.ROUNDS))
-        self.boxes.bias.data += box_starts(self) / QUIET
+        self.boxes.bias.data += box_starts(self) / SMALL_GAIN
 
     def forward(self, features: Tensor) -> Outputs:
         x = self.patches(features)
@@ -86,7 +86,7 @@ class PatchAssembly(TokenHead):
         super().__init__(layout, channels, classes, settings, box_outputs=2)
         width, narrow = self.width, self.width // NARROWING
         self.before, self.after = (nn.ModuleList(FeedForward(width) for _ in range(self.DEPTH)) for _ in range(2))
-        self.vote = nn.Sequential(nn.LayerNorm(width), QuietLinear(width, 2))  # in cells, from the patch
+        self.vote = nn.Sequential(nn.LayerNorm(width), ScaledLinear(width, 2))  # in cells, from the patch
         self.send, self.receive = normed_linear(width, narrow), nn.Linear(narrow + len(self.GROUP), width)
         self.unit = float(box_starts(self).exp()) / 2  # a cell, in the boxes' units
 

@@ -8,14 +8,13 @@ import json
 from collections.abc import Callable, Mapping, Sequence
 from itertools import pairwise
 from pathlib import Path, PurePosixPath
-from typing import Any, Final
+from typing import Any
 
 import numpy as np
 
 MANIFEST = Path(__file__).with_name("manifest.json")
 NMS_BLOCK = 192
 LARGEST_LOG = 10
-FRAME_LOGITS: Final = "cxcywh-logits"  # a box form: the logits of centre and size, as shares of the frame
 LARGEST_GROWTH = float(np.log(1000 / 16))  # of an anchor, as in Detectron and torchvision
 
 # From one image's outputs to its boxes [L, 4], as x1, y1, x2, y2 in the frame, and their scores [L, K].
@@ -188,7 +187,7 @@ class Decoder(BaseDecoder):
         return sigmoid(class_logits) * sigmoid(centerness_logits)[..., None]
 
     def corners(self, boxes: np.ndarray, locations: np.ndarray) -> np.ndarray:
-        if (form := self.settings.get("box_form") or "logs") == FRAME_LOGITS:
+        if (form := self.settings.get("box_form") or "logs") == "cxcywh-logits":  # shares of the frame
             centres, sizes = np.hsplit(sigmoid(boxes) * np.float32(self.frame * 2), 2)
             return _around(centres, np.tile(sizes / 2, 2))
         distances = _distances(boxes, form)

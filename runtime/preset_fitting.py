@@ -12,10 +12,10 @@ import numpy as np
 from hcompile.compiler import ir
 from hcompile.compiler.ir.host import TensorSpec
 from hcompile.errors import InputError
-from hcompile.runtime.decode import FRAME_LOGITS, read_field
+from hcompile.runtime.decode import read_field
 from hcompile.runtime.descriptions import Decoding, Field, Length, Level, Source
 from hcompile.runtime.presets import Anchors, Preset
-from hcompile.settings import Settings
+from hcompile.settings import FRAME_LOGITS, Settings
 
 Frame = tuple[int, int]
 

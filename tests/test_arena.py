@@ -8,6 +8,7 @@ from synthetic import CHANNELS, GRID, coco_map, write_labelled
 from torch import nn
 
 import hcompile
+from hcompile.heads.models import LAYOUTS, SMALL
 
 OWN = """
 from torch import nn
@@ -27,6 +28,24 @@ class Mine(nn.Module):
 class Sorting(Mine):
     def forward(self, features):
         return super().forward(features.sort(1).values)
+
+
+class SortingEachCell(Sorting):
+    def __init__(self, channels, classes):
+        super().__init__(channels, classes)
+        self.conv.stride = 1, 1
+
+
+class Queries(nn.Module):
+    BOX_FORM = "cxcywh-logits"
+
+    def __init__(self, channels, classes):
+        super().__init__()
+        self.pool, self.out = nn.Linear(16 * 20, 7), nn.Linear(channels, classes + 5)
+
+    def forward(self, features):
+        joint = self.out(self.pool(features.flatten(2)).transpose(1, 2))
+        return joint[..., 5:], joint[..., 1:5], joint[..., 0]
 """
 
 
@@ -84,6 +103,24 @@ def test_a_users_own_head_enters_by_the_command_line(command, labelled, tmp_path
     assert status == 0, output
 
 
+@pytest.mark.slow
+def test_a_head_that_cannot_be_compiled_is_ranked_in_float(command, labelled, tmp_path):
+    (tmp_path / "own.py").write_text(OWN)
+    options = labelled | {"head": "own.py:SortingEachCell,own.py:Queries", "steps": 3}
+    status, output, complaint = command("arena", *flags(options))
+    assert status == 0 and "ranked in float alone" in complaint and "aten.sort" in output
+    refused, compiled = json.loads((tmp_path / "arena/arena.json").read_text())["entries"]
+    assert refused["integer_mAP"] is None and refused["float_mAP"] >= 0 and "aten.sort" in refused["refusal"]
+    assert compiled["integer_mAP"] >= 0 and compiled["refusal"] is None
+
+
+def test_all_means_every_head_that_the_features_allow(labelled, monkeypatch, capsys):
+    monkeypatch.setattr("hcompile.train.arena.rank", lambda candidates, *_: list(candidates))
+    assert hcompile.run_arena(**labelled) == list(SMALL)
+    assert set(LAYOUTS) - set(hcompile.run_arena(["all"], **labelled)) == {"depth_fusion", "hook_fcos"}
+    assert "hook_fcos is left out: hook_fcos reads 4 blocks" in capsys.readouterr().err
+
+
 def test_images_that_were_learned_are_not_scored(labelled, tmp_path):
     same = {f"val_{name}": value for name, value in labelled.items()}
     with pytest.raises(hcompile.InputError, match="every validation image"):
@@ -107,6 +144,8 @@ def test_a_module_is_copied_and_left_as_it_was(labelled, tmp_path):
     ("options", "words"),
     [
         ({"head": "linear,own.py:Sorting"}, "sort"),
+        ({"head": "linear,hook_fcos"}, "hcompile features --blocks 2,5,8,last"),
+        ({"head": "sparse_query", "box_units": "strides"}, "shares of the frame"),
         ({"head": "own.py:Other"}, "no class or function Other"),
         ({"head": "gone.py:Mine"}, "no Python file gone.py"),
         ({"head": "own.py:Mine", "locations": 64}, "whole images"),

@@ -115,10 +115,12 @@ def test_a_version_1_report_still_opens():
     assert (report.images, report.mismatches) == (1, {"onnx": 0})
 
 
-def test_version_1_budgets_and_rankings_open_whole():
-    for name, kind in (("budget.json", Tradeoff), ("arena.json", Ranking)):
-        opened = read_versioned(SAMPLES / name, kind, 1)
-        assert_holds(json.loads(msgspec.json.encode(opened)), json.loads((SAMPLES / name).read_text()))
+@pytest.mark.parametrize(
+    ("path", "kind"),
+    [(SAMPLES / "budget.json", Tradeoff), (SAMPLES / "arena.json", Ranking), (NETWORK / "arena.json", Ranking)],
+)
+def test_stored_budgets_and_rankings_open_whole(path, kind):
+    assert_holds(json.loads(msgspec.json.encode(read_versioned(path, kind, 2))), json.loads(path.read_text()))
 
 
 def test_the_version_1_files_of_other_targets_quantize_as_their_graph_does():

@@ -16,8 +16,8 @@ from hcompile.compiler.frontend.tracing import trace
 from hcompile.errors import InputError
 from hcompile.heads.base import BuiltInHead, Layout
 from hcompile.heads.models import LAYOUTS, find_layout
-from hcompile.runtime.decode import FRAME_LOGITS, Decoder
-from hcompile.settings import Settings
+from hcompile.runtime.decode import Decoder
+from hcompile.settings import FRAME_LOGITS, Settings
 from hcompile.terminal import complain
 from hcompile.train.examples import Examples
 from hcompile.train.trainer import seeded

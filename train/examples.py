@@ -99,7 +99,7 @@ class Examples:
         return self.subset([index for index, hashes in enumerate(self.hashes) if taken.isdisjoint(hashes)])
 
     def apart_from(self, training: "Examples") -> "Examples":
-        """For validation images: less those that are learned, which are counted aloud."""
+        """For validation images: less those that are learned, and a note counts those."""
         rest, where = self.unlike(training), f"in {training.features.label} too, where heads learn"
         if not rest:
             raise InputError(f"every validation image is {where} it")

@@ -14,8 +14,8 @@ from hcompile.errors import InputError
 from hcompile.heads.base import BuiltInHead, Layout
 from hcompile.heads.cofiber_family import CofiberHead
 from hcompile.heads.models import LAYOUTS, count_parameters, decoder_for, make_head, module_of
-from hcompile.runtime.decode import FRAME_LOGITS, Decoder
-from hcompile.settings import Settings
+from hcompile.runtime.decode import Decoder
+from hcompile.settings import FRAME_LOGITS, Settings
 from hcompile.terminal import progress_bar
 from hcompile.train.alignment import Aligned
 from hcompile.train.batches import SampledLocations, StepLosses, whole_images
@@ -81,7 +81,7 @@ class Trainer:
     resume: ResumeCheckpoint = field(default_factory=ResumeCheckpoint)
     progress: bool = False
     label: str = ""
-    aloud: bool = False
+    verbose: bool = False
     phases: dict[str, History] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -153,7 +153,7 @@ class Trainer:
         recipe = msgspec.structs.replace(self.recipe, learning_rate=self.recipe.learning_rate * rate)
         steps, device = max(1, round(recipe.count_steps(len(self.examples)) * length)), recipe.device
         with progress_bar(f"{self.label} {name}".strip(), steps, self.progress, "step") as bar:
-            report, check = Reporter(name, steps, bar, self.aloud), validate if decoder and self.validation else None
+            report, check = Reporter(name, steps, bar, self.verbose), validate if decoder and self.validation else None
             self.phases[name] = descend(name, head, losses, check, recipe, steps, self.resume, report)
 
     def pruned_box32(self, losses: StepLosses) -> CofiberHead:

@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hcompile.runtime.decode import FRAME_LOGITS, LARGEST_LOG, BaseDecoder, Decoder
+from hcompile.runtime.decode import LARGEST_LOG, BaseDecoder, Decoder
+from hcompile.settings import FRAME_LOGITS
 
 LEAST_ODDS = 1e-4
 LEAST_DISTANCE = 0.5  # pixels; a box with no area has no overlap to measure

@@ -26,8 +26,7 @@ from hcompile.compiler.ir.floatgraph import FloatGraph, Normalize
 from hcompile.errors import InputError, prefixed
 from hcompile.heads.cofiber import Layers
 from hcompile.provenance import Provenance
-from hcompile.runtime.decode import FRAME_LOGITS
-from hcompile.settings import DEFAULT_GRID, NETWORK_ONLY, Given, Origin, Settings, parse_settings
+from hcompile.settings import DEFAULT_GRID, FRAME_LOGITS, NETWORK_ONLY, Given, Origin, Settings, parse_settings
 
 
 class FloatHead(NamedTuple):

@@ -11,7 +11,7 @@ from hcompile.compiler.ir.floatgraph import Activation, FloatGraph, Maximum, Qua
 from hcompile.compiler.ir.interpreter import Outputs
 from hcompile.compiler.passes.tiling import Tiling
 from hcompile.errors import InputError
-from hcompile.runtime.decode import FRAME_LOGITS
+from hcompile.settings import FRAME_LOGITS
 
 FAR = 1e4  # stands for a value with no bound
 LARGEST_LOG = 15  # that a head may clamp its logarithms to

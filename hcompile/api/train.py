@@ -115,7 +115,7 @@ def train_head(
     resume = ResumeCheckpoint(path.with_name(f"{path.name}.{run}.resume"))
     if progress:
         say(*_plan(layout, learned, validation), *[f"Resuming from {resume.path}"] * bool(resume.phases))
-    trainer = Trainer(learned, validation, settings, recipe, resume, progress, aloud=progress)
+    trainer = Trainer(learned, validation, settings, recipe, resume, progress, verbose=progress)
     module = trainer.train(layout, weight_bits, source)
 
     picture, last = plot_history(trainer.phases), trainer.last_phase

@@ -51,5 +51,5 @@ def main() -> NoReturn:
             signal.signal(stop, signal.default_int_handler)  # so that drafts are removed
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a class name need not fit the terminal's encoding
-    logging.getLogger("torch.utils.cpp_extension").disabled = True  # Brevitas imports it, and it asks for CUDA aloud
+    logging.getLogger("torch.utils.cpp_extension").disabled = True  # it would log that CUDA is missing
     sys.exit(run(sys.argv[1:]))

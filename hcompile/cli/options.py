@@ -18,6 +18,7 @@ CLASSES_HELP = "class names: an annotation file, or one name a line"
 MODEL_HELP = (
     "a checkpoint, a .pt2 or .onnx file, or a compiled folder (default: the one in hcompile.toml, else model.pt)"
 )
+CHECKPOINT_HELP = f"a checkpoint (default: the one in hcompile.toml, else {DEFAULT_MODEL})"
 DATA_HELP = "a feature cache, or a .npy file of the model's input (.npz for several)"
 LABELS_HELP = "COCO JSON, YOLO or Pascal VOC labels, or an export's folder"
 METAVARS = {"grid": "HxW", "outputs": "LIST", "weight_decay": "X", "memory": "MB", "device": "NAME", "prefix": "NAME"}

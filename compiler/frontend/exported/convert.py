@@ -20,7 +20,7 @@ from hcompile.compiler.frontend.exported.rules import Rules
 from hcompile.compiler.ir.floatgraph import FloatGraph, FloatInput, FloatOutput
 from hcompile.compiler.ir.host import TensorSpec
 from hcompile.errors import InputError, prefixed
-from hcompile.runtime.decode import FRAME_LOGITS
+from hcompile.settings import FRAME_LOGITS
 
 LARGE = 2**22  # elements of the input, beyond which the check saves memory
 

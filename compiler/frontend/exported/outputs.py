@@ -13,7 +13,7 @@ from hcompile.compiler.frontend.exported.index_tensor import ROW, SIDE_MASK, Ind
 from hcompile.compiler.frontend.output_activation import sample_outputs
 from hcompile.compiler.ir.floatgraph import FloatGraph
 from hcompile.errors import InputError
-from hcompile.runtime.decode import FRAME_LOGITS
+from hcompile.settings import FRAME_LOGITS
 
 IN_ORDER = "0,1,2"
 WIDTHS = (None, 4, 1)

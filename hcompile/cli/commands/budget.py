@@ -2,7 +2,7 @@ from pathlib import Path
 from typing import Any
 
 import hcompile
-from hcompile.cli.options import CLASSES_HELP, Parser, model_or_default
+from hcompile.cli.options import CHECKPOINT_HELP, CLASSES_HELP, Parser, model_or_default
 from hcompile.errors import InputError
 from hcompile.settings import describe_settings
 from hcompile.targets import TARGETS, target_facts
@@ -10,7 +10,7 @@ from hcompile.terminal import format_table, say
 
 
 def add_options(parser: Parser) -> None:
-    parser.option("model", "MODEL", "a checkpoint (default: the one in hcompile.toml, else model.pt)", nargs="?")
+    parser.option("model", "MODEL", CHECKPOINT_HELP, nargs="?")
     parser.option("--target", "|".join(TARGETS), "what to emit (default: onnx-int8)")
     parser.option("--output", "DIR", "the folder to write (default: MODEL_TARGET)")
     parser.option("--max-drop", "SHARE", "the smallest head that loses no more than this share of mAP, as 2%%")

@@ -2,14 +2,14 @@ from typing import Any
 
 import hcompile
 from hcompile.cli.commands.train import add_examples, need_examples
-from hcompile.cli.options import DATA_HELP, Parser, model_or_default
+from hcompile.cli.options import CHECKPOINT_HELP, DATA_HELP, Parser, model_or_default
 from hcompile.terminal import format_table, say
 from hcompile.train.recipe import Recipe
 
 
 def add_options(parser: Parser) -> None:
     parser.epilog = "Give images that the head was not trained on. Half guide the search, and half confirm it."
-    parser.option("model", "MODEL", "a checkpoint (default: the one in hcompile.toml, else model.pt)", nargs="?")
+    parser.option("model", "MODEL", CHECKPOINT_HELP, nargs="?")
     parser.option("--output", "MODEL", "the checkpoint to write (default: MODEL_pruned.pt)")
     add_examples(parser)
     parser.fields(Recipe, "seed")

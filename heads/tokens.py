@@ -12,15 +12,15 @@ from hcompile.settings import Settings
 
 ATTENTION_HEADS = 4
 EXPANSION = 4  # of the hidden layer in a feed-forward block
-QUIET = 0.25  # the gain of a layer that would otherwise change too much with each step of training
+SMALL_GAIN = 0.25  # the gain of a layer that would otherwise change too much with each step of training
 MOST_WAVES = 8  # across the frame, in an encoded position
 
 
-class QuietLinear(nn.Linear):
+class ScaledLinear(nn.Linear):
     """It starts by giving little, and learns slowly. Its gain compiles to nothing."""
 
     def forward(self, x: Tensor) -> Tensor:
-        return super().forward(x) * QUIET
+        return super().forward(x) * SMALL_GAIN
 
 
 class TokenHead(StemmedHead):
@@ -31,9 +31,9 @@ class TokenHead(StemmedHead):
     def __init__(self, layout: Layout, channels: int, classes: int, settings: Settings, box_outputs: int = 4) -> None:
         super().__init__(layout, channels, classes, settings)
         self.first_norm, self.last_norm = nn.LayerNorm(self.width), nn.LayerNorm(self.width)
-        self.classify, self.centerness = nn.Linear(self.width, classes), QuietLinear(self.width, 1)
-        self.boxes = QuietLinear(self.width, box_outputs)
-        self.classify.weight.data *= QUIET
+        self.classify, self.centerness = nn.Linear(self.width, classes), ScaledLinear(self.width, 1)
+        self.boxes = ScaledLinear(self.width, box_outputs)
+        self.classify.weight.data *= SMALL_GAIN
         self.classify.bias.data.fill_(logit(CLASS_PRIOR))
 
     def patches(self, features: Tensor) -> Tensor:
@@ -56,7 +56,7 @@ class FeedForward(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
         self.norm, self.up = nn.LayerNorm(width), nn.Linear(width, EXPANSION * width)
-        self.down = QuietLinear(EXPANSION * width, width)
+        self.down = ScaledLinear(EXPANSION * width, width)
 
     def forward(self, x: Tensor, activate: Activation) -> Tensor:
         return x + self.down(activate(self.up(self.norm(x))))
@@ -67,8 +67,12 @@ class AttentionBlock(nn.Module):
 
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.norm, self.query, self.key = nn.LayerNorm(width), QuietLinear(width, width), nn.Linear(width, width)
-        self.value, self.out, self.feed_forward = nn.Linear(width, width), QuietLinear(width, width), FeedForward(width)
+        self.norm, self.query, self.key = nn.LayerNorm(width), ScaledLinear(width, width), nn.Linear(width, width)
+        self.value, self.out, self.feed_forward = (
+            nn.Linear(width, width),
+            ScaledLinear(width, width),
+            FeedForward(width),
+        )
 
     def split(self, x: Tensor, memory: Tensor | None = None) -> list[Tensor]:
         """Queries, keys and values, as [N, heads, tokens, channels]."""
