@@ -63,7 +63,7 @@ def _adapted(model: Any) -> _Adapted:
         return _shortened(model)
     if _is_from(model, "transformers") and not (patch_size and isinstance(patch_size, int)):
         raise ValueError("it is neither a CNN nor a vision transformer with one patch size")
-    if _is_from(model, "transformers") and getattr(model.config, "num_detection_tokens", 0):
+    if _is_from(model, "transformers") and getattr(model.config, "num_detection_tokens", None):
         raise ValueError("its detection tokens follow its patches, which is unsupported")
     patch_size = patch_size or DEFAULT_PATCH
     return _Adapted(_Module(model, patch_size, depth) if isinstance(model, nn.Module) else model, patch_size, depth)
@@ -244,7 +244,7 @@ def _stated_statistics(processor: dict[str, Any]) -> tuple[Any, Any] | None:
     rescales = processor.get("do_rescale", True)
     gain = 255 * processor.get("rescale_factor", 1 / 255) if rescales else 255
     mean, deviation = processor.get("image_mean"), processor.get("image_std")
-    again = deviation if processor.get("include_top") else 1
+    again: Any = deviation if processor.get("include_top") else 1
     if processor.get("do_normalize") is False:
         mean, deviation = 0, 1
     if mean is None or deviation is None:

@@ -60,8 +60,8 @@ class BaselineFcos(SlimFcos):
     RATE, DEPTH = 0.1, 4
 
     def make_entries(self, channels: int) -> list[nn.Module]:
-        resamplers = [_doubling(channels, channels), nn.GELU()], [], [normed(_halving(channels, channels)), nn.GELU()]
-        return [nn.Sequential(*each, normed(nn.Conv2d(channels, self.width, 1))) for each in resamplers]
+        finer, coarser = [_doubling(channels, channels), nn.GELU()], [normed(_halving(channels, channels)), nn.GELU()]
+        return [nn.Sequential(*each, normed(nn.Conv2d(channels, self.width, 1))) for each in (finer, [], coarser)]
 
 
 class HookFcos(BuiltInHead):

@@ -102,7 +102,7 @@ class CascadePool(QueryHead):
     def forward(self, features: Tensor) -> Outputs:
         (x, patches), (first, *later) = self.start(features), self.blocks
         x, centres = self.look(first, x, patches)
-        scores, kept = 0, 1
+        scores, kept = x.new_zeros(()), x.new_ones(())
         for block, judge, count in zip(later, self.judges, self.CUTS, strict=True):
             scores = scores + kept * judge(x)
             kept = kept * (leads(scores[..., 0], count)[..., None] / FADE).clamp(max=1)

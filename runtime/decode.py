@@ -188,7 +188,7 @@ class Decoder(BaseDecoder):
 
     def corners(self, boxes: np.ndarray, locations: np.ndarray) -> np.ndarray:
         if (form := self.settings.get("box_form") or "logs") == "cxcywh-logits":  # shares of the frame
-            centres, sizes = np.hsplit(sigmoid(boxes) * np.float32(self.frame * 2), 2)
+            centres, sizes = np.hsplit(sigmoid(boxes) * np.array(self.frame * 2, np.float32), 2)
             return _around(centres, np.tile(sizes / 2, 2))
         distances = _distances(boxes, form)
         if self.settings["box_units"] == "strides":

@@ -91,7 +91,7 @@ def _side_bytes(tensor: onnx.TensorProto, folder: Path) -> int:
     """What onnx would read for it. That need not agree with its shape."""
     if not uses_external_data(tensor) or not (side := folder / (place := ExternalDataInfo(tensor)).location).is_file():
         return 0
-    return place.length if (place.length or 0) > 0 else max(side.stat().st_size - (place.offset or 0), 0)
+    return max(place.length or 0, 0) or max(side.stat().st_size - (place.offset or 0), 0)
 
 
 def _origin(path: Path, model: onnx.ModelProto) -> Origin:
