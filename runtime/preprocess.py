@@ -27,7 +27,16 @@ FORMATS = {
     "WEBP": ".webp",
     "TGA": ".tga",
 }
-FAULTS = (OSError, ValueError, EOFError, Image.DecompressionBombError, SyntaxError, RuntimeError, struct.error)
+FAULTS = (
+    OSError,
+    ValueError,
+    EOFError,
+    Image.DecompressionBombError,
+    SyntaxError,
+    RuntimeError,
+    IndexError,
+    struct.error,
+)
 UNSUPPORTED = re.compile(
     r"(?i)\.(hei[cf]s?|hif|jx[lr]|dng|cr[23w]|n(ef|rw)|arw|orf|raf|rw2|pef|srw|raw|psd|xcf|svg|eps|ico|dib|dds|pcx|sgi"
     r"|exr|hdr|pfm|dcm|dicom|fits?|nii|svs|ndpi|czi)$"

@@ -569,7 +569,7 @@ def test_the_check_of_a_large_head_passes_it_and_still_finds_a_fault(block, monk
     monkeypatch.setattr("hcompile.compiler.frontend.exported.convert.LARGE", 0)
     read_head(head, SMALL).on_grid(None)
     convolve = spatial._convolve
-    monkeypatch.setattr(spatial, "_convolve", lambda graph, x, kernels, *rest: convolve(graph, x, kernels.mT, *rest))
+    monkeypatch.setattr(spatial, "_convolve", lambda graph, x, k, *rest: convolve(graph, x, k.swapaxes(2, 3), *rest))
     with pytest.raises(hcompile.InputError, match="differs from torch's"):
         read_head(head, SMALL).on_grid(None)
 

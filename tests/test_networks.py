@@ -162,7 +162,7 @@ def test_what_a_network_cannot_do_is_refused_by_name(function, message):
 
 def test_the_check_finds_a_fault(monkeypatch):
     convolve = spatial._convolve
-    monkeypatch.setattr(spatial, "_convolve", lambda graph, x, kernels, *rest: convolve(graph, x, kernels.mT, *rest))
+    monkeypatch.setattr(spatial, "_convolve", lambda graph, x, k, *rest: convolve(graph, x, k.swapaxes(2, 3), *rest))
     with pytest.raises(InputError, match="differs from torch's"):
         convert_network(trace(nn.Conv2d(8, 2, 3), MAPS[1:]))
 

@@ -162,7 +162,7 @@ def test_a_model_that_chooses_boxes_compiles_up_to_the_tensors_that_the_message_
         ({"body": ints("s", 2**20, 2**20) + "a = ConstantOfShape(s) b = ReduceSum(a) y = Add(x, b)"}, "may have"),
         ({"body": ints("s", 1, 1, 2**20, 2**10) + "y = Tile(x, s)"}, "may have"),
         ({"body": floats("s", 1, 1, 1e9, 1) + "y = Resize(x, , s)"}, "may have"),
-        ({"body": 'y = Conv(x, "")'}, "Conv at Conv_2: .*input 1 is marked single but has an empty string"),
+        ({"body": "y = Conv(x, , x)"}, "Conv at Conv_2: .*input 1 is marked single but has an empty string"),
         ({"body": "y = MaxPool<kernel_shape=[2,2], auto_pad=1>(x)"}, "Mismatched attribute type"),
         ({"body": "y = Relu(a) a = Neg(x)"}, "it reads a, which is no input"),
         ({"body": ints("n", 1) + "y = CastLike(x, n)", "opset": 15}, "integers"),

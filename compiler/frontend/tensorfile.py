@@ -26,6 +26,9 @@ class Skipped:
     def __init__(self, *_: object) -> None: ...
     def __setstate__(self, _: object) -> None: ...
 
+    def __setitem__(self, *_: object) -> None:
+        raise pickle.UnpicklingError(f"Can only SETITEM a dict, not {type(self)}")  # torch 2.9 has no such check
+
     def __str__(self) -> str:
         return type(self).__name__
 

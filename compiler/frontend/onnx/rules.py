@@ -52,7 +52,9 @@ REDUCTIONS: dict[str, Callable[..., torch.Tensor]] = {
 def _reduce(function: Callable[..., torch.Tensor], node: Node) -> torch.Tensor:
     axes = node.get("axes", position=1)
     if not axes and node.get("noop_with_empty_axes"):
-        return function(node.x[..., None], [-1], False)  # a norm still takes the size, and a sum of squares the square
+        return function(
+            node.x.unsqueeze(-1), [-1], False
+        )  # a norm still takes the size, and a sum of squares the square
     return function(node.x, axes or list(range(node.x.ndim)), bool(node.get("keepdims", 1)))
 
 
