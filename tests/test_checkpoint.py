@@ -154,6 +154,8 @@ def clean(tmp_path_factory):
 
 @pytest.mark.parametrize("name", SAVERS)
 def test_every_way_of_saving_gives_the_same_float_program(tmp_path, clean, name):
+    if name == "legacy.pth" and torch.__version__ >= "2.16":
+        pytest.skip("this torch reads only its zip format safely")
     SAVERS[name](tmp_path / name)
     found, wanted = float_head(tmp_path / name), float_head(clean)
     assert (found.labels, found.outputs) == (wanted.labels, wanted.outputs)

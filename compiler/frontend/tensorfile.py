@@ -107,6 +107,11 @@ def _diagnosis(complaint: str, what: str) -> str:
         return f"holds a pickled object that torch's safe reader cannot skip; {WAY_OUT}"
     if "Unsupported operand 149" in complaint:  # a frame, with which later protocols begin
         return f"was pickled with a protocol that cannot be read safely; {WAY_OUT}"
+    if "not in the zipfile format" in complaint:
+        return (
+            f"is not a {what} file in torch's zip format: it is damaged, or holds pickled objects in an older format "
+            f"or protocol that this torch cannot read safely; {WAY_OUT}"
+        )
     # Around the cause, torch advises loading the file unsafely.
     cause = " ".join(complaint.rpartition("WeightsUnpickler error:")[2].partition("Check the documentation")[0].split())
     return f"is damaged, truncated or not a {what} file; copy or save it again ({cause})"
