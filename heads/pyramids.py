@@ -14,7 +14,7 @@ from hcompile.compiler.detector import Band
 from hcompile.errors import InputError
 from hcompile.heads.base import BuiltInHead, Layout, Outputs
 from hcompile.heads.folding import Standardised, normalised
-from hcompile.heads.towers import Predictor, StemmedHead, Tower, group_norm, last_layer, normed, pooled
+from hcompile.heads.towers import LOW_RATE, Predictor, StemmedHead, Tower, group_norm, last_layer, normed, pooled
 from hcompile.settings import Settings
 
 HAAR = [[1, 1, 1, 1], [1, -1, 1, -1], [1, 1, -1, -1], [1, -1, -1, 1]]  # of a 2 x 2 block: its mean, and three details
@@ -24,7 +24,7 @@ class SlimFcos(BuiltInHead):
     """Three bands, each straight from the features: by a transposed, a 1 x 1 and a strided convolution."""
 
     LAYOUT = Layout(bands=3, norm=False, hidden=128, variant="slim_fcos")
-    RATE, DEPTH = 0.25, 2
+    RATE, DEPTH = LOW_RATE, 2
 
     def __init__(self, layout: Layout, channels: int, classes: int, settings: Settings) -> None:
         super().__init__(layout, channels, classes, settings)
@@ -57,7 +57,7 @@ class BaselineFcos(SlimFcos):
     """ViTDet's simple pyramid, which resamples at the features' own width, and FCOS's two further bands."""
 
     LAYOUT = Layout(bands=5, norm=False, hidden=256, variant="baseline_fcos")
-    RATE, DEPTH = 0.1, 4
+    DEPTH = 4
 
     def make_entries(self, channels: int) -> list[nn.Module]:
         finer, coarser = [_doubling(channels, channels), nn.GELU()], [normed(_halving(channels, channels)), nn.GELU()]
@@ -68,7 +68,7 @@ class HookFcos(BuiltInHead):
     """A feature pyramid over depth: a band adds its block to all the deeper ones, and deeper bands are coarser."""
 
     LAYOUT = Layout(bands=4, norm=False, hidden=208, variant="hook_fcos")
-    BLOCKS, RATE = (0.25, 0.5, 0.75, 1), 0.25
+    BLOCKS, RATE = (0.25, 0.5, 0.75, 1), LOW_RATE
 
     def __init__(self, layout: Layout, channels: int, classes: int, settings: Settings) -> None:
         super().__init__(layout, channels, classes, settings)
@@ -93,7 +93,6 @@ class Wavelet(StemmedHead):
     """A Haar step splits a band into a mean and three details. Those are mixed, and the mean is split again."""
 
     LAYOUT = Layout(bands=3, norm=False, hidden=192, variant="wavelet")
-    RATE = 0.25
 
     def __init__(self, layout: Layout, channels: int, classes: int, settings: Settings) -> None:
         super().__init__(layout, channels, classes, settings)
@@ -112,7 +111,7 @@ class DepthFusion(StemmedHead):
     """The stem fuses a shallow and a deep block. One number a location, its depth, then scales and shifts them."""
 
     LAYOUT = Layout(bands=3, norm=False, hidden=128, variant="depth_fusion")
-    BLOCKS, RATE = (0.25, 1), 0.25
+    BLOCKS = 0.25, 1
 
     def __init__(self, layout: Layout, channels: int, classes: int, settings: Settings) -> None:
         super().__init__(layout, channels, classes, settings)

@@ -11,6 +11,7 @@ from hcompile.compiler import ir
 from hcompile.compiler.detector import Band
 from hcompile.heads.base import CERTAIN, Layout, Outputs, logit
 from hcompile.heads.tokens import SMALL_GAIN, AttentionBlock, TokenHead, cell_centres, encoded, leads, normed_linear
+from hcompile.heads.towers import LOW_RATE
 from hcompile.settings import FRAME_LOGITS, Settings
 
 CORNERS = (-1, -1), (1, -1), (-1, 1), (1, 1)  # from a query's point, towards which each attention head first looks
@@ -30,7 +31,7 @@ class QueryHead(TokenHead):
     """Each query attends around its own point of a square lattice. Its box lies near where it looks."""
 
     BOX_FORM = FRAME_LOGITS  # so it learns by set matching
-    QUERIES, DEPTH = 100, 2
+    QUERIES, DEPTH, RATE = 100, 2, LOW_RATE
 
     def __init__(self, layout: Layout, channels: int, classes: int, settings: Settings) -> None:
         super().__init__(layout, channels, classes, settings)

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from hcompile.heads.base import CERTAIN, CLASS_PRIOR, BuiltInHead, Layout, Outputs, as_rows, logit, sides_of
-from hcompile.heads.towers import Predictor, StemmedHead, Tower, box_starts, last_layer, normed, pooled
+from hcompile.heads.towers import LOW_RATE, Predictor, StemmedHead, Tower, box_starts, last_layer, normed, pooled
 from hcompile.settings import Settings
 
 SHARPNESS = 20  # logits, for a cosine of 1
@@ -28,7 +28,6 @@ class Cosine(nn.Module):
 
 class PrototypeContrastive(StemmedHead):
     LAYOUT = Layout(bands=3, norm=False, hidden=256, variant="prototype_contrastive")
-    RATE = 0.25
 
     def __init__(self, layout: Layout, channels: int, classes: int, settings: Settings) -> None:
         super().__init__(layout, channels, classes, settings)
@@ -43,7 +42,7 @@ class Stride16CenterNet(BuiltInHead):
     """Two convolutions, then a heatmap, a size and an offset, as in `CenterNet`."""
 
     LAYOUT = Layout(bands=1, norm=False, hidden=256, variant="stride16_centernet")
-    LOSS, RATE = "heatmap", 0.25
+    LOSS, RATE = "heatmap", LOW_RATE
 
     def __init__(self, layout: Layout, channels: int, classes: int, settings: Settings) -> None:
         super().__init__(layout, channels, classes, settings)
@@ -61,7 +60,6 @@ class ScaleClassify(StemmedHead):
     """A box's scale comes from a softmax over bins. Only its aspect and its offset are regressed."""
 
     LAYOUT = Layout(bands=1, norm=False, hidden=192, variant="scale_classify")
-    RATE = 0.25
 
     def __init__(self, layout: Layout, channels: int, classes: int, settings: Settings) -> None:
         super().__init__(layout, channels, classes, settings)

@@ -14,12 +14,15 @@ from hcompile.settings import Settings
 
 GROUPS = 32  # of a group norm, as in FCOS
 FEWEST_IN_GROUP = 4  # channels, so that a group still has a deviation on a band of one location
+LOW_RATE = 0.05  # of the learning rate that suits the small heads. At 0.25, deep towers barely learn classes
 
 Activation = Callable[[Tensor], Tensor]
 
 
 class StemmedHead(BuiltInHead):
     """Its `stem`, a 1 x 1 convolution to `layout.hidden` channels, learns on standardised features."""
+
+    RATE = LOW_RATE
 
     def __init__(self, layout: Layout, channels: int, classes: int, settings: Settings) -> None:
         super().__init__(layout, channels, classes, settings)

@@ -121,7 +121,8 @@ def overfitted(tmp_path_factory):
         features = torch.cat([one_block.roll(block, 1) for block in range(layout.blocks)], 1).numpy()
         examples, settings = open_training_set(labelled["annotations"], features, Given({"weight_bits": weight_bits}))
         settings, is_small = settings_for(layout, settings), not layout.hidden
-        options = {"steps": 300 if is_small else 150, "learning_rate": 0.1 if is_small else 0.03, "weight_decay": 0}
+        rate = 0.1 if is_small else 0.0045 / module_of(layout).RATE
+        options = {"steps": 300 if is_small else 150, "learning_rate": rate, "weight_decay": 0}
         run = trainer.Trainer(examples, examples.subset([]), settings, parse_recipe("aligned", options))
         with pytest.MonkeyPatch.context() as patch:  # a plain array cannot say that it is a stack
             patch.setattr(trainer, "with_blocks_of", lambda layout, _: layout)
