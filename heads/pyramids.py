@@ -115,12 +115,13 @@ class DepthFusion(StemmedHead):
 
     def __init__(self, layout: Layout, channels: int, classes: int, settings: Settings) -> None:
         super().__init__(layout, channels, classes, settings)
+        self.norm = group_norm(self.width)  # it bounds the product below, which then compiles without calibration
         self.depth_tower, self.depth = Tower(self.width, 1), last_layer(self.width, 1, 0)
         self.gain, self.shift = last_layer(1, self.width, 1), last_layer(1, self.width, 0)
         self.predict = Predictor(self, self.width, 2, 3)
 
     def forward(self, features: Tensor) -> Outputs:
-        fused = self.activate(self.stem(features))
+        fused = self.activate(self.norm(self.stem(features)))
         depth = self.depth(self.depth_tower(fused, self.activate)).tanh()
         return self.predict(pooled(fused * self.gain(depth) + self.shift(depth), self.layout.bands), self.activate)
 
