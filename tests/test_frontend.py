@@ -141,10 +141,10 @@ def test_a_mean_of_more_tokens_than_a_vector_may_have_runs():
     assert max(errors(graph(features.numpy()), expected(head, features.numpy()))) < 1e-5
 
 
-def with_trained_statistics(*layers, dead=0):
+def with_trained_statistics(layers, dead=0):
     """Batch norms that have seen the features, and so magnify whatever is small."""
     head = ready(Chain, [])
-    head.blocks.extend(layers)
+    head.blocks.extend(layers())
     with torch.no_grad():
         head.stem.bias[:dead] = -30
         head.train()(torch.tensor(CALIBRATION))
@@ -162,13 +162,13 @@ def batch_norm():
 )
 @slow
 def test_an_activations_steps_stay_small_where_they_are_magnified(layers):
-    assert_follows(with_trained_statistics(*layers()))
+    assert_follows(with_trained_statistics(layers))
 
 
 @pytest.mark.parametrize("between", [nn.Identity, lambda: nn.Conv2d(12, 12, 3, padding=1, groups=12)])
 @slow
-def test_dead_channels_before_a_batch_norm_cost_the_others_nothing(between):
-    head = with_trained_statistics(nn.ReLU(), between(), batch_norm(), dead=3)
+def test_dead_channels_before_a_batch_norm_cost_the_others_little(between):
+    head = with_trained_statistics(lambda: (nn.ReLU(), between(), batch_norm()), dead=3)
     planner = make_planner(as_job(read_head(head, SMALL).on_grid(None), CALIBRATION))
     for _ in range(2):  # fine-tuning and budgets lower a head again
         assert (
