@@ -20,6 +20,9 @@ def sharing() -> Iterator[None]:
         return
     import torch.distributed as distributed
 
+    # Imported later, this would keep the group in its default arguments. The group's threads could then abort the exit.
+    import torch.distributed.nn  # noqa: F401
+
     distributed.init_process_group("gloo", timeout=timedelta(days=1))
     before = _rank_and_count.set((distributed.get_rank(), distributed.get_world_size()))
     try:

@@ -47,6 +47,23 @@ def test_the_merged_cache_equals_one_process_s(command, tmp_path):
     assert contents(tmp_path / "shared") == contents(tmp_path / "alone")
 
 
+@pytest.mark.slow
+def test_no_thread_of_the_group_outlives_it():
+    script = """
+from pathlib import Path
+from hcompile.runtime.shards import sharing
+count = lambda: sum("gloo" in each.read_text() for each in Path("/proc/self/task").glob("*/comm"))
+with sharing():
+    import torch.distributed.nn  # as a backbone's library does
+    print(count() > 0)
+print(count())
+"""
+    variables = {"TORCHELASTIC_RUN_ID": "a", "RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1"}
+    variables |= {"MASTER_PORT": "0", "GLOO_SOCKET_IFNAME": socket.if_indextoname(1)}
+    printed = subprocess.check_output([sys.executable, "-I", "-c", script], env=os.environ | variables, text=True)
+    assert printed.split()[-2:] == ["True", "0"]
+
+
 def test_one_rank_of_a_training_job_can_verify_alone(tiny, monkeypatch):
     for name, value in {"TORCHELASTIC_RUN_ID": "training", "RANK": "0", "WORLD_SIZE": "4"}.items():
         monkeypatch.setenv(name, value)
