@@ -1,12 +1,15 @@
 """Small backbones, and their cached features."""
 
+from pathlib import Path
+
 import numpy as np
 from networks import shaken
 from reference import CHANNELS
+from scenery import stacked
 from torch import nn
 
 import hcompile
-from hcompile.data.features import open_features
+from hcompile.data.cache import read_index
 
 GRID, SIZE = (4, 6), (96, 64)
 HEAD = {"activation": "gelu", "grid": GRID}
@@ -14,8 +17,7 @@ HEAD = {"activation": "gelu", "grid": GRID}
 
 def cached(backbone, name="cache", **options):
     hcompile.extract_features("val", backbone, name, **{"grid": GRID} | options)
-    features = open_features(name, None)
-    return np.float32([features[k] for k in range(len(features))]), features.record
+    return stacked(name).astype(np.float32), read_index(Path(name)).record
 
 
 def small_cnn():
