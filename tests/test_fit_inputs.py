@@ -107,7 +107,7 @@ def test_they_compile_exactly_and_stay_close_to_float(head, calibrated, command,
     assert command("fit", *flags(labelled | EVERY | {"head": head}))[0] == 0
     held_out = write_labelled(tmp_path / "held out", 200, seed=1)
     folder = compiled(tmp_path / "model.pt", calib=labelled["features"] if calibrated else None)
-    exact = hcompile.verify_head(folder, features=held_out["features"], limit=2, heads="integer,onnx,c,spiking")
+    exact = hcompile.verify_head(folder, features=held_out["features"], limit=6, heads="integer,onnx,c,spiking")
     assert exact.sets[0].mismatches == {"onnx": 0, "c": 0, "spiking": 0}
     report = hcompile.verify_head(folder, **held_out)
     before, after = (report.sets[0].heads[name].mAP for name in ("float", "integer"))
