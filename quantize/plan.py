@@ -62,6 +62,7 @@ class Plan:
     norm_bits: int  # of a norm's input, where it is wider than a byte and takes a gain for each location
     accumulator_bits: int | None  # None for as many as the graph allows
     more_inputs: Mapping[ir.Value, InputPlan] = field(default_factory=dict)
+    bias_corrections: Mapping[ir.Value, np.ndarray] = field(default_factory=dict)  # added to each channel
     # A network's steps are all fixed before its weights: those of values, and those of what tables and norms read.
     roundings: Mapping[ir.Value, Rounding] = field(default_factory=dict)
     operand_roundings: Mapping[ir.Value, Rounding] = field(default_factory=dict)

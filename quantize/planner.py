@@ -14,8 +14,9 @@ from hcompile.compiler.ir.interpreter import Images
 from hcompile.compiler.ir.ranges import InvalidGraph
 from hcompile.compiler.passes.tiling import Tiling
 from hcompile.errors import InputError
+from hcompile.quantize.bias_correction import BiasCorrection
 from hcompile.quantize.calibration import arrays_of, calibrate, probe_images, scaled_by
-from hcompile.quantize.distillation import default_steps, distil
+from hcompile.quantize.distillation import NARROW_BITS, default_steps, distil
 from hcompile.quantize.hidden import expected_spans, hidden_bits, step_heights
 from hcompile.quantize.inputs import MOST_EXPONENT, plan_input
 from hcompile.quantize.lowering import Lowering
@@ -63,8 +64,7 @@ class Planner:
         self._without_weights = self._narrowest(widest)
 
     def plan(self, progress: bool = False) -> Plan:
-        plan, settings = self.untuned_plan(), self.settings
-        steps = default_steps(self.matrices) if settings.fine_tune is None else settings.fine_tune
+        plan, steps = self.untuned_plan(), self._fine_tuning_steps()
         if not (steps and self.images is not None and self.matrices.bits):
             return plan
         distil(self.tile, plan.input, self.matrices, self.roundings, self.images, self.objective, steps, progress)
@@ -72,9 +72,19 @@ class Planner:
 
     def untuned_plan(self) -> Plan:
         """Afterwards `roundings` says how each hidden value will be rounded."""
-        proof = _with_weights(self.graph, self._without_weights, self.matrices)
+        proof = _with_weights(self.graph, self._without_weights, self.matrices, self._bias_correction())
         self.roundings = proof.values.roundings
         return proof.plan
+
+    def _fine_tuning_steps(self) -> int:
+        return default_steps(self.matrices) if self.settings.fine_tune is None else self.settings.fine_tune
+
+    def _bias_correction(self) -> BiasCorrection | None:
+        """Fine-tuning sees the rounding of narrow values, and corrects their biases itself."""
+        is_tuned = self._fine_tuning_steps() and (self._without_weights.hidden_bits or 0) <= NARROW_BITS
+        if is_tuned or not self.calibration:
+            return None
+        return BiasCorrection(self.tiling, self.calibration, self.matrices)
 
     def _narrowest(self, plan: Plan) -> Plan:
         """Each narrowing that the user left open is kept if it adds little error on a probe."""
@@ -113,13 +123,19 @@ class Planner:
         return plan
 
 
-def _with_weights(graph: FloatGraph, plan: Plan, matrices: Matrices) -> Lowering:
+def _with_weights(
+    graph: FloatGraph, plan: Plan, matrices: Matrices, correction: BiasCorrection | None = None
+) -> Lowering:
     """Layer by layer, since the scales that a matrix meets follow from the ranges proven for those before it."""
     weights: dict[ir.Value, Weights] = {}
-    proof = Lowering(graph, replace(plan, weights=weights))
+    corrections: dict[ir.Value, np.ndarray] = {}
+    proof = Lowering(graph, replace(plan, weights=weights, bias_corrections=corrections))
     for value, op in enumerate(graph.ops[1:], start=1):
         if isinstance(op, ir.Dense | ir.Conv):
             _, operand = proof.matrix_operand(value, matrices.required_scale(value))
             weights[value] = matrices.rounded(value, operand)
         proof.add(value)
+        if correction and correction.is_needed(proof, value):
+            corrections[value] = correction.measure(proof, value)
+            proof.correct_bias(value)
     return proof

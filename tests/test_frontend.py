@@ -141,12 +141,14 @@ def test_a_mean_of_more_tokens_than_a_vector_may_have_runs():
     assert max(errors(graph(features.numpy()), expected(head, features.numpy()))) < 1e-5
 
 
-def with_trained_statistics(layers, dead=0):
+def with_trained_statistics(layers, stuck_at=None, seed=0):
     """Batch norms that have seen the features, and so magnify whatever is small."""
-    head = ready(Chain, [])
+    head = ready(Chain, [], seed=seed)
     head.blocks.extend(layers())
     with torch.no_grad():
-        head.stem.bias[:dead] = -30
+        if stuck_at:
+            head.stem.bias[:3] = stuck_at
+            head.stem.weight[:3] *= stuck_at < 0
         head.train()(torch.tensor(CALIBRATION))
     return head.eval()
 
@@ -165,20 +167,23 @@ def test_an_activations_steps_stay_small_where_they_are_magnified(layers):
     assert_follows(with_trained_statistics(layers))
 
 
-@pytest.mark.parametrize("between", [nn.Identity, lambda: nn.Conv2d(12, 12, 3, padding=1, groups=12)])
+@pytest.mark.parametrize(
+    ("layers", "stuck_at"),
+    [
+        (lambda: (nn.ReLU(), batch_norm()), -30),
+        (lambda: (nn.ReLU(), nn.Conv2d(12, 12, 3, padding=1, groups=12), batch_norm()), -30),
+        (lambda: (nn.GELU(), batch_norm()), 0.37),
+    ],
+    ids=["dead", "dead, then a bias", "constant"],
+)
+@pytest.mark.parametrize("seed", range(4))
 @slow
-def test_dead_channels_before_a_batch_norm_cost_the_others_little(between):
-    head = with_trained_statistics(lambda: (nn.ReLU(), between(), batch_norm()), dead=3)
+def test_stuck_channels_before_a_batch_norm_cost_the_others_little(layers, stuck_at, seed):
+    head = with_trained_statistics(layers, stuck_at, seed)
     planner = make_planner(as_job(read_head(head, SMALL).on_grid(None), CALIBRATION))
     for _ in range(2):  # fine-tuning and budgets lower a head again
-        assert (
-            max(
-                relative_errors(
-                    interpreter.run(lower(planner.graph, planner.plan()), FEATURES), expected(head, FEATURES)
-                )
-            )
-            < 0.04
-        )
+        found = interpreter.run(lower(planner.graph, planner.plan()), FEATURES)
+        assert max(relative_errors(found, expected(head, FEATURES))) < 0.04
 
 
 @pytest.mark.parametrize("options", [{"activation_bits": 8}, {"activation_bits": 8, "weight_bits": 4}])

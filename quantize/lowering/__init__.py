@@ -69,6 +69,11 @@ class Lowering:
             self.lower_norm(source)
         if not isinstance(op, Normalize):
             self.values[value] = self.lower(op, value)
+            self.correct_bias(value)
+
+    def correct_bias(self, value: ir.Value) -> None:
+        if value in self.plan.bias_corrections:
+            self.values[value] = self.values[value].times(1, self.plan.bias_corrections[value])
 
     def finish(self) -> ir.Graph:
         # In the order of the ops, which keeps each output near the work that makes it.
