@@ -14,6 +14,7 @@ from onnx_cases import NODES, floats, ints, resize, write
 from torch import nn
 
 from hcompile.compiler import ir
+from hcompile.compiler.frontend.network import run_float
 from hcompile.compiler.frontend.onnx.convert import convert_onnx
 from hcompile.compiler.frontend.onnx.file import OnnxFile
 from hcompile.errors import InputError
@@ -193,6 +194,13 @@ def test_an_output_that_is_not_floats_is_refused(tmp_path):
     with pytest.raises(InputError, match="y is bool, not floats; leave it out with --outputs"):
         convert_onnx(OnnxFile(path))
     assert list(convert_onnx(OnnxFile(path, ["x"])).graph.outputs) == ["x"]
+
+
+@pytest.mark.parametrize(("code", "dtype"), [(10, np.float16), (11, np.float64)])
+def test_an_output_keeps_a_type_that_the_file_does_not_declare(tmp_path, code, dtype):
+    path = write(tmp_path / "model.onnx", f"a = Cast<to={code}>(x) y = Cast<to=1>(a)")
+    (found,) = run_float(convert_onnx(OnnxFile(path, ["a"])), np.ones((1, 3, 9, 12), np.float32))
+    assert found.dtype == dtype
 
 
 def test_many_constants_are_refused_though_each_is_small_enough(tmp_path, monkeypatch):

@@ -133,7 +133,10 @@ def read_output(graph: Tracker, x: Any, name: str) -> tuple[list[ir.Value], Tens
 def _channels(x: IndexTensor) -> tuple[bool, int]:
     """Whether one image's channels come first, and how many there are: as many as share a location."""
     places = x.place.flatten().numpy()
-    last = int(np.gcd.reduce([len(places), *(np.flatnonzero(np.diff(places)) + 1)]))
+    last, is_start = len(places), np.append(False, places[1:] != places[:-1])
+    # The greatest common divisor of the starts. A list of them all would take eight times the memory.
+    while (inside := is_start.reshape(-1, last)[:, 1:].any(axis=0)).any():
+        last = math.gcd(last, int(inside.argmax()) + 1)
     axes = range(len(x.shape))
     first = math.prod(x.shape[: next((axis for axis in axes if varies(x.place, axis)), len(x.shape))])
     if first == last == 1:  # one channel, or channels from different places, as after space to depth

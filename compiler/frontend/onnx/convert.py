@@ -31,8 +31,7 @@ def convert_onnx(file: OnnxFile, shapes: Mapping[Any, Sequence[int]] | None = No
         for name, spec in specs.items():
             tensor = declared[spec.name]
             specs[name] = spec._replace(dtype=tensor.dtype, batch=(tensor.shape or [spec.batch])[0] or spec.batch)
-        _check(file, network := Network(graph, specs))
-    return network
+        return _checked(file, Network(graph, specs))
 
 
 def _shapes(file: OnnxFile, given: Mapping[Any, Sequence[int]]) -> list[tuple[str, list[Any]]]:
@@ -52,8 +51,9 @@ def _shapes(file: OnnxFile, given: Mapping[Any, Sequence[int]]) -> list[tuple[st
     return shapes
 
 
-def _check(file: OnnxFile, network: Network) -> None:
-    graph, specs = network
+def _checked(file: OnnxFile, network: Network) -> Network:
+    """Its outputs take ONNX Runtime's types, since a file need not declare those."""
+    graph, specs = network.graph, dict(network.specs)
     is_half = any(each.data_type == TensorProto.FLOAT16 for each in file.model.graph.initializer)
     is_half |= any(spec.dtype == "float16" for spec in specs.values())
     random, inputs = np.random.default_rng(0), {}
@@ -62,7 +62,7 @@ def _check(file: OnnxFile, network: Network) -> None:
         inputs[op] = (random.random(spec.shape) * (256 if spec.dtype == "uint8" else 1)).astype(spec.dtype)
     ours = graph([specs[op.name].to_maps(x, op.grid) for op, x in inputs.items()])
     for name, rows, theirs in zip(graph.outputs, ours, file(*inputs.values()), strict=True):
-        spec = specs[name]
+        spec = specs[name] = specs[name]._replace(dtype=theirs.dtype.name)
         if theirs.dtype.kind != "f":
             raise InputError(f"its output {spec.name} is {theirs.dtype}, not floats; leave it out with --outputs")
         if not np.isfinite(theirs).all():
@@ -71,3 +71,4 @@ def _check(file: OnnxFile, network: Network) -> None:
         allowed = (HALF_TOLERANCE if is_half else TOLERANCE) * np.abs(theirs, dtype=float).mean() + LEAST_TOLERANCE
         if found.shape != theirs.shape or not np.abs(found - theirs, dtype=float).mean() <= allowed:
             raise InputError(f"hcompile cannot follow how it computes {spec.name}: ONNX Runtime's result differs")
+    return Network(graph, specs)
