@@ -87,7 +87,8 @@ def make_planner(job: CompileJob) -> Planner:
     settings = job.settings
     graph = fold(job.graph, settings.weight_bits, keep_shared=settings.matrices == "shared")
     objective = detection_objective(graph, job.images, settings)
-    return Planner(with_fewest_layers(graph) if settings.decisions else graph, job.images, settings, objective)
+    graph = with_fewest_layers(graph) if settings.decisions else graph
+    return Planner(graph, job.images, settings, objective, job.provenance.largest_value)
 
 
 def lower_and_check(job: CompileJob, planner: Planner, plan: Plan, target: str | None = None) -> Program:

@@ -69,6 +69,7 @@ class Provenance(msgspec.Struct, frozen=True, kw_only=True):
     notes: list[str] = []  # choices made in reading the checkpoint, in words
     backbone: BackboneRecord | None = None
     training_images: TrainingImages | None = None
+    largest_value: Annotated[float, Meta(ge=0)] | None = None  # of any feature or hidden value, on some of those
 
     def without_hashes(self) -> "Provenance":
         images = self.training_images

@@ -10,12 +10,13 @@ from hcompile.compiler.ir.floatgraph import Changes, FloatGraph, rms_errors, sig
 from hcompile.compiler.passes.tiling import Tiling
 from hcompile.errors import InputError
 from hcompile.quantize.calibration import Batch, arrays_of, scaled_by
+from hcompile.quantize.hidden import CHECKED_AMPLITUDE
 from hcompile.quantize.plan import Plan
 from hcompile.quantize.planner import Planner
 from hcompile.quantize.simulation import input_roundings
 from hcompile.settings import Settings
 
-AMPLITUDES = (1, 4)  # of noise; backbones' features have a deviation of about 2
+AMPLITUDES = (1, CHECKED_AMPLITUDE)
 BROKEN_SHARE, BROKEN_ERROR = 0.1, 0.1  # of an output's spread, and in its own units
 CHOSEN_MARGIN = 1.5  # two roundings of one width fall differently, so their errors are alike and not equal
 

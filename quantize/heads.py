@@ -17,9 +17,8 @@ from hcompile.quantize.network.fake import fake_quantized
 from hcompile.quantize.network.lowering import NetworkLowering
 from hcompile.quantize.network.planner import NetworkPlanner
 from hcompile.quantize.plan import Plan
-from hcompile.quantize.planner import CHANCE, Planner
+from hcompile.quantize.planner import BYTE_ERROR, CHANCE, Planner
 
-BYTE_ERROR = 0.012  # that bytes may add to any output
 PLAIN_OPS = FloatInput, ir.Dense, ir.Conv, ir.Sum, ir.Select, ir.Concat, ir.MaxPool, Activation
 
 

@@ -7,16 +7,26 @@ from hcompile.compiler import ir
 from hcompile.compiler.ir.expression import COMPARISONS
 from hcompile.compiler.ir.floatgraph import Activation, FloatGraph, worst_error
 from hcompile.quantize.calibration import Batch, Calibration, Overflow, calibrate, each_of, probe_images, scaled_by
+from hcompile.quantize.inputs import UNKNOWN_RANGE
 from hcompile.quantize.lowering import final_values
 from hcompile.quantize.lowering.activations import STEP_HEIGHT
 from hcompile.quantize.lowering.values import HIDDEN_BITS
 from hcompile.quantize.plan import InputPlan, Span
 
 HEADROOM = 1.5  # where there are bits to spare
-NOISE_HEADROOM, LEAST_RANGE, MOST_AMPLITUDE = 8, 64, 256  # without calibration data
+NOISE_HEADROOM, LEAST_RANGE, MOST_AMPLITUDE = 8.0, 64, 256  # without calibration data
+TRAINED_HEADROOM = 2
+CHECKED_AMPLITUDE = 4  # of noise; backbones' features have a deviation of about 2
 TOLERATED_ERROR, AIMED_ERROR = 0.01, 0.005  # in any output, from one staircase
 LEAST_HEIGHT = STEP_HEIGHT / 64
 SCORE_HEIGHT = 2.0**-16  # a decoder keeps scores as low as 0.001, and takes their roots
+
+
+def range_from_training(largest_value: float | None) -> float | None:
+    """For the features and for every hidden value. None if it would say no more than noise does."""
+    if largest_value is None or TRAINED_HEADROOM * largest_value > UNKNOWN_RANGE:
+        return None
+    return max(TRAINED_HEADROOM * largest_value, LEAST_RANGE)
 
 
 def hidden_bits(chosen: int | None, first: InputPlan, calibration: Calibration | None) -> int | None:
@@ -24,16 +34,24 @@ def hidden_bits(chosen: int | None, first: InputPlan, calibration: Calibration |
 
 
 def expected_spans(
-    graph: FloatGraph, first: InputPlan, calibration: Calibration | None, bits: int | None
+    graph: FloatGraph,
+    first: InputPlan,
+    calibration: Calibration | None,
+    bits: int | None,
+    value_range: float | None = None,
 ) -> dict[ir.Value, Span]:
     if calibration and bits:
         return {value: _calibrated_span(calibration, value, bits) for value in range(len(graph.ops))}
+    amplitude, headroom = min(first.format.ceiling.max() / 16, MOST_AMPLITUDE), NOISE_HEADROOM
+    if value_range:  # the noise is then only what the head will be checked on
+        amplitude, headroom = CHECKED_AMPLITUDE, HEADROOM
     try:
-        noise = scaled_by(probe_images(graph), min(first.format.ceiling.max() / 16, MOST_AMPLITUDE))
+        noise = scaled_by(probe_images(graph), amplitude)
         observed = calibrate(graph, [each_of(noise, lambda x: x[0])])
     except Overflow:
         return {}
-    peaks = (max(NOISE_HEADROOM * np.abs(observed.span(x, 16)).max(), LEAST_RANGE) for x in range(len(graph.ops)))
+    least = value_range or LEAST_RANGE
+    peaks = (max(headroom * np.abs(observed.span(x, 16)).max(), least) for x in range(len(graph.ops)))
     return {value: (np.array(-peak), np.array(peak)) for value, peak in enumerate(peaks)}
 
 

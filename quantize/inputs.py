@@ -19,18 +19,27 @@ ENERGY_HEADROOM = 2
 # A channel's range is the calibrated one times its own width among the others over ORDINARY_WIDTH, within these limits.
 HEADROOM, MOST_HEADROOM, ORDINARY_WIDTH = 1.03, 1.6, 1.3
 SPREAD_SENSITIVE_BITS = (2, 3, 4, 5, 6)
-HIDDEN_FINEST = 2.0**-12  # features then reach 4096: hidden values have to span that whole range at once
+HIDDEN_FINEST = 2.0**-12
+UNKNOWN_RANGE = 4096  # of features; hidden values have to span that whole range at once
+OUTLIER_HEADROOM = 2  # a lone feature may pass what training saw by more than a hidden value does
 MOST_EXPONENT = 56  # where only norms read the input, so that its scale is never multiplied in
 SHORT_TAPS = 2
 LEAST_EPS = 1e-20
 
 
-def plan_input(graph: FloatGraph, source: ir.Value, calibration: Calibration | None, settings: Settings) -> InputPlan:
+def plan_input(
+    graph: FloatGraph,
+    source: ir.Value,
+    calibration: Calibration | None,
+    settings: Settings,
+    value_range: float | None = None,
+) -> InputPlan:
+    """`value_range` is the one from training, which takes the place of calibration."""
     readers, bits = users(graph.ops, graph.output_values)[source], settings.activation_bits
     if len(readers) == 1 and isinstance(first := readers[0], Quantize) and first.high - first.low <= 2**16:
         return _as_trained(first, graph.shapes[source].channels)
     if calibration is None:
-        return _scaled_by_image(graph, source, bits)
+        return _scaled_by_image(graph, source, bits, value_range)
     # Scales by channel fold into the weights and spread them, which costs these widths more than a wider input does.
     # After its backbone, a head takes next to none of the time, and the backbone has used up the error that is allowed.
     is_wide = not bits and (settings.weight_bits in SPREAD_SENSITIVE_BITS or settings.with_backbone)
@@ -87,24 +96,30 @@ def _finest_useful_scale(norms: list[Normalize]) -> float:
     return max(np.sqrt(max(norm.eps, LEAST_EPS)) for norm in norms) / SLIGHT_DETAIL
 
 
-def _scaled_by_image(graph: FloatGraph, source: ir.Value, chosen: int | None) -> InputPlan:
+def _scaled_by_image(graph: FloatGraph, source: ir.Value, chosen: int | None, value_range: float | None) -> InputPlan:
     shared, channels = sharing_input_scale(graph, source), graph.shapes[source].channels
     readers = _readers(graph, shared)
     norms = [op for op in readers if isinstance(op, Normalize)]
     is_linear = all(_is_last_step(op, shared) for value, op in enumerate(graph.ops) if value not in shared)
     # Nothing magnifies the rounding in a linear head. With a bit less, a difference of two features fits two bytes.
     bits = chosen or UNCALIBRATED_WIDTH - is_linear
-    finest, max_exponent = HIDDEN_FINEST, 9 + UNCALIBRATED_WIDTH - bits
     if len(norms) == len(readers):
         finest, max_exponent = _finest_useful_scale(norms), MOST_EXPONENT
     elif is_linear:
         # The weights say how large a feature has to be to matter.
         gains = [np.linalg.norm(op.weight, axis=1).max() if isinstance(op, ir.MATRICES) else 1 for op in readers]
-        finest, max_exponent = 1 / SLIGHT_DETAIL / max(*gains, 1), max_exponent + 1
+        finest, max_exponent = 1 / SLIGHT_DETAIL / max(*gains, 1), _exponent_for(UNKNOWN_RANGE, bits) + 1
+    else:
+        reach = min(OUTLIER_HEADROOM * value_range, UNKNOWN_RANGE) if value_range else UNKNOWN_RANGE
+        finest, max_exponent = HIDDEN_FINEST, _exponent_for(reach, bits)
     scale = np.full(channels, 2 ** np.ceil(np.log2(finest)), np.float32)
     high = np.full(channels, 2 ** (bits - 1) - 1)
     ceiling = np.ldexp(scale * high.astype(np.float32), max_exponent)
     return InputPlan(InputFormat(scale, -high - 1, high, -ceiling, ceiling, max_exponent), bits, shared)
+
+
+def _exponent_for(ceiling: float, bits: int) -> int:
+    return int(np.ceil(np.log2(ceiling / HIDDEN_FINEST))) - (bits - 1)
 
 
 def _is_last_step(op: ir.Op, shared: frozenset[ir.Value]) -> bool:

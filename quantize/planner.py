@@ -17,9 +17,10 @@ from hcompile.errors import InputError
 from hcompile.quantize.bias_correction import BiasCorrection
 from hcompile.quantize.calibration import arrays_of, calibrate, probe_images, scaled_by
 from hcompile.quantize.distillation import NARROW_BITS, default_steps, distil
-from hcompile.quantize.hidden import expected_spans, hidden_bits, step_heights
+from hcompile.quantize.hidden import CHECKED_AMPLITUDE, expected_spans, hidden_bits, range_from_training, step_heights
 from hcompile.quantize.inputs import MOST_EXPONENT, plan_input
 from hcompile.quantize.lowering import Lowering
+from hcompile.quantize.lowering.values import FEWEST_BITS
 from hcompile.quantize.matrices import Matrices
 from hcompile.quantize.objective import Objective
 from hcompile.quantize.plan import Plan, Weights
@@ -27,7 +28,7 @@ from hcompile.quantize.tuning.rounding import WeightedRounding
 from hcompile.settings import Settings
 
 WIDE_NORM_BITS, BOUNDED_BITS = 11, 13
-NARROW_SUM_ERROR, BYTE_NORM_ERROR = 0.01, 0.025  # that each may add to any output
+NARROW_SUM_ERROR, BYTE_ERROR, BYTE_NORM_ERROR = 0.01, 0.02, 0.025  # that each may add to any output
 CHANCE = 1.2  # two roundings that are as good differ by this in their squared errors
 AMPLITUDES = (1, 0.01, 200)  # of noise; backbones' features have a deviation of about 2
 
@@ -35,7 +36,15 @@ AMPLITUDES = (1, 0.01, 200)  # of noise; backbones' features have a deviation of
 class Planner:
     """`matrices.bits` may be changed between plans; what has been rounded once is kept."""
 
-    def __init__(self, graph: FloatGraph, images: Images | None, settings: Settings, objective: Objective) -> None:
+    def __init__(
+        self,
+        graph: FloatGraph,
+        images: Images | None,
+        settings: Settings,
+        objective: Objective,
+        largest_value: float | None = None,
+    ) -> None:
+        """`largest_value` is what training recorded."""
         if settings.fine_tune and images is None:
             raise InputError("--fine-tune needs --calib, the features to tune on")
         self.graph, self.tiling, self.settings, self.objective = graph, Tiling(graph), settings, objective
@@ -47,7 +56,8 @@ class Planner:
         self.matrices = Matrices(graph, calibration, settings)
         self.weighted = WeightedRounding(graph, self.matrices.owner, images, settings, objective)
         self.matrices.weighted = self.weighted
-        inputs = {x: plan_input(graph, x, calibration, settings) for x in graph.inputs}
+        self.value_range = None if calibration else range_from_training(largest_value)
+        inputs = {x: plan_input(graph, x, calibration, settings, self.value_range) for x in graph.inputs}
         first = inputs.pop(0)
         bits = hidden_bits(settings.activation_bits, first, calibration)
         widest = Plan(
@@ -56,7 +66,7 @@ class Planner:
             weights={},
             calibrated=calibration is not None,
             hidden_bits=bits,
-            spans=expected_spans(graph, first, calibration, bits),
+            spans=expected_spans(graph, first, calibration, bits, self.value_range),
             step_heights=step_heights(graph, probe_images(graph, calibration, 1)),
             norm_bits=WIDE_NORM_BITS if (settings.accumulator_bits or ir.NARROW_BITS) >= ir.NARROW_BITS else 8,
             accumulator_bits=settings.accumulator_bits,
@@ -91,14 +101,18 @@ class Planner:
         settings, probe = self.settings, probe_images(self.tile, self.calibration, 1)
         is_normed = plan.input.format.max_exponent == MOST_EXPONENT
         trials: list[tuple[dict[str, Any], float]] = []
+        if self.value_range and not plan.hidden_bits:
+            trials.append(({"hidden_bits": FEWEST_BITS}, NARROW_SUM_ERROR))
         if not settings.accumulator_bits:
-            trials.append(({"accumulator_bits": ir.NARROW_BITS}, NARROW_SUM_ERROR))
+            # One range for all values leaves few steps to the small ones, about as a byte does.
+            trials.append(({"accumulator_bits": ir.NARROW_BITS}, BYTE_ERROR if self.value_range else NARROW_SUM_ERROR))
         if not (settings.activation_bits or plan.calibrated) and any(isinstance(x, Normalize) for x in self.graph.ops):
             trials.append(({"norm_bits": 8}, BYTE_NORM_ERROR))
             # After a norm the proven ranges are close, so hidden values need few bits to spare.
             if is_normed:
                 trials.append(({"hidden_bits": BOUNDED_BITS}, NARROW_SUM_ERROR))
-        amplitudes = (1,) if plan.calibrated or is_normed else AMPLITUDES
+        amplitudes: tuple[float, ...] = (1, CHECKED_AMPLITUDE) if self.value_range else AMPLITUDES
+        amplitudes = (1,) if plan.calibrated or is_normed else amplitudes
         exact = [self.tile(scaled_by(probe, amplitude)) for amplitude in amplitudes if trials]
 
         def squared_errors(candidate: Plan) -> np.ndarray:
@@ -114,7 +128,9 @@ class Planner:
                 ]
             )
 
-        before = squared_errors(plan) if trials else 0
+        before = np.array(np.inf)
+        with suppress(InvalidGraph):  # the widest plan may not fit the accumulators that were asked for
+            before = squared_errors(plan) if trials else before
         for change, tolerated in trials:
             with suppress(InvalidGraph):
                 after = squared_errors(candidate := replace(plan, **change))

@@ -15,9 +15,10 @@ from hcompile.data.dataset import Box, Sample
 from hcompile.heads.base import Layout
 from hcompile.heads.loading import load_head
 from hcompile.heads.models import LAYOUTS, count_parameters, make_head
-from hcompile.settings import Settings
+from hcompile.settings import Given, Settings
 from hcompile.train.alignment import Aligned, choose
-from hcompile.train.examples import make_decoder
+from hcompile.train.examples import make_decoder, open_training_set
+from hcompile.train.ranges import largest_value
 
 STACKED = Layout(**vars(LAYOUTS["dilated"]) | {"blocks": 2})
 
@@ -122,6 +123,44 @@ def test_it_compiles_for_grids_that_it_was_not_trained_on(model, grid, target, t
     with hcompile.load(hcompile.compile_head(model, target, tmp_path / "head", grid=grid).folder) as head:
         wanted = load_head(read_checkpoint(model), head.program.manifest.settings).requires_grad_(False)
         assert max(reference.errors(head(features), [each.numpy() for each in wanted(torch.tensor(features))])) < 0.1
+
+
+def test_the_largest_value_is_a_feature_or_any_result_on_the_way_but_no_mask(labelled):
+    class Head(torch.nn.Module):
+        def forward(self, x):
+            return ((x * 3).masked_fill(x < 0, -math.inf) / 100).softmax(1)
+
+    examples, _ = open_training_set(**labelled, given=Given({}), limit=4)
+    peak = float(np.abs(np.load(labelled["features"])[:4]).max())
+    assert largest_value(Head(), examples) == pytest.approx(3 * peak, rel=0.01)
+    assert largest_value(torch.nn.Sigmoid(), examples) == pytest.approx(peak, rel=0.01)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("gain", [1, 20])
+def test_without_calibration_it_fits_a_chip_and_follows_the_float_head(gain, tmp_path):
+    labelled = write_labelled(tmp_path)
+    np.save(labelled["features"], features := np.load(labelled["features"]).astype(np.float32) * gain)
+    model = hcompile.train_head(output=tmp_path / "model.pt", **labelled, steps=150).path
+    assert hcompile.cost_head(model).fits and hcompile.cost_head(model, accumulator_bits=24).fits
+    with hcompile.load(compiled(model)) as head:
+        wanted = load_head(read_checkpoint(model), head.program.manifest.settings).requires_grad_(False)
+        for x in (features, 1.5 * features):
+            assert max(reference.errors(head(x), [each.numpy() for each in wanted(torch.tensor(x))])) < 0.05
+        with pytest.raises(hcompile.InputError, match=r"beyond this head's range.*--calib"):
+            head(features * 100)
+    with hcompile.load(compiled(model, calib=features * 100)) as head:
+        assert np.isfinite(head(features * 100)[0]).all()
+
+
+@pytest.mark.slow
+def test_the_advice_for_a_head_that_records_no_range_makes_it_fit(model, labelled, tmp_path):
+    content = torch.load(model)
+    del content["hcompile"]["provenance"]["largest_value"]
+    torch.save(content, path := tmp_path / "model.pt")
+    (reason,) = hcompile.cost_head(path).objections
+    assert reason.endswith("with --accumulator-bits 24 and --calib")
+    assert hcompile.cost_head(path, accumulator_bits=24, calib=labelled["features"]).fits
 
 
 @pytest.mark.slow

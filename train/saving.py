@@ -23,6 +23,7 @@ from hcompile.settings import Settings
 from hcompile.terminal import complain
 from hcompile.train.examples import Examples
 from hcompile.train.plots import SOFTWARE
+from hcompile.train.ranges import largest_value
 
 SUFFIXES = (".pt", ".pth")
 ALWAYS_RECORDED = ("grid", "stride", "letterbox", "box_form", "box_units")
@@ -61,6 +62,7 @@ def save_head(
         notes=list(notes),
         backbone=parent.backbone or examples.features.record,
         training_images=record_images(examples.hashes, parent.training_images),
+        largest_value=max(largest_value(head, examples), parent.largest_value or 0),
     )
     record = {
         name: value

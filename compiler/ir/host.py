@@ -16,6 +16,7 @@ FEWEST_STEPS = 64  # that an image's largest feature has to take
 SLIGHT_DETAIL = 2**11  # in finest steps: features that differ by less hardly move the outputs
 COARSEST = 0.25  # a step, as a share of how much features differ
 SAMPLED_CHANNELS, SAMPLED_LOCATIONS = 48, 256
+CALIBRATE = "compile with --calib on features like these"
 
 
 class TensorSpec(NamedTuple):
@@ -93,7 +94,7 @@ class InputFormat(NamedTuple):
             return "hold NaN or infinity"
         if self.max_exponent:
             if peaks.max() > self.ceiling[0]:
-                return f"reach {peaks.max():.4g}, beyond this head's range of +-{self.ceiling[0]:.4g}"
+                return f"reach {peaks.max():.4g}, beyond this head's range of +-{self.ceiling[0]:.4g}; {CALIBRATE}"
             return self._resolution_violation(features, peaks.max())
         half_width = (self.ceiling - self.floor) / 2
         excess = np.maximum(self.floor - least, most - self.ceiling) / half_width
@@ -116,9 +117,9 @@ class InputFormat(NamedTuple):
 
     def _resolution_violation(self, features: np.ndarray, peak: float) -> str | None:
         """An image has one scale, which its largest feature sets. That may leave too few steps for the others."""
-        finest, remedy = float(self.scale.max()), "compile with --calib on features like these"
+        finest = float(self.scale.max())
         if 0 < peak < FEWEST_STEPS * finest:
-            return f"reach only {peak:.4g}, too little for this head's steps of {finest:.4g}; {remedy}"
+            return f"reach only {peak:.4g}, too little for this head's steps of {finest:.4g}; {CALIBRATE}"
         step = finest * 2.0 ** np.count_nonzero(peak > self.exponent_limits())
         flat = features.reshape(len(features), -1)
         channels, locations = (
@@ -133,7 +134,7 @@ class InputFormat(NamedTuple):
             return None
         return (
             f"reach {peak:.4g}, so this head's {int(self.high.max()).bit_length() + 1} bits take steps of {step:.4g}, "
-            f"too coarse for differences of {np.quantile(details[details > 0], 0.1):.2g} between them; {remedy}"
+            f"too coarse for differences of {np.quantile(details[details > 0], 0.1):.2g} between them; {CALIBRATE}"
         )
 
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from hcompile.compiler import ir
 from hcompile.compiler.ir import fixed_point
-from hcompile.compiler.ir.builder import Builder
+from hcompile.compiler.ir.builder import UNBOUNDED, Builder
 from hcompile.compiler.ir.fixed_point import Fixed
 from hcompile.compiler.ir.floatgraph import (
     Activation,
@@ -22,7 +22,7 @@ from hcompile.compiler.ir.floatgraph import (
 from hcompile.quantize.lowering import arithmetic, attention, groupnorm, layernorm
 from hcompile.quantize.lowering.activations import activate
 from hcompile.quantize.lowering.softmax import softmax
-from hcompile.quantize.lowering.values import FEWEST_BITS, Values
+from hcompile.quantize.lowering.values import FEWEST_BITS, FINE_STEP, Values
 from hcompile.quantize.plan import Plan, Weights
 
 
@@ -91,7 +91,11 @@ class Lowering:
         return fixed_point.to_output(self.graph, self.output_form(value))
 
     def output_form(self, value: ir.Value) -> Fixed:
-        return self.values.rescaled(self.values[value], ir.OUTPUT_LIMIT // 2)
+        """It is clipped only where its whole range would leave float32's bits with coarse steps."""
+        x, ranges = self.values[value], self.graph.ranges
+        most_exponent = ranges[x.dynamic].magnitude if x.dynamic else 0
+        reach = (ranges[x.value].magnitudes * np.abs(x.scale)).max() * 2.0**most_exponent
+        return self.values.rescaled(x, ir.OUTPUT_LIMIT // 2 if reach > ir.OUTPUT_LIMIT * FINE_STEP else UNBOUNDED)
 
     def lower(self, op: ir.Op, value: ir.Value) -> Fixed:
         graph, values, first = self.graph, self.values, op.inputs[0] if op.inputs else 0

@@ -152,6 +152,7 @@ def find_violations(
         remedy = "; use --spikes graded" * binary
         if max(proven.reach for proven in prove(graph)) >= NEURON_LIMIT:
             remedy = f"; compile the checkpoint again, with --accumulator-bits {NEURON_BITS}"
+            remedy += " and --calib" * bool(graph.format_of(0).max_exponent)  # without data, ranges may be too wide
         reasons.append(
             f"neurons {name_layers(graph, (layer.value for layer in wide))} need up to "
             f"{max(layer.bits for layer in wide)} bits, and Lava's have {NEURON_BITS} bits{remedy}"

@@ -1,7 +1,7 @@
 """From an ONNX file to a float graph, by way of torch's ops. The result is checked against ONNX Runtime."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -62,7 +62,7 @@ def _checked(file: OnnxFile, network: Network) -> Network:
         inputs[op] = (random.random(spec.shape) * (256 if spec.dtype == "uint8" else 1)).astype(spec.dtype)
     ours = graph([specs[op.name].to_maps(x, op.grid) for op, x in inputs.items()])
     for name, rows, theirs in zip(graph.outputs, ours, file(*inputs.values()), strict=True):
-        spec = specs[name] = specs[name]._replace(dtype=theirs.dtype.name)
+        spec = specs[name] = specs[name]._replace(dtype=cast(Any, theirs.dtype.name))
         if theirs.dtype.kind != "f":
             raise InputError(f"its output {spec.name} is {theirs.dtype}, not floats; leave it out with --outputs")
         if not np.isfinite(theirs).all():

@@ -34,7 +34,7 @@ def run(target: str | None = None, model: str | None = None, **options: Any) -> 
         say(f"outputs: {'; '.join(f'{spec.name} {list(spec.shape)}' for spec in manifest.outputs)}")
     say(*describe_settings(manifest.settings, manifest.provenance), *describe_errors(manifest), *artifact.notes)
     if not manifest.calibration:
-        say("Without --calib the head takes features of any scale; with it, it runs faster.")
+        say("Without --calib the head takes any features in the range above; with it, it runs faster.")
     if "detect.py" in manifest.files:
         say(f"To detect: python {shlex.quote(str(artifact.folder / 'detect.py'))} IMAGE...")
     return 0
