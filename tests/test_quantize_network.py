@@ -13,7 +13,9 @@ from hcompile.compiler import ir
 from hcompile.compiler.frontend.exported.convert import convert_network
 from hcompile.compiler.frontend.tracing import trace
 from hcompile.compiler.ir import interpreter
+from hcompile.compiler.ir.builder import Builder
 from hcompile.compiler.ir.expression import GELU, SIGMOID, Expression, X
+from hcompile.compiler.ir.fixed_point import Fixed, rescale
 from hcompile.compiler.ir.floatgraph import (
     Activation,
     FloatBuilder,
@@ -26,8 +28,11 @@ from hcompile.compiler.ir.floatgraph import (
 from hcompile.compiler.ir.ranges import prove
 from hcompile.errors import InputError
 from hcompile.quantize.network import join, quantize_network
+from hcompile.quantize.network.epilogue import from_lowest
 from hcompile.quantize.network.pixels import pixel_levels
+from hcompile.quantize.network.ranges import like_other_channels
 from hcompile.quantize.network.widening import Widening
+from hcompile.quantize.plan import Rounding
 from hcompile.settings import Settings
 
 slow = pytest.mark.slow
@@ -195,6 +200,58 @@ def test_dead_channels_do_no_harm(calibrated):
     integer = quantized(graph, pixels(24, 0) / 255 if calibrated else None).graph
     assert relative_error(graph, integer, pixels(2, 1) / 255) < 0.02
     assert not calibrated or "Select" not in kinds(integer)
+
+
+def with_a_dead_channel(gain):
+    """As in a trained MobileNet: a dead channel, and a depthwise filter that magnifies it and never fires either."""
+
+    def kill(op):
+        op.bias[0] = -30
+
+    def magnify(op):
+        op.weight[0], op.bias[0] = gain, -gain
+
+    graph = network(lambda new, x: dense(new, relu(new, conv(new, relu(new, conv(new, x)), groups=CHANNELS))))
+    return with_weights_changed(with_weights_changed(graph, 1, kill), 3, magnify)
+
+
+@pytest.mark.parametrize("gain", [0.1, 1, 10])
+def test_a_magnified_dead_channel_leaves_its_layer_plain_and_precise(gain):
+    graph = with_a_dead_channel(gain)
+    integer = quantized(graph, pixels(24, 0) / 255).graph
+    assert relative_error(graph, integer, pixels(2, 1) / 255) < 0.02
+    assert [op.shift for op in integer.ops if isinstance(op, ir.Requantize)] == [14, 14]
+
+
+@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("accumulator_bits", [None, 24])
+def test_one_huge_gain_does_not_blur_the_others(seed, accumulator_bits):
+    random, new = np.random.default_rng(seed), Builder(accumulator_bits)
+    ends = np.full(8, -(2**16)), np.full(8, 2**16 - 1)
+    x = new.add(ir.Input((), "x", (1, 500), np.ones(8, np.float32), *ends, *np.float32(ends)))
+    gains, offsets = random.uniform(0.004, 0.02, 8), np.zeros(8)
+    gains[0], offsets[0] = 10 ** random.uniform(0, 2), -(10 ** random.uniform(4, 6.3))
+    maps = np.rint(random.uniform(0, 255, (1, 8, 1, 500)) / gains[:, None, None]).astype(np.float32)
+    wanted = (maps[0, :, 0].T * gains + offsets).clip(0, 255)
+    terms, steps = [Fixed(x, gains, offsets)], np.ones(8)
+    in_network = from_lowest(new, terms, Rounding(8, steps, np.zeros(8, int), np.full(8, 255)))
+    for y, allowed in ((in_network, 2), (rescale(new, terms, steps, 0, 255), 10)):
+        (found,) = interpreter.run(new.finish({"y": [ir.Part(y.value, np.ones(8, np.float32))]}), maps)
+        assert np.abs(found[0] - wanted).max() < allowed
+
+
+def test_a_channel_behind_a_gate_that_stayed_shut_keeps_room_unless_it_is_small_itself():
+    source = np.zeros(5), np.array([8, 8, 8, 8, 0.01])
+    least, most = like_other_channels((np.zeros(5), np.array([4, 6, 4, 0.01, 0.005])), source)
+    assert not least.any() and most.tolist() == pytest.approx([4, 6, 4, 4, 0.02])
+
+
+def test_pooled_channels_that_calibration_hardly_used_are_not_clipped():
+    new, taps = FloatBuilder(FloatInput((), "x", (8, 8), CHANNELS)), (np.arange(8)[None], np.full((1, 8), 1 / 8))
+    graph = new.finish({"y": FloatOutput((dense(new, new.add(ir.Resample((0,), *taps, *taps))),))})
+    calibration, x = (np.random.default_rng(n).random((n, CHANNELS, 8, 8), np.float32) for n in (24, 2))
+    calibration[:, :4, 1:] = 0  # these fire in one row only, but as strongly
+    assert relative_error(graph, quantized(graph, calibration).graph, x) < 0.05
 
 
 def test_an_outlier_channel_is_read_several_times():

@@ -12,6 +12,7 @@ from hcompile.compiler.ir.ranges import Range
 GAIN_BITS, WORKING_BITS = 10, 12
 CHEAP_BITS, AMPLE_BITS = 2, 12  # an operand too wide for its sum may lose the first, if it keeps the second
 FEWEST_DIGIT_BITS = 4
+GAIN_ERROR = 1 / 32  # of a result's range
 OUTPUT_STEP = 2.0**-8
 SHARED_SHIFT_SPREAD = 4  # channels whose ideal shifts lie this close share one, given bits to spare
 
@@ -122,8 +123,13 @@ def bias_in_steps(graph: Builder, terms: Sequence[Fixed], target: np.ndarray, lo
     return (sum(x.offset for x in terms) / target).clip(low - most - 1, high - least + 1)
 
 
-def rescale(graph: Builder, terms: Sequence[Fixed], target: np.ndarray, low: int, high: int) -> Fixed:
-    """The sum of `terms` in steps of `target`, clipped to low..high."""
+def rescale(
+    graph: Builder, terms: Sequence[Fixed], target: np.ndarray, low: int, high: int, tolerated: float = 0
+) -> Fixed:
+    """The sum of `terms` in steps of `target`, clipped to low..high.
+
+    Rounding the gains moves it by `tolerated` steps at most, or else by a small share of its range.
+    """
     limit, bias = max(-low, high, 1), bias_in_steps(graph, terms, target, low, high)
     bits = round(-np.log2(max(terms[0].scale[0] / target[0], 2.0**-40)))
     if len(terms) == 1 and 0 <= bits < 30 and np.allclose(terms[0].scale * 2.0**bits, target, rtol=1e-6, atol=0):
@@ -146,11 +152,22 @@ def rescale(graph: Builder, terms: Sequence[Fixed], target: np.ndarray, low: int
     # Further digits of each gain. What is left of one is below a half, so the operands alone limit their width.
     widest = max(1, int(np.log2(graph.sum_limit / sum(graph.ranges[x].magnitude + 1 for _, x in shifted))))
     left, below = list(products), 0
-    while precision + below < min(GAIN_BITS, max(limit.bit_length() - 4, 8)):
-        digit = min(max(precision, GAIN_BITS + 3 - precision - below), widest)
+    least = min(GAIN_BITS, max(limit.bit_length() - 4, 8))
+    tolerated = tolerated or max(GAIN_ERROR * limit, 1)  # one huge gain or bias leaves few bits to the other gains
+    while precision + below < least or gain_error(graph, shifted, precision + below, limit) > tolerated:
+        digit = min(max(precision, GAIN_BITS + 3 - precision - below, FEWEST_DIGIT_BITS), widest)
         left, below = [((gain - np.rint(gain)) * 2**digit, x) for gain, x in left], below + digit
         products.append((np.ones(1), graph.requantize(graph.sum(left), below)))
     return Fixed.plain(graph.requantize(graph.sum(products, bias * 2**precision), precision, low, high), target)
+
+
+def gain_error(graph: Builder, terms: Sequence[tuple[np.ndarray, ir.Value]], shift: int, top: int) -> float:
+    """How far a sum moves if its gains keep `shift` bits below the point. Each term is taken to stay within `top`."""
+    total = np.zeros(1)
+    for gain, x in terms:
+        reach = np.minimum(graph.ranges[x].magnitudes, top / np.maximum(np.abs(gain), 1e-30))
+        total = total + np.abs(gain - np.rint(gain * 2**shift) / 2**shift) * reach
+    return float(total.max())
 
 
 def shift_channels(

@@ -42,16 +42,17 @@ def from_lowest(graph: Builder, terms: Sequence[Fixed], rounding: Rounding) -> F
     scale, top, lowest = rounding.scale, int(np.max(rounding.high - rounding.low)), rounding.low * rounding.scale
     steps = [Fixed.plain(x.value, x.scale / scale) for x in terms]
     bias = fixed_point.bias_in_steps(graph, [terms[0].times(1, -lowest), *terms[1:]], scale, 0, top)
-    usual = usual_shift(rounding.bits)
+    usual, step = usual_shift(rounding.bits), max(top / PRECISE_LEVELS, 1)
     shifts = [*range(usual, MOST_SHIFT + 1), *range(usual - 1, LEAST_SHIFT - 1, -1)]
     for narrow in (None, _shifted, _evened):  # each costs more ops, and fits more
         own = [narrow(graph, x, _window(graph, x, steps, bias, top)) if narrow else x for x in steps]
-        errors = {shift: _gain_error(graph, own, shift, top) for shift in shifts}
+        gains = [(x.scale, x.value) for x in own]
+        errors = {shift: fixed_point.gain_error(graph, gains, shift, top) / step for shift in shifts}
         for shift in sorted(errors, key=lambda shift: max(errors[shift], EXACT)):
             if errors[shift] <= TOLERATED and (total := _scaled_sum(graph, own, bias, shift, top)) is not None:
                 return Fixed(graph.requantize(total, shift, 0, top), scale, lowest)
-    value = fixed_point.rescale(graph, [steps[0].times(1, bias), *steps[1:]], np.ones_like(scale), 0, top).value
-    return Fixed(value, scale, lowest)
+    biased = [steps[0].times(1, bias), *steps[1:]]
+    return Fixed(fixed_point.rescale(graph, biased, np.ones_like(scale), 0, top, TOLERATED * step).value, scale, lowest)
 
 
 def _window(graph: Builder, x: Fixed, steps: Sequence[Fixed], bias: np.ndarray, top: int) -> np.ndarray:
@@ -74,15 +75,6 @@ def _evened(graph: Builder, x: Fixed, window: np.ndarray) -> Fixed:
     scale = x.scale * 2**bits / gain
     bound = int(min((window / np.maximum(np.abs(scale), 1e-30)).max() + 1, UNBOUNDED))
     return Fixed.plain(graph.requantize(graph.sum([(gain, x.value)]), bits, -bound, bound), scale)
-
-
-def _gain_error(graph: Builder, steps: Sequence[Fixed], shift: int, top: int) -> float:
-    """In steps. A term is taken to stay within the result's range."""
-    total = np.zeros(1)
-    for x in steps:
-        reach = np.minimum(graph.ranges[x.value].magnitudes, top / np.maximum(np.abs(x.scale), 1e-30))
-        total = total + np.abs(x.scale - np.rint(x.scale * 2**shift) / 2**shift) * reach
-    return float(total.max()) / max(top / PRECISE_LEVELS, 1)
 
 
 def _scaled_sum(graph: Builder, steps: Sequence[Fixed], bias: np.ndarray, shift: int, top: int) -> ir.Value | None:

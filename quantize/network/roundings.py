@@ -12,7 +12,7 @@ from hcompile.quantize.calibration import Calibration, arrays_of
 from hcompile.quantize.lowering.softmax import LOGIT_STEP
 from hcompile.quantize.network import pixels, tables
 from hcompile.quantize.network.layers import Layers, clip_top, is_curve, needs_one_scale, unsigned_values
-from hcompile.quantize.network.ranges import deviations, expected_span, spanning, spanning_all
+from hcompile.quantize.network.ranges import deviations, expected_span, like_other_channels, spanning, spanning_all
 from hcompile.quantize.plan import InputPlan, Rounding, Span
 
 BYTE, WIDE_BITS, NORM_INPUT_BITS, FINAL_BITS = 8, 12, 13, 16
@@ -90,8 +90,18 @@ class Roundings:
             return spanning(*tables.reach(op.function, *self._span(op.inputs[0], bits)), bits, LEAST_DERIVED_RANGE)
         least, most = self._span(value, bits)
         if isinstance(op, ir.Product | ir.Resample):  # steps far below those of its operands would only overflow
+            maps = [x for x in (*op.inputs, value) if not self._is_global(x)]
+            if 0 < len(maps) <= len(op.inputs):  # a global mean, or maps times a gate
+                least, most = like_other_channels((least, most), self._span(maps[0], bits))
             return spanning(least, most, bits, LEAST_DERIVED_RANGE)
         return spanning(least, most, bits)
+
+    def _is_global(self, value: ir.Value) -> bool:
+        """Whether it is one location, or copies of one."""
+        op = self.graph.ops[value]
+        return self.graph.shapes[value].grid == (1, 1) or (
+            isinstance(op, ir.Resample) and self._is_global(op.inputs[0])
+        )
 
     def _operand(self, op: ir.Op, value: ir.Value, bits: int) -> Rounding:
         channels, is_short = self.graph.shapes[value].channels, bits <= BYTE and is_curve(op)
