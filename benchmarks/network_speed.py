@@ -39,7 +39,8 @@ class Case(NamedTuple):
 CASES = {
     "fastestdet": Case("models/FastestDet.onnx", 352),
     "mobilenetv3": Case("timm:mobilenetv3_small_100.lamb_in1k", 224),
-    "mobilenetv2": Case("torchvision:mobilenet_v2", 224),
+    "mobilenetv2": Case("timm:mobilenetv2_100.ra_in1k", 224),
+    "mobilenetv2_random": Case("torchvision:mobilenet_v2", 224),
     "shufflenet": Case("torchvision:shufflenet_v2_x1_0", 224),
     "resnet18": Case("timm:resnet18.a1_in1k", 224),
     "dinov2_small": Case("transformers:facebook/dinov2-small", 448, 8),
