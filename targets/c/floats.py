@@ -14,7 +14,7 @@ from hcompile.targets.c.layout import FEATURE_TILE, Layout
 from hcompile.targets.c.source import ELEMENTS, Lines, Tables
 
 QUAD = 4  # words that are transposed together
-PLANES_AHEAD = 12  # no processor guesses so long a stride
+PLANES_AHEAD = 4  # no processor guesses so long a stride; more would evict each other, on a grid such as 32 x 32
 TILES_AHEAD = 6
 
 
