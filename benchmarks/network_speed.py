@@ -41,6 +41,7 @@ CASES = {
     "mobilenetv3": Case("timm:mobilenetv3_small_100.lamb_in1k", 224),
     "mobilenetv2": Case("timm:mobilenetv2_100.ra_in1k", 224),
     "mobilenetv2_random": Case("torchvision:mobilenet_v2", 224),
+    "efficientnet_b0": Case("timm:efficientnet_b0.ra_in1k", 224),
     "shufflenet": Case("torchvision:shufflenet_v2_x1_0", 224),
     "resnet18": Case("timm:resnet18.a1_in1k", 224),
     "dinov2_small": Case("transformers:facebook/dinov2-small", 448, 8),
@@ -72,7 +73,7 @@ def module_of(source, calibration):
         return timm.create_model(name, pretrained=True).eval()
     import torchvision
 
-    # Random weights take as long as trained ones, once the norms have their statistics.
+    # Random weights, with norms that have their statistics.
     torch.manual_seed(0)
     model = torchvision.models.get_model(name)
     torch.optim.swa_utils.update_bn([torch.from_numpy(calibration)], model)
