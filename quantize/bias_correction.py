@@ -32,8 +32,7 @@ class BiasCorrection:
     def measure(self, lowering: Lowering, value: ir.Value) -> np.ndarray:
         """What each channel lacks on average. The float graph takes the rounded weights, whose biases are tuned."""
         probe, matrices = probe_images(self.tiling.graph, self.calibration), self.matrices
-        owners = (owner for owner in matrices.bits if owner <= value)
-        weights = {member: each for owner in owners for member, each in matrices.in_float_graph(owner).items()}
+        weights = matrices.all_in_float_graph(owner for owner in matrices.bits if owner <= value)
         wanted = self.tiling.graph.evaluate(list(map(torch.tensor, arrays_of(probe))), weights)[value]
         so_far = lowering.graph.finish({"value": [lowering.output(value)]})
         (found,) = interpreter.run(self.tiling.of_integers(so_far), *arrays_of(probe))

@@ -10,13 +10,12 @@ from hcompile.compiler.ir.floatgraph import Changes, FloatGraph, rms_errors, sig
 from hcompile.compiler.passes.tiling import Tiling
 from hcompile.errors import InputError
 from hcompile.quantize.calibration import Batch, arrays_of, scaled_by
-from hcompile.quantize.hidden import CHECKED_AMPLITUDE
+from hcompile.quantize.hidden import CHECKED_AMPLITUDES
 from hcompile.quantize.plan import Plan
 from hcompile.quantize.planner import Planner
 from hcompile.quantize.simulation import input_roundings
 from hcompile.settings import Settings
 
-AMPLITUDES = (1, CHECKED_AMPLITUDE)
 BROKEN_SHARE, BROKEN_ERROR = 0.1, 0.1  # of an output's spread, and in its own units
 CHOSEN_MARGIN = 1.5  # two roundings of one width fall differently, so their errors are alike and not equal
 
@@ -25,7 +24,8 @@ def checked_errors(planner: Planner, plan: Plan, graph: ir.Graph | FloatGraph) -
     """Each output's root mean square error. It is refused if large, beyond what the widths that the user chose cost."""
     worst = np.zeros(len(graph.outputs))
     tile = Tiling(graph).graph if isinstance(graph, FloatGraph) else planner.tiling.of_integers(graph)
-    for images in [planner.probe] if planner.calibration else [scaled_by(planner.probe, each) for each in AMPLITUDES]:
+    probes = [planner.probe] if planner.calibration else [scaled_by(planner.probe, x) for x in CHECKED_AMPLITUDES]
+    for images in probes:
         exact = planner.tile(images)
         found = tile(images) if isinstance(tile, FloatGraph) else interpreter.run(tile, *arrays_of(images))
         errors, changes = rms_errors(exact, found), _chosen_roundings(planner, plan, images)
@@ -41,8 +41,7 @@ def checked_errors(planner: Planner, plan: Plan, graph: ir.Graph | FloatGraph) -
 def _chosen_roundings(planner: Planner, plan: Plan, images: Batch) -> Changes:
     """Those whose widths the user set."""
     matrices, changes = planner.matrices, dict[ir.Value, Callable]()
-    for owner in (owner for owner, bits in matrices.bits.items() if bits < 8):
-        changes |= matrices.in_float_graph(owner)
+    changes |= matrices.all_in_float_graph(owner for owner, bits in matrices.bits.items() if bits < 8)
     # Without calibration a hidden value spends its bits on a range that nobody chose.
     if planner.settings.activation_bits and (planner.calibration or not planner.roundings):
         roundings = dict(planner.roundings)

@@ -57,7 +57,7 @@ def distil(
         image = tensors_of(images, index)
         exact = head.evaluate(image)
         roundings = (input_roundings(head, plan, image[0].numpy()) if plan.bits < NARROW_BITS else {}) | narrow
-        weights = {member: each for owner in matrices.bits for member, each in matrices.in_float_graph(owner).items()}
+        weights = matrices.all_in_float_graph(matrices.bits)
         values = list(exact)
         for value, op in enumerate(head.ops):
             inputs = [values[source] for source in op.inputs]

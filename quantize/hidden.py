@@ -16,7 +16,7 @@ from hcompile.quantize.plan import InputPlan, Span
 HEADROOM = 1.5  # where there are bits to spare
 NOISE_HEADROOM, LEAST_RANGE, MOST_AMPLITUDE = 8.0, 64, 256  # without calibration data
 TRAINED_HEADROOM = 2
-CHECKED_AMPLITUDE = 4  # of noise; backbones' features have a deviation of about 2
+CHECKED_AMPLITUDES = (1, 4)  # of noise; backbones' features have a deviation of about 2
 TOLERATED_ERROR, AIMED_ERROR = 0.01, 0.005  # in any output, from one staircase
 LEAST_HEIGHT = STEP_HEIGHT / 64
 SCORE_HEIGHT = 2.0**-16  # a decoder keeps scores as low as 0.001, and takes their roots
@@ -44,7 +44,7 @@ def expected_spans(
         return {value: _calibrated_span(calibration, value, bits) for value in range(len(graph.ops))}
     amplitude, headroom = min(first.format.ceiling.max() / 16, MOST_AMPLITUDE), NOISE_HEADROOM
     if value_range:  # the noise is then only what the head will be checked on
-        amplitude, headroom = CHECKED_AMPLITUDE, HEADROOM
+        amplitude, headroom = max(CHECKED_AMPLITUDES), HEADROOM
     try:
         noise = scaled_by(probe_images(graph), amplitude)
         observed = calibrate(graph, [each_of(noise, lambda x: x[0])])

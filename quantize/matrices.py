@@ -1,5 +1,6 @@
 """The rounded form of each matrix of a float graph, by Brevitas."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -126,6 +127,9 @@ class Matrices:
             )
             for member, factors in matrix.factors.items()
         }
+
+    def all_in_float_graph(self, owners: Iterable[ir.Value]) -> dict[ir.Value, Replaced]:
+        return {member: each for owner in owners for member, each in self.in_float_graph(owner).items()}
 
     def _round(self, owner: ir.Value, bits: int) -> Matrix:
         operand, members = self._operands[owner][0], self.members(owner)

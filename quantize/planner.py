@@ -17,7 +17,7 @@ from hcompile.errors import InputError
 from hcompile.quantize.bias_correction import BiasCorrection
 from hcompile.quantize.calibration import arrays_of, calibrate, probe_images, scaled_by
 from hcompile.quantize.distillation import NARROW_BITS, default_steps, distil
-from hcompile.quantize.hidden import CHECKED_AMPLITUDE, expected_spans, hidden_bits, range_from_training, step_heights
+from hcompile.quantize.hidden import CHECKED_AMPLITUDES, expected_spans, hidden_bits, range_from_training, step_heights
 from hcompile.quantize.inputs import MOST_EXPONENT, plan_input
 from hcompile.quantize.lowering import Lowering
 from hcompile.quantize.lowering.values import FEWEST_BITS
@@ -111,8 +111,8 @@ class Planner:
             # After a norm the proven ranges are close, so hidden values need few bits to spare.
             if is_normed:
                 trials.append(({"hidden_bits": BOUNDED_BITS}, NARROW_SUM_ERROR))
-        amplitudes: tuple[float, ...] = (1, CHECKED_AMPLITUDE) if self.value_range else AMPLITUDES
-        amplitudes = (1,) if plan.calibrated or is_normed else amplitudes
+        on_noise = CHECKED_AMPLITUDES if self.value_range else AMPLITUDES
+        amplitudes = (1,) if plan.calibrated or is_normed else on_noise
         exact = [self.tile(scaled_by(probe, amplitude)) for amplitude in amplitudes if trials]
 
         def squared_errors(candidate: Plan) -> np.ndarray:

@@ -28,8 +28,9 @@ class _Observer(TorchFunctionMode):
 @torch.no_grad()
 def largest_value(head: nn.Module, examples: Examples) -> float:
     sample, observer = examples.spread(SAMPLED_IMAGES), _Observer()
+    head.eval()
     for index in range(len(sample)):
-        features = sample.subset([index]).images()
+        features = sample.image(index)
         with observer:
-            head.eval()(features.clone())  # the copy is a result too
+            head(features.clone())  # the copy is a result too
     return significant(observer.largest)
